@@ -1,0 +1,90 @@
+"""extract_activations: a network and data in, Activations and labels out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from extract.job import Job
+from extract.options import MAX_FEATURES, Options
+from extract.run import run_in_memory
+from extract.to_disk import run_to_disk
+from skprobe.activations import Activations
+from skprobe.cache.reader import load_cache
+from skprobe.network.loading import LoadedModel, load_model
+
+
+def extract_activations(
+    model: nn.Module | str,
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    blocks: str | Sequence[str] = "auto",
+    max_features: int | None = MAX_FEATURES,
+    batch_size: int | None = None,
+    device: Any = "auto",
+    *,
+    dtype: str = "float16",
+    classes: Sequence[Any] | None = None,
+    force: bool = False,
+    progress: bool = True,
+) -> tuple[Activations, np.ndarray | None]:
+    """Run a classifier over data, and keep each block's pooled output beside the logits.
+
+    The model runs in eval mode and is left as it was.
+
+    Parameters
+    ----------
+    model : torch.nn.Module, or a name as on the command line
+    data : (inputs, labels) arrays, Dataset, DataLoader, or a path as on the command line
+        `inputs` may be a dict of the model's keyword arguments, and `labels` may be None.
+    out : path, optional
+        The cache to write. With None the activations stay in memory.
+    blocks : "auto", or module names and patterns such as "layer*.*"
+    max_features : int or None
+        A wider block is average-pooled over space or tokens to fit; channels are never dropped.
+        None flattens every block whole.
+    batch_size : int, optional
+        By default a DataLoader's own, or else 64.
+    device : "auto" or a torch device
+    dtype : "float16" or "float32"
+        How features are stored. A block that float16 cannot hold becomes float32.
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+    force : bool
+        Overwrite whatever is at `out`.
+    progress : bool
+        Show a progress bar and notes on standard error.
+
+    Returns
+    -------
+    X : Activations
+    y : array of shape (n_rows,), or None for unlabelled data
+        Each label as the number of its logit column.
+    """
+    options = Options(
+        blocks=blocks,
+        max_features=max_features,
+        batch_size=batch_size,
+        device=device,
+        dtype=dtype,
+        classes=classes,
+        force=force,
+        progress=progress,
+    )
+    return execute(plan(model, data, options), out)
+
+
+def plan(model: nn.Module | str, data: Any, options: Options) -> Job:
+    return Job(load_model(model) if isinstance(model, str) else LoadedModel(model), data, options)
+
+
+def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
+    if out is None:
+        return run_in_memory(job)
+    run_to_disk(job, Path(out).expanduser())
+    return load_cache(out)

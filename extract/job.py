@@ -1,0 +1,252 @@
+"""One extraction, planned: the tapped network, the data, and what the cache will hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from extract.labels import LabelMap
+from extract.options import BATCH_SIZE, Options
+from extract.sources import open_source
+from extract.sources.base import Batch
+from skprobe.activations import Schema
+from skprobe.cache.layout import block_key, schema_to_json
+from skprobe.devices import resolve_device
+from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.dropout import tapped_network
+from skprobe.network.inputs import Inputs
+from skprobe.network.loading import LoadedModel
+from skprobe.network.plan import make_plan
+
+# Flattened, the first block of VGG-16 at 512 px has 2**24 features.
+MAX_BLOCK_WIDTH = 2**25
+
+Rows = dict[str, np.ndarray]  # Some rows of each dataset of a cache.
+
+
+@dataclass
+class Pending:
+    """A batch whose results may still be on their way from the device."""
+
+    start: int
+    batch: Batch
+    outputs: list[torch.Tensor]
+    arrived: torch.cuda.Event | None
+
+
+class Job:
+    def __init__(self, model: LoadedModel, data: Any, options: Options) -> None:
+        self.options, self.device = options, resolve_device(options.device)
+        self._model = working_copy(model.module)
+        self.source = open_source(data, model, options)
+        self.batch_size = options.batch_size or self.source.batch_size or BATCH_SIZE
+        weights, structure = fingerprint(self._model), _structure(self._model)
+        self._model.to(self.device)
+
+        # A stream may give its rows only once, so the batches that planning reads are kept for the run.
+        self._stream, self._read_ahead = self._open_stream(), []
+        first = self._first_readable()
+        assert first.inputs is not None
+        example = first.inputs.suited_to(self._model, self.device)
+        self.plan = make_plan(self._model, example, options.blocks, options.max_features)
+        origin = {
+            "model": model.spec,
+            "fingerprint": weights,
+            "preprocessing": self.source.preprocessing or model.preprocessing,
+            "max_features": options.max_features,
+            "mc_dropout": None,
+            "inputs": _describe(example),
+            **self.plan.to_json(),
+        }
+        origin = json.loads(json.dumps(origin))
+        self._network = tapped_network(self._model, origin)
+        *features, logits = self._forward(example.take([0, len(example) - 1]))
+        sizes = {tap.name: block.shape[1] for tap, block in zip(self.plan.taps, features, strict=True)}
+        for name, size in sizes.items():
+            if size > MAX_BLOCK_WIDTH:
+                raise ValueError(
+                    f"The block {name!r} has {size:,} features, over the limit of {MAX_BLOCK_WIDTH:,}. "
+                    "Set max_features (--max-features) to pool it."
+                )
+        self._labels = LabelMap(self.source, model, options.classes, logits.shape[1])
+        self.schema = Schema(sizes, logits.shape[1], self._labels.class_names, origin)
+        self._columns = self._known_columns()
+        self.datasets = self._datasets(labelled=first.labels is not None)
+        known = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
+        recipe = [
+            schema_to_json(dataclasses.replace(self.schema, origin={**origin, "model": None})),
+            self.datasets,
+        ]
+        recipe += [
+            structure,
+            model.source_digest,
+            self.source.identity,
+            self.source.n_rows,
+            known,
+            self.batch_size,
+        ]
+        self.identity = xxhash.xxh3_128_hexdigest(json.dumps(recipe).encode())
+
+    def header(self, n_rows: int) -> dict[str, Any]:
+        return {
+            **schema_to_json(self.schema),
+            "n_rows": n_rows,
+            "datasets": self.datasets,
+            "job": self.identity,
+        }
+
+    def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
+        """Each batch from `start` on, with the number of its first row."""
+        if stop is None and start == 0 and self._read_ahead:
+            ahead, self._read_ahead = self._read_ahead, []
+            stream: Iterator[Batch] = (batch for part in (ahead, self._stream) for batch in part)
+        else:
+            stream = self.source.batches(start, stop, self.batch_size)
+        for batch in stream:
+            yield start, batch
+            start += len(batch)
+
+    def launch(self, start: int, batch: Batch) -> Pending:
+        """Start a batch on the device, and its results on the way back, without waiting for either."""
+        if batch.inputs is None:
+            return Pending(start, batch, [], None)
+        on_cuda = self.device.type == "cuda"
+        if on_cuda:
+            inputs = batch.inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
+        else:  # The batch is digested later, and a model may write to its input.
+            inputs = batch.inputs.map(torch.clone) if self.source.identity is None else batch.inputs
+        outputs = self._forward(inputs.suited_to(self._model, self.device))
+        if not on_cuda:
+            return Pending(start, batch, [output.cpu() for output in outputs], None)
+        outputs = [output.to("cpu", non_blocking=True) for output in outputs]  # Lands in pinned memory.
+        return Pending(start, batch, outputs, torch.cuda.current_stream(self.device).record_event())
+
+    def collect(self, pending: Pending) -> Rows:
+        """The rows to store for a launched batch. Skipped ones are zeros, until the end removes them."""
+        if pending.arrived is not None:
+            pending.arrived.synchronize()
+        start, batch = pending.start, pending.batch
+        read = np.array([place for place in range(len(batch)) if place not in batch.skipped], np.int64)
+        rows = self.bookkeeping(start, batch)
+        for index, block in enumerate([*self.schema.block_sizes, None]):
+            key = block_key(block)
+            (width,), dtype = self.datasets[key]
+            values = pending.outputs[index].numpy() if len(read) else np.zeros((0, width), np.float32)
+            values = self._storable(values, block, start + read, width, np.dtype(dtype))
+            if batch.skipped:
+                values, readable = np.zeros((len(batch), width), values.dtype), values
+                values[read] = readable
+            rows[key] = values
+        return rows
+
+    def bookkeeping(self, start: int, batch: Batch) -> Rows:
+        """What is stored of a batch that needs no forward pass."""
+        rows = {key: column[start : start + len(batch)] for key, column in self._columns.items()}
+        if "labels" in self.datasets and "labels" not in rows:
+            if batch.labels is None:
+                raise ValueError(
+                    f"Row {start} has no label, though the first rows have. Label all rows, or none."
+                )
+            rows["labels"] = self._labels.columns(batch.labels).astype("<i8")
+        if "input_digests" in self.datasets:
+            rows["input_digests"] = _digests(batch)
+        if "skipped" in self.datasets:
+            rows["skipped"] = np.array([place in batch.skipped for place in range(len(batch))], np.uint8)
+        return rows
+
+    def _open_stream(self) -> Iterator[Batch]:
+        if self.source.n_rows is None:
+            return self.source.batches(0, None, self.batch_size)
+        starts = range(0, self.source.n_rows, self.batch_size)  # One at a time, which needs no workers.
+        stops = (min(start + self.batch_size, starts.stop) for start in starts)
+        return (
+            b for a, z in zip(starts, stops, strict=True) for b in self.source.batches(a, z, self.batch_size)
+        )
+
+    def _first_readable(self) -> Batch:
+        for batch in self._stream:
+            self._read_ahead.append(batch)
+            if batch.inputs is not None and len(batch.inputs):
+                return batch
+        raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
+
+    def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
+        with torch.no_grad():
+            features, logits = self._network(*inputs.args, **inputs.kwargs)
+        return [*features, logits]
+
+    def _known_columns(self) -> Rows:
+        source = self.source
+        columns = (
+            {} if source.labels is None else {"labels": self._labels.columns(source.labels).astype("<i8")}
+        )
+        for key, column in (("row_ids", source.row_ids), ("groups", source.groups)):
+            if column is not None:
+                numeric = column.dtype.kind in "biuf"
+                columns[key] = (
+                    column if numeric else np.char.encode(column.astype(str), "utf-8", "surrogateescape")
+                )
+        return columns
+
+    def _datasets(self, labelled: bool) -> dict[str, Any]:
+        dtype = np.dtype(self.options.dtype).str
+        datasets = {block_key(name): [[size], dtype] for name, size in self.schema.block_sizes.items()}
+        datasets["logits"] = [[self.schema.n_logits], "<f4"]
+        datasets |= {key: [[], column.dtype.str] for key, column in self._columns.items()}
+        if labelled:
+            datasets["labels"] = [[], "<i8"]
+        if self.source.identity is None:
+            datasets["input_digests"] = [[], "<u8"]
+        return datasets
+
+    def _storable(
+        self, values: np.ndarray, block: str | None, rows: np.ndarray, width: int, dtype: np.dtype
+    ) -> np.ndarray:
+        title = "the logits" if block is None else f"the block {block!r}"
+        if values.shape != (len(rows), width):
+            raise ValueError(
+                f"From row {rows[0]} on, {title} has the shape {values.shape}, not {(len(rows), width)}. Give "
+                "all inputs one size, or set max_features (--max-features) so that blocks are pooled."
+            )
+        high, low = values.max(initial=0), values.min(initial=0)
+        largest = max(high, -low)
+        if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
+            row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]
+            name = f"row {row}" if self.source.row_ids is None else f"row {row} ({self.source.row_ids[row]})"
+            raise ValueError(
+                f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights."
+            )
+        # What float16 would turn to inf, or flush towards zero, stays float32, and its dataset widens.
+        fits = largest == 0 or 1e-3 <= largest <= np.finfo(np.float16).max
+        return values.astype(dtype, copy=False) if fits else values
+
+
+def _structure(model: torch.nn.Module) -> list[str]:
+    return [f"{name} {type(module).__name__} {module.extra_repr()}" for name, module in model.named_modules()]
+
+
+def _describe(example: Inputs) -> list[dict[str, Any]]:
+    """The model's tensor arguments, so that export can make an example without the data."""
+    named = [*((None, value) for value in example.args), *example.kwargs.items()]
+    return [
+        {"name": name, "shape": list(value.shape[1:]), "dtype": str(value.dtype).removeprefix("torch.")}
+        for name, value in named
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def _digests(batch: Batch) -> np.ndarray:
+    digests = [xxhash.xxh3_64() for _ in range(len(batch))]
+    for tensor in batch.inputs.tensors() if batch.inputs else ():
+        values = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        by_row = tensor.dim() > 0 and len(tensor) == len(batch)
+        for place, digest in enumerate(digests):
+            digest.update(values.reshape(len(batch), -1)[place] if by_row else values)
+    return np.array([digest.intdigest() for digest in digests], "<u8")

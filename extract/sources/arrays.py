@@ -1,0 +1,120 @@
+"""Inputs and labels as arrays, in memory or in an .npz file."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from extract.sources.base import Batch, Source
+from skprobe.activations import row_chunks
+from skprobe.messages import listing
+from skprobe.network.inputs import Inputs
+
+
+class ArraySource(Source):
+    """`inputs` is an array, or a dict of the model's keyword arguments."""
+
+    def __init__(self, inputs: Any, labels: Any = None, groups: Any = None) -> None:
+        named = inputs if isinstance(inputs, Mapping) else {None: inputs}
+        self._arrays = {name: _numeric(values) for name, values in named.items()}
+        self.labels, self.groups = as_column(labels, "labels"), as_column(groups, "groups")
+        lengths = {name or "inputs": len(values) for name, values in self._arrays.items()}
+        lengths |= {
+            name: len(v) for name, v in (("labels", self.labels), ("groups", self.groups)) if v is not None
+        }
+        if len(set(lengths.values())) > 1:
+            counts = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
+            raise ValueError(f"The data's lengths differ: {counts} rows. Give one of each for every row.")
+        self.n_rows = next(iter(lengths.values()))
+        digest = xxhash.xxh3_128()
+        for name, values in self._arrays.items():
+            digest.update(repr((name, values.shape, values.dtype.str)).encode())
+            for rows in row_chunks(len(values), values[:1].nbytes):
+                digest.update(values[rows].tobytes())
+        self.identity = digest.hexdigest()
+
+    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
+        assert stop is not None
+        for first in range(start, stop, size):
+            rows = slice(first, min(first + size, stop))
+            # A copy, because a model may write to its input.
+            tensors = {
+                name: torch.from_numpy(np.array(values[rows], values.dtype.newbyteorder("="), order="C"))
+                for name, values in self._arrays.items()
+            }
+            yield Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
+
+
+def read_npz(path: Path) -> ArraySource:
+    """The arrays X, and if they are there y and groups."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            names = list(file)
+            if "X" in names and ("y" in names or set(names) <= {"X", "groups"}):
+                inputs = _mapped(path, "X")
+                arrays = [file["X"] if inputs is None else inputs, file.get("y"), file.get("groups")]
+            else:
+                arrays = []
+    except (ValueError, zipfile.BadZipFile, EOFError, TypeError) as error:
+        raise ValueError(
+            f"{path} cannot be read as an .npz of plain arrays ({error}). Save it with "
+            "numpy.savez(path, X=inputs, y=labels), with text labels as str and not as objects."
+        ) from error
+    if not arrays:
+        raise ValueError(
+            f"{path} must hold the arrays 'X' and 'y' (or 'X' alone, if unlabelled), but it holds "
+            f"{listing(names)}. Save it with numpy.savez(path, X=inputs, y=labels)."
+        )
+    return ArraySource(*arrays)
+
+
+def as_column(values: Any, title: str) -> np.ndarray | None:
+    if values is None:
+        return None
+    column = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        raise ValueError(
+            f"The {title} must be one value a row, but their shape is {column.shape}. "
+            "For one-hot labels, pass labels.argmax(axis=1)."
+        )
+    return column
+
+
+def _numeric(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise ValueError(
+            f"The inputs must be an array of numbers with one entry a row, not {array.dtype} {array.shape}."
+        )
+    return array
+
+
+def _mapped(path: Path, name: str) -> np.ndarray | None:
+    """An uncompressed member, left on the disk so that memory does not grow with the rows."""
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        member = archive.getinfo(f"{name}.npy")
+        if member.compress_type != zipfile.ZIP_STORED:
+            return None
+        with archive.open(member) as stream:  # Reading to the end checks the CRC.
+            while stream.read(2**22):
+                pass
+        file.seek(member.header_offset + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        if np.lib.format.read_magic(file) != (1, 0):
+            return None
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        if dtype.hasobject or 0 in shape or not shape:
+            return None
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")

@@ -1,0 +1,51 @@
+"""Probe scaling: calibrate a neural network from its hidden layers, inside scikit-learn."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from skprobe.activations import Activations
+    from skprobe.blockwise import Blockwise
+    from skprobe.cache.reader import load_cache
+    from skprobe.calibrators.isotonic import IsotonicCalibrator
+    from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+    from skprobe.calibrators.temperature import TemperatureCalibrator
+    from skprobe.calibrators.uncalibrated import Uncalibrated
+    from skprobe.probes.linear import LinearProbes
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activations",
+    "Blockwise",
+    "IsotonicCalibrator",
+    "LinearProbes",
+    "ProbeScalingCalibrator",
+    "TemperatureCalibrator",
+    "Uncalibrated",
+    "load_cache",
+]
+
+# Each name is imported on first use, so that `import skprobe` and `--help` pay for no heavy dependency.
+_HOMES = {
+    "Activations": "activations",
+    "Blockwise": "blockwise",
+    "IsotonicCalibrator": "calibrators.isotonic",
+    "LinearProbes": "probes.linear",
+    "ProbeScalingCalibrator": "calibrators.probe_scaling",
+    "TemperatureCalibrator": "calibrators.temperature",
+    "Uncalibrated": "calibrators.uncalibrated",
+    "load_cache": "cache.reader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module("skprobe.metrics")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'skprobe' has no attribute {name!r}")
+    return getattr(import_module(f"skprobe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "metrics"]

@@ -1,0 +1,1 @@
+"""Probe scaling and its baselines, one method a file."""

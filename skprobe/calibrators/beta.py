@@ -1,0 +1,153 @@
+"""Solvers for beta: minimise a proper score of softmax(R(x) beta) over beta >= 0, in float64."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+from sklearn.exceptions import ConvergenceWarning
+
+from skprobe.activations import row_chunks
+from skprobe.calibrators.base import log_softmax
+from skprobe.probes.logits import ProbeLogits
+
+_KEPT_VALUES = 2**24  # A stack up to this size is converted once. A larger one is read in every pass.
+
+
+@dataclass(frozen=True)
+class Point:
+    """The unpenalised score at one beta."""
+
+    beta: np.ndarray
+    loss: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+    row_gradients: np.ndarray  # (d, n_rows); they sum to the gradient.
+
+
+class Score:
+    """The weighted mean log loss or Brier score on the hold-out set, as a function of beta."""
+
+    def __init__(self, R: ProbeLogits, columns: np.ndarray, weights: np.ndarray, loss: str) -> None:
+        self.R, self.columns, self.shares, self.loss = R, columns, weights / weights.sum(), loss
+        self._kept: list[tuple[slice, np.ndarray]] | None = None
+        if R.shape[0] * R.shape[1] <= _KEPT_VALUES:
+            self._kept = list(self._chunks())
+
+    def __call__(self, beta: np.ndarray) -> Point:
+        loss, hessian, gradients = 0.0, np.zeros((len(beta), len(beta))), np.empty((len(beta), len(self.R)))
+        for rows, stack in self._chunks():
+            part, gradients[:, rows], curvature = self.terms(
+                beta, stack, self.columns[rows], self.shares[rows]
+            )
+            loss += part
+            hessian += curvature
+        return Point(beta, loss, gradients.sum(axis=1), hessian, gradients)
+
+    def terms(
+        self, beta: np.ndarray, stack: np.ndarray, columns: np.ndarray, shares: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The loss, each row's gradient, and the Hessian, on a stack of shape (d, n_rows, n_classes)."""
+        log_p = log_softmax((beta @ stack.reshape(len(beta), -1)).reshape(stack.shape[1:]))
+        p, label = np.exp(np.maximum(log_p, -300)), (np.arange(len(columns)), columns)
+        centred = stack - np.einsum("dnk,nk->dn", stack, p)[..., None]
+        if self.loss == "log":
+            losses, gradients, curvature = -log_p[label], -centred[:, *label], p
+        else:
+            error = p.copy()
+            error[label] -= 1
+            losses = np.einsum("nk,nk->n", error, error)
+            slopes = 2 * p * (error - np.einsum("nk,nk->n", p, error)[:, None])
+            gradients, curvature = np.einsum("dnk,nk->dn", centred, slopes), 2 * p**2 + slopes
+        flat = centred.reshape(len(beta), -1)
+        return (
+            float(shares @ losses),
+            gradients * shares,
+            (flat * (curvature * shares[:, None]).ravel()) @ flat.T,
+        )
+
+    def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        if self._kept is not None:
+            yield from self._kept
+            return
+        for outer in row_chunks(*self.R.shape, 2**22):
+            stack = self.R.stack(outer)
+            for rows in row_chunks(
+                stack.shape[1], self.R.shape[1], 2**16
+            ):  # These fit the processor's cache.
+                yield (
+                    slice(outer.start + rows.start, outer.start + rows.stop),
+                    np.ascontiguousarray(stack[:, rows]),
+                )
+
+
+def penalties(alpha: float, depth: int) -> np.ndarray:
+    """The ridge on each weight. The last is the network's, and has none."""
+    return np.r_[np.full(depth - 1, alpha), 0.0]
+
+
+def newton(score: Score, start: Point, alpha: float, tolerance: float = 1e-13) -> Point:
+    """Projected Newton steps, each the exact minimum of the quadratic model over beta >= 0.
+
+    With an infinite `alpha` only the network's weight moves.
+    """
+    point, depth = start, len(start.beta)
+    free = np.arange(depth) if np.isfinite(alpha) else np.array([depth - 1])
+    ridge = penalties(alpha if np.isfinite(alpha) else 0.0, depth)
+
+    def objective(at: Point) -> float:
+        return at.loss + float(ridge @ at.beta**2) / 2
+
+    for _ in range(200):
+        gradient = point.gradient + ridge * point.beta
+        hessian = (point.hessian + np.diag(ridge))[np.ix_(free, free)]
+        step = np.zeros(depth)
+        step[free] = _bounded_minimum(point.beta[free], gradient[free], hessian) - point.beta[free]
+        slope = float(gradient @ step)
+        if -slope <= tolerance:
+            return point
+        for size in 0.5 ** np.arange(40):
+            trial = score(np.maximum(point.beta + size * step, 0))
+            if objective(trial) <= objective(point) + 1e-4 * size * slope + 1e-15:
+                break
+        else:
+            break
+        point = trial
+    warnings.warn(
+        "The weights did not converge. Raise alpha, or use more rows.", ConvergenceWarning, stacklevel=2
+    )
+    return point
+
+
+def _bounded_minimum(beta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+    # Scaling makes the floor on curvature blind to each logit's unit. The Brier score is not convex, so
+    # curvature counts by its size.
+    scale = np.sqrt(np.abs(np.diag(hessian)))
+    scale[scale == 0] = 1
+    values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
+    roots = np.sqrt(np.maximum(np.abs(values), 1e-10))
+    factor = roots[:, None] * vectors.T
+    target = factor @ (beta * scale) - vectors.T @ (gradient / scale) / roots
+    return nnls(factor, target, maxiter=100 * len(beta))[0] / scale
+
+
+def projected_sgd(score: Score, alpha: float, seed: int) -> np.ndarray:
+    """The paper's Algorithm 1: from (0, ..., 0, 1), 50 epochs at rate 0.005, clipping at zero after each step."""
+    random, depth = np.random.default_rng(seed), score.R.depth
+    beta, ridge = np.r_[np.zeros(depth - 1), 1.0], penalties(alpha, depth)
+    batch = 128
+    for _ in range(50):
+        order = random.permutation(len(score.R))
+        for batches in row_chunks(-(-len(order) // batch), batch * score.R.shape[1]):
+            held = order[batches.start * batch : batches.stop * batch]
+            stack = score.R.stack(held)
+            for part in row_chunks(len(held), 1, batch):
+                shares = score.shares[held[part]]
+                gradients = score.terms(
+                    beta, stack[:, part], score.columns[held[part]], shares / shares.sum()
+                )[1]
+                beta = np.maximum(beta - 0.005 * gradients.sum(axis=1), 0) / (1 + 0.005 * ridge)
+    return beta

@@ -1,0 +1,20 @@
+"""Isotonic regression, one class against the rest (Zadrozny and Elkan 2002)."""
+
+import numpy as np
+from sklearn.isotonic import IsotonicRegression
+
+from skprobe.calibrators.one_vs_rest import CurveCalibrator
+
+
+class IsotonicCalibrator(CurveCalibrator):
+    """An increasing curve for each class's probability; the results are floored and renormalised.
+
+    Parameters
+    ----------
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+    """
+
+    def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        fitted = IsotonicRegression().fit(scores, hits, weights)
+        return np.array([fitted.X_thresholds_, fitted.y_thresholds_])

@@ -1,0 +1,165 @@
+"""Probe scaling: softmax(R(x) beta), with beta >= 0 fitted on hold-out rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from skprobe.activations import Activations, row_max
+from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.beta import Score, newton, projected_sgd
+from skprobe.calibrators.penalty import choose_penalty
+from skprobe.calibrators.probing import fit_probes, refuse_fitted, rows_for_beta
+from skprobe.calibrators.temperature import inverse_temperature
+from skprobe.folds import find_clusters
+from skprobe.identity import effective_rows
+from skprobe.messages import check_choice, warn
+from skprobe.probes.logits import ProbeLogits
+from skprobe.validation import check_activations, check_groups, check_labels, check_penalty, check_weights
+
+
+class ProbeScalingCalibrator(BaseCalibrator):
+    """Combine the logits of a probe on each block with the network's own into calibrated probabilities.
+
+    Parameters
+    ----------
+    probes : probe estimator, FrozenEstimator of a fitted one, or None
+        Unfitted probes, by default `LinearProbes()`, are cross-fitted on the hold-out set. Frozen ones must
+        have been trained on other rows. Leave it None after probes in a Pipeline.
+    loss : "log" or "brier"
+        The proper score that beta minimises.
+    alpha : "auto" or float
+        Adds alpha / 2 times the squared weights of the probes, not of the network, so its limit is exactly
+        temperature scaling. "auto" leans to that limit when the hold-out set's evidence is thin.
+    solver : "auto" or "sgd"
+        "auto" converges in float64, or warns. "sgd" is the paper's projected SGD.
+    cv : int, splitter or list of splits
+        The folds for cross-fitting. Like `classes`, `device` and `random_state`, a value other than the
+        default is passed on to unfitted probes.
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+    device : "auto" or a torch device
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    weights_ : array of shape (d,)
+        beta: one weight for each of `probe_names_`, then the network's.
+    alpha_ : float
+        The penalty used. Infinity means that the result is temperature scaling.
+    probes_ : fitted probe estimator, or None after probes in a Pipeline
+    probe_names_ : list of str
+    classes_ : array of shape (n_classes,)
+    """
+
+    __metadata_request__fit = {"sample_weight": True, "groups": True}
+
+    def __init__(
+        self,
+        *,
+        probes: Any = None,
+        loss: str = "log",
+        alpha: float | str = "auto",
+        solver: str = "auto",
+        cv: Any = 5,
+        classes: Any = None,
+        device: Any = "auto",
+        random_state: Any = 0,
+    ) -> None:
+        self.probes = probes
+        self.loss = loss
+        self.alpha = alpha
+        self.solver = solver
+        self.cv = cv
+        self.classes = classes
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit on hold-out rows, which the network was not trained on. Rows of a group stay in one fold."""
+        check_choice("loss", self.loss, ["log", "brier"])
+        check_choice("solver", self.solver, ["auto", "sgd"])
+        check_penalty(self.alpha)
+        vars(self).pop("classes_", None)
+        source = check_activations(
+            self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block"
+        )
+        y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
+        has_logits = source._schema.n_logits is not None
+        if has_logits:
+            logits = source._checked_logits()
+        else:
+            warn(
+                "X has no logits, so this is a classifier on its features, not a calibration of a network. Pass "
+                "Activations(blocks=..., logits=...); for logits alone, Activations(logits=X)."
+            )
+
+        self.probes_, R = fit_probes(
+            self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups
+        )
+        self.probe_names_, self.probes_id_ = R.names, R.fit_id
+        columns = self._resolve_labels(R, y)
+        if has_logits:
+            self._review(source, y, columns, weights, logits)
+        else:  # The last probe stands in for the network.
+            logits = R.stack(slice(None))[-1]
+            logits -= row_max(logits)
+        groups = R.groups if groups is None else check_groups(groups, source)
+        used = rows_for_beta(R, weights)
+        if len(used) < len(R):
+            R, logits, columns, weights = R[used], logits[used], columns[used], weights[used]
+        clusters = find_clusters(R.keys, None if groups is None else groups[used])
+        self.alpha_, self.weights_ = self._fit_beta(R, logits, columns, weights, clusters)
+        self.classes_ = np.sort(self.column_labels_)
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        refuse_fitted(self.probes)
+        return super().__sklearn_clone__()  # type: ignore[no-any-return]
+
+    def _fit_beta(
+        self,
+        R: ProbeLogits,
+        logits: np.ndarray,
+        columns: np.ndarray,
+        weights: np.ndarray,
+        clusters: np.ndarray,
+    ) -> tuple[float, np.ndarray]:
+        alpha = math.inf if self.alpha == "auto" else float(self.alpha)
+        beta = np.r_[np.zeros(R.depth - 1), inverse_temperature(logits, columns, weights)]
+        has_errors = logits[np.arange(len(R)), columns].any()
+        if self.solver == "auto" and (not has_errors or (R.depth == 1 and self.loss == "log")):
+            return math.inf, beta  # With no errors, any other optimum lies at infinity.
+        score = Score(R, columns, weights, self.loss)
+        if self.solver == "auto" or self.alpha == "auto":
+            point = newton(score, score(beta), math.inf)
+            if self.alpha == "auto" and R.depth > 1:
+                alpha, point = choose_penalty(score, point, clusters, effective_rows(R.keys, weights))
+        if self.solver == "sgd":
+            return alpha, projected_sgd(
+                score, alpha, check_random_state(self.random_state).randint(2**31 - 1)
+            )
+        return alpha, newton(score, point, alpha).beta
+
+    def _checked(self, X: Any) -> Activations | ProbeLogits:
+        if isinstance(X, ProbeLogits):
+            if X.fit_id != self.probes_id_:
+                raise ValueError(
+                    "X comes from other probes than the ones fitted on. Refit the calibrator with these."
+                )
+            return X
+        if self.probes_ is None and self.probe_names_:
+            raise ValueError(
+                "This calibrator was fitted on the output of probes, so it needs that to predict. Call the "
+                "whole Pipeline, or pass probes.transform(X)."
+            )
+        return check_activations(self, X, reset=False, plain="block")
+
+    def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
+        if isinstance(X, Activations) and self.probes_ is None:
+            return X._checked_logits() * self.weights_[-1]
+        R = X if isinstance(X, ProbeLogits) else self.probes_.transform(X)
+        return np.tensordot(self.weights_, R.stack(slice(None)), axes=1)

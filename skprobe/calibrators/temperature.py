@@ -1,0 +1,96 @@
+"""Temperature scaling (Guo et al. 2017)."""
+
+import math
+import warnings
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from skprobe.activations import row_chunks
+from skprobe.calibrators.base import LogitCalibrator
+from skprobe.identity import counted_rows
+
+
+class TemperatureCalibrator(LogitCalibrator):
+    """Divide the logits by the one temperature that minimises the hold-out NLL.
+
+    Parameters
+    ----------
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+
+    Attributes
+    ----------
+    temperature_ : float
+        Infinite when the logits say nothing of the labels.
+    weights_ : array of shape (1,)
+        1 / temperature_, which is probe scaling's beta with no blocks.
+
+    Examples
+    --------
+    >>> calibrator = TemperatureCalibrator().fit([[4.0, 0.0]] * 20, [0] * 15 + [1] * 5)
+    >>> calibrator.predict_proba([[4.0, 0.0]]).round(3)
+    array([[0.75, 0.25]])
+    """
+
+    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
+        weight = inverse_temperature(logits, columns, weights)
+        self.weights_, self.temperature_ = np.array([weight]), 1 / weight if weight else math.inf
+
+    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+        return logits * self.weights_[0]
+
+
+def inverse_temperature(logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> float:
+    """The 1 / T >= 0 of least NLL, for logits whose largest in each row is zero.
+
+    At the optimum the expected logit equals the label's mean logit. That is one increasing equation.
+    """
+    shares = weights / weights.sum()
+    of_label = logits[np.arange(len(logits)), columns]
+    if not (shares @ of_label) < 0:
+        # With no errors the optimum is infinite. By the rule of succession, expect one in n + 2 rows.
+        runner_up = np.concatenate(
+            [np.partition(logits[rows], -2, axis=1)[:, -2] for rows in row_chunks(*logits.shape)]
+        )
+        of_label = runner_up / (counted_rows(weights) + 2)
+    target = float(shares @ of_label)
+    if target == 0:
+        return 1.0
+    if shares @ logits @ np.full(logits.shape[1], 1 / logits.shape[1]) >= target * (1 + 1e-12):
+        return 0.0
+    start = float(shares[of_label < 0].sum()) / -target  # In the logits' own unit, whatever that is.
+    return _solve(logits, shares, target, start)
+
+
+def _solve(logits: np.ndarray, shares: np.ndarray, target: float, weight: float) -> float:
+    """Newton's method on the logarithm of both sides, kept inside a bracket of the root."""
+    low, high = 0.0, math.inf
+    for _ in range(200):
+        mean, variance = _moments(logits, shares, weight)
+        low, high = (weight, high) if mean < target else (low, weight)
+        step = -mean / variance * math.log(mean / target) if mean < 0 < variance else -math.inf
+        if abs(step) <= 1e-5 * weight:  # The error after this step is about its square.
+            return weight + step
+        weight = min(max(weight + step, weight / 8), weight * 8)
+        if not low < weight < high:
+            weight = math.sqrt(low * high)
+    warnings.warn(
+        "The temperature did not converge. Look for extreme logits.", ConvergenceWarning, stacklevel=2
+    )
+    return weight
+
+
+def _moments(logits: np.ndarray, shares: np.ndarray, weight: float) -> tuple[float, float]:
+    """The mean and variance of a row's logits under softmax(weight * logits), averaged over the rows."""
+    mean = variance = 0.0
+    ones = np.ones(logits.shape[1])
+    for rows in row_chunks(*logits.shape, 2**15):  # Small enough to stay in the processor's cache.
+        z = logits[rows]
+        terms = np.maximum(z * weight, -700)  # numpy's exp is slow where it underflows.
+        total = np.exp(terms, out=terms) @ ones
+        first = np.multiply(terms, z, out=terms) @ ones / total
+        second = np.multiply(terms, z, out=terms) @ ones / total
+        mean += shares[rows] @ first
+        variance += shares[rows] @ (second - first**2)
+    return float(mean), float(variance)

@@ -1,0 +1,34 @@
+"""The warning that skprobe raises, and the wording that its messages share."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+class CalibrationWarning(UserWarning):
+    """The result is usable, but something about the input deserves a look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CalibrationWarning, stacklevel=3)
+
+
+def listing(values: Iterable[Any], most: int = 8) -> str:
+    """Show the first few values, and count the rest."""
+    items = [value.item() if hasattr(value, "item") else value for value in values]
+    shown = ", ".join(repr(item) for item in items[:most]) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {listing(choices, most=20)}; got {value!r}.")
+
+
+def size_text(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.3g} TB"

@@ -1,0 +1,68 @@
+"""Work on a light copy of the user's model, so that its mode, device, hooks and statistics never change."""
+
+import copy
+import functools
+import types
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+# Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
+_COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
+
+
+def _inner(module: nn.Module) -> nn.Module:
+    """What a `torch.compile` or data-parallel wrapper holds. They hide hooks and change names."""
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module
+
+
+def working_copy(model: nn.Module) -> nn.Module:
+    """An unwrapped copy in eval mode. Its parameters share the original's memory until it is moved."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript model cannot be tapped. Pass the nn.Module that it was made from.")
+    model = _inner(model)
+    memo: dict[int, Any] = {}
+    for parameter in model.parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError("The model has lazy layers with no weights yet. Load its weights first.")
+        memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, torch.Tensor):
+                memo.setdefault(id(value), value.detach())
+            elif not isinstance(value, _COPIED):
+                memo.setdefault(id(value), value)
+        # A hook may be a method of anything, and what it records belongs to the user.
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if not isinstance(getattr(hook, "__self__", None), nn.Module):
+                memo[id(hook)] = hook
+    twin = copy.deepcopy(model, memo)
+    for module in list(twin.modules()):
+        module._compiled_call_impl = None
+        for name, child in module._modules.items():
+            if child is not None and _inner(child) is not child:
+                module._modules[name] = _inner(child)
+    return twin.eval()
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of a model's weights and statistics, whatever their names or device."""
+    digest = xxhash.xxh3_128()
+    for value in model.state_dict().values():
+        if isinstance(value, torch.Tensor) and not value.is_quantized:
+            tensor = value.detach().cpu()
+            tensor = tensor.float() if tensor.is_floating_point() else tensor
+            digest.update(repr(tuple(tensor.shape)).encode())
+            digest.update(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,65 @@
+"""A batch of a model's arguments, and the tensors inside what modules take and give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call of a model. Every tensor has the rows on its first axis."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(next(self.tensors()))
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        return Inputs(_mapped(self.args, change), _mapped(self.kwargs, change))
+
+    def take(self, rows: list[int]) -> Inputs:
+        return self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
+
+    def suited_to(self, model: torch.nn.Module, device: torch.device) -> Inputs:
+        """On the device, with floating-point tensors in the precision of the model's weights."""
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return moved.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def main_tensor(output: Any) -> torch.Tensor | None:
+    """The features or logits in what a module returned: a tensor, a tuple or a dict."""
+    if isinstance(output, torch.nn.utils.rnn.PackedSequence):
+        return None
+    if isinstance(output, Mapping):
+        for key in ("logits", "last_hidden_state", "out"):
+            if isinstance(output.get(key), torch.Tensor):
+                return output[key]
+    # A loss comes first when a transformers model is given labels. It is a scalar.
+    return next((t for t in tensors_in(output) if t.is_floating_point() and t.dim() > 0), None)
+
+
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
+    return value

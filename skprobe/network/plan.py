@@ -1,0 +1,110 @@
+"""Decide from one example batch where a network is tapped, and how each block is pooled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from skprobe.network.blocks import choose_blocks
+from skprobe.network.inputs import Inputs
+from skprobe.network.pooling import Pooling
+from skprobe.network.tap import Tap, TappedNetwork
+from skprobe.network.trace import Call, Trace, trace
+
+
+@dataclass(frozen=True)
+class Plan:
+    taps: list[Tap]
+    shapes: list[tuple[int, ...]]  # Of one row of each block, before pooling.
+    output: str
+    logits_block: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        taps = [tap.to_json() for tap in self.taps]
+        return {"pooling": taps, "output": self.output, "logits_block": self.logits_block}
+
+
+def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], budget: int | None) -> Plan:
+    # Shape alone cannot tell which axis holds the rows: it is the one that grows with the batch.
+    pair = example.take([0, len(example) - 1])
+    two, three = _traced(model, pair), _traced(model, example.take([0, 0, len(example) - 1]))
+    shape = tuple(three.output.shape)
+    if shape[0] != 3 or math.prod(shape[2:]) != 1:
+        raise ValueError(
+            f"For 3 rows the model returned the shape {shape}, not (3, n_classes). skprobe calibrates "
+            "classifiers that give one row of logits for each input."
+        )
+    larger = {call.label: call.shape for call in three.root.walk()}
+    mask = _padding_mask(model, pair)
+    taps, shapes = [], []
+    for call, activation in choose_blocks(two, blocks):
+        axis = _batch_axis(call, larger.get(call.label))
+        if axis is None or call.shape is None:
+            if blocks == "auto":
+                continue
+            raise ValueError(
+                f"The block {call.label!r} does not give a tensor with one entry for each row (its shape for 2 "
+                f"rows is {call.shape}). Choose the module around it."
+            )
+        row = call.shape[:axis] + call.shape[axis + 1 :]
+        last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
+        masked = mask is not None and len(row) == 2 and row[0 if last else 1] == mask.shape[1]
+        taps.append(
+            Tap(call.label, Pooling.fitting(row, axis, last and len(row) > 1, masked, budget), activation)
+        )
+        shapes.append(row)
+    return Plan(taps, shapes, *_output_kind(two))
+
+
+def _traced(model: nn.Module, inputs: Inputs) -> Trace:
+    try:
+        return trace(model, inputs)
+    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+        given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in inputs.tensors())
+        raise ValueError(
+            f"The model failed on a batch of {given}: {error}. Give the inputs the shape, type and scale "
+            "that it was trained on."
+        ) from error
+
+
+def _batch_axis(call: Call, larger: tuple[int, ...] | None) -> int | None:
+    if call.shape is None or larger is None or len(larger) != len(call.shape):
+        return None
+    grown = [axis for axis, (a, b) in enumerate(zip(call.shape, larger, strict=True)) if a != b]
+    return grown[0] if len(grown) == 1 and (call.shape[grown[0]], larger[grown[0]]) == (2, 3) else None
+
+
+def _padding_mask(model: nn.Module, inputs: Inputs) -> torch.Tensor | None:
+    network = TappedNetwork(model, [])
+    try:
+        with torch.no_grad():
+            return network.run(inputs.args, inputs.kwargs)[0].mask
+    finally:
+        network.release()
+
+
+def _output_kind(seen: Trace) -> tuple[str, str | None]:
+    """Whether the model ends in a softmax or sigmoid, and the call that gives the logits before it."""
+    index, output = seen.root.producer or 0, seen.output.float().reshape(2, -1)
+    while seen.steps[index].name in ("squeeze", "view", "reshape", "flatten", "float", "to", "clone"):
+        index = seen.steps[index].sources[0]
+    step = seen.steps[index]
+    if step.name == "sigmoid" and output.shape[1] > 1:
+        raise ValueError(
+            f"The model ends in {output.shape[1]} sigmoids, as a multi-label classifier does. skprobe "
+            "calibrates one label a row: remove the sigmoid if the classes exclude each other."
+        )
+    if step.name in ("softmax", "sigmoid"):
+        before = [
+            call.label
+            for call in seen.root.walk()
+            if call.producer == step.sources[0] and call.shape == tuple(output.shape)
+        ]
+        return step.name, before[0] if before else None
+    sums_to_one = bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-5).all())
+    return "softmax" if sums_to_one and output.shape[1] > 1 and not step.weighted else "logits", None

@@ -1,0 +1,95 @@
+"""Average a block's output over space or tokens, down to a grid that fits the feature budget."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch.nn import functional
+
+_LARGEST_MATRIX = 2**20
+_MOST_PREFIX_TOKENS = 8  # A class token, a distillation token, registers.
+
+
+@dataclass(frozen=True)
+class Pooling:
+    batch_axis: int = 0
+    channels_last: bool = False
+    masked: bool = False  # Tokens of varying number, averaged under the attention mask.
+    grid: tuple[int, ...] | None = None  # Cells along each axis. None flattens the output as it is.
+    prefix: int | None = None  # For tokens that are a square of patches: how many others come first.
+
+    @classmethod
+    def fitting(
+        cls, shape: tuple[int, ...], batch_axis: int, channels_last: bool, masked: bool, budget: int | None
+    ) -> Pooling:
+        """The pooling that brings rows of this shape within the budget, or as near as keeps all channels."""
+        if budget is None or len(shape) <= 1:
+            return cls(batch_axis, channels_last, masked)
+        channels, space = (shape[-1], shape[:-1]) if channels_last else (shape[0], shape[1:])
+        cells = 1 if masked else max(1, budget // channels)
+        if channels_last and len(space) == 1 and 5 <= cells < space[0]:
+            for prefix in range(_MOST_PREFIX_TOKENS + 1):
+                side = math.isqrt(max(space[0] - prefix, 0))
+                if side > 2 and side * side == space[0] - prefix:
+                    grid = _grid((side, side), cells - (prefix > 0))
+                    return cls(batch_axis, channels_last, masked, grid, prefix)
+        return cls(batch_axis, channels_last, masked, _grid(space, cells))
+
+    def __call__(self, output: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        """Features of shape (n_rows, n_features) in float32. They never share memory with `output`."""
+        if output.is_nested:  # nn.TransformerEncoder has dropped the padding itself.
+            output = torch.nested.to_padded_tensor(output, 0.0)
+            mask = None if mask is None else mask[:, : output.shape[1]]
+        x = output if self.batch_axis == 0 else output.movedim(self.batch_axis, 0)
+        if self.masked and mask is not None:
+            keep = mask.unsqueeze(2 if self.channels_last else 1)
+            x = torch.where(keep, x.float(), 0.0)
+            if self.grid is None:
+                return x.flatten(1)
+            return x.sum(1 if self.channels_last else 2) / mask.sum(1, keepdim=True).clamp(min=1)
+        if self.grid is None:
+            return x.reshape(x.shape[0], -1).to(torch.float32, copy=True)
+        if math.prod(self.grid) == 1:
+            axes = range(1, x.dim() - 1) if self.channels_last else range(2, x.dim())
+            return x.mean(tuple(axes), dtype=torch.float32)
+        x, space = x.float(), tuple(x.shape[1:-1] if self.channels_last else x.shape[2:])
+        if self.prefix is None and math.prod(space) * math.prod(self.grid) > _LARGEST_MATRIX:
+            pool = getattr(functional, f"adaptive_avg_pool{len(space)}d")
+            if self.channels_last:
+                return pool(x.movedim(-1, 1), self.grid).movedim(1, -1).flatten(1)
+            return pool(x, self.grid).flatten(1)
+        # One product is several times quicker than adaptive_avg_pool on a CPU, and exports to ONNX.
+        build = _averaging.__wrapped__ if torch.compiler.is_compiling() else _averaging
+        matrix = build(space, self.grid, self.prefix, x.device)
+        return (matrix.T @ x.flatten(1, -2) if self.channels_last else x.flatten(2) @ matrix).flatten(1)
+
+
+def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
+    """The finest grid of at most `cells` cells whose sides are equal, or as long as their axis."""
+    side = 1
+    while side < max(space) and math.prod(min(side + 1, size) for size in space) <= cells:
+        side += 1
+    return tuple(min(side, size) for size in space)
+
+
+@lru_cache(maxsize=256)
+def _averaging(
+    space: tuple[int, ...], grid: tuple[int, ...], prefix: int | None, device: torch.device
+) -> torch.Tensor:
+    """The (positions, cells) matrix of adaptive average pooling. Prefix tokens share a cell of their own."""
+    if prefix is not None:
+        space = (math.isqrt(space[0] - prefix),) * 2
+    with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
+        matrix = torch.ones(1, 1, device=device)
+        for size, cells in zip(space, grid, strict=True):
+            position, cell = torch.arange(size, device=device)[:, None], torch.arange(cells, device=device)
+            inside = ((position + 1) * cells > cell * size) & (position * cells < (cell + 1) * size)
+            share = inside.float() / inside.float().sum(0)
+            matrix = (matrix[:, None, :, None] * share[None, :, None, :]).flatten(2).flatten(0, 1)
+        if prefix:
+            first = functional.pad(torch.full((prefix, 1), 1 / prefix, device=device), (0, matrix.shape[1]))
+            matrix = torch.cat([first, functional.pad(matrix, (1, 0))])
+        return matrix

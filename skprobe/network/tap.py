@@ -1,0 +1,176 @@
+"""Run a network and pool its blocks on the way. Extraction and serving share this path, so cannot drift."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from skprobe.network.blocks import ACTIVATIONS
+from skprobe.network.inputs import main_tensor, tensors_in
+from skprobe.network.pooling import Pooling
+
+# Argument names of padding masks, and the value that marks a real token in each.
+_MASKS = {
+    "attention_mask": True,
+    "mask": True,
+    "src_key_padding_mask": False,
+    "key_padding_mask": False,
+    "padding_mask": False,
+    "pad_mask": False,
+}
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One block: a call of a module, named as "layer1.0" or, for a later call, "relu#2"."""
+
+    name: str
+    pooling: Pooling
+    activation: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        grid = self.pooling.grid
+        pooling = {**asdict(self.pooling), "grid": None if grid is None else list(grid)}
+        return {"name": self.name, "activation": self.activation, **pooling}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Tap:
+        options = {**entry, "grid": None if entry["grid"] is None else tuple(entry["grid"])}
+        name, activation = options.pop("name"), options.pop("activation")
+        if activation is not None and activation not in ACTIVATIONS:
+            raise ValueError(f"The block {name!r} names an unknown activation, {activation!r}.")
+        return cls(name, Pooling(**options), activation)
+
+
+@dataclass
+class _Pass:
+    """What one forward pass has seen so far."""
+
+    taps: dict[str, Tap]
+    mask: torch.Tensor | None = None
+    calls: Counter[str] = field(default_factory=Counter)
+    features: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+# The hooks hold no state and refer to no model, so a tapped network can be copied, pickled and shared.
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class _PoolHook:
+    module_name: str
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        current: _Pass | None = getattr(_thread, "current", None)
+        if current is None:
+            return
+        current.calls[self.module_name] += 1
+        number = current.calls[self.module_name]
+        tap = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
+        tensor = main_tensor(output)
+        if tap is not None and tensor is not None:
+            # Pool now: an in-place operation may overwrite the output as soon as this returns.
+            with full_precision(tensor.device):
+                if tap.activation is not None:
+                    tensor = getattr(functional, tap.activation)(tensor)
+                current.features[tap.name] = tap.pooling(tensor, current.mask)
+
+
+@dataclass(frozen=True)
+class _MaskHook:
+    parameters: tuple[str, ...]
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        current: _Pass | None = getattr(_thread, "current", None)
+        if current is None or current.mask is not None:
+            return
+        given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        if isinstance(module, nn.TransformerEncoder):  # Its `mask` is between tokens, not over them.
+            given.pop("mask", None)
+        for name, real in _MASKS.items():
+            mask = given.get(name)
+            if isinstance(mask, torch.Tensor) and mask.dim() == 2:
+                current.mask = mask != 0 if real else mask == 0
+                return
+
+
+def full_precision(device: torch.device) -> Any:
+    """Suspend autocast, if it is on."""
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+class TappedNetwork(nn.Module):
+    """A network that returns its pooled blocks beside its logits.
+
+    `model` is a working copy: it keeps the hooks. `output` says what the model returns: "logits",
+    "softmax" or "sigmoid". `logits_block` names the call that gives the logits before either of those.
+    """
+
+    def __init__(
+        self, model: nn.Module, taps: Sequence[Tap], output: str = "logits", logits_block: str | None = None
+    ) -> None:
+        super().__init__()
+        self.model, self.taps, self.output, self.logits_block = model, list(taps), output, logits_block
+        self._taps = {tap.name: tap for tap in taps}
+        if logits_block is not None:
+            self._taps.setdefault(logits_block, Tap(logits_block, Pooling()))
+        modules = dict(model.named_modules())
+        self._handles = []
+        for name in dict.fromkeys(label.partition("#")[0] for label in self._taps):
+            if name not in modules:
+                raise ValueError(f"The model has no block {name!r}. Use the model that was calibrated.")
+            self._handles.append(modules[name].register_forward_hook(_PoolHook(name)))
+        for module in modules.values():
+            parameters = tuple(inspect.signature(module.forward).parameters)
+            if module is model or isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
+                self._handles.append(
+                    module.register_forward_pre_hook(_MaskHook(parameters), with_kwargs=True)
+                )
+
+    def release(self) -> None:
+        """Take the hooks off the model."""
+        for handle in self._handles:
+            handle.remove()
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Each block's features, and the logits with at least two columns, all in float32."""
+        seen, logits = self.run(args, kwargs)
+        missing = [name for name in self._taps if name not in seen.features]
+        if missing:
+            raise ValueError(
+                f"The block {missing[0]!r} did not run for these inputs. Choose blocks that always do."
+            )
+        if self.logits_block is not None:
+            logits = seen.features[self.logits_block]
+        elif self.output == "softmax":
+            logits = logits.clamp(min=torch.finfo(torch.float32).tiny).log()
+        elif self.output == "sigmoid":
+            logits = torch.logit(logits, eps=1e-7)
+        if logits.shape[1] == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+        return [seen.features[tap.name] for tap in self.taps], logits
+
+    def run(self, args: Any, kwargs: dict[str, Any]) -> tuple[_Pass, torch.Tensor]:
+        outer = getattr(_thread, "current", None)
+        _thread.current = seen = _Pass(self._taps)
+        try:
+            result = self.model(*args, **kwargs)
+        finally:
+            _thread.current = outer
+        output = result if isinstance(result, torch.Tensor) else main_tensor(result)
+        assert output is not None
+        if output.dim() < 2:  # The model squeezed away its only column, or its only row.
+            n_rows = next(tensors_in((args, kwargs))).shape[0]
+            output = output.reshape(n_rows, -1)
+        return seen, output.flatten(1).float()

@@ -1,0 +1,1 @@
+"""Probe estimators and their solvers."""

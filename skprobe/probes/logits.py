@@ -1,0 +1,102 @@
+"""ProbeLogits: what probes give a calibrator. With the network's logits, it is the paper's R(x)."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from skprobe.activations import Activations, Rows, select_rows
+
+_MEMORY_BYTES = 2**27
+
+
+class LogitTable:
+    """One probe's logits, of shape (n_rows, n_classes). A large table lies in a temporary file."""
+
+    def __init__(self, n_rows: int, n_classes: int, dtype: DTypeLike, n_tables: int = 1) -> None:
+        self.shape, self.dtype = (n_rows, n_classes), np.dtype(dtype)
+        self._values: np.ndarray | None = None
+        if n_tables * n_rows * n_classes * self.dtype.itemsize <= 4 * _MEMORY_BYTES:
+            self._values = np.empty(self.shape, dtype)
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+
+    def write(self, rows: slice, values: np.ndarray) -> None:
+        if self._values is not None:
+            self._values[rows] = values
+        else:
+            self._file.seek(rows.start * self.shape[1] * self.dtype.itemsize)
+            self._file.write(np.ascontiguousarray(values, self.dtype).data)
+            self._file.flush()
+
+    def read(self, rows: Rows) -> np.ndarray:
+        if self._values is not None:
+            return self._values[rows]
+        return np.memmap(self._file, self.dtype, "r", shape=self.shape)[rows]  # Unmapped with the result.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype, "_values": np.array(self.read(slice(None)))}
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeLogits:
+    """Each probe's log-probabilities for the rows of `source`, in the network's column order."""
+
+    source: Activations
+    names: list[str]
+    tables: list[LogitTable]
+    column_labels: np.ndarray
+    fit_id: str  # Tells one fit of the probes from another.
+    trained_on: np.ndarray  # Whether the probes that gave a row's logits were trained on it.
+    keys: np.ndarray  # Of the rows' content.
+    groups: np.ndarray | None = None
+    rows: np.ndarray | None = None  # The rows of the tables, if not all.
+
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.depth * len(self.column_labels)
+
+    @property
+    def depth(self) -> int:
+        """The paper's d: the probes, and the network if it has logits."""
+        return len(self.tables) + (self.source._schema.n_logits is not None)
+
+    def stack(self, rows: Rows) -> np.ndarray:
+        """R(x) for some rows, in float64, of shape (d, n_rows, n_classes), with the network last."""
+        located = rows if self.rows is None else self.rows[rows]
+        count = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
+        stack = np.empty((self.depth, count, len(self.column_labels)))
+        for index, table in enumerate(self.tables):
+            stack[index] = table.read(located)
+        if self.depth > len(self.tables):
+            stack[-1] = self.source._checked_logits(rows)
+        return stack
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, key: Any) -> ProbeLogits:
+        rows = select_rows(key, len(self))
+        return replace(
+            self,
+            source=self.source[rows],
+            trained_on=self.trained_on[rows],
+            keys=self.keys[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            rows=rows if self.rows is None else self.rows[rows],
+        )
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """The logits side by side, for a final step that is not one of skprobe's."""
+        return np.asarray(self.stack(slice(None)).transpose(1, 0, 2).reshape(self.shape), dtype)
+
+    def __repr__(self) -> str:
+        return f"ProbeLogits({len(self):,} rows, probes={self.names})"

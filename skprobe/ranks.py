@@ -1,0 +1,67 @@
+"""The processes that torchrun started for one command. Outside `joined`, there is only this one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order. All ranks wait here for each other."""
+        if self.size == 1:
+            return [value]
+        from torch import distributed
+
+        values: list[Any] = [None] * self.size
+        with _explained():
+            distributed.all_gather_object(values, value)
+        return values
+
+
+_current = Ranks()
+
+
+def current_ranks() -> Ranks:
+    return _current
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """Share the work done inside with the other ranks, if torchrun started this process.
+
+    Only the commands join. A library call inside somebody's training job must not wait for its other ranks.
+    """
+    global _current
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield _current
+        return
+    from torch import distributed
+
+    # Ranks may finish hours apart. One that dies closes its connections, which ends the wait at once.
+    distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    _current = Ranks(distributed.get_rank(), distributed.get_world_size())
+    try:
+        yield _current
+    finally:
+        _current = Ranks()
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConnectionError(
+            "Another rank stopped before the work was done, so no result was written. See its message, "
+            "then run the same command again."
+        ) from error
