@@ -18,9 +18,7 @@ def main(
     data: Annotated[str, Argument(help="An .npz file with the arrays X and y.")],
     out: Annotated[Path, Option("--out", "-o", help="The cache to write.")],
     blocks: Annotated[list[str] | None, Option(help="Module names or patterns, by commas.")] = None,
-    max_features: Annotated[str, Option(help="Pool each block to this width; 'none' flattens.")] = str(
-        MAX_FEATURES
-    ),
+    max_features: Annotated[str, Option(help="Pool each block to this width; 'none' flattens.")] = str(MAX_FEATURES),
     batch_size: Annotated[int | None, Option(help="Rows in a forward pass; 64 by default.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[str, Option(help="Store features as float16 or float32.")] = "float16",

@@ -51,7 +51,8 @@ class Job:
         self._model.to(self.device)
 
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
-        self._stream, self._read_ahead = self._open_stream(), []
+        self._stream = self._open_stream()
+        self._read_ahead: list[Batch] = []
         first = self._first_readable()
         assert first.inputs is not None
         example = first.inputs.suited_to(self._model, self.device)
@@ -80,27 +81,15 @@ class Job:
         self._columns = self._known_columns()
         self.datasets = self._datasets(labelled=first.labels is not None)
         known = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
-        recipe = [
+        recipe: list[Any] = [
             schema_to_json(dataclasses.replace(self.schema, origin={**origin, "model": None})),
             self.datasets,
         ]
-        recipe += [
-            structure,
-            model.source_digest,
-            self.source.identity,
-            self.source.n_rows,
-            known,
-            self.batch_size,
-        ]
+        recipe += [structure, model.source_digest, self.source.identity, self.source.n_rows, known, self.batch_size]
         self.identity = xxhash.xxh3_128_hexdigest(json.dumps(recipe).encode())
 
     def header(self, n_rows: int) -> dict[str, Any]:
-        return {
-            **schema_to_json(self.schema),
-            "n_rows": n_rows,
-            "datasets": self.datasets,
-            "job": self.identity,
-        }
+        return {**schema_to_json(self.schema), "n_rows": n_rows, "datasets": self.datasets, "job": self.identity}
 
     def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
         """Each batch from `start` on, with the number of its first row."""
@@ -151,9 +140,7 @@ class Job:
         rows = {key: column[start : start + len(batch)] for key, column in self._columns.items()}
         if "labels" in self.datasets and "labels" not in rows:
             if batch.labels is None:
-                raise ValueError(
-                    f"Row {start} has no label, though the first rows have. Label all rows, or none."
-                )
+                raise ValueError(f"Row {start} has no label, though the first rows have. Label all rows, or none.")
             rows["labels"] = self._labels.columns(batch.labels).astype("<i8")
         if "input_digests" in self.datasets:
             rows["input_digests"] = _digests(batch)
@@ -166,9 +153,7 @@ class Job:
             return self.source.batches(0, None, self.batch_size)
         starts = range(0, self.source.n_rows, self.batch_size)  # One at a time, which needs no workers.
         stops = (min(start + self.batch_size, starts.stop) for start in starts)
-        return (
-            b for a, z in zip(starts, stops, strict=True) for b in self.source.batches(a, z, self.batch_size)
-        )
+        return (b for a, z in zip(starts, stops, strict=True) for b in self.source.batches(a, z, self.batch_size))
 
     def _first_readable(self) -> Batch:
         for batch in self._stream:
@@ -184,15 +169,11 @@ class Job:
 
     def _known_columns(self) -> Rows:
         source = self.source
-        columns = (
-            {} if source.labels is None else {"labels": self._labels.columns(source.labels).astype("<i8")}
-        )
+        columns = {} if source.labels is None else {"labels": self._labels.columns(source.labels).astype("<i8")}
         for key, column in (("row_ids", source.row_ids), ("groups", source.groups)):
             if column is not None:
                 numeric = column.dtype.kind in "biuf"
-                columns[key] = (
-                    column if numeric else np.char.encode(column.astype(str), "utf-8", "surrogateescape")
-                )
+                columns[key] = column if numeric else np.char.encode(column.astype(str), "utf-8", "surrogateescape")
         return columns
 
     def _datasets(self, labelled: bool) -> dict[str, Any]:
@@ -220,9 +201,7 @@ class Job:
         if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
             row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]
             name = f"row {row}" if self.source.row_ids is None else f"row {row} ({self.source.row_ids[row]})"
-            raise ValueError(
-                f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights."
-            )
+            raise ValueError(f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights.")
         # What float16 would turn to inf, or flush towards zero, stays float32, and its dataset widens.
         fits = largest == 0 or 1e-3 <= largest <= np.finfo(np.float16).max
         return values.astype(dtype, copy=False) if fits else values
@@ -248,5 +227,5 @@ def _digests(batch: Batch) -> np.ndarray:
         values = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         by_row = tensor.dim() > 0 and len(tensor) == len(batch)
         for place, digest in enumerate(digests):
-            digest.update(values.reshape(len(batch), -1)[place] if by_row else values)
+            digest.update((values.reshape(len(batch), -1)[place] if by_row else values).data)
     return np.array([digest.intdigest() for digest in digests], "<u8")

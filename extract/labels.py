@@ -13,9 +13,7 @@ from skprobe.network.loading import LoadedModel
 class LabelMap:
     """`class_names` names the columns, if anything does, and `columns` turns labels into column numbers."""
 
-    def __init__(
-        self, source: Source, model: LoadedModel, classes: Sequence[Any] | None, n_classes: int
-    ) -> None:
+    def __init__(self, source: Source, model: LoadedModel, classes: Sequence[Any] | None, n_classes: int) -> None:
         self._n_classes, self._classes = n_classes, classes
         self.class_names = model.class_names if classes is None else np.asarray(classes).tolist()
         if self.class_names is None and source.labels is not None and source.labels.dtype.kind in "USO":

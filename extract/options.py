@@ -29,7 +29,5 @@ class Options:
         for name, least in {"max_features": 1, "batch_size": 1}.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, Integral) or int(value) < least):
-                raise ValueError(
-                    f"{name} must be a whole number of at least {least}, or None; got {value!r}."
-                )
+                raise ValueError(f"{name} must be a whole number of at least {least}, or None; got {value!r}.")
             object.__setattr__(self, name, None if value is None else int(value))

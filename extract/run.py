@@ -53,7 +53,5 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None]:
     run(job, store, 0, job.source.n_rows)
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
-    columns = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
-    return Activations._over(ArrayStore(job.schema, len(whole["logits"]), arrays, columns)), whole.get(
-        "labels"
-    )
+    columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
+    return Activations._over(ArrayStore(job.schema, len(whole["logits"]), arrays, columns)), whole.get("labels")

@@ -26,9 +26,7 @@ def run_to_disk(job: Job, path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"The output {path} is a folder. Name a file, such as {path / 'cache.h5'}.")
     if path.suffix in (".partial", ".new", ".lock"):
-        raise ValueError(
-            f"Names that end in {path.suffix} are kept for unfinished work. End the output in .h5."
-        )
+        raise ValueError(f"Names that end in {path.suffix} are kept for unfinished work. End the output in .h5.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with _locked(path) if ranks.rank == 0 else nullcontext():
         if ranks.gather(ranks.rank == 0 and _is_done(job, path))[0]:
@@ -47,9 +45,7 @@ def _locked(path: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise FileExistsError(
-            f"Another process is writing {path}. Wait for it, or choose another path."
-        ) from None
+        raise FileExistsError(f"Another process is writing {path}. Wait for it, or choose another path.") from None
     try:
         yield
     finally:
@@ -69,9 +65,7 @@ def _is_done(job: Job, path: Path) -> bool:
     try:
         same = _holds(job, path, 0)
     except (ValueError, OSError) as error:
-        raise FileExistsError(
-            f"{path} exists and cannot be reused. {remedy} Reading it gave: {error}"
-        ) from error
+        raise FileExistsError(f"{path} exists and cannot be reused. {remedy} Reading it gave: {error}") from error
     if not same:
         raise FileExistsError(f"{path} exists, and was made from another model, data or options. {remedy}")
     return True
@@ -134,9 +128,7 @@ def _resumed(job: Job, path: Path, start: int) -> CacheWriter | None:
     except ValueError:
         _tell(job, "The unfinished cache is damaged. Starting again.")
         return None
-    agreed = (
-        _agreed_rows(job, writer.read, start, writer.done) if writer.header["job"] == job.identity else None
-    )
+    agreed = _agreed_rows(job, writer.read, start, writer.done) if writer.header["job"] == job.identity else None
     if agreed is None:
         writer.close()
         _tell(job, "The model, data or options have changed since the unfinished run. Starting again.")
@@ -156,9 +148,7 @@ def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> N
             error.add_note(f"{writer.done:,} rows are kept; the same command resumes.")
             raise
         if stop is not None and writer.done != stop - start:
-            raise ValueError(
-                f"The data promised {stop - start:,} rows but gave {writer.done:,}. Check its collate_fn."
-            )
+            raise ValueError(f"The data promised {stop - start:,} rows but gave {writer.done:,}. Check its collate_fn.")
         skipped = writer.read("skipped", 0, writer.done) if "skipped" in job.datasets else np.zeros(0)
         if skipped.any():
             left_out = writer.read("row_ids", 0, writer.done)[skipped != 0]
@@ -170,18 +160,13 @@ def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> N
 def _fill_shards(job: Job, path: Path) -> None:
     ranks, n_rows = current_ranks(), job.source.n_rows
     if n_rows is None:
-        raise ValueError(
-            "Ranks share rows by number, so under torchrun the data needs a length and indexing."
-        )
+        raise ValueError("Ranks share rows by number, so under torchrun the data needs a length and indexing.")
     if len(set(ranks.gather(job.identity))) > 1:
-        raise ValueError(
-            "The ranks built different models or data. Load fixed weights, and seed what is random."
-        )
+        raise ValueError("The ranks built different models or data. Load fixed weights, and seed what is random.")
     # Whole batches for each rank, so that every row meets the same arithmetic as in one process.
     n_batches = -(-n_rows // job.batch_size)
     start, stop = (
-        min(n_rows, -(-rank * n_batches // ranks.size) * job.batch_size)
-        for rank in (ranks.rank, ranks.rank + 1)
+        min(n_rows, -(-rank * n_batches // ranks.size) * job.batch_size) for rank in (ranks.rank, ranks.rank + 1)
     )
     shard = _shard_folder(path) / f"{job.identity[:12]}-{ranks.rank}-of-{ranks.size}.h5"
     shard.parent.mkdir(exist_ok=True)

@@ -127,9 +127,7 @@ class Activations:
         logits: ArrayLike | None = None,
         class_names: Sequence[Any] | np.ndarray | None = None,
     ) -> None:
-        if blocks is not None and not (
-            isinstance(blocks, Mapping) and all(isinstance(name, str) for name in blocks)
-        ):
+        if blocks is not None and not (isinstance(blocks, Mapping) and all(isinstance(name, str) for name in blocks)):
             raise TypeError("blocks must be a dict of names to 2-D arrays; pass logits as logits=.")
         arrays: dict[str | None, np.ndarray] = {
             name: _as_matrix(values, _title(name)) for name, values in (blocks or {}).items()
@@ -241,9 +239,7 @@ class Activations:
     def _locate(self, rows: Rows) -> Rows:
         return rows if self._rows is None else self._rows[rows]
 
-    def _read(
-        self, block: str | None, rows: Rows = slice(None), columns: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _read(self, block: str | None, rows: Rows = slice(None), columns: np.ndarray | None = None) -> np.ndarray:
         """Rows as they are stored. The result may share memory with the user's array: never write to it."""
         return self._store.read(block, self._locate(rows), columns)
 

@@ -32,9 +32,7 @@ class Blockwise(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit a copy of the transformer on each block. y is ignored."""
         X = check_activations(self, X, reset=True, plain="block")
-        self.transformers_ = {
-            name: clone(self.transformer).fit(X.block(name).copy()) for name in X.block_names
-        }
+        self.transformers_ = {name: clone(self.transformer).fit(X.block(name).copy()) for name in X.block_names}
         return self
 
     def transform(self, X: Any) -> Any:

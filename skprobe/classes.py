@@ -44,9 +44,7 @@ def resolve_classes(
     if class_names is not None and y.dtype != bool:
         labels = np.asarray(class_names)
         if len(np.unique(labels)) != len(labels):
-            raise ValueError(
-                "Two columns share a class name, so labels cannot be matched. Pass column numbers."
-            )
+            raise ValueError("Two columns share a class name, so labels cannot be matched. Pass column numbers.")
         return labels, columns_of(y, labels, "class names", "Correct it, or name the columns with classes=.")
     labels, columns = np.unique(y, return_inverse=True)
     if y.dtype == bool and n_classes == 2:

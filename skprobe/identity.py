@@ -1,5 +1,7 @@
 """Recognise rows by their content, to keep copies in one fold and training rows away from beta."""
 
+import itertools
+
 import numpy as np
 
 from skprobe.activations import Activations, row_chunks
@@ -45,13 +47,9 @@ def _keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
     if sum(sizes) >= _DISTINCT_VALUES:
         chosen = np.unique(np.linspace(0, sum(sizes) - 1, _SAMPLE).astype(int))
         starts = np.cumsum([0, *sizes])
-        columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in zip(starts, starts[1:], strict=False)]
+        columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in itertools.pairwise(starts)]
         for rows in row_chunks(len(X), 4 * _SAMPLE):
-            parts = [
-                X._read(name, rows, picked)
-                for name, picked in zip(names, columns, strict=True)
-                if len(picked)
-            ]
+            parts = [X._read(name, rows, picked) for name, picked in zip(names, columns, strict=True) if len(picked)]
             with np.errstate(over="ignore"):
                 sample = np.hstack([part.astype(np.float16) for part in parts]).astype(np.float32)
             keys[rows] = _hashed(sample, salt=0)
@@ -69,9 +67,7 @@ def _hashed(values: np.ndarray, salt: int) -> np.ndarray:
     """A multilinear hash of each row's float32 bits. Saved probes hold these keys, so it must never change."""
     with np.errstate(over="ignore"):
         bits = np.add(values, 0, dtype=np.float32).view(np.uint32)  # Adding zero turns -0 into 0.
-    factors = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64) + np.uint64(salt << 32)) | np.uint64(
-        1
-    )
+    factors = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64) + np.uint64(salt << 32)) | np.uint64(1)
     return _mixed(np.einsum("ij,j->i", bits, factors, dtype=np.uint64))
 
 

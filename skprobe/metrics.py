@@ -22,9 +22,7 @@ from skprobe.validation import check_labels
 __all__ = ["brier_score", "expected_calibration_error", "negative_log_likelihood", "scorer"]
 
 
-def negative_log_likelihood(
-    y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None
-) -> float:
+def negative_log_likelihood(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
     """The mean of -log p(label). Nothing is clipped: a probability of 0 on a label gives infinity."""
     return _nll(Predictions.from_proba(y_true, y_proba, labels, sample_weight))
 
@@ -82,9 +80,7 @@ class _Scorer:
         columns = np.array([places.get(label, len(places)) for label in labels.tolist()])
         log_proba = np.array(log_proba, np.float64)
         if columns.min() == len(places):
-            raise ValueError(
-                f"None of the labels {listing(np.unique(labels))} is among the classes {listing(places)}."
-            )
+            raise ValueError(f"None of the labels {listing(np.unique(labels))} is among the classes {listing(places)}.")
         if columns.max() == len(places):  # A class that the estimator never met has no probability.
             log_proba = np.pad(log_proba, ((0, 0), (0, 1)), constant_values=-np.inf)
         return -_LOSSES[self.name](Predictions.from_log_proba(columns, log_proba, sample_weight))

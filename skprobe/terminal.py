@@ -53,9 +53,7 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(
-    title: str, total: int | None, done: int = 0, shown: bool = True
-) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int | None, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """A bar on standard error. It yields the function that advances it."""
     from rich import progress
     from rich.console import Console

@@ -21,9 +21,7 @@ def check_activations(
     """X as Activations. Fitting (`reset`) records its schema; afterwards X must match that."""
     if isinstance(X, ProbeLogits):
         if plain == "block":
-            raise TypeError(
-                "X is the output of probes. Give it to a calibrator, and give probes the Activations."
-            )
+            raise TypeError("X is the output of probes. Give it to a calibrator, and give probes the Activations.")
         X = X.source
     if isinstance(X, Activations):
         if len(X) == 0:
@@ -50,9 +48,7 @@ def check_activations(
                 "pass Activations.from_probabilities(X)."
             )
     if plain == "logits" and X._schema.n_logits is None:
-        raise ValueError(
-            f"{type(estimator).__name__} calibrates logits, and X has none. Pass logits= to Activations."
-        )
+        raise ValueError(f"{type(estimator).__name__} calibrates logits, and X has none. Pass logits= to Activations.")
     if reset:
         estimator.schema_ = X._schema
     else:
@@ -62,9 +58,7 @@ def check_activations(
 
 def check_labels(y: Any, n_rows: int) -> np.ndarray:
     if y is None:
-        raise ValueError(
-            "This requires y to be passed, but the target y is None. Extract from labelled data."
-        )
+        raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
     labels = column_or_1d(y.detach().cpu().numpy() if hasattr(y, "detach") else y, warn=True)
     _check_length("y", labels, n_rows)
     if labels.dtype == object:
@@ -72,9 +66,7 @@ def check_labels(y: Any, n_rows: int) -> np.ndarray:
         missing = [row for row, value in enumerate(values) if not isinstance(value, str | Real | np.bool_)]
         missing += [row for row, value in enumerate(values) if isinstance(value, float) and np.isnan(value)]
         if missing:
-            raise ValueError(
-                f"y holds {values[min(missing)]!r} in row {min(missing)}. Label that row, or drop it."
-            )
+            raise ValueError(f"y holds {values[min(missing)]!r} in row {min(missing)}. Label that row, or drop it.")
         if all(isinstance(value, str) for value in values):
             return labels
     elif labels.dtype.kind == "f" and not np.isfinite(labels).all():

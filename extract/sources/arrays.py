@@ -22,13 +22,11 @@ class ArraySource(Source):
     """`inputs` is an array, or a dict of the model's keyword arguments."""
 
     def __init__(self, inputs: Any, labels: Any = None, groups: Any = None) -> None:
-        named = inputs if isinstance(inputs, Mapping) else {None: inputs}
+        named: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {None: inputs}
         self._arrays = {name: _numeric(values) for name, values in named.items()}
         self.labels, self.groups = as_column(labels, "labels"), as_column(groups, "groups")
         lengths = {name or "inputs": len(values) for name, values in self._arrays.items()}
-        lengths |= {
-            name: len(v) for name, v in (("labels", self.labels), ("groups", self.groups)) if v is not None
-        }
+        lengths |= {name: len(v) for name, v in (("labels", self.labels), ("groups", self.groups)) if v is not None}
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
             raise ValueError(f"The data's lengths differ: {counts} rows. Give one of each for every row.")

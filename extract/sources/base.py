@@ -18,9 +18,7 @@ class Batch:
 
     inputs: Inputs | None  # Of the rows that could be read; None if there are none.
     labels: np.ndarray | None = None  # Only from a source that does not know its labels ahead.
-    skipped: dict[int, str] = field(
-        default_factory=dict
-    )  # Why each other row, by place in the batch, could not.
+    skipped: dict[int, str] = field(default_factory=dict)  # Why each other row, by place in the batch, could not.
 
     def __len__(self) -> int:
         return (0 if self.inputs is None else len(self.inputs)) + len(self.skipped)

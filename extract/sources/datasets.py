@@ -91,9 +91,7 @@ def split_batch(batch: Any) -> Batch:
         own = None if key is None else kwargs.pop(key)
         inputs, labels = Inputs((), kwargs), own if labels is None else labels
     else:
-        inputs = Inputs(
-            tuple(torch.as_tensor(part) if isinstance(part, np.ndarray) else part for part in parts)
-        )
+        inputs = Inputs(tuple(torch.as_tensor(part) if isinstance(part, np.ndarray) else part for part in parts))
     if next(inputs.tensors(), None) is None:
         raise ValueError(
             "The Dataset's items hold no tensors. Make each item (input, label), with the input as the model "
@@ -101,7 +99,5 @@ def split_batch(batch: Any) -> Batch:
         )
     column = as_column(labels, "labels")
     if column is not None and len(column) != len(inputs):
-        raise ValueError(
-            f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis."
-        )
+        raise ValueError(f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis.")
     return Batch(inputs, column)

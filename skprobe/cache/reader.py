@@ -51,9 +51,7 @@ class CacheFile:
             )
         self._verified = {key: np.zeros(len(sums), bool) for key, sums in self._checksums.items()}
 
-    def read(
-        self, key: str, rows: np.ndarray, columns: np.ndarray | None, out: np.ndarray, places: np.ndarray
-    ) -> None:
+    def read(self, key: str, rows: np.ndarray, columns: np.ndarray | None, out: np.ndarray, places: np.ndarray) -> None:
         """Copy the sorted `rows` of a dataset to `out[places]`."""
         extent = self._extents[key]
         window = max(1, _WINDOW_BYTES // (extent.row_bytes * STRIPE)) * STRIPE
@@ -125,9 +123,7 @@ class CacheStore:
         """The files that hold the rows, in order."""
         file = open_file(self.path)
         if file.header["id"] != self.id:
-            raise ValueError(
-                f"The cache {self.path} was replaced after it was loaded. Call load_cache on it again."
-            )
+            raise ValueError(f"The cache {self.path} was replaced after it was loaded. Call load_cache on it again.")
         if "shards" not in file.header:
             return [file]
         shards = []

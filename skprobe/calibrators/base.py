@@ -94,9 +94,7 @@ class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
         right = logits[np.arange(len(y)), columns] == 0
         accuracy, chance = np.average(right, weights=weights), 1 / logits.shape[1]
         if counted_rows(weights) < _FEW_ROWS:
-            warn(
-                f"Only {np.count_nonzero(weights)} hold-out rows: too few to calibrate reliably. Use a few hundred."
-            )
+            warn(f"Only {np.count_nonzero(weights)} hold-out rows: too few to calibrate reliably. Use a few hundred.")
         if accuracy <= chance:
             warn(
                 f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
@@ -127,7 +125,7 @@ class LogitCalibrator(BaseCalibrator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit on hold-out rows. X is Activations, or an array of logits of shape (n_rows, n_classes)."""
-        vars(self).pop("classes_", None)
+        self.__dict__.pop("classes_", None)
         source = check_activations(self, X, reset=True, plain="logits")
         logits = source._checked_logits()
         y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))

@@ -40,9 +40,7 @@ class Score:
     def __call__(self, beta: np.ndarray) -> Point:
         loss, hessian, gradients = 0.0, np.zeros((len(beta), len(beta))), np.empty((len(beta), len(self.R)))
         for rows, stack in self._chunks():
-            part, gradients[:, rows], curvature = self.terms(
-                beta, stack, self.columns[rows], self.shares[rows]
-            )
+            part, gradients[:, rows], curvature = self.terms(beta, stack, self.columns[rows], self.shares[rows])
             loss += part
             hessian += curvature
         return Point(beta, loss, gradients.sum(axis=1), hessian, gradients)
@@ -63,11 +61,7 @@ class Score:
             slopes = 2 * p * (error - np.einsum("nk,nk->n", p, error)[:, None])
             gradients, curvature = np.einsum("dnk,nk->dn", centred, slopes), 2 * p**2 + slopes
         flat = centred.reshape(len(beta), -1)
-        return (
-            float(shares @ losses),
-            gradients * shares,
-            (flat * (curvature * shares[:, None]).ravel()) @ flat.T,
-        )
+        return (float(shares @ losses), gradients * shares, (flat * (curvature * shares[:, None]).ravel()) @ flat.T)
 
     def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         if self._kept is not None:
@@ -75,13 +69,8 @@ class Score:
             return
         for outer in row_chunks(*self.R.shape, 2**22):
             stack = self.R.stack(outer)
-            for rows in row_chunks(
-                stack.shape[1], self.R.shape[1], 2**16
-            ):  # These fit the processor's cache.
-                yield (
-                    slice(outer.start + rows.start, outer.start + rows.stop),
-                    np.ascontiguousarray(stack[:, rows]),
-                )
+            for rows in row_chunks(stack.shape[1], self.R.shape[1], 2**16):  # These fit the processor's cache.
+                yield (slice(outer.start + rows.start, outer.start + rows.stop), np.ascontiguousarray(stack[:, rows]))
 
 
 def penalties(alpha: float, depth: int) -> np.ndarray:
@@ -116,9 +105,7 @@ def newton(score: Score, start: Point, alpha: float, tolerance: float = 1e-13) -
         else:
             break
         point = trial
-    warnings.warn(
-        "The weights did not converge. Raise alpha, or use more rows.", ConvergenceWarning, stacklevel=2
-    )
+    warnings.warn("The weights did not converge. Raise alpha, or use more rows.", ConvergenceWarning, stacklevel=2)
     return point
 
 
@@ -146,8 +133,6 @@ def projected_sgd(score: Score, alpha: float, seed: int) -> np.ndarray:
             stack = score.R.stack(held)
             for part in row_chunks(len(held), 1, batch):
                 shares = score.shares[held[part]]
-                gradients = score.terms(
-                    beta, stack[:, part], score.columns[held[part]], shares / shares.sum()
-                )[1]
+                gradients = score.terms(beta, stack[:, part], score.columns[held[part]], shares / shares.sum())[1]
                 beta = np.maximum(beta - 0.005 * gradients.sum(axis=1), 0) / (1 + 0.005 * ridge)
     return beta

@@ -36,7 +36,5 @@ class CurveCalibrator(LogitCalibrator):
 
     def _calibrate(self, logits: np.ndarray) -> np.ndarray:
         scores = np.exp(log_softmax(logits)).T
-        calibrated = np.column_stack(
-            [np.interp(s, *curve) for s, curve in zip(scores, self.curves_, strict=True)]
-        )
+        calibrated = np.column_stack([np.interp(s, *curve) for s, curve in zip(scores, self.curves_, strict=True)])
         return np.log(np.clip(calibrated, self.floor_, 1))

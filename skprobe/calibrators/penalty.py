@@ -1,50 +1,49 @@
-"""alpha="auto": let the probes in as far as the hold-out set's evidence carries them."""
+"""alpha="auto": a prior keeps the probes' weights small, and the hold-out set's evidence loosens it.
 
-import math
+n * alpha is the precision of a normal prior on each probe's weight. So few rows mean a large alpha, and a
+result close to temperature scaling.
+"""
 
 import numpy as np
 
 from skprobe.calibrators.beta import Point, Score, newton, penalties
+from skprobe.identity import effective_rows
 
-# n * alpha is the precision of a normal prior on each probe's weight. The weakest has a deviation of about
-# 0.3, since the weights of well-scaled logits sum to about 1. So no hold-out set gets an unpenalised fit.
-_PRECISIONS = (10, 30, 100, 300, 1000, 3000)
-# The expected optimism of a fit counts this many times, which leans to temperature scaling in close calls.
-_CAUTION = 2
+# The weights of well-scaled probes sum to under a half, however many there are. A precision in proportion to
+# their number also keeps the harm of useless probes from growing with it. Chosen on draws of hold-out rows.
+_PRECISION_PER_PROBE = 30
+_PRIOR_COUNT = 4  # The prior counts as much as this many well-measured weights.
 
 
 def choose_penalty(
-    score: Score, temperature: Point, clusters: np.ndarray, n_rows: float
+    score: Score, temperature: Point, weights: np.ndarray, keys: np.ndarray, clusters: np.ndarray
 ) -> tuple[float, Point]:
-    """The alpha with the best estimate of the loss on new rows, and its fit. It may be infinite.
-
-    The estimate is Takeuchi's: the hold-out loss plus the optimism that fitting causes. It needs no folds.
-    """
-    spread = _spread(temperature, clusters)
-    best = (temperature.loss, math.inf, temperature)
+    """The alpha, by MacKay's evidence update from the prior, and a beta close to its optimum."""
+    n_rows = effective_rows(keys, weights) / _design_effect(temperature, score.shares, keys, clusters)
+    depth = len(temperature.beta)
+    precision = prior = float(_PRECISION_PER_PROBE * (depth - 1))
     point = temperature
-    for precision in _PRECISIONS:
-        alpha = precision / n_rows
-        point = newton(score, point, alpha, tolerance=1e-3 / n_rows)
-        optimism = max(
-            _optimism(point, _spread(point, clusters), alpha), _optimism(temperature, spread, alpha)
-        )
-        best = min(best, (point.loss + _CAUTION * optimism, alpha, point), key=lambda entry: entry[0])
-        if point.loss + optimism > best[0] or temperature.loss - point.loss > 50 * optimism:
-            break  # A stronger penalty can only lose, or has next to nothing to save.
-    return best[1], best[2]
+    for _ in range(3):
+        point = newton(score, point, precision / n_rows, tolerance=1e-2 / n_rows)
+        measured = _measured_weights(point, precision / n_rows)
+        precision = (_PRIOR_COUNT + measured) / (_PRIOR_COUNT / prior + point.beta[:-1] @ point.beta[:-1])
+    return float(precision / n_rows), point
 
 
-def _spread(point: Point, clusters: np.ndarray) -> np.ndarray:
-    """The covariance of the gradient. Copies of a row, and rows of a group, vary together."""
-    sums = np.array([np.bincount(clusters, gradients) for gradients in point.row_gradients])
-    return sums @ sums.T
-
-
-def _optimism(point: Point, spread: np.ndarray, alpha: float) -> float:
-    """How much more the loss at `point` flatters than it does for the last weight alone."""
-    hessian = point.hessian + np.diag(penalties(alpha, len(point.beta)))
-    scale = np.sqrt(np.abs(np.diag(hessian)))
+def _measured_weights(point: Point, alpha: float) -> float:
+    """How many of the probes' weights the data settle, rather than the penalty."""
+    scale = np.sqrt(np.abs(np.diag(point.hessian)) + penalties(alpha, len(point.beta)))
     scale[scale == 0] = 1
-    hessian, spread = hessian / np.outer(scale, scale), spread / np.outer(scale, scale)
-    return max(0.0, float(np.trace(np.linalg.pinv(hessian, hermitian=True) @ spread) - spread[-1, -1]))
+    hessian = (point.hessian + np.diag(penalties(alpha, len(point.beta)))) / np.outer(scale, scale)
+    left_to_penalty = alpha * np.diag(np.linalg.pinv(hessian, hermitian=True)) / scale**2
+    return float(np.clip(1 - left_to_penalty[:-1], 0, 1).sum())
+
+
+def _design_effect(point: Point, shares: np.ndarray, keys: np.ndarray, clusters: np.ndarray) -> float:
+    """How many rows of a group are worth one independent row, judged by how their gradients agree."""
+    centred = point.row_gradients[:-1] - point.gradient[:-1, None] * shares
+    within, apart = (
+        sum(np.square(np.bincount(units, gradients)).sum() for gradients in centred)
+        for units in (clusters, np.unique(keys, return_inverse=True)[1])
+    )
+    return max(1.0, float(within / apart)) if apart else 1.0

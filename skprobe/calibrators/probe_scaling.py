@@ -15,7 +15,6 @@ from skprobe.calibrators.penalty import choose_penalty
 from skprobe.calibrators.probing import fit_probes, refuse_fitted, rows_for_beta
 from skprobe.calibrators.temperature import inverse_temperature
 from skprobe.folds import find_clusters
-from skprobe.identity import effective_rows
 from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.validation import check_activations, check_groups, check_labels, check_penalty, check_weights
@@ -83,10 +82,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         check_choice("loss", self.loss, ["log", "brier"])
         check_choice("solver", self.solver, ["auto", "sgd"])
         check_penalty(self.alpha)
-        vars(self).pop("classes_", None)
-        source = check_activations(
-            self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block"
-        )
+        self.__dict__.pop("classes_", None)
+        source = check_activations(self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block")
         y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
         has_logits = source._schema.n_logits is not None
         if has_logits:
@@ -97,9 +94,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
                 "Activations(blocks=..., logits=...); for logits alone, Activations(logits=X)."
             )
 
-        self.probes_, R = fit_probes(
-            self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups
-        )
+        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups)
         self.probe_names_, self.probes_id_ = R.names, R.fit_id
         columns = self._resolve_labels(R, y)
         if has_logits:
@@ -118,15 +113,10 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def __sklearn_clone__(self) -> Self:
         refuse_fitted(self.probes)
-        return super().__sklearn_clone__()  # type: ignore[no-any-return]
+        return super().__sklearn_clone__()
 
     def _fit_beta(
-        self,
-        R: ProbeLogits,
-        logits: np.ndarray,
-        columns: np.ndarray,
-        weights: np.ndarray,
-        clusters: np.ndarray,
+        self, R: ProbeLogits, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray, clusters: np.ndarray
     ) -> tuple[float, np.ndarray]:
         alpha = math.inf if self.alpha == "auto" else float(self.alpha)
         beta = np.r_[np.zeros(R.depth - 1), inverse_temperature(logits, columns, weights)]
@@ -137,19 +127,15 @@ class ProbeScalingCalibrator(BaseCalibrator):
         if self.solver == "auto" or self.alpha == "auto":
             point = newton(score, score(beta), math.inf)
             if self.alpha == "auto" and R.depth > 1:
-                alpha, point = choose_penalty(score, point, clusters, effective_rows(R.keys, weights))
+                alpha, point = choose_penalty(score, point, weights, R.keys, clusters)
         if self.solver == "sgd":
-            return alpha, projected_sgd(
-                score, alpha, check_random_state(self.random_state).randint(2**31 - 1)
-            )
+            return alpha, projected_sgd(score, alpha, check_random_state(self.random_state).randint(2**31 - 1))
         return alpha, newton(score, point, alpha).beta
 
     def _checked(self, X: Any) -> Activations | ProbeLogits:
         if isinstance(X, ProbeLogits):
             if X.fit_id != self.probes_id_:
-                raise ValueError(
-                    "X comes from other probes than the ones fitted on. Refit the calibrator with these."
-                )
+                raise ValueError("X comes from other probes than the ones fitted on. Refit the calibrator with these.")
             return X
         if self.probes_ is None and self.probe_names_:
             raise ValueError(

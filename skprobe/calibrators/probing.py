@@ -22,11 +22,7 @@ _PASSED_ON = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
 
 
 def fit_probes(
-    calibrator: ProbeScalingCalibrator,
-    X: Activations | ProbeLogits,
-    y: np.ndarray,
-    sample_weight: Any,
-    groups: Any,
+    calibrator: ProbeScalingCalibrator, X: Activations | ProbeLogits, y: np.ndarray, sample_weight: Any, groups: Any
 ) -> tuple[Any, ProbeLogits]:
     """The probes to predict with, if the calibrator is to hold any, and their logits for X."""
     probes = calibrator.probes
@@ -39,9 +35,7 @@ def fit_probes(
     refuse_fitted(probes)
     if not X.block_names:
         labels = resolve_classes(y, X._schema.n_classes, X.class_names, calibrator.classes)[0]
-        return None, ProbeLogits(
-            X, [], [], labels, "", np.zeros(len(X), bool), np.arange(len(X), dtype=np.uint64)
-        )
+        return None, ProbeLogits(X, [], [], labels, "", np.zeros(len(X), bool), np.arange(len(X), dtype=np.uint64))
     from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
 
     probes = LinearProbes() if probes is None else clone(probes)
@@ -77,15 +71,11 @@ def rows_for_beta(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
             "weights trust them far too much. Fit on rows that they never saw, or let unfitted probes cross-fit."
         )
     if n_leaked:
-        warn(
-            f"{n_leaked} of {n_rows:,} hold-out rows were also in the probes' training set, and are left out."
-        )
+        warn(f"{n_leaked} of {n_rows:,} hold-out rows were also in the probes' training set, and are left out.")
     return np.flatnonzero((weights > 0) & ~R.trained_on)
 
 
 def _checked(result: Any) -> ProbeLogits:
     if not isinstance(result, ProbeLogits):
-        raise TypeError(
-            f"probes must be a probe estimator such as LinearProbes(); it gave {type(result).__name__}."
-        )
+        raise TypeError(f"probes must be a probe estimator such as LinearProbes(); it gave {type(result).__name__}.")
     return result

@@ -75,9 +75,7 @@ def _solve(logits: np.ndarray, shares: np.ndarray, target: float, weight: float)
         weight = min(max(weight + step, weight / 8), weight * 8)
         if not low < weight < high:
             weight = math.sqrt(low * high)
-    warnings.warn(
-        "The temperature did not converge. Look for extreme logits.", ConvergenceWarning, stacklevel=2
-    )
+    warnings.warn("The temperature did not converge. Look for extreme logits.", ConvergenceWarning, stacklevel=2)
     return weight
 
 
@@ -85,7 +83,7 @@ def _moments(logits: np.ndarray, shares: np.ndarray, weight: float) -> tuple[flo
     """The mean and variance of a row's logits under softmax(weight * logits), averaged over the rows."""
     mean = variance = 0.0
     ones = np.ones(logits.shape[1])
-    for rows in row_chunks(*logits.shape, 2**15):  # Small enough to stay in the processor's cache.
+    for rows in row_chunks(len(logits), len(ones), 2**15):  # Small enough to stay in the processor's cache.
         z = logits[rows]
         terms = np.maximum(z * weight, -700)  # numpy's exp is slow where it underflows.
         total = np.exp(terms, out=terms) @ ones

@@ -25,30 +25,22 @@ class Predictions:
         given = np.asarray(y_proba.detach().cpu().double() if hasattr(y_proba, "detach") else y_proba)
         given = given[:, None] if given.ndim == 1 else given
         if given.ndim != 2 or given.size == 0:
-            raise ValueError(
-                f"y_proba is empty or not of shape (n_rows, n_classes); its shape is {given.shape}."
-            )
+            raise ValueError(f"y_proba is empty or not of shape (n_rows, n_classes); its shape is {given.shape}.")
         proba = as_distributions(given)
         try:
             columns = resolve_classes(check_labels(y_true, len(proba)), proba.shape[1], classes=labels)[1]
         except ValueError as error:  # The same causes, under this function's argument names.
             text = str(error).replace("classes=", "labels=").replace("X and y ", "y_proba and y_true ")
-            raise ValueError(
-                text.replace("X has", "y_proba has").replace("classes must", "labels must")
-            ) from None
+            raise ValueError(text.replace("X has", "y_proba has").replace("classes must", "labels must")) from None
         with np.errstate(divide="ignore"):
             log_losses = -np.log(proba[np.arange(len(proba)), columns])
         return cls(proba, columns, check_weights(sample_weight, len(proba)), log_losses)
 
     @classmethod
-    def from_log_proba(
-        cls, columns: np.ndarray, log_proba: np.ndarray, sample_weight: Any = None
-    ) -> Predictions:
+    def from_log_proba(cls, columns: np.ndarray, log_proba: np.ndarray, sample_weight: Any = None) -> Predictions:
         """`log_proba` is overwritten."""
         log_losses = -log_proba[np.arange(len(log_proba)), columns]
-        return cls(
-            np.exp(log_proba, out=log_proba), columns, check_weights(sample_weight, len(columns)), log_losses
-        )
+        return cls(np.exp(log_proba, out=log_proba), columns, check_weights(sample_weight, len(columns)), log_losses)
 
     @cached_property
     def confidence(self) -> np.ndarray:

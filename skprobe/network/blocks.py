@@ -54,8 +54,7 @@ def _matches(call: Call, pattern: str) -> bool:
     wanted, _, number = pattern.partition("#")
     parts, wanted_parts = call.name.split("."), wanted.split(".")
     return number in ("", str(call.number)) and (
-        wanted == call.name
-        or (len(parts) == len(wanted_parts) and all(map(fnmatchcase, parts, wanted_parts)))
+        wanted == call.name or (len(parts) == len(wanted_parts) and all(map(fnmatchcase, parts, wanted_parts)))
     )
 
 
@@ -112,9 +111,7 @@ class _Graph:
         for call in parent.children:
             kind = type(call.module)
             member = isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers)
-            whole = (
-                (member or self.repeats[kind] >= 2) and kind is not nn.Sequential and kind not in self.stages
-            )
+            whole = (member or self.repeats[kind] >= 2) and kind is not nn.Sequential and kind not in self.stages
             wraps = any(self._is_unit(c) and self._n_layers(c) == self._n_layers(call) for c in call.walk())
             if self._is_unit(call) and (whole or not (wraps or self._divides(call))):
                 yield call

@@ -26,9 +26,7 @@ class _SeededDropout(TorchFunctionMode):
         super().__init__()
         self.seed, self.token_batch_axis, self.sites = seed, token_batch_axis, 0
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not functional.dropout and func not in _BY_CHANNEL:
             return func(*args, **kwargs)

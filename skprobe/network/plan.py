@@ -54,9 +54,7 @@ def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], bu
         row = call.shape[:axis] + call.shape[axis + 1 :]
         last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
         masked = mask is not None and len(row) == 2 and row[0 if last else 1] == mask.shape[1]
-        taps.append(
-            Tap(call.label, Pooling.fitting(row, axis, last and len(row) > 1, masked, budget), activation)
-        )
+        taps.append(Tap(call.label, Pooling.fitting(row, axis, last and len(row) > 1, masked, budget), activation))
         shapes.append(row)
     return Plan(taps, shapes, *_output_kind(two))
 

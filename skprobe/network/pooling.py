@@ -76,9 +76,7 @@ def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _averaging(
-    space: tuple[int, ...], grid: tuple[int, ...], prefix: int | None, device: torch.device
-) -> torch.Tensor:
+def _averaging(space: tuple[int, ...], grid: tuple[int, ...], prefix: int | None, device: torch.device) -> torch.Tensor:
     """The (positions, cells) matrix of adaptive average pooling. Prefix tokens share a cell of their own."""
     if prefix is not None:
         space = (math.isqrt(space[0] - prefix),) * 2

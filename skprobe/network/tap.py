@@ -134,9 +134,7 @@ class TappedNetwork(nn.Module):
         for module in modules.values():
             parameters = tuple(inspect.signature(module.forward).parameters)
             if module is model or isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
-                self._handles.append(
-                    module.register_forward_pre_hook(_MaskHook(parameters), with_kwargs=True)
-                )
+                self._handles.append(module.register_forward_pre_hook(_MaskHook(parameters), with_kwargs=True))
 
     def release(self) -> None:
         """Take the hooks off the model."""
@@ -148,9 +146,7 @@ class TappedNetwork(nn.Module):
         seen, logits = self.run(args, kwargs)
         missing = [name for name in self._taps if name not in seen.features]
         if missing:
-            raise ValueError(
-                f"The block {missing[0]!r} did not run for these inputs. Choose blocks that always do."
-            )
+            raise ValueError(f"The block {missing[0]!r} did not run for these inputs. Choose blocks that always do.")
         if self.logits_block is not None:
             logits = seen.features[self.logits_block]
         elif self.output == "softmax":

@@ -112,9 +112,7 @@ class _Flow(TorchFunctionMode):
         if first_input.is_floating_point():
             self.signal[first_input] = (0, None)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
         given = list(tensors_in((args, kwargs)))

@@ -50,9 +50,7 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         self._fit(X, y, sample_weight, groups, cross_fit=False)
         return self
 
-    def fit_transform(
-        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
-    ) -> ProbeLogits:
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> ProbeLogits:
         """Fit, and give each row the logits of probes that never saw it, its copies or its group."""
         return self._fit(X, y, sample_weight, groups, cross_fit=True)
 
@@ -76,18 +74,12 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, cross_fit: bool) -> ProbeLogits:
         self._check_options()
         check_cv(self.cv)
-        vars(self).pop("probes_", None)
+        self.__dict__.pop("probes_", None)
         X = check_activations(self, X, reset=True, plain="block")
-        y, weights, groups = (
-            check_labels(y, len(X)),
-            check_weights(sample_weight, len(X)),
-            check_groups(groups, X),
-        )
+        y, weights, groups = (check_labels(y, len(X)), check_weights(sample_weight, len(X)), check_groups(groups, X))
         self.column_labels_, columns = resolve_classes(y, X._schema.n_classes, X.class_names, self.classes)
         if len(self.column_labels_) < 2:
-            raise ValueError(
-                "y holds one class, and X has no logits to tell of others. Give two or more classes."
-            )
+            raise ValueError("y holds one class, and X has no logits to tell of others. Give two or more classes.")
         self.classes_ = np.sort(self.column_labels_)
         feature_keys, keys = content_keys(X)
         self.training_keys_ = np.unique(keys[weights > 0])
@@ -98,7 +90,11 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         self.seen_ = np.isin(np.arange(len(self.column_labels_)), present)
         folds, model_weights = None, totals[None]
         if cross_fit:
-            folds = self._folds(find_clusters(feature_keys, groups), columns, groups, rows, seed)
+            clusters = find_clusters(feature_keys, groups)
+            if isinstance(self.cv, Integral):
+                folds = deal_folds(clusters, columns, rows, int(self.cv), seed)
+            else:
+                folds = given_folds(self.cv, clusters, columns, groups, weights)
             held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
             model_weights = np.vstack([totals, totals * ~held_out])
         seen = np.array([np.bincount(columns[rows], w, len(self.seen_)) > 0 for w in model_weights])
@@ -117,20 +113,6 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
                 digest.update(values.tobytes())
         self.fit_id_ = digest.hexdigest()
         return self._result(X, tables, keys, np.zeros(len(X), bool), groups)
-
-    def _folds(
-        self,
-        clusters: np.ndarray,
-        columns: np.ndarray,
-        groups: np.ndarray | None,
-        rows: np.ndarray,
-        seed: int,
-    ) -> np.ndarray:
-        if not isinstance(self.cv, Integral):
-            return given_folds(self.cv, clusters, columns, groups)
-        of_cluster = np.zeros(clusters.max() + 1, np.intp)  # A cluster of no weight may lie in any fold.
-        of_cluster[clusters[rows]] = deal_folds(clusters[rows], columns[rows], int(self.cv), seed)
-        return of_cluster[clusters]
 
     def _table(
         self, X: Activations, block: str, models: list[Parameters], seen: np.ndarray, folds: np.ndarray | None
@@ -163,9 +145,7 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         self, X: Activations, tables: list[LogitTable], keys: np.ndarray, trained_on: np.ndarray, groups: Any
     ) -> ProbeLogits:
         trained_on &= bool(tables)
-        return ProbeLogits(
-            X, list(self.probes_), tables, self.column_labels_, self.fit_id_, trained_on, keys, groups
-        )
+        return ProbeLogits(X, list(self.probes_), tables, self.column_labels_, self.fit_id_, trained_on, keys, groups)
 
 
 def abstaining(scores: torch.Tensor, network: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
@@ -182,9 +162,7 @@ def _network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
     return X._checked_logits(rows)
 
 
-def _merge_copies(
-    keys: np.ndarray, columns: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _merge_copies(keys: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """One row for each distinct pair of features and label, in order of key, and the total weight of each."""
     order = np.lexsort((columns, keys))
     order = order[weights[order] > 0]

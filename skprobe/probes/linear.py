@@ -88,9 +88,7 @@ class LinearProbes(BaseProbes):
         alpha = default_alpha if self.alpha == "auto" else float(self.alpha)
         W, b = solve(Problem(feed, mean, scale, alpha), self.max_iter or passes)
         if not (W.isfinite().all() and b.isfinite().all()):
-            raise ValueError(
-                f"The probe on {feed.block!r} diverged. Use solver='auto', or rescale the features."
-            )
+            raise ValueError(f"The probe on {feed.block!r} diverged. Use solver='auto', or rescale the features.")
         self.n_iter_ = self.max_iter or passes
         shared = {"mean": mean.cpu().numpy(), "scale": scale.cpu().numpy()}
         pairs = zip(W.cpu().numpy(), b.cpu().numpy(), strict=True)

@@ -7,18 +7,19 @@ and the bias is not penalised. Each returns W (n_models, n_classes, n_features) 
 from __future__ import annotations
 
 import math
-import warnings
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
-from sklearn.exceptions import ConvergenceWarning
 
 from skprobe.probes.geometry import preconditioner, sample_positions
 from skprobe.probes.training import Feed
 
 Solution = tuple[torch.Tensor, torch.Tensor]
-T = dict(B=512, lr=0.5, damp=0.03, mom=0.9, steps=60, warm=10)
+
+_BATCH = 512
+_LEAST_STEPS = 160  # Momentum needs about this many to settle, however few the rows.
+_RATE, _MOMENTUM, _WARM_UP = 0.5, 0.9, 10
+_DAMPING = 0.03
 
 
 class Problem:
@@ -49,9 +50,7 @@ class Problem:
         residual = log_p.clamp_(min=-40).exp_()  # The floor avoids denormal numbers, which are slow.
         index = self.targets[positions].expand(len(residual), 1, -1)
         residual.scatter_add_(1, index, residual.new_full(index.shape, -1.0)).mul_(shares[:, None])
-        return (residual.flatten(0, 1) @ centred).view(*residual.shape[:2], -1).div_(
-            self.scale
-        ), residual.sum(dim=2)
+        return (residual.flatten(0, 1) @ centred).view(*residual.shape[:2], -1).div_(self.scale), residual.sum(dim=2)
 
     def batch_gradient(
         self, W: torch.Tensor, b: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
@@ -65,16 +64,16 @@ class Problem:
 def preconditioned_sgd(problem: Problem, epochs: int) -> Solution:
     """Momentum SGD in whitened coordinates. It stops short of the optimum, which calibration hardly minds."""
     feed = problem.feed
-    epochs = max(epochs, math.ceil(T["steps"] / feed.n_batches(T["B"])))
-    steps = epochs * feed.n_batches(T["B"])
-    precondition = preconditioner(problem.standardised_sample(), T["damp"] + 2 * problem.alpha)
+    epochs = max(epochs, math.ceil(_LEAST_STEPS / feed.n_batches(_BATCH)))
+    steps = epochs * feed.n_batches(_BATCH)
+    precondition = preconditioner(problem.standardised_sample(), _DAMPING + 2 * problem.alpha)
     (W, b), (velocity_W, velocity_b) = problem.zeros(), problem.zeros()
-    batches = (batch for _ in range(epochs) for batch in feed.shuffled(T["B"]))
+    batches = (batch for _ in range(epochs) for batch in feed.shuffled(_BATCH))
     for step, (positions, features) in enumerate(batches):
         of_W, of_b = problem.batch_gradient(W, b, positions, features)
-        rate = T["lr"] * min((step + 1) / T["warm"], 1 - step / steps)
-        W.sub_(velocity_W.mul_(T["mom"]).add_(precondition(of_W)), alpha=rate)
-        b.sub_(velocity_b.mul_(T["mom"]).add_(of_b), alpha=rate)
+        rate = _RATE * min((step + 1) / _WARM_UP, 1 - step / steps)
+        W.sub_(velocity_W.mul_(_MOMENTUM).add_(precondition(of_W)), alpha=rate)
+        b.sub_(velocity_b.mul_(_MOMENTUM).add_(of_b), alpha=rate)
     return W, b
 
 

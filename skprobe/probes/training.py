@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -51,9 +52,7 @@ class Feed:
 
     def in_order(self, values: int = 2**19) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Every row once, as (positions, features)."""
-        for buffer in row_chunks(
-            self.n_rows, self.width, _BUFFER_VALUES if self._resident is None else 2**62
-        ):
+        for buffer in row_chunks(self.n_rows, self.width, _BUFFER_VALUES if self._resident is None else 2**62):
             positions = self.on_device(self._file_order[buffer])
             features = self._read(self._file_order[buffer]) if self._resident is None else self._resident
             for part in row_chunks(len(positions), self.width, values):
@@ -69,7 +68,7 @@ class Feed:
         if self._resident is not None:
             order = self.random.permutation(self.n_rows)
             positions, places = self.on_device(order), self.on_device(self._place[order])
-            for start, stop in zip(bounds, bounds[1:], strict=False):
+            for start, stop in itertools.pairwise(bounds):
                 yield positions[start:stop], self._resident.index_select(0, places[start:stop])
             return
         run = max(1, _RUN_VALUES // self.width)

@@ -14,9 +14,7 @@ def call_factory(spec: str) -> tuple[Any, str]:
     """What the function returns, and a digest of the file that defines it."""
     name, colon, function = spec.rpartition(":")
     if not colon or not name.endswith(".py"):
-        raise ValueError(
-            f"{spec!r} does not name a function. Write it as FILE.py:FACTORY, as in mynet.py:build."
-        )
+        raise ValueError(f"{spec!r} does not name a function. Write it as FILE.py:FACTORY, as in mynet.py:build.")
     path = Path(name).expanduser().resolve()
     if not path.is_file():
         raise FileNotFoundError(f"The file {name} does not exist. Check the path in {spec!r}.")
@@ -34,14 +32,10 @@ def call_factory(spec: str) -> tuple[Any, str]:
     exec(compile(source, path, "exec"), vars(module))  # Not from bytecode, which a quick edit leaves stale.
     factory = getattr(module, function, None)
     if not callable(factory):
-        defined = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name
-        ]
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise ValueError(f"{name} has no function {function!r}. It defines: {listing(defined)}.")
     try:
         inspect.signature(factory).bind()
     except TypeError as error:
-        raise ValueError(
-            f"{spec} must be callable with no arguments ({error}). Wrap it in one that is."
-        ) from error
+        raise ValueError(f"{spec} must be callable with no arguments ({error}). Wrap it in one that is.") from error
     return factory(), digest

@@ -1,0 +1,56 @@
+"""Test NLL on the reference networks, with default options, beside temperature scaling."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from sklearn.frozen import FrozenEstimator
+
+from benchmarks.reference import activations, nll
+from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
+
+TARGETS = {
+    ("vgg", "training set"): 0.1770,
+    ("vgg", "hold-out only"): 0.1830,
+    ("resnet", "training set"): 0.1885,
+    ("resnet", "hold-out only"): 0.1955,
+}
+
+
+@cache
+def trained_probes(name):
+    return FrozenEstimator(LinearProbes().fit(*activations(name, "train")))
+
+
+@pytest.mark.parametrize(("name", "protocol"), TARGETS)
+def test_nll(name, protocol, report):
+    holdout, test = activations(name, "holdout"), activations(name, "test")
+    probes = trained_probes(name) if protocol == "training set" else None
+    calibrator = ProbeScalingCalibrator(probes=probes).fit(*holdout)
+    ours, baseline = nll(calibrator, *test), nll(TemperatureCalibrator().fit(*holdout), *test)
+    report(f"NLL {ours:.4f}, accuracy {calibrator.score(*test):.4f}; temperature scaling {baseline:.4f}")
+    assert ours <= TARGETS[name, protocol]
+
+
+def as_noise(X, seed):
+    random = np.random.default_rng(seed)
+    sizes = zip(X.block_names, X.block_sizes, strict=True)
+    return Activations({name: random.standard_normal((len(X), size), np.float32) for name, size in sizes}, X.logits)
+
+
+@pytest.mark.parametrize("n_rows", [100, 300, 1000])
+@pytest.mark.parametrize("protocol", ["training set", "hold-out only", "noise blocks"])
+@pytest.mark.parametrize("name", ["vgg", "resnet"])
+def test_safe_with_few_rows(name, protocol, n_rows, report):
+    (X, y), (X_test, y_test) = activations(name, "holdout"), activations(name, "test")
+    if protocol == "noise blocks":
+        X, X_test = as_noise(X, 0), as_noise(X_test, 1)
+    probes = trained_probes(name) if protocol == "training set" else None
+    losses = []
+    for seed in range(8):
+        rows = np.random.default_rng(100 + seed).choice(len(y), n_rows, replace=False)
+        calibrators = ProbeScalingCalibrator(probes=probes), TemperatureCalibrator()
+        losses.append([nll(calibrator.fit(X[rows], y[rows]), X_test, y_test) for calibrator in calibrators])
+    ours, baseline = np.mean(losses, axis=0)
+    report(f"mean NLL {ours:.4f} against {baseline:.4f} ({ours / baseline - 1:+.1%})")
+    assert ours <= 1.01 * baseline

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, ShuffleSplit
+
+from skprobe import Activations, LinearProbes
+from skprobe.probes import training
+from tests.synthetic import network_activations, rebuilt
+
+
+def first_probe(R):
+    return R.stack(slice(None))[0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("n_rows", "width", "alpha"), [(400, 30, 0), (400, 30, 0.01), (50, 300, 0.1), (4200, 1000, 0.01)]
+)
+def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha):
+    X, y = network_activations(n_rows, widths=(width,))
+    weights = np.random.default_rng(0).uniform(0.5, 2, n_rows)
+    probes = LinearProbes(solver="lbfgs", alpha=alpha).fit(X, y, sample_weight=weights)
+    fitted = probes.probes_["block0"]
+    features = (X.block("block0").astype(np.float64) - fitted["mean"]) / fitted["scale"]
+    oracle = LogisticRegression(C=1 / (alpha * weights.sum()) if alpha else 1e15, tol=1e-10, max_iter=5000)
+    oracle.fit(features, y, sample_weight=weights)
+    tolerance = 1e-5 if n_rows < 1000 else 2e-3  # A large problem is solved in float32.
+    assert_allclose(np.exp(first_probe(probes.transform(X))), oracle.predict_proba(features), atol=tolerance)
+
+
+def test_an_unconverged_probe_warns(train):
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        LinearProbes(solver="lbfgs", max_iter=1).fit(*train)
+
+
+def test_sgd_is_the_papers_recipe(train):
+    X, y = train[0][:100], train[1][:100]  # One batch, so the order of rows plays no part.
+    layer = torch.nn.Linear(12, 4)
+    for parameter in layer.parameters():
+        torch.nn.init.zeros_(parameter)
+    optimiser = torch.optim.SGD(layer.parameters(), lr=0.005, momentum=0.9)
+    for _ in range(50):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(layer(torch.tensor(X.block("block0"))), torch.tensor(y)).backward()
+        optimiser.step()
+    fitted = LinearProbes(solver="sgd", alpha=0).fit(X, y).probes_["block0"]
+    assert_allclose(fitted["weight"], layer.weight.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [30, 3000])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch):
+    X, y = network_activations(2600, widths=(30,))
+    features = X.block("block0") @ np.random.default_rng(0).normal(size=(30, width)).astype(np.float32) + 100
+    order = np.r_[np.argsort(y[:1600]), 1600:2600]  # As a folder of classes gives them.
+    X, y = Activations({"a": features}, X.logits)[order], y[order]
+
+    def loss(**options):
+        log_p = first_probe(LinearProbes(alpha=0.01, **options).fit(X[:1600], y[:1600]).transform(X[1600:]))
+        return -log_p[np.arange(1000), y[1600:]].mean()
+
+    if streamed:
+        for name, values in {"_RESIDENT_VALUES": 0, "_BUFFER_VALUES": 900 * width, "_RUN_VALUES": 8 * width}.items():
+            monkeypatch.setattr(training, name, values)
+    assert loss() == pytest.approx(loss(solver="lbfgs"), rel=0.015)
+
+
+@pytest.mark.parametrize("solver", ["auto", "lbfgs"])
+def test_fit_transform_is_out_of_fold_and_transform_is_not(solver):
+    X, y = network_activations(200, signal=0, widths=(300,))
+    rows = np.tile(np.arange(200), 2)
+    probes = LinearProbes(solver=solver, cv=KFold(4) if solver == "lbfgs" else 5)
+    assert np.mean(first_probe(probes.fit_transform(X[rows], y[rows])).argmax(1) == y[rows]) < 0.35
+    assert np.mean(first_probe(probes.transform(X)).argmax(1) == y) > 0.9
+    plain = LinearProbes(solver=solver).fit(X, y)
+    assert_allclose(first_probe(probes.transform(X)), first_probe(plain.transform(X)), atol=1e-3)
+
+
+def test_a_splitter_must_cover_every_row(train):
+    with pytest.raises(ValueError, match="exactly once"):
+        LinearProbes(cv=ShuffleSplit(3, random_state=0)).fit_transform(*train)
+
+
+def test_a_probe_abstains_on_a_class_that_it_never_saw(train, unseen):
+    X, y = train
+    log_p = first_probe(LinearProbes().fit(X[y != 2], y[y != 2]).transform(unseen[0]))
+    assert_allclose(log_p[:, 2], log_softmax(unseen[0].logits, axis=1)[:, 2], atol=1e-5)
+    assert_allclose(np.exp(log_p).sum(axis=1), 1, atol=1e-5)
+
+    rows = np.r_[np.flatnonzero(y == 2)[:1], np.flatnonzero(y != 2)]  # Its one row is held out.
+    log_p = first_probe(LinearProbes().fit_transform(X[rows], y[rows]))
+    assert log_p[0, 2] == pytest.approx(log_softmax(X[rows].logits[0])[2], abs=1e-5)
+
+
+def test_the_scale_of_features_does_not_matter(train):
+    X, y = train
+    expected = first_probe(LinearProbes(solver="lbfgs").fit(X, y).transform(X))
+    for factor in (1e-12, 1e12):
+        scaled = rebuilt(X, blocks={"block0": X.block("block0") * np.float32(factor)})
+        assert_allclose(first_probe(LinearProbes(solver="lbfgs").fit(scaled, y).transform(scaled)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (np.inf, r"\+inf"), (-np.inf, "-inf")])
+def test_a_non_finite_feature_names_its_row(value, name, train):
+    X, y = train
+    features = X.block("block1").copy()
+    features[7, 3] = value
+    bad = rebuilt(X, blocks={"block0": X.block("block0"), "block1": features})
+    with pytest.raises(ValueError, match=f"{name} in row 7, column 3 of block 'block1'"):
+        LinearProbes().fit(bad, y)
+    with pytest.raises(ValueError, match=f"{name} in row 7, column 3 of block 'block1'"):
+        LinearProbes().fit(X, y).transform(bad)
+
+
+@pytest.mark.parametrize("solver", ["auto", "lbfgs", "sgd"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_users_arrays_are_left_alone(solver, dtype, train):
+    features = train[0].block("block0").astype(dtype)
+    before = features.copy()
+    LinearProbes(solver=solver).fit_transform(features, train[1])
+    assert np.array_equal(features, before)
