@@ -13,10 +13,11 @@ from torch import nn
 from extract.job import Job
 from extract.options import MAX_FEATURES, Options
 from extract.run import run_in_memory
+from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.cache.reader import load_cache
-from skprobe.network.loading import LoadedModel, load_model
+from skprobe.network.loading import load_model
 
 
 def extract_activations(
@@ -30,6 +31,11 @@ def extract_activations(
     *,
     dtype: str = "float16",
     classes: Sequence[Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    mc_dropout: int | None = None,
+    seed: int = 0,
+    amp: bool = False,
+    skip_bad: bool = False,
     force: bool = False,
     progress: bool = True,
 ) -> tuple[Activations, np.ndarray | None]:
@@ -55,6 +61,16 @@ def extract_activations(
         How features are stored. A block that float16 cannot hold becomes float32.
     classes : sequence, optional
         The label of each logit column, in the network's order.
+    weights : path, optional
+        A checkpoint for a named model: safetensors, or a state dict.
+    mc_dropout : int, optional
+        Average this many passes with only dropout switched on.
+    seed : int
+        Of the dropout masks.
+    amp : bool
+        Run the network in mixed precision.
+    skip_bad : bool
+        Leave out images that cannot be read, and warn of them.
     force : bool
         Overwrite whatever is at `out`.
     progress : bool
@@ -73,6 +89,11 @@ def extract_activations(
         device=device,
         dtype=dtype,
         classes=classes,
+        weights=weights,
+        mc_dropout=mc_dropout,
+        seed=seed,
+        amp=amp,
+        skip_bad=skip_bad,
         force=force,
         progress=progress,
     )
@@ -80,11 +101,14 @@ def extract_activations(
 
 
 def plan(model: nn.Module | str, data: Any, options: Options) -> Job:
-    return Job(load_model(model) if isinstance(model, str) else LoadedModel(model), data, options)
+    return Job(load_model(model, options.weights), data, options)
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
     if out is None:
-        return run_in_memory(job)
-    run_to_disk(job, Path(out).expanduser())
-    return load_cache(out)
+        X, y = run_in_memory(job)
+    else:
+        run_to_disk(job, Path(out).expanduser())
+        X, y = load_cache(out)
+    warn_of_outcome(job, X, y)
+    return X, y

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,7 @@ class Job:
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
+        self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
         first = self._first_readable()
         assert first.inputs is not None
         example = first.inputs.suited_to(self._model, self.device)
@@ -60,9 +62,9 @@ class Job:
         origin = {
             "model": model.spec,
             "fingerprint": weights,
-            "preprocessing": self.source.preprocessing or model.preprocessing,
+            "preprocessing": self.source.preprocessing,
             "max_features": options.max_features,
-            "mc_dropout": None,
+            "mc_dropout": options.mc_dropout and {"passes": options.mc_dropout, "seed": options.seed},
             "inputs": _describe(example),
             **self.plan.to_json(),
         }
@@ -86,6 +88,7 @@ class Job:
             self.datasets,
         ]
         recipe += [structure, model.source_digest, self.source.identity, self.source.n_rows, known, self.batch_size]
+        recipe += [options.amp]
         self.identity = xxhash.xxh3_128_hexdigest(json.dumps(recipe).encode())
 
     def header(self, n_rows: int) -> dict[str, Any]:
@@ -163,7 +166,9 @@ class Job:
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
 
     def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
-        with torch.no_grad():
+        # float16 keeps three more bits than bfloat16, and the logits need them. A CPU is only quick in bfloat16.
+        precision = torch.float16 if self.device.type == "cuda" else torch.bfloat16
+        with torch.no_grad(), torch.autocast(self.device.type, precision) if self.options.amp else nullcontext():
             features, logits = self._network(*inputs.args, **inputs.kwargs)
         return [*features, logits]
 
@@ -185,6 +190,8 @@ class Job:
             datasets["labels"] = [[], "<i8"]
         if self.source.identity is None:
             datasets["input_digests"] = [[], "<u8"]
+        if self.source.may_skip:
+            datasets["skipped"] = [[], "|u1"]
         return datasets
 
     def _storable(

@@ -36,6 +36,7 @@ class Source(ABC):
     preprocessing: dict[str, Any] | None = None  # As JSON: what this source does to make the model's inputs.
     # A digest that changes whenever an input does. Without one, resuming reads the done rows again to compare.
     identity: str | None = None
+    may_skip: bool = False  # Whether batches may report skipped rows. It needs `row_ids` and `labels` known ahead.
 
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:

@@ -165,6 +165,12 @@ class CacheStore:
         return None if values is None else decoded(values)
 
 
+def left_out(X: Activations) -> list[str]:
+    """The ids of the rows that extraction skipped, if X is a cache."""
+    parts = X._store.parts() if isinstance(X._store, CacheStore) else []
+    return [name for part in parts for name in part.header.get("left_out", [])]
+
+
 def decoded(values: np.ndarray) -> np.ndarray:
     """A stored column with its text, if it holds any, as str."""
     return np.char.decode(values, "utf-8", "surrogateescape") if values.dtype.kind == "S" else values

@@ -1,5 +1,7 @@
 """Build a model, with its own preprocessing and class names, from the way that a command names it."""
 
+import os
+
 from torch import nn
 
 from skprobe.network.loading.factories import call_factory
@@ -8,7 +10,9 @@ from skprobe.network.loading.loaded import LoadedModel
 __all__ = ["LoadedModel", "load_model"]
 
 
-def load_model(spec: str) -> LoadedModel:
+def load_model(spec: str | nn.Module, weights: str | os.PathLike[str] | None = None) -> LoadedModel:
+    if not isinstance(spec, str):
+        return LoadedModel(spec)
     module, source_digest = call_factory(spec)
     if not isinstance(module, nn.Module):
         raise TypeError(f"{spec} returned {type(module).__name__}; it must return a torch.nn.Module.")

@@ -1,0 +1,58 @@
+"""What the user is told before and after a run."""
+
+import math
+
+import numpy as np
+
+from extract.job import Job
+from skprobe.activations import Activations, row_chunks
+from skprobe.cache.reader import left_out
+from skprobe.cache.writer import cache_bytes
+from skprobe.messages import size_text, warn
+from skprobe.ranks import current_ranks
+
+
+def describe_plan(job: Job) -> str:
+    rows = [("block", "output", "features")]
+    for tap, shape in zip(job.plan.taps, job.plan.shapes, strict=True):
+        sides = [str(side) for side in shape]
+        if tap.pooling.masked:
+            sides[0 if tap.pooling.channels_last else 1] = "tokens"
+        rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
+    rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    lines = [f"{name:{first}}  {shape:>{second}}  {width:>10}" for name, shape, width in rows]
+    n_rows, each = job.source.n_rows, size_text(cache_bytes(1, job.datasets))
+    if n_rows is None:
+        return "\n".join([*lines, f"The cache takes {each} a row."])
+    return "\n".join(
+        [*lines, f"{n_rows:,} rows of {each}: the cache takes {size_text(cache_bytes(n_rows, job.datasets))}."]
+    )
+
+
+def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
+    score = "no labels" if y is None else f"the network's accuracy is {accuracy(X, y):.4f}"
+    return f"{len(X):,} rows, {len(X.block_names)} blocks, {X._schema.n_classes} classes; {score}"
+
+
+def accuracy(X: Activations, y: np.ndarray) -> float:
+    chunks = row_chunks(len(X), X._schema.n_logits or 1)
+    return sum(int((X._read(None, rows).argmax(axis=1) == y[rows]).sum()) for rows in chunks) / len(X)
+
+
+def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
+    if current_ranks().rank:
+        return
+    skipped = job.left_out or left_out(X)
+    if skipped:
+        warn(f"{len(skipped):,} unreadable files were left out: {', '.join(skipped)}")
+    if not X.block_names and job.options.blocks == "auto":
+        warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
+    if y is not None:
+        score, chance = accuracy(X, y), 1 / (X._schema.n_classes or 1)
+        luck = min(2 * math.sqrt(chance * (1 - chance) / len(y)), 0.2)
+        if score <= chance + max(luck, min(0.03 + chance / 2, 0.1)):
+            warn(
+                f"THE NETWORK IS NEAR CHANCE: its accuracy is {score:.3f}, and guessing gives {chance:.3f}. Check "
+                "the weights, the preprocessing, and that the labels match its classes (--classes)."
+            )
