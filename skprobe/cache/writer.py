@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,7 @@ class CacheWriter:
     def __init__(self, path: Path) -> None:
         """Open the partial file that exists, at its last trustworthy row."""
         self.path = path
+        self._busy = threading.RLock()  # After a second Ctrl-C, two threads may reach for the file at once.
         self._open()
         counter = int(self.read("rows_done", 0, 1)[0])
         self.done = self._sealed = self._intact_rows(min(max(counter, 0), self.capacity))
@@ -66,32 +68,34 @@ class CacheWriter:
 
     def append(self, rows: Mapping[str, np.ndarray]) -> None:
         """Add rows to every dataset. The file grows, or widens a dataset's type, if they need it."""
-        count = len(rows["logits"])
-        datasets = {
-            key: [shape, np.promote_types(dtype, rows[key].dtype).str]
-            for key, (shape, dtype) in self.header["datasets"].items()
-        }
-        capacity = self.capacity if self.done + count <= self.capacity else 2 * (self.done + count)
-        if datasets != self.header["datasets"] or capacity != self.capacity:
-            self._rebuild({**self.header, "datasets": datasets, "n_rows": capacity}, np.arange(self.done))
-        for key in datasets:
-            self._write(key, self.done, rows[key])
-        self.done += count
-        if time.monotonic() - self._checkpointed > _CHECKPOINT_SECONDS:
-            self.checkpoint()
+        with self._busy:
+            count = len(rows["logits"])
+            datasets = {
+                key: [shape, np.promote_types(dtype, rows[key].dtype).str]
+                for key, (shape, dtype) in self.header["datasets"].items()
+            }
+            capacity = self.capacity if self.done + count <= self.capacity else 2 * (self.done + count)
+            if datasets != self.header["datasets"] or capacity != self.capacity:
+                self._rebuild({**self.header, "datasets": datasets, "n_rows": capacity}, np.arange(self.done))
+            for key in datasets:
+                self._write(key, self.done, rows[key])
+            self.done += count
+            if time.monotonic() - self._checkpointed > _CHECKPOINT_SECONDS:
+                self.checkpoint()
 
     def checkpoint(self) -> None:
         """Make the whole stripes written so far survive a kill or a power cut."""
-        stop = self.done if self.done == self.capacity else self.done // STRIPE * STRIPE
-        for key in self.header["datasets"]:
-            for first, last in self._spans(key, self._sealed, stop):
-                sums = layout.stripe_checksums(self.read(key, first, last))
-                self._write(f"checksums/{key}", first // STRIPE, sums)
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._write("rows_done", 0, np.array([stop]))
-        self._file.flush()
-        self._sealed, self._checkpointed = stop // STRIPE * STRIPE, time.monotonic()
+        with self._busy:
+            stop = self.done if self.done == self.capacity else self.done // STRIPE * STRIPE
+            for key in self.header["datasets"]:
+                for first, last in self._spans(key, self._sealed, stop):
+                    sums = layout.stripe_checksums(self.read(key, first, last))
+                    self._write(f"checksums/{key}", first // STRIPE, sums)
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._write("rows_done", 0, np.array([stop]))
+            self._file.flush()
+            self._sealed, self._checkpointed = stop // STRIPE * STRIPE, time.monotonic()
 
     def finish(self, keep: np.ndarray | None = None, **notes: Any) -> None:
         """Publish the cache. With `keep`, only those rows, and with `notes` added to its header."""
