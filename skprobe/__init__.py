@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from skprobe.blockwise import Blockwise
     from skprobe.cache.reader import load_cache
     from skprobe.calibrators.isotonic import IsotonicCalibrator
+    from skprobe.calibrators.matrix import MatrixScalingCalibrator
+    from skprobe.calibrators.platt import PlattCalibrator
     from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+    from skprobe.calibrators.spline import SplineCalibrator
     from skprobe.calibrators.temperature import TemperatureCalibrator
     from skprobe.calibrators.uncalibrated import Uncalibrated
     from skprobe.probes.linear import LinearProbes
@@ -20,7 +23,10 @@ __all__ = [
     "Blockwise",
     "IsotonicCalibrator",
     "LinearProbes",
+    "MatrixScalingCalibrator",
+    "PlattCalibrator",
     "ProbeScalingCalibrator",
+    "SplineCalibrator",
     "TemperatureCalibrator",
     "Uncalibrated",
     "load_cache",
@@ -32,7 +38,10 @@ _HOMES = {
     "Blockwise": "blockwise",
     "IsotonicCalibrator": "calibrators.isotonic",
     "LinearProbes": "probes.linear",
+    "MatrixScalingCalibrator": "calibrators.matrix",
+    "PlattCalibrator": "calibrators.platt",
     "ProbeScalingCalibrator": "calibrators.probe_scaling",
+    "SplineCalibrator": "calibrators.spline",
     "TemperatureCalibrator": "calibrators.temperature",
     "Uncalibrated": "calibrators.uncalibrated",
     "load_cache": "cache.reader",

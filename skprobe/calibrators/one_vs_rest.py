@@ -4,6 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
+from skprobe.activations import row_chunks
 from skprobe.calibrators.base import LogitCalibrator, log_softmax
 from skprobe.identity import effective_rows, logit_keys
 
@@ -24,11 +25,13 @@ class CurveCalibrator(LogitCalibrator):
     def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray: ...
 
     def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
-        scores = np.exp(log_softmax(logits))
+        scores = np.empty(logits.shape[::-1])
+        for rows in row_chunks(*logits.shape):
+            scores[:, rows] = np.exp(log_softmax(logits[rows])).T
         n_rows = effective_rows(logit_keys(logits) + columns.astype(np.uint64), weights)
         self.floor_ = 1 / ((n_rows + 1) * logits.shape[1])
         self.curves_ = [
-            self._fit_curve(scores[:, k], (columns == k).astype(np.float64), weights)
+            self._fit_curve(scores[k], (columns == k).astype(np.float64), weights)
             if (columns == k).any()
             else np.array([[0.0, 1.0], [0.0, 1.0]])
             for k in range(logits.shape[1])

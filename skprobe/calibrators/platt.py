@@ -1,0 +1,96 @@
+"""Platt scaling (Platt 1999), one class against the rest."""
+
+import warnings
+
+import numpy as np
+from scipy.special import expit, log_expit, logit
+from sklearn.exceptions import ConvergenceWarning
+
+from skprobe.activations import row_chunks, row_max
+from skprobe.calibrators.base import LogitCalibrator
+from skprobe.identity import effective_rows, logit_keys
+
+_MAX_STEPS = 100  # Newton's method takes about ten.
+_SAME_SCORE = 1e-12  # A relative spread this small is rounding, and gives no slope.
+
+
+class PlattCalibrator(LogitCalibrator):
+    """A sigmoid of each class's log-odds under the network's softmax; the results are renormalised.
+
+    Parameters
+    ----------
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+
+    Attributes
+    ----------
+    coef_, intercept_ : arrays of shape (n_classes,)
+        Each logit column gets sigmoid(coef_ * log-odds + intercept_). A class that the hold-out set lacks
+        has 1 and 0, and so keeps the network's probability.
+
+    Examples
+    --------
+    >>> calibrator = PlattCalibrator().fit([[4.0, 0.0]] * 20, [0] * 15 + [1] * 5)
+    >>> calibrator.predict_proba([[4.0, 0.0]]).round(3)
+    array([[0.75, 0.25]])
+    """
+
+    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
+        keys, shares = logit_keys(logits), weights / weights.sum()
+        n_rows = effective_rows(keys + columns.astype(np.uint64), weights)
+        _, first, groups = np.unique(keys, return_index=True, return_inverse=True)
+        totals = np.bincount(groups, shares)
+        scores = np.empty((logits.shape[1], len(first)))
+        for rows in row_chunks(len(first), len(scores)):
+            scores[:, rows] = log_odds(logits[first[rows]]).T
+
+        self.coef_, self.intercept_ = np.ones(len(scores)), np.zeros(len(scores))
+        for k in np.unique(columns):
+            hits = np.bincount(groups, shares * (columns == k))
+            n_hits = n_rows * hits.sum()
+            # Platt's targets in place of 0 and 1. Equal rows whose labels disagree already lie between them.
+            targets = np.clip(hits / totals, 1 / (n_rows - n_hits + 2), (n_hits + 1) / (n_hits + 2))
+            self.coef_[k], self.intercept_[k] = _fit_sigmoid(scores[k], targets, totals)
+
+    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+        return log_expit(log_odds(logits) * self.coef_ + self.intercept_)
+
+
+def log_odds(logits: np.ndarray) -> np.ndarray:
+    """log(p / (1 - p)) of the softmax, exact where p rounds to 0 or 1. Each row's largest logit is zero."""
+    best = np.arange(len(logits)), logits.argmax(axis=1)
+    others = logits.copy()
+    others[best] = -np.inf
+    second = row_max(others)
+    log_rest = second + np.log(np.exp(others - second).sum(axis=1, keepdims=True))
+    result = logits - np.log1p(np.exp(log_rest) - np.exp(others))
+    result[best] = -log_rest[:, 0]
+    return result
+
+
+def _fit_sigmoid(scores: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept of least cross-entropy, by Newton's method with backtracking."""
+    line = np.array([0, logit(shares @ targets)])
+    centre, spread = shares @ scores, np.ptp(scores)
+    if spread <= _SAME_SCORE * abs(centre):
+        return 0.0, line[1]
+    design = np.array([(scores - centre) / spread, np.ones(len(scores))])
+
+    def loss(line: np.ndarray) -> float:
+        z = line @ design
+        return shares @ (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - targets * z)
+
+    current = loss(line)
+    for _ in range(_MAX_STEPS):
+        p = expit(line @ design)
+        gradient = design @ (shares * (p - targets))
+        step = np.linalg.lstsq((design * (shares * p * (1 - p))) @ design.T, gradient, rcond=None)[0]
+        if gradient @ step <= 1e-12 * current:  # The loss can hardly show a smaller gain.
+            line -= step
+            break
+        while (trial := loss(line - step)) > current:
+            step /= 2
+        line, current = line - step, trial
+    else:
+        warnings.warn("Platt scaling did not converge. Look for extreme logits.", ConvergenceWarning, stacklevel=2)
+    return line[0] / spread, line[1] - line[0] * centre / spread
