@@ -15,7 +15,7 @@ from skprobe.messages import check_choice
 
 # Beyond this, a matrix costs several times what a vector does, and its penalty leaves little off the diagonal.
 _MOST_CLASSES_FOR_A_MATRIX = 200
-_MAX_STEPS = 1000  # L-BFGS takes under two hundred on the reference networks.
+_MAX_STEPS = 1000  # A guard against a stalled search: the penalty makes the problem strongly convex.
 _CHUNK = 2**17  # Values at a time: few enough to stay in the processor's cache.
 
 
@@ -62,7 +62,7 @@ class MatrixScalingCalibrator(LogitCalibrator):
 
         seen, labels = np.unique(columns, return_inverse=True)
         z = np.empty((len(logits), len(seen)))
-        for rows in row_chunks(*logits.shape, _CHUNK):
+        for rows in row_chunks(len(logits), n_classes, _CHUNK):
             z[rows] = self._tempered(logits[rows])[:, seen]
         penalty = np.full((len(seen), len(seen) + 1 if full else 2), n_classes / n_rows)
         if full:
@@ -89,7 +89,7 @@ def _fit_change(z: np.ndarray, labels: np.ndarray, shares: np.ndarray, penalty: 
 
     It has the shape of `penalty`, where two columns mean that D is diagonal.
     """
-    full, chunks = penalty.shape[1] > 2, list(row_chunks(*z.shape, _CHUNK))
+    full, chunks = penalty.shape[1] > 2, list(row_chunks(len(z), z.shape[1], _CHUNK))
 
     def pulled_back(by_logit: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         by_weight = by_logit.T @ inputs if full else np.einsum("ij,ij->j", by_logit, inputs)

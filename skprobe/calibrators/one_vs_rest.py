@@ -24,10 +24,13 @@ class CurveCalibrator(LogitCalibrator):
     @abstractmethod
     def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray: ...
 
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp(log_softmax(logits))
+
     def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
         scores = np.empty(logits.shape[::-1])
         for rows in row_chunks(*logits.shape):
-            scores[:, rows] = np.exp(log_softmax(logits[rows])).T
+            scores[:, rows] = self._scores(logits[rows]).T
         n_rows = effective_rows(logit_keys(logits) + columns.astype(np.uint64), weights)
         self.floor_ = 1 / ((n_rows + 1) * logits.shape[1])
         self.curves_ = [
@@ -38,6 +41,6 @@ class CurveCalibrator(LogitCalibrator):
         ]
 
     def _calibrate(self, logits: np.ndarray) -> np.ndarray:
-        scores = np.exp(log_softmax(logits)).T
+        scores = self._scores(logits).T
         calibrated = np.column_stack([np.interp(s, *curve) for s, curve in zip(scores, self.curves_, strict=True)])
         return np.log(np.clip(calibrated, self.floor_, 1))
