@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from skprobe.calibrators.spline import SplineCalibrator
     from skprobe.calibrators.temperature import TemperatureCalibrator
     from skprobe.calibrators.uncalibrated import Uncalibrated
+    from skprobe.evaluation.compare import compare
+    from skprobe.evaluation.significance import wilcoxon_holm
     from skprobe.probes.linear import LinearProbes
 
 __version__ = "0.1.0"
@@ -29,7 +31,9 @@ __all__ = [
     "SplineCalibrator",
     "TemperatureCalibrator",
     "Uncalibrated",
+    "compare",
     "load_cache",
+    "wilcoxon_holm",
 ]
 
 # Each name is imported on first use, so that `import skprobe` and `--help` pay for no heavy dependency.
@@ -45,6 +49,8 @@ _HOMES = {
     "TemperatureCalibrator": "calibrators.temperature",
     "Uncalibrated": "calibrators.uncalibrated",
     "load_cache": "cache.reader",
+    "wilcoxon_holm": "evaluation.significance",
+    "compare": "evaluation.compare",
 }
 
 

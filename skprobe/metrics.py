@@ -7,6 +7,7 @@ numbers, and others name the columns in sorted order. Sums are in float64.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +15,28 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from skprobe.evaluation.binning import binned_error
 from skprobe.evaluation.predictions import Predictions
-from skprobe.messages import check_choice, listing
-from skprobe.validation import check_labels
+from skprobe.messages import check_choice
 
-__all__ = ["brier_score", "expected_calibration_error", "negative_log_likelihood", "scorer"]
+__all__ = [
+    "accuracy",
+    "area_under_risk_coverage",
+    "auc",
+    "brier_score",
+    "expected_calibration_error",
+    "ks_error",
+    "negative_log_likelihood",
+    "risk_coverage_curve",
+    "scorer",
+    "smooth_calibration_error",
+]
+
+_SIGNS = {"nll": -1, "brier": -1, "ece": -1, "smooth_ece": -1, "ks": -1, "aurc": -1, "accuracy": 1, "auc": 1}
 
 
 def negative_log_likelihood(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
     """The mean of -log p(label). Nothing is clipped: a probability of 0 on a label gives infinity."""
-    return _nll(Predictions.from_proba(y_true, y_proba, labels, sample_weight))
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).nll()
 
 
 def brier_score(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
@@ -33,57 +45,96 @@ def brier_score(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight:
     >>> round(brier_score([0], [[0.8, 0.2]]), 6)
     0.08
     """
-    return _brier(Predictions.from_proba(y_true, y_proba, labels, sample_weight))
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).brier()
 
 
 def expected_calibration_error(
-    y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None, n_bins: int = 15
+    y_true: Any,
+    y_proba: Any,
+    *,
+    labels: Any = None,
+    sample_weight: Any = None,
+    n_bins: int = 15,
+    strategy: str = "uniform",
+    classwise: bool = False,
+    debiased: bool = False,
 ) -> float:
-    """The mean gap between confidence and accuracy over equal-width bins of the top label's probability."""
-    return _ece(Predictions.from_proba(y_true, y_proba, labels, sample_weight), n_bins)
+    """The mean gap between confidence and accuracy over bins of the top label's probability.
+
+    Parameters
+    ----------
+    strategy : "uniform" or "quantile"
+        Bins of equal width, or of equal mass. They are closed on the left, and 1.0 is in the last.
+    classwise : bool
+        Bin each class's probability instead, and average over the classes.
+    debiased : bool
+        Subtract an estimate of what sampling noise adds. It lessens that bias, and does not remove it.
+    """
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).ece(n_bins, strategy, classwise, debiased)
 
 
-def scorer(name: str) -> Callable[..., float]:
-    """A scorer for `scoring=`: "nll", "brier" or "ece". Losses are negated, so that greater is better.
+def smooth_calibration_error(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
+    """Smooth ECE: the top label's calibration error under a kernel that sets its own width, with no bins."""
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).smooth_ece()
+
+
+def ks_error(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
+    """The largest gap between cumulative confidence and cumulative accuracy, with rows sorted by confidence."""
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).ks()
+
+
+def accuracy(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
+    """The share of rows whose most probable class is the label."""
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).accuracy()
+
+
+def auc(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
+    """The exact ROC AUC of each class against the rest, averaged over the classes in `y_true`; NaN for one."""
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).auc()
+
+
+def risk_coverage_curve(
+    y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What abstaining below a confidence gives.
+
+    Returns
+    -------
+    coverage, risk, thresholds : arrays of shape (n_thresholds,)
+        For each threshold, highest first, the share of rows at or above it, and their error rate.
+    """
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).risk_coverage()
+
+
+def area_under_risk_coverage(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
+    """The mean risk over all coverages. Lower is better."""
+    return Predictions.from_proba(y_true, y_proba, labels, sample_weight).aurc()
+
+
+def scorer(name: str, **options: Any) -> Callable[..., float]:
+    """A scorer for `scoring=`. Losses are negated, so that greater is better.
 
     It reads the estimator's `classes_` and `predict_log_proba`, so it survives a fold that lacks a class.
+
+    Parameters
+    ----------
+    name : "nll", "brier", "ece", "smooth_ece", "ks", "aurc", "accuracy" or "auc"
+    **options
+        For "ece", those of `expected_calibration_error`.
     """
-    check_choice("name", name, _LOSSES)
-    return _Scorer(name)
+    check_choice("name", name, _SIGNS)
+    inspect.signature(getattr(Predictions, name)).bind(None, **options)
+    return _Scorer(name, options)
 
 
-def _nll(predictions: Predictions) -> float:
-    return predictions.mean(predictions.log_losses)
-
-
-def _brier(predictions: Predictions) -> float:
-    return predictions.mean(predictions.brier_losses)
-
-
-def _ece(predictions: Predictions, n_bins: int = 15) -> float:
-    return binned_error(predictions.confidence, predictions.hits, predictions.weights, n_bins)
-
-
-_LOSSES: dict[str, Callable[[Predictions], float]] = {"nll": _nll, "brier": _brier, "ece": _ece}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Scorer:
     name: str
+    options: dict[str, Any]
 
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
-        with np.errstate(divide="ignore"):
-            has_logs = hasattr(estimator, "predict_log_proba")
-            log_proba = estimator.predict_log_proba(X) if has_logs else np.log(estimator.predict_proba(X))
-        labels = check_labels(y_true, len(log_proba))
-        places = {label: place for place, label in enumerate(np.asarray(estimator.classes_).tolist())}
-        columns = np.array([places.get(label, len(places)) for label in labels.tolist()])
-        log_proba = np.array(log_proba, np.float64)
-        if columns.min() == len(places):
-            raise ValueError(f"None of the labels {listing(np.unique(labels))} is among the classes {listing(places)}.")
-        if columns.max() == len(places):  # A class that the estimator never met has no probability.
-            log_proba = np.pad(log_proba, ((0, 0), (0, 1)), constant_values=-np.inf)
-        return -_LOSSES[self.name](Predictions.from_log_proba(columns, log_proba, sample_weight))
+        predictions = Predictions.from_estimator(estimator, X, y_true, sample_weight)
+        return _SIGNS[self.name] * float(getattr(predictions, self.name)(**self.options))
 
     def get_metadata_routing(self) -> MetadataRequest:
         request = MetadataRequest(owner=repr(self))

@@ -12,7 +12,7 @@ from skprobe.activations import Activations, row_max
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.beta import Score, newton, projected_sgd
 from skprobe.calibrators.penalty import choose_penalty
-from skprobe.calibrators.probing import fit_probes, refuse_fitted, rows_for_beta
+from skprobe.calibrators.probing import fit_probes, logits_alone, refuse_fitted, rows_for_beta
 from skprobe.calibrators.temperature import inverse_temperature
 from skprobe.folds import find_clusters
 from skprobe.messages import check_choice, warn
@@ -95,7 +95,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
             )
 
         self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups)
-        self.probe_names_, self.probes_id_ = R.names, R.fit_id
+        self.probe_names_, self.probe_blocks_, self.probes_id_ = R.names, R.blocks, R.fit_id
         columns = self._resolve_labels(R, y)
         if has_logits:
             self._review(source, y, columns, weights, logits)
@@ -145,7 +145,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
         return check_activations(self, X, reset=False, plain="block")
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
-        if isinstance(X, Activations) and self.probes_ is None:
-            return X._checked_logits() * self.weights_[-1]
-        R = X if isinstance(X, ProbeLogits) else self.probes_.transform(X)
-        return np.tensordot(self.weights_, R.stack(slice(None)), axes=1)
+        return np.tensordot(self.weights_, self._probe_logits(X).stack(slice(None)), axes=1)
+
+    def _probe_logits(self, X: Activations | ProbeLogits) -> ProbeLogits:
+        if isinstance(X, ProbeLogits):
+            return X
+        return logits_alone(X, self.column_labels_) if self.probes_ is None else self.probes_.transform(X)

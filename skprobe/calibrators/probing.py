@@ -35,16 +35,25 @@ def fit_probes(
     refuse_fitted(probes)
     if not X.block_names:
         labels = resolve_classes(y, X._schema.n_classes, X.class_names, calibrator.classes)[0]
-        return None, ProbeLogits(X, [], [], labels, "", np.zeros(len(X), bool), np.arange(len(X), dtype=np.uint64))
+        return None, logits_alone(X, labels)
+    probes = unfitted_probes(calibrator)
+    given = {"sample_weight": sample_weight, "groups": groups}
+    return probes, _checked(probes.fit_transform(X, y, **{k: v for k, v in given.items() if v is not None}))
+
+
+def unfitted_probes(calibrator: ProbeScalingCalibrator) -> Any:
     from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
 
-    probes = LinearProbes() if probes is None else clone(probes)
+    probes = LinearProbes() if calibrator.probes is None else clone(calibrator.probes)
     for name, default in _PASSED_ON.items():
         value = getattr(calibrator, name)
         if type(value) is not type(default) or value != default:
             probes.set_params(**{name: value})
-    given = {"sample_weight": sample_weight, "groups": groups}
-    return probes, _checked(probes.fit_transform(X, y, **{k: v for k, v in given.items() if v is not None}))
+    return probes
+
+
+def logits_alone(X: Activations, labels: np.ndarray) -> ProbeLogits:
+    return ProbeLogits(X, [], [], [], labels, "", np.zeros(len(X), bool), np.arange(len(X), dtype=np.uint64))
 
 
 def refuse_fitted(probes: Any) -> None:
@@ -62,10 +71,15 @@ def refuse_fitted(probes: Any) -> None:
     )
 
 
+def stray_rows(n_rows: float) -> float:
+    """How many rows two sets may share. Real data sets repeat a few; more is a leak."""
+    return min(max(3, 0.01 * n_rows), n_rows / 2)
+
+
 def rows_for_beta(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
-    """The rows of some weight that the probes never saw. Real data sets repeat a stray few; more is a leak."""
+    """The rows of some weight that the probes never saw."""
     n_rows, n_leaked = np.count_nonzero(weights), np.count_nonzero(weights[R.trained_on])
-    if n_leaked > min(max(3, 0.01 * n_rows), n_rows / 2):
+    if n_leaked > stray_rows(float(n_rows)):
         raise ValueError(
             f"The probes were trained on {n_leaked:,} of these {n_rows:,} hold-out rows. That leak would make the "
             "weights trust them far too much. Fit on rows that they never saw, or let unfitted probes cross-fit."

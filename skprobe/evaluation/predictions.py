@@ -1,15 +1,18 @@
-"""Predictions, checked and reduced once to what the metrics need."""
+"""Predictions, checked once, and every metric of them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from skprobe.activations import as_distributions
+from skprobe.activations import as_distributions, row_chunks
 from skprobe.classes import resolve_classes
+from skprobe.evaluation import calibration_error, ranking
+from skprobe.messages import listing
 from skprobe.validation import check_labels, check_weights
 
 
@@ -42,6 +45,20 @@ class Predictions:
         log_losses = -log_proba[np.arange(len(log_proba)), columns]
         return cls(np.exp(log_proba, out=log_proba), columns, check_weights(sample_weight, len(columns)), log_losses)
 
+    @classmethod
+    def from_estimator(cls, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> Predictions:
+        with np.errstate(divide="ignore"):
+            has_logs = hasattr(estimator, "predict_log_proba")
+            log_proba = estimator.predict_log_proba(X) if has_logs else np.log(estimator.predict_proba(X))
+        labels, log_proba = check_labels(y, len(log_proba)), np.require(log_proba, np.float64, "W")
+        places = {label: place for place, label in enumerate(np.asarray(estimator.classes_).tolist())}
+        columns = np.array([places.get(label, len(places)) for label in labels.tolist()])
+        if columns.min() == len(places):
+            raise ValueError(f"None of the labels {listing(np.unique(labels))} is among the classes {listing(places)}.")
+        if columns.max() == len(places):  # A class that the estimator never met has no probability.
+            log_proba = np.pad(log_proba, ((0, 0), (0, 1)), constant_values=-np.inf)
+        return cls.from_log_proba(columns, log_proba, sample_weight)
+
     @cached_property
     def confidence(self) -> np.ndarray:
         return self.proba.max(axis=1)
@@ -59,3 +76,46 @@ class Predictions:
     def mean(self, values: np.ndarray) -> float:
         used = self.weights > 0  # An infinite loss on a row of no weight counts for nothing.
         return float(np.average(values[used], weights=self.weights[used]))
+
+    def nll(self) -> float:
+        return self.mean(self.log_losses)
+
+    def brier(self) -> float:
+        return self.mean(self.brier_losses)
+
+    def accuracy(self) -> float:
+        return self.mean(self.hits)
+
+    def ece(
+        self, n_bins: int = 15, strategy: str = "uniform", classwise: bool = False, debiased: bool = False
+    ) -> float:
+        pairs = self._by_class() if classwise else [(self.confidence, self.hits)]
+        errors = [calibration_error.binned_error(*pair, self.weights, n_bins, strategy, debiased) for pair in pairs]
+        return float(np.mean(errors))
+
+    def smooth_ece(self) -> float:
+        return calibration_error.smooth_error(self.confidence, self.hits, self.weights)
+
+    def ks(self) -> float:
+        return calibration_error.cumulative_error(self.confidence, self.hits, self.weights)
+
+    def auc(self) -> float:
+        """NaN when all rows are of one class."""
+        areas = [
+            ranking.exact_auc(scores, positive, self.weights)
+            for scores, positive in self._by_class()
+            if self.weights[positive].any() and self.weights[~positive].any()
+        ]
+        return float(np.mean(areas)) if areas else np.nan
+
+    def risk_coverage(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return ranking.risk_coverage(self.confidence, self.hits, self.weights)
+
+    def aurc(self) -> float:
+        return ranking.area_under(*self.risk_coverage()[:2])
+
+    def _by_class(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each class's probabilities, and which rows are of it."""
+        for part in row_chunks(self.proba.shape[1], len(self.proba)):
+            for column, scores in enumerate(np.ascontiguousarray(self.proba[:, part].T), part.start):
+                yield scores, self.columns == column

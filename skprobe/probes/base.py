@@ -145,7 +145,8 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         self, X: Activations, tables: list[LogitTable], keys: np.ndarray, trained_on: np.ndarray, groups: Any
     ) -> ProbeLogits:
         trained_on &= bool(tables)
-        return ProbeLogits(X, list(self.probes_), tables, self.column_labels_, self.fit_id_, trained_on, keys, groups)
+        names = list(self.probes_)
+        return ProbeLogits(X, names, names, tables, self.column_labels_, self.fit_id_, trained_on, keys, groups)
 
 
 def abstaining(scores: torch.Tensor, network: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:

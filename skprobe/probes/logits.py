@@ -50,6 +50,7 @@ class ProbeLogits:
 
     source: Activations
     names: list[str]
+    blocks: list[str]  # The one that each probe reads.
     tables: list[LogitTable]
     column_labels: np.ndarray
     fit_id: str  # Tells one fit of the probes from another.

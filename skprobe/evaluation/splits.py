@@ -1,0 +1,64 @@
+"""The labelled sets of a comparison: checked, of one network, and apart from each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skprobe.activations import Activations
+from skprobe.calibrators.probing import stray_rows
+from skprobe.calibrators.uncalibrated import Uncalibrated
+from skprobe.classes import resolve_classes
+from skprobe.folds import find_clusters
+from skprobe.identity import content_keys
+from skprobe.messages import warn
+from skprobe.validation import check_activations, check_groups, check_labels
+
+
+@dataclass(frozen=True)
+class Split:
+    title: str
+    X: Activations
+    columns: np.ndarray
+    groups: np.ndarray | None
+    labels: np.ndarray | None  # Of the columns, if y named them and did not number them.
+
+    @classmethod
+    def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
+        if not (isinstance(data, tuple | list) and len(data) == 2):
+            raise TypeError(f"The {title} must be a pair (X, y), as load_cache returns, not {type(data).__name__}.")
+        try:
+            X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
+            y = check_labels(data[1], len(X))
+            if like is not None:
+                like.X._schema.check(X._schema)
+                classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
+            labels, columns = resolve_classes(y, X._schema.n_classes, X.class_names, classes)
+            return cls(title, X, columns, check_groups(groups, X), labels if y.dtype.kind in "USO" else None)
+        except ValueError as error:
+            raise ValueError(f"In the {title}: {error}") from None
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return content_keys(self.X)[1]
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """Copies of a row, and rows of a group, are one unit. Equal logits alone do not make a copy."""
+        return find_clusters(self.keys if self.X.block_names else np.arange(len(self.X)), self.groups)
+
+    def check_apart(self, other: Split) -> None:
+        """Refuse more than a stray few of `other`'s rows in this set."""
+        shared, allowed = int(np.isin(self.keys, other.keys).sum()), stray_rows(min(len(self.X), len(other.X)))
+        if not self.X.block_names:  # Rounded or saturated logits repeat by chance, as often as within one set.
+            counts = np.unique(other.keys, return_counts=True)[1]
+            by_chance = len(self.X) * counts[counts > 1].sum() / len(other.X)
+            allowed += by_chance + 4 * np.sqrt(by_chance * (1 + 2 * len(self.X) / len(other.X)))
+        message = f"{shared:,} of the {len(self.X):,} rows of the {self.title} are also in the {other.title}."
+        if shared > allowed:
+            raise ValueError(f"{message} That overlap would flatter the methods that memorise. Use separate rows.")
+        if shared and self.X.block_names:
+            warn(f"{message} So few are taken for duplicates in the data.")

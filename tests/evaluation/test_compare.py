@@ -1,0 +1,141 @@
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import make_pipeline
+
+from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator, compare, wilcoxon_holm
+from skprobe.evaluation.contributions import measure_contributions
+from skprobe.evaluation.significance import paired_interval
+from skprobe.methods import METHODS
+from tests.synthetic import SHARED, needs_shared, network_activations, nll, rebuilt
+
+
+def test_every_method_is_scored_on_the_test_set(train, holdout, unseen):
+    result = compare(*holdout, train=train, test=unseen)
+    scores = result.scores["test"]
+    assert result.verdict == "better"
+    assert list(scores) == list(METHODS)
+    direct = ProbeScalingCalibrator(probes=FrozenEstimator(LinearProbes().fit(*train))).fit(*holdout)
+    probe, baseline = scores["probe"], nll(TemperatureCalibrator().fit(*holdout), *unseen)
+    assert probe["nll"] == pytest.approx(nll(direct, *unseen))
+    assert probe["nll_interval"][0] < probe["nll"] - baseline < probe["nll_interval"][1] < 0
+    gain = (probe["changed_for_better"] - probe["changed_for_worse"]) / len(unseen[1])
+    assert gain == pytest.approx(probe["accuracy"] - scores["uncalibrated"]["accuracy"])
+    assert scores["temperature"]["changed"] == 0
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"] == "better"
+    for shown in (str(result), result._repr_html_()):
+        assert f"{probe['nll']:.4f}" in shown
+        assert "Verdict: better" in shown
+
+
+def test_without_a_test_set_every_step_is_refitted_in_folds():
+    X, y = network_activations(300, signal=0, widths=(400,))
+    result = compare(X, y, methods=["isotonic"])
+    scores = result.scores["cross-validation"]
+    assert list(scores) == ["temperature", "isotonic", "probe"]
+    assert scores["probe"]["nll"] > 0.98 * scores["temperature"]["nll"]  # In sample, it would be far lower.
+    assert scores["temperature"]["nll"] > nll(TemperatureCalibrator().fit(X, y), X, y)
+    in_parallel = compare(X, y, methods=["isotonic"], n_jobs=2).scores["cross-validation"]
+    assert in_parallel["probe"]["nll"] == pytest.approx(scores["probe"]["nll"], rel=1e-5)
+
+
+@pytest.mark.parametrize("with_test", [False, True])
+def test_blocks_that_carry_nothing_are_rarely_called_better(with_test):
+    verdicts, methods = [], {"probe": ProbeScalingCalibrator(probes=LinearProbes(solver="lbfgs"))}
+    for seed in range(60 if with_test else 20):
+        X, y = network_activations(3200 if with_test else 200, signal=0, seed=seed, widths=(8, 8))
+        test = (X[200:], y[200:]) if with_test else None
+        verdicts.append(compare(X[:200], y[:200], test=test, methods=methods).verdict)
+    assert verdicts.count("better") <= 0.05 * len(verdicts)
+
+
+def test_named_test_sets_show_a_shift(holdout, unseen):
+    X, y = unseen
+    misleading = rebuilt(X, blocks={name: np.roll(X.block(name), 1, axis=0) * 0.9 for name in X.block_names})
+    result = compare(*holdout, test={"clean": unseen, "<moved>": (misleading, y)}, methods=[])
+    assert result.verdicts == {"clean": "better", "<moved>": "worse"}
+    assert "<moved>" in result.advice
+    assert "<moved>" not in result._repr_html_()
+    assert compare(*holdout, test=(misleading, y), methods=[]).verdict == "worse"
+
+
+def test_overlap_is_an_error(train, holdout, unseen):
+    for arguments, cause in [
+        ({"test": holdout}, "test set 'test' are also in the hold-out"),
+        ({"train": (holdout[0][:50], holdout[1][:50])}, "50 of the 600 rows of the hold-out"),
+        ({"train": train, "test": {"a": unseen, "b": train}}, "'b' are also in the training"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            compare(*holdout, **arguments)
+    with pytest.raises(ValueError, match="overlap"):
+        compare(holdout[0].logits, holdout[1], test=(holdout[0].logits[:100], holdout[1][:100]))
+
+
+def test_rounded_logits_are_no_overlap():
+    X, y = network_activations(4000, n_classes=2, widths=())
+    z = (X.logits[:, 1:] - X.logits[:, :1]).round(2)
+    assert "no hidden layers" in compare(z[:2000], y[:2000], test=(z[2000:], y[2000:]), methods=[]).advice
+
+
+def test_groups_hold_for_folds_probes_and_intervals():
+    X, y = network_activations(100, signal=0, widths=(200,))
+    rows = np.repeat(np.arange(100), 4)
+    jitter = np.random.default_rng(0).normal(0, 0.05, size=(400, 200))
+    X, y = Activations({"a": X.block("block0")[rows] + jitter}, X.logits[rows]), y[rows]
+    assert compare(X, y, methods=[]).verdict == "better"
+    for methods in ([], [make_pipeline(LinearProbes(), ProbeScalingCalibrator())]):
+        assert compare(X, y, methods=methods, groups=rows).verdict == "no clear difference"
+    differences = np.random.default_rng(0).normal(size=100)
+    assert_allclose(paired_interval(differences[rows], rows), paired_interval(differences, np.arange(100)))
+
+
+def test_string_labels(holdout, unseen):
+    names = np.array(["dog", "cat", "owl", "ant"])
+    named = compare(holdout[0], names[holdout[1]], test=(unseen[0], names[unseen[1]]), methods=[], classes=names)
+    assert (
+        named.scores["test"]["probe"]["nll"]
+        == compare(*holdout, test=unseen, methods=[]).scores["test"]["probe"]["nll"]
+    )
+
+
+def test_bad_input_names_the_cause(holdout, unseen):
+    with pytest.raises(ValueError, match="must be one of .*'platt'"):
+        compare(*holdout, methods=["plat"])
+    with pytest.raises(TypeError, match="pair"):
+        compare(*holdout, test=unseen[0])
+    with pytest.raises(ValueError, match="In the test set 'test'.*y is None"):
+        compare(*holdout, test=(unseen[0], None))
+    with pytest.raises(ValueError, match="one group"):
+        compare(*holdout, groups=np.zeros(600))
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["imdb", "20news"])
+def test_public_probabilities(name):
+    proba, y = (np.load(SHARED / "data" / f"{name}_{part}.npy") for part in ("probabilities", "labels"))
+    X = Activations.from_probabilities(proba)
+    scores = compare(X[::2], y[::2], test=(X[1::2], y[1::2])).scores["test"]
+    assert np.isfinite([method["nll"] for method in scores.values()]).all()
+
+
+def test_contribution_ignores_a_probes_logit_scale(train, holdout):
+    R = LinearProbes().fit(*train).transform(holdout[0])
+    before = measure_contributions(ProbeScalingCalibrator(alpha=0).fit(R, holdout[1]), R, holdout[1])
+    R.tables[0].write(slice(0, len(R)), 10 * R.tables[0].read(slice(None)))
+    after = measure_contributions(ProbeScalingCalibrator(alpha=0).fit(R, holdout[1]), R, holdout[1])
+    assert after.weights[0] == pytest.approx(before.weights[0] / 10, rel=1e-4)
+    assert_allclose(after.contributions, before.contributions, rtol=1e-4)
+    assert_allclose(before.depths, [1 / 3, 2 / 3, 1])
+    assert before.accuracies[-1] == np.mean(holdout[0].logits.argmax(axis=1) == holdout[1])
+
+
+def test_wilcoxon_with_holm():
+    base, steps = np.ones(8), np.arange(1, 9) / 100
+    result = wilcoxon_holm({"temperature": base, "a": base - steps, "b": base - steps * np.r_[-1, [1] * 7], "c": base})
+    assert [result[name]["p_value"] for name in "abc"] == [2 / 256, 4 / 256, 1]
+    assert [result[name]["p_holm"] for name in "abc"] == [6 / 256, 8 / 256, 1]
+    with pytest.raises(ValueError, match="7 runs"):
+        wilcoxon_holm({"temperature": base, "a": base[1:]})
