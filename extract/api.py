@@ -30,12 +30,22 @@ def extract_activations(
     device: Any = "auto",
     *,
     dtype: str = "float16",
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
     amp: bool = False,
     skip_bad: bool = False,
+    workers: int | None = None,
+    no_labels: bool = False,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    id_column: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
     force: bool = False,
     progress: bool = True,
 ) -> tuple[Activations, np.ndarray | None]:
@@ -47,7 +57,7 @@ def extract_activations(
     ----------
     model : torch.nn.Module, or a name as on the command line
     data : (inputs, labels) arrays, Dataset, DataLoader, or a path as on the command line
-        `inputs` may be a dict of the model's keyword arguments, and `labels` may be None.
+        `inputs` may be a dict of the model's keyword arguments or a list of texts, and `labels` may be None.
     out : path, optional
         The cache to write. With None the activations stay in memory.
     blocks : "auto", or module names and patterns such as "layer*.*"
@@ -59,7 +69,7 @@ def extract_activations(
     device : "auto" or a torch device
     dtype : "float16" or "float32"
         How features are stored. A block that float16 cannot hold becomes float32.
-    classes : sequence, optional
+    classes : sequence, or the path of a file with one name a line, optional
         The label of each logit column, in the network's order.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
@@ -71,6 +81,14 @@ def extract_activations(
         Run the network in mixed precision.
     skip_bad : bool
         Leave out images that cannot be read, and warn of them.
+    workers : int, optional
+        Processes that decode and tokenise. By default, as many as there are cores to spare.
+    no_labels : bool
+        Read the data as unlabelled.
+    text_column, pair_column, image_column, label_column, group_column, id_column : str, optional
+        A table's columns, where they do not have the usual names.
+    delimiter, encoding : str, optional
+        A table's, where they are not found correctly.
     force : bool
         Overwrite whatever is at `out`.
     progress : bool
@@ -94,6 +112,16 @@ def extract_activations(
         seed=seed,
         amp=amp,
         skip_bad=skip_bad,
+        workers=workers,
+        no_labels=no_labels,
+        text_column=text_column,
+        pair_column=pair_column,
+        image_column=image_column,
+        label_column=label_column,
+        group_column=group_column,
+        id_column=id_column,
+        delimiter=delimiter,
+        encoding=encoding,
         force=force,
         progress=progress,
     )

@@ -15,8 +15,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 @app.command(no_args_is_help=True)
 def main(
-    model: Annotated[str, Argument(help="FILE.py:FACTORY, a function that returns the nn.Module.")],
-    data: Annotated[str, Argument(help="An .npz file with the arrays X and y.")],
+    model: Annotated[
+        str, Argument(help="timm:NAME, torchvision:NAME, hf:NAME, a folder, keras:FILE or FILE.py:FACTORY.")
+    ],
+    data: Annotated[
+        str, Argument(help="A folder of images, a CSV, TSV or JSON Lines table, an .npz or FILE.py:FACTORY.")
+    ],
     out: Annotated[Path | None, Option("--out", "-o", help="The cache to write.")] = None,
     weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
     blocks: Annotated[list[str] | None, Option(help="Module names or patterns, by commas.")] = None,
@@ -28,6 +32,17 @@ def main(
     seed: Annotated[int, Option(help="Of the dropout masks.")] = 0,
     amp: Annotated[bool, Option("--amp", help="Run the network in mixed precision.")] = False,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out unreadable images, and list them.")] = False,
+    workers: Annotated[int | None, Option(help="Processes that decode; by default, the spare cores.")] = None,
+    classes: Annotated[str | None, Option(help="Each logit's class: a,b,c or a file with one name a line.")] = None,
+    no_labels: Annotated[bool, Option("--no-labels", help="Read the data as unlabelled.")] = False,
+    text_column: Annotated[str | None, Option(help="A table's column of texts.")] = None,
+    pair_column: Annotated[str | None, Option(help="Its column of second texts, for pairs.")] = None,
+    image_column: Annotated[str | None, Option(help="Its column of image paths.")] = None,
+    label_column: Annotated[str | None, Option(help="Its column of labels.")] = None,
+    group_column: Annotated[str | None, Option(help="Its column of groups, which folds keep together.")] = None,
+    id_column: Annotated[str | None, Option(help="Its column of row ids.")] = None,
+    delimiter: Annotated[str | None, Option(help="Its delimiter, such as ';' or 'tab'.")] = None,
+    encoding: Annotated[str | None, Option(help="Its encoding, such as cp1251.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the blocks and the cache's size; write nothing.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite what is at the output path.")] = False,
     version: Annotated[bool, Option("--version", callback=show_version, is_eager=True)] = False,
@@ -35,8 +50,25 @@ def main(
     """Run a classifier over data, and cache its blocks' activations for skprobe.
 
     \b
-    Example:
-      python -m extract mynet.py:build holdout.npz -o holdout.h5
+    Images, in one folder a class or listed in a table:
+      python -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
+      python -m extract torchvision:resnet50 photos.csv -o holdout.h5 --skip-bad
+
+    \b
+    Texts, pairs of texts, and unlabelled rows to predict:
+      python -m extract hf:NAME reviews.csv -o holdout.h5 --classes bad,good
+      python -m extract ./model pairs.jsonl -o holdout.h5 --text-column q --pair-column a
+      python -m extract hf:NAME new.tsv -o new.h5 --no-labels
+
+    \b
+    Your own model, on the arrays X and y or on your own Dataset:
+      python -m extract keras:net.keras holdout.npz -o holdout.h5
+      python -m extract mynet.py:build mydata.py:holdout --weights best.pt -o holdout.h5
+
+    \b
+    See the blocks first; share the rows among four GPUs:
+      python -m extract timm:resnet18.a1_in1k photos/val --dry-run
+      torchrun --nproc-per-node 4 -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
     """
     with plain_errors():
         if out is None and not dry_run:
@@ -54,7 +86,18 @@ def main(
             mc_dropout=mc_dropout,
             seed=seed,
             amp=amp,
+            classes=classes,
             skip_bad=skip_bad,
+            workers=workers,
+            no_labels=no_labels,
+            text_column=text_column,
+            pair_column=pair_column,
+            image_column=image_column,
+            label_column=label_column,
+            group_column=group_column,
+            id_column=id_column,
+            delimiter=delimiter,
+            encoding=encoding,
             force=force,
         )
         from extract.api import execute, plan

@@ -10,6 +10,16 @@ from skprobe.messages import check_choice
 
 MAX_FEATURES = 1024
 BATCH_SIZE = 64
+TABLE_OPTIONS = (
+    "text_column",
+    "pair_column",
+    "image_column",
+    "label_column",
+    "group_column",
+    "id_column",
+    "delimiter",
+    "encoding",
+)
 
 
 @dataclass(frozen=True)
@@ -21,18 +31,32 @@ class Options:
     batch_size: int | None = None
     device: Any = "auto"
     dtype: str = "float16"
-    classes: Sequence[Any] | None = None
+    classes: Sequence[Any] | str | os.PathLike[str] | None = None
     weights: str | os.PathLike[str] | None = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False
     skip_bad: bool = False
+    workers: int | None = None
+    no_labels: bool = False
+    text_column: str | None = None
+    pair_column: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    id_column: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
     force: bool = False
     progress: bool = True
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ["float16", "float32"])
-        for name, least in {"max_features": 1, "batch_size": 1, "mc_dropout": 1, "seed": 0}.items():
+        if self.no_labels and self.label_column is not None:
+            raise ValueError("--no-labels and --label-column contradict each other. Drop one.")
+        if self.image_column is not None and (self.text_column is not None or self.pair_column is not None):
+            raise ValueError("A table gives images or texts, not both. Drop --image-column, or the text columns.")
+        for name, least in {"max_features": 1, "batch_size": 1, "mc_dropout": 1, "seed": 0, "workers": 0}.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, Integral) or int(value) < least):
                 raise ValueError(f"{name} must be a whole number of at least {least}, or None; got {value!r}.")

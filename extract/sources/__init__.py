@@ -6,29 +6,72 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from extract.options import Options
-from extract.sources.arrays import ArraySource, read_npz
+from extract.options import TABLE_OPTIONS, Options
+from extract.sources.arrays import ArraySource, as_column, read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
+from extract.sources.decoding import SUFFIXES
+from extract.sources.folders import read_folder
+from extract.sources.tables import read_table_source
+from extract.sources.texts import TextSource
 from skprobe.network.loading import LoadedModel
+from skprobe.network.loading.factories import call_factory
 
 
 def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
-    if isinstance(data, str | os.PathLike):
-        return _open_path(Path(data).expanduser(), model, options)
-    if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
-        return ArraySource(*data)
+    if not isinstance(data, str | os.PathLike):
+        _refuse_table_options(options)
+        return _open_object(data, model, options)
+    path = Path(data).expanduser()
+    if not path.exists():
+        if not (path.suffix == ".py" or ".py:" in path.name):
+            raise FileNotFoundError(f"The data {path} does not exist. Check the path.")
+    elif path.is_file() and path.suffix.lower() not in (".npz", ".py"):
+        if path.suffix.lower() in {*SUFFIXES, ".npy", ".h5", ".pt", ".pkl"}:
+            raise ValueError(
+                f"{path} cannot be the data. Give a folder of images, a table, an .npz or FILE.py:FACTORY."
+            )
+        return read_table_source(path, model, options)
+    _refuse_table_options(options)
+    if path.is_dir():
+        return read_folder(path, model, options)
+    if path.suffix.lower() == ".npz":
+        return _as_asked(read_npz(path), options)
+    made = call_factory(os.fspath(data))[0]
+    return open_source(made, model, options)
+
+
+def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
+    if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple | str):
+        return _as_asked(_open_pair(data[0], data[1], model, options), options)
     if hasattr(data, "__array__"):
-        return ArraySource(data)
+        return _open_pair(data, None, model, options)
     is_dataset = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, dict)
     if is_dataset or isinstance(data, torch_data.DataLoader | torch_data.IterableDataset):
-        return from_torch(data, workers=0)
+        return from_torch(data, model, options)
     raise TypeError(
         f"data must be an (inputs, labels) pair, a Dataset, a DataLoader or a path, not {type(data).__name__}."
     )
 
 
-def _open_path(path: Path, model: LoadedModel, options: Options) -> Source:
-    if not path.exists():
-        raise FileNotFoundError(f"The data {path} does not exist. Check the path.")
-    return read_npz(path)
+def _open_pair(inputs: Any, labels: Any, model: LoadedModel, options: Options) -> Source:
+    is_sequence = isinstance(inputs, list) or getattr(inputs, "ndim", 0) == 1
+    if not (is_sequence and len(inputs) and all(isinstance(text, str) for text in inputs)):
+        return ArraySource(inputs, labels)
+    source = TextSource([str(text) for text in inputs], None, model, options)
+    source.labels = as_column(labels, "labels")
+    if source.labels is not None and len(source.labels) != len(inputs):
+        raise ValueError(f"There are {len(inputs):,} texts but {len(source.labels):,} labels. Give one for each.")
+    return source
+
+
+def _as_asked(source: Source, options: Options) -> Source:
+    if options.no_labels:
+        source.labels = None
+    return source
+
+
+def _refuse_table_options(options: Options) -> None:
+    for name in TABLE_OPTIONS:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} ({name}=) is for tables, and the data is not one. Drop it.")

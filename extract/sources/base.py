@@ -29,6 +29,7 @@ class Source(ABC):
 
     n_rows: int | None = None  # None when only reading them all would tell.
     labels: np.ndarray | None = None  # As the user wrote them.
+    from_files: bool = False  # Whether the labels are the names of folders, or the cells of a table.
     label_names: Sequence[Any] | None = None  # What the label 0, 1, ... of a Dataset is called.
     row_ids: np.ndarray | None = None
     groups: np.ndarray | None = None

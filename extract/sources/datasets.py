@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from extract.options import Options
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch, Source
+from extract.sources.raw_items import LABEL_KEYS, RawCollator, is_raw
+from extract.sources.workers import count_workers, read_batches
 from skprobe.network.inputs import Inputs
+from skprobe.network.loading import LoadedModel
 
-_LABEL_KEYS = ("labels", "label", "y", "target", "targets")
 # These shuffle, repeat or share out rows for training. Calibration wants every row once.
 _TRAINING_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
@@ -22,50 +25,64 @@ class DatasetSource(Source):
     def __init__(
         self,
         dataset: Any,
+        model: LoadedModel,
+        options: Options,
         indices: Sequence[Any] | None = None,
-        collate: Callable[..., Any] | None = None,
-        workers: int = 0,
+        loader: data.DataLoader[Any] | None = None,
     ) -> None:
-        self._dataset, self._collate, self._workers = dataset, collate, workers
+        self._dataset, self._no_labels = dataset, options.no_labels
         self._indices = range(len(dataset)) if indices is None else indices
         self.n_rows = len(self._indices)
+        self._collate: Callable[..., Any] = data.default_collate if loader is None else loader.collate_fn
+        has_preprocessing = model.prepare_image is not None or model.tokenize is not None
+        if has_preprocessing and self._collate is data.default_collate and self.n_rows:
+            example = dataset[self._indices[0]]
+            if is_raw(example):
+                self._collate, self.preprocessing = RawCollator(example, model), model.preprocessing
         while isinstance(dataset, data.Subset):
             dataset = dataset.dataset
-        self.label_names = getattr(dataset, "classes", None)
+        if not self._no_labels and getattr(dataset, "target_transform", None) is None:  # That one renumbers.
+            self.label_names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+        # Any Dataset may hold an open file, which workers would share. torchvision's folders are known not to.
+        if options.workers is not None or (
+            loader is None and hasattr(dataset, "samples") and hasattr(dataset, "loader")
+        ):
+            self._workers = count_workers(options)
+        else:
+            self._workers = 0 if loader is None else loader.num_workers
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        loader = data.DataLoader(
-            self._dataset,
-            size,
-            sampler=self._indices[start:stop],
-            collate_fn=self._collate,
-            num_workers=self._workers if stop is None or stop - start > size else 0,
-            generator=torch.Generator(),  # Else it draws from the user's global one.
-        )
-        return map(split_batch, loader)
+        return read_batches(self._read, range(len(self._indices))[start:stop], size, self._workers)
+
+    def _read(self, rows: range) -> Batch:
+        indices = list(self._indices[rows.start : rows.stop])
+        at_once = getattr(self._dataset, "__getitems__", None)
+        items = at_once(indices) if at_once else [self._dataset[index] for index in indices]
+        return split_batch(self._collate(items), self._no_labels)
 
 
 class StreamSource(Source):
     """Batches that can only be read in order, from the first."""
 
-    def __init__(self, stream: Callable[[int], Iterable[Any]]) -> None:
-        self._stream = stream
+    def __init__(self, stream: Callable[[int], Iterable[Any]], no_labels: bool) -> None:
+        self._stream, self._no_labels = stream, no_labels
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         passed = 0
-        for batch in map(split_batch, self._stream(size)):
+        for given in self._stream(size):
+            batch = split_batch(given, self._no_labels)
             if passed >= start:
                 yield batch
             passed += len(batch)
 
 
-def from_torch(source: Any, workers: int) -> Source:
+def from_torch(source: Any, model: LoadedModel, options: Options) -> Source:
     if isinstance(source, data.IterableDataset):
-        return StreamSource(lambda size: data.DataLoader(source, size))
+        return StreamSource(lambda size: data.DataLoader(source, size), options.no_labels)
     if not isinstance(source, data.DataLoader):
-        return DatasetSource(source, workers=workers)
+        return DatasetSource(source, model, options)
     if isinstance(source.dataset, data.IterableDataset) or source.batch_sampler is None:
-        return StreamSource(lambda size: source)
+        return StreamSource(lambda size: source, options.no_labels)
     indices: list[Any] | None
     if source.batch_size is None:
         batches = [list(batch) for batch in source.batch_sampler]
@@ -76,18 +93,18 @@ def from_torch(source: Any, workers: int) -> Source:
         indices, size = list(source.sampler), source.batch_size
         if isinstance(source.sampler, data.SubsetRandomSampler):
             indices.sort()
-    rows = DatasetSource(source.dataset, indices, source.collate_fn, source.num_workers)
+    rows = DatasetSource(source.dataset, model, options, indices, source)
     rows.batch_size = size
     return rows
 
 
-def split_batch(batch: Any) -> Batch:
+def split_batch(batch: Any, no_labels: bool) -> Batch:
     """Read (inputs, ..., labels), a dict with "labels" or "label" in it, or inputs alone."""
     parts = list(batch) if isinstance(batch, tuple | list) else [batch]
     labels = parts.pop() if len(parts) > 1 else None
     if len(parts) == 1 and isinstance(parts[0], Mapping):
         kwargs = dict(parts[0])
-        key = next((key for key in _LABEL_KEYS if key in kwargs), None)
+        key = next((key for key in LABEL_KEYS if key in kwargs), None)
         own = None if key is None else kwargs.pop(key)
         inputs, labels = Inputs((), kwargs), own if labels is None else labels
     else:
@@ -97,7 +114,7 @@ def split_batch(batch: Any) -> Batch:
             "The Dataset's items hold no tensors. Make each item (input, label), with the input as the model "
             "takes it: tokenise texts, and give images a transform."
         )
-    column = as_column(labels, "labels")
+    column = None if no_labels else as_column(labels, "labels")
     if column is not None and len(column) != len(inputs):
         raise ValueError(f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis.")
     return Batch(inputs, column)

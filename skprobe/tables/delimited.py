@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from skprobe.messages import warn
+from skprobe.messages import listing, warn
 from skprobe.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long, folded
-from skprobe.tables.text_file import TextFile
+from skprobe.tables.text_file import FENCE, TextFile
 
 _DELIMITERS = "\t;|,"  # When two fit, the earlier wins: it is the less likely to be in a text or a number.
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
@@ -66,6 +66,10 @@ def _read(file: TextFile, dialect: _Dialect, expected: set[str], header: bool) -
             used.update(place for place, cell in enumerate(cells) if cell)
     if any(_filled(cells) >= _filled(first) for _, cells in sample[:start]):
         warn(f"{file.path}: line {first_line} is taken as the header, and what is above it as a title.")
+    if dialect.delimiter == "\t" and width == 1:  # With no tabs to count, stray quotes look like a cell's own.
+        joined = [line for line, cells in body() if "\n" in cells[0]]
+        if joined:
+            warn(f"{file.path}: quotes join lines into one cell, from line {listing(joined)}. Remove stray ones.")
     kept = sorted(used)
     return Table(
         file.path,
@@ -97,7 +101,7 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
             cells = [cell.strip() for cell in record]
             if max(map(len, cells), default=0) > MAX_CELL_LENGTH:
                 raise cell_too_long(file.path, line)
-            if any(cells) and not (line == 1 and _declared(raw[0])):
+            if any(cells) and not FENCE.fullmatch(raw[0]) and not (line == 1 and _declared(raw[0])):
                 yield line, cells
             line += len(raw)
             raw.clear()

@@ -1,11 +1,16 @@
-"""JSON Lines: one object a line, whose keys are the columns."""
+"""JSON Lines: one object a line, or an array of objects, whose keys are the columns."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from skprobe.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long, folded
-from skprobe.tables.text_file import TextFile
+from skprobe.tables.text_file import FENCE, TextFile
+
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)  # Numbers as written.
+_NEXT_MEMBER = re.compile(r"[^\s,]")
+_REMEDY = 'Write one object a line, as in {"text": "good", "label": 1}.'
 
 
 def read_json_lines(file: TextFile) -> Table:
@@ -29,20 +34,43 @@ def read_json_lines(file: TextFile) -> Table:
 
 
 def _records(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    remedy = 'Write one object a line, as in {"text": "good", "label": 1}.'
-    for line, text in enumerate(file.lines(), 1):
-        text = text.strip().removesuffix(",")
-        if text in ("", "[", "]"):  # An array with one object a line is as good.
-            continue
-        try:
-            record = json.loads(text, parse_int=str, parse_float=str, parse_constant=str, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply")
-            raise ValueError(f"{file.path}, line {line}: it is not JSON ({cause}). {remedy}") from None
+    for line, record in _values(file):
         if not isinstance(record, dict):
-            raise ValueError(f"{file.path}, line {line}: it is not a JSON object. {remedy}")
+            raise ValueError(f"{file.path}, line {line}: it is not a JSON object. {_REMEDY}")
         if record:
             yield line, record
+
+
+def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    lines = file.lines()
+    for line, text in enumerate(lines, 1):
+        text = text.strip()
+        if text.startswith("["):  # The rest of the file is one array.
+            yield from _members(file, "\n".join([text, "".join(lines)]), line)
+        elif text and not FENCE.fullmatch(text):
+            value, end = _decode(file, text, 0, line)
+            if text[end:].strip(" ,"):
+                raise ValueError(f"{file.path}, line {line}: more follows its first JSON value. {_REMEDY}")
+            yield line, value
+
+
+def _members(file: TextFile, text: str, line: int) -> Iterator[tuple[int, Any]]:
+    start, end = 0, 1
+    while (found := _NEXT_MEMBER.search(text, end)) and found[0] != "]":
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        value, end = _decode(file, text, start, line)
+        yield line, value
+    if found is None or text[found.end() :].strip():
+        raise ValueError(f"{file.path}, line {line}: the JSON array is cut short, or more follows it. {_REMEDY}")
+
+
+def _decode(file: TextFile, text: str, start: int, line: int) -> tuple[Any, int]:
+    try:
+        return _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "nested too deeply")
+        raise ValueError(f"{file.path}, line {line}: it is not JSON ({cause}). {_REMEDY}") from None
 
 
 def _as_text(value: Any) -> str:

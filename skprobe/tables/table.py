@@ -12,7 +12,7 @@ Row = tuple[int, list[str]]  # The line that it starts on, and its cells.
 
 def folded(name: str) -> str:
     """What is left of a name without its letter case, underscores and stray spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 @dataclass(frozen=True)

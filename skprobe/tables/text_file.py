@@ -9,6 +9,8 @@ from pathlib import Path
 from skprobe.messages import warn
 from skprobe.tables.table import MAX_CELL_LENGTH, cell_too_long
 
+FENCE = re.compile(r"```[a-z]*\s*")  # The line above and below a table that was copied from Markdown.
+
 _MAX_LINE_LENGTH = 10 * MAX_CELL_LENGTH
 _CHUNK = 2**20
 _MARKS = {  # UTF-32's first, since one of them starts as UTF-16's does.

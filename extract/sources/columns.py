@@ -1,0 +1,100 @@
+"""Which column of a table holds what: as the options say, or else by its usual name."""
+
+from extract.options import Options
+from skprobe.messages import listing
+from skprobe.tables import Table
+
+# For each role, tiers of names. A later tier counts only where the table has no name of an earlier one.
+_USUAL: dict[str, list[tuple[str, ...]]] = {
+    "text": [("text", "texts", "sentence", "review"), ("content", "comment", "tweet", "message", "document", "body")],
+    "image": [
+        ("path", "image", "file", "filename", "file_name", "filepath", "file_path", "image_path", "img", "img_path")
+    ],
+    "label": [("label", "labels", "class", "target", "gold_label"), ("y", "category", "sentiment", "class_name")],
+    "group": [("group", "groups", "group_id")],
+    "id": [("id", "row_id"), ("idx", "uid", "guid")],
+}
+_PAIRS: list[tuple[str, ...]] = [
+    ("sentence1", "sentence2"),
+    ("sentence_1", "sentence_2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+]
+
+
+def named_columns(options: Options) -> dict[str, str]:
+    given = {role: getattr(options, f"{role}_column") for role in (*_USUAL, "pair")}
+    return {role: name for role, name in given.items() if name is not None}
+
+
+def expected_names(options: Options) -> list[str]:
+    usual = [name for tiers in (*_USUAL.values(), _PAIRS) for tier in tiers for name in tier]
+    return [*usual, *named_columns(options).values()]
+
+
+def assign_columns(table: Table, kind: str, options: Options) -> dict[str, int]:
+    """The column of each role that the table has. `kind` is the role of the inputs, "text" or "image"."""
+    roles = {role: _named(table, role, name) for role, name in named_columns(options).items()}
+    if kind == "text" and not {"text", "pair"} & set(roles):
+        roles |= _pair(table, roles)
+    for role in (kind, "group", "id") if options.no_labels else (kind, "label", "group", "id"):
+        if role not in roles and (place := _usual(table, role, roles)) is not None:
+            roles[role] = place
+    if kind not in roles:
+        raise ValueError(
+            f"{table.path} has no {kind} column by a usual name: its header is {listing(table.header, 20)}. "
+            f"Name it with {_flag(kind)}. If that line is data, add a header above it."
+        )
+    others = [name for place, name in enumerate(table.header) if place not in roles.values()]
+    if "label" not in roles and others and not options.no_labels:
+        raise ValueError(
+            f"{table.path} has no label column by a usual name; its other columns are {listing(others, 20)}. "
+            f"Name one with {_flag('label')}, or pass --no-labels (no_labels=True)."
+        )
+    return roles
+
+
+def _named(table: Table, role: str, name: str) -> int:
+    places = [place for place, title in enumerate(table.header) if title == name] or table.find([name])
+    if len(places) != 1:
+        raise ValueError(
+            f"{table.path} has {len(places) or 'no'} columns called {name!r}: its header is "
+            f"{listing(table.header, 20)}. Correct the header, or {_flag(role)}."
+        )
+    return places[0]
+
+
+def _pair(table: Table, taken: dict[str, int]) -> dict[str, int]:
+    found = [[place for name in pair for place in table.find([name])] for pair in _PAIRS]
+    pairs = [places for places in found if len(places) > 1 and not set(places) & set(taken.values())]
+    if not pairs:
+        return {}
+    candidates = {place for places in pairs for place in places} | set(table.find(_USUAL["text"][0]))
+    if len(candidates) > 2:
+        raise ValueError(
+            f"{table.path} has several columns that may hold the texts: "
+            f"{listing(table.header[place] for place in sorted(candidates))}. Choose with {_flag('text')} and, "
+            f"for pairs, {_flag('pair')}."
+        )
+    return {"text": pairs[0][0], "pair": pairs[0][1]}
+
+
+def _usual(table: Table, role: str, taken: dict[str, int]) -> int | None:
+    for tier in _USUAL[role]:
+        places = [place for place in table.find(tier) if place not in taken.values()]
+        if len(places) > 1:
+            raise ValueError(
+                f"{table.path} has several columns that may hold the {role}: "
+                f"{listing(table.header[place] for place in places)}. Choose one with {_flag(role)}."
+            )
+        if places:
+            return places[0]
+    return None
+
+
+def _flag(role: str) -> str:
+    return f"--{role}-column ({role}_column=)"

@@ -1,0 +1,95 @@
+"""Image files, decoded and given the model's own preprocessing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image, UnidentifiedImageError
+
+from extract.options import Options
+from extract.sources.base import Batch, Source
+from extract.sources.decoding import decode
+from extract.sources.workers import count_workers, read_batches
+from skprobe.messages import listing
+from skprobe.network.inputs import Inputs
+from skprobe.network.loading import LoadedModel
+
+_REMEDY = "or leave such files out with --skip-bad (skip_bad=True)."
+
+
+@dataclass(frozen=True)
+class ImagePreparer:
+    """The part of a model that workers need."""
+
+    prepare: Callable[[Image.Image], torch.Tensor]
+    keyword: str | None
+
+    @classmethod
+    def of(cls, model: LoadedModel) -> ImagePreparer:
+        if model.prepare_image is None:
+            raise ValueError(
+                "The data is images, but the model has no image preprocessing of its own. Name an image model "
+                "(timm:, torchvision:, hf:), or give a Dataset that makes its inputs, as FILE.py:FACTORY."
+            )
+        return cls(model.prepare_image, model.image_keyword)
+
+    def stack(self, rows: list[torch.Tensor]) -> Inputs:
+        shapes = sorted({tuple(row.shape) for row in rows})
+        if len(shapes) > 1:
+            raise ValueError(f"The preprocessing gives images of several shapes: {listing(shapes)}. Make it resize.")
+        pixels = torch.stack(rows)
+        return Inputs((pixels,)) if self.keyword is None else Inputs((), {self.keyword: pixels})
+
+
+class ImageSource(Source):
+    """`names` are paths from `folder`, and the rows' ids."""
+
+    from_files = True
+
+    def __init__(self, folder: Path, names: Sequence[str], model: LoadedModel, options: Options) -> None:
+        self._preparer, self._workers = ImagePreparer.of(model), count_workers(options)
+        self._folder, self._names = folder, names
+        self.n_rows, self.row_ids = len(names), np.array(names, str)
+        self.preprocessing, self.may_skip = model.preprocessing, options.skip_bad
+        digest, missing = xxhash.xxh3_128(), []
+        for name in names:
+            try:
+                status = os.stat(os.path.join(folder, name))
+                digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
+            except OSError:
+                missing.append(name)
+                digest.update(ascii(name).encode())
+        if missing and (not self.may_skip or len(missing) == len(names)):
+            raise FileNotFoundError(
+                f"{len(missing):,} of {len(names):,} images are not found from {folder.absolute()}: "
+                f"{listing(missing)}. Correct the paths, {_REMEDY}"
+            )
+        self.identity = digest.hexdigest()
+
+    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
+        return read_batches(self._read, range(len(self._names))[start:stop], size, self._workers)
+
+    def _read(self, rows: range) -> Batch:
+        prepared, skipped = [], {}
+        for place, row in enumerate(rows):
+            path = os.path.join(self._folder, self._names[row])
+            try:
+                image = decode(path)
+            except MemoryError:
+                raise  # No fault of the file's, so it is not skipped.
+            except Exception as error:  # Pillow's decoders raise many kinds.
+                unknown = isinstance(error, UnidentifiedImageError)
+                skipped[place] = "it is damaged, or in no known format" if unknown else str(error)
+                if not self.may_skip:
+                    raise ValueError(
+                        f"The image {path} cannot be read: {skipped[place]}. Replace it, {_REMEDY}"
+                    ) from error
+            else:
+                prepared.append(self._preparer.prepare(image))
+        return Batch(self._preparer.stack(prepared) if prepared else None, skipped=skipped)

@@ -1,0 +1,99 @@
+"""Prepare batches in worker processes that neither outlive this one nor talk over it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing import connection
+from typing import Any
+
+import torch
+from joblib import cpu_count
+from torch.utils import data
+
+from extract.options import Options
+from extract.sources.base import Batch
+from skprobe.devices import resolve_device
+
+_MOST_WORKERS = 16
+_SHARED_BYTES = 2**28  # What a worker's waiting batches take of /dev/shm: two of 64 images at 384 px.
+
+
+def count_workers(options: Options) -> int:
+    if options.workers is not None:
+        return options.workers
+    # Where workers cannot be forked they run the user's script again, so they must be asked for.
+    if sys.platform != "linux" or multiprocessing.current_process().daemon or not os.path.isdir("/dev/shm"):
+        return 0
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = cpu_count() // ranks  # joblib's count heeds affinity and a container's quota.
+    spare = cores // 4 if resolve_device(options.device).type == "cpu" else cores - 1
+    return max(0, min(spare, _MOST_WORKERS, shutil.disk_usage("/dev/shm").free // (ranks * _SHARED_BYTES)))
+
+
+def read_batches(read: Callable[[range], Batch], rows: range, size: int, workers: int) -> Iterator[Batch]:
+    """What `read` makes of each `size` rows, in order."""
+    starts = range(0, len(rows), size)
+    spans = (rows[start : start + size] for start in starts)
+    if workers == 0 or len(starts) < 2:
+        yield from map(read, spans)
+        return
+    loader = data.DataLoader(
+        _Reader(read),
+        batch_size=None,
+        sampler=list(spans),
+        collate_fn=_unchanged,
+        num_workers=min(workers, len(starts)),
+        worker_init_fn=_start_worker,
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+        generator=torch.Generator(),  # Else it draws from the user's global one.
+    )
+    results = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            yield result
+    finally:
+        del results  # This stops the workers, even while a traceback keeps the frame.
+
+
+class _Reader(data.Dataset):
+    """Returns an error, where raising it would have torch paste a traceback into its message."""
+
+    def __init__(self, read: Callable[[range], Batch]) -> None:
+        self._read = read
+
+    def __getitem__(self, rows: range) -> Batch | Exception:
+        try:
+            return self._read(rows)
+        except Exception as error:
+            try:
+                return pickle.loads(pickle.dumps(error))
+            except Exception:
+                return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _start_worker(number: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """At once, since a forked worker holds the cache's lock. torch's own watch takes seconds."""
+    parent, first = multiprocessing.parent_process(), os.getppid()
+    assert parent is not None
+    while not connection.wait([parent.sentinel], timeout=0.05) and os.getppid() == first:
+        pass
+    os._exit(1)
