@@ -79,6 +79,8 @@ class _Graph:
         units = [call for call in self.root.walk() if self._is_unit(call)]
         self.repeats = Counter(type(call.module) for call in units)
         self.stages = {type(call.module) for call in units if self._holds_repeats(call)}
+        # A list of blocks may hold only one, as a transformer of one layer does.
+        self.lone = {m[0] for m in self.root.module.modules() if isinstance(m, nn.ModuleList) and len(m) == 1}
 
     def automatic(self) -> list[Choice]:
         blocks = list(self._blocks_in(self.root))
@@ -111,7 +113,8 @@ class _Graph:
         for call in parent.children:
             kind = type(call.module)
             member = isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers)
-            whole = (member or self.repeats[kind] >= 2) and kind is not nn.Sequential and kind not in self.stages
+            repeated = self.repeats[kind] >= 2 or call.module in self.lone
+            whole = (member or repeated) and kind is not nn.Sequential and kind not in self.stages
             wraps = any(self._is_unit(c) and self._n_layers(c) == self._n_layers(call) for c in call.walk())
             if self._is_unit(call) and (whole or not (wraps or self._divides(call))):
                 yield call

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import types
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 
 
-def _inner(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     """What a `torch.compile` or data-parallel wrapper holds. They hide hooks and change names."""
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -27,11 +28,15 @@ def _inner(module: nn.Module) -> nn.Module:
 
 def working_copy(model: nn.Module) -> nn.Module:
     """An unwrapped copy in eval mode. Its parameters share the original's memory until it is moved."""
+    if isinstance(model, getattr(sys.modules.get("keras"), "Model", ())):
+        from skprobe.network.loading.keras_network import KerasNetwork  # The loaders import this module.
+
+        return KerasNetwork(model).eval()
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model cannot be tapped. Pass the nn.Module that it was made from.")
-    model = _inner(model)
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         if isinstance(parameter, nn.UninitializedParameter):
@@ -51,8 +56,8 @@ def working_copy(model: nn.Module) -> nn.Module:
     for module in list(twin.modules()):
         module._compiled_call_impl = None
         for name, child in module._modules.items():
-            if child is not None and _inner(child) is not child:
-                module._modules[name] = _inner(child)
+            if child is not None and unwrapped(child) is not child:
+                module._modules[name] = unwrapped(child)
     return twin.eval()
 
 

@@ -115,6 +115,8 @@ class _Flow(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
+        if name in ("to", "float") and result is args[0]:  # A cast that changes nothing is no step.
+            return result
         given = list(tensors_in((args, kwargs)))
         if name.endswith("_like") or name.startswith("new_"):
             given = []

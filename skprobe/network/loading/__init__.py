@@ -1,19 +1,48 @@
 """Build a model, with its own preprocessing and class names, from the way that a command names it."""
 
+import dataclasses
 import os
+from pathlib import Path
 
 from torch import nn
 
-from skprobe.network.loading.factories import call_factory
+from skprobe.network.loading.from_factory import from_factory
+from skprobe.network.loading.from_keras import from_keras
+from skprobe.network.loading.from_object import from_object
+from skprobe.network.loading.from_timm import from_timm
+from skprobe.network.loading.from_torchvision import from_torchvision
+from skprobe.network.loading.from_transformers import from_transformers
 from skprobe.network.loading.loaded import LoadedModel
 
 __all__ = ["LoadedModel", "load_model"]
 
+_LOADERS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "keras": from_keras}
+_FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
 
-def load_model(spec: str | nn.Module, weights: str | os.PathLike[str] | None = None) -> LoadedModel:
-    if not isinstance(spec, str):
-        return LoadedModel(spec)
-    module, source_digest = call_factory(spec)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{spec} returned {type(module).__name__}; it must return a torch.nn.Module.")
-    return LoadedModel(module, spec, source_digest=source_digest)
+
+def load_model(spec: str | os.PathLike[str] | nn.Module, weights: str | os.PathLike[str] | None = None) -> LoadedModel:
+    """The model that `spec` names, with the checkpoint `weights` in place of its own if that is given."""
+    if not isinstance(spec, str | os.PathLike):
+        if weights is not None:
+            raise ValueError("weights is for a model given by name. Load them into your model before you pass it.")
+        return from_object(spec)
+    spec, checkpoint = os.fspath(spec), None if weights is None else Path(weights).expanduser()
+    if checkpoint is not None and not checkpoint.is_file():
+        raise FileNotFoundError(f"The weights {weights} are not a file. Give the path of the checkpoint itself.")
+    return dataclasses.replace(_load(spec, checkpoint), spec=spec)
+
+
+def _load(spec: str, weights: Path | None) -> LoadedModel:
+    kind, _, name = spec.partition(":")
+    if kind in _LOADERS and name:
+        return _LOADERS[kind](name, weights)
+    if spec and os.path.isdir(os.path.expanduser(spec)):
+        return from_transformers(spec, weights)
+    if ".py:" in spec or spec.endswith(".py"):
+        return from_factory(spec, weights)
+    hint = ""
+    if spec.endswith(".keras"):
+        hint = f" Try keras:{spec}."
+    elif spec.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
+        hint = " A checkpoint holds only weights: name its architecture, and pass the file as --weights."
+    raise ValueError(f"{spec!r} does not name a model. Write {_FORMS}.{hint}")

@@ -1,0 +1,18 @@
+"""Import a library that only some kinds of model need."""
+
+import importlib
+from typing import Any
+
+_INSTALL = {"timm": "timm torchvision", "torchvision": "timm torchvision"}
+
+
+def require(library: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        if error.name != library:
+            raise
+        raise ModuleNotFoundError(
+            f"This model needs {library}, which is not installed. Run: pip install {_INSTALL.get(library, library)}",
+            name=library,
+        ) from error

@@ -1,0 +1,173 @@
+"""hf:NAME or a local folder: the image and text classifiers of transformers. No code of theirs is run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from skprobe.messages import listing
+from skprobe.network.loading.extras import require
+from skprobe.network.loading.from_timm import from_timm
+from skprobe.network.loading.images import ProcessedImage
+from skprobe.network.loading.loaded import LoadedModel
+from skprobe.network.loading.names import own_names
+from skprobe.network.loading.texts import Tokenize
+from skprobe.network.loading.weights import check_fit, read_state, resize_heads, without_prefixes
+
+_FINE_TUNED = "Name a fine-tuned classifier, or give the checkpoint of one with --weights."
+
+
+def from_transformers(name: str, weights: Path | None) -> LoadedModel:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name = str(folder)
+        if "pretrained_cfg" in _folder_config(folder):
+            return from_timm(f"local-dir:{name}", weights)
+    transformers = require("transformers")
+    with _quiet(transformers):
+        with _loading(name):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type == "timm_wrapper":
+            return from_timm(f"hf-hub:{name}", weights)
+        takes_images = _takes_images(transformers, name, config, has_weights=weights is not None)
+        auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
+        model = _published(auto, name, config) if weights is None else _fine_tuned(auto, config, weights)
+        loaded = described_by_transformers(model.eval())
+        (_add_processor if takes_images else _add_tokenizer)(loaded, transformers, name)
+    return loaded
+
+
+def described_by_transformers(model: Any) -> LoadedModel:
+    labels = {int(column): str(label) for column, label in (model.config.id2label or {}).items()}
+    complete = sorted(labels) == list(range(len(labels))) and len(labels) > 1  # One logit stands for two classes.
+    names, aliases = own_names([labels[column] for column in sorted(labels)]) if complete else (None, None)
+    keyword = "pixel_values" if model.main_input_name == "pixel_values" else None
+    return LoadedModel(model, class_names=names, class_aliases=aliases, image_keyword=keyword)
+
+
+def _folder_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(
+            f"The folder {folder} has no readable config.json, so it holds no model. Give a folder that "
+            "save_pretrained wrote. The model comes first in a command, and the data second."
+        ) from error
+
+
+def _takes_images(transformers: Any, name: str, config: Any, has_weights: bool) -> bool:
+    architecture = (config.architectures or [""])[0]
+    of_images, of_texts = "ForImageClassification" in architecture, "ForSequenceClassification" in architecture
+    # A token classifier's head has the right names and shapes, so loading alone would not show the mistake.
+    if architecture and not (of_images or of_texts or has_weights):
+        raise ValueError(f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}")
+    if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
+        raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
+    if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return True
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise ValueError(f"transformers has no image or text classifier of type {config.model_type!r}, as {name} is.")
+    return False
+
+
+def _published(auto: Any, name: str, config: Any) -> Any:
+    with _loading(name):
+        model, report = auto.from_pretrained(name, config=config, trust_remote_code=False, **_load_options())
+    untrained = sorted([*report["missing_keys"], *_reshaped(report)])
+    if untrained:
+        raise ValueError(f"{name} has no weights for {listing(untrained, 4)}, which would be random. {_FINE_TUNED}")
+    return model
+
+
+def _fine_tuned(auto: Any, config: Any, weights: Path) -> Any:
+    with torch.device("meta"):
+        skeleton = auto.from_config(config, trust_remote_code=False)
+    state = without_prefixes(read_state(weights), skeleton)
+    n_classes = resize_heads(skeleton, state, config.num_labels)
+    if n_classes != config.num_labels:
+        config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
+        config.label2id = {label: column for column, label in config.id2label.items()}
+    # transformers renames the keys of checkpoints that its earlier releases wrote.
+    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_load_options())
+    check_fit(weights, report["missing_keys"], report["unexpected_keys"], _reshaped(report))
+    return model
+
+
+def _load_options() -> dict[str, Any]:
+    is_recent = int(require("transformers").__version__.partition(".")[0]) >= 5
+    precision = {"dtype": torch.float32} if is_recent else {}  # Earlier releases load float32 unasked.
+    return {"output_loading_info": True, "ignore_mismatched_sizes": True, **precision}
+
+
+def _reshaped(report: dict[str, Any]) -> list[str]:
+    return [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
+
+
+@dataclass(frozen=True)
+class _Absent:
+    """Stands for preprocessing that could not be loaded. Data that is already tensors never calls it."""
+
+    message: str
+
+    def __call__(self, *inputs: Any) -> NoReturn:
+        raise ValueError(self.message)
+
+
+def _add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        fix = "Save it beside the model, with processor.save_pretrained(FOLDER)."
+        loaded.prepare_image = _Absent(f"{name} has no usable image processor ({_gist(error)}). {fix}")
+    else:
+        loaded.prepare_image = prepare = ProcessedImage(processor)
+        loaded.preprocessing = prepare.describe()
+
+
+def _add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # With its files missing it is built all the same, from the special tokens and at most a word boundary.
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
+            raise ValueError("its vocabulary is empty")
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        fix = "Save it beside the model, with tokenizer.save_pretrained(FOLDER)."
+        loaded.tokenize = _Absent(f"{name} has no usable tokenizer ({_gist(error)}). {fix}")
+    else:
+        loaded.tokenize = tokenize = Tokenize.suiting(tokenizer, loaded.module)
+        loaded.preprocessing = tokenize.describe()
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's client, safetensors and transformers each have their own errors.
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"{name} needs code of its own, which skprobe never runs. If you trust it, load it in a "
+                "FILE.py:FACTORY."
+            ) from error
+        raise OSError(f"{name} could not be loaded: {_gist(error)}. Check the name, files and connection.") from error
+
+
+@contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

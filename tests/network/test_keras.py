@@ -1,0 +1,123 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from extract import extract_activations
+from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.dropout import MCDropout
+from skprobe.network.loading import load_model
+from tests.network.test_tapping import tapped
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+os.environ.setdefault("KERAS_TORCH_DEVICE", "cpu")
+keras = pytest.importorskip("keras")
+layers = keras.layers
+pytestmark = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs KERAS_BACKEND=torch")
+
+
+def mlp(n_outputs=3, ending="softmax"):
+    hidden = [layers.Dense(8, "relu", name="first"), layers.Dropout(0.5), layers.BatchNormalization()]
+    hidden += [layers.Dense(6, "tanh", name="second")]
+    return keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(n_outputs, ending, name="head")])
+
+
+def cnn(first=None):
+    inputs = keras.Input((6, 6, 1))
+    x = layers.RandomRotation(0.3)(inputs if first is None else first(inputs))
+    x = layers.Conv2D(6, 3, padding="same", activation="relu", name="stem")(x)
+    inner = [layers.Conv2D(6, 1, name="conv"), layers.BatchNormalization(), layers.ReLU(name="relu")]
+    x = layers.Dropout(0.5)(keras.Sequential(inner, name="inner")(x) + x, training=True)
+    return keras.Model(inputs, layers.Softmax()(layers.Dense(3)(layers.Flatten()(x))))
+
+
+@pytest.mark.parametrize(("n_outputs", "ending"), [(3, "softmax"), (3, None), (1, "sigmoid")])
+def test_a_model_object_gives_its_layers_and_true_logits(n_outputs, ending):
+    model, x = mlp(n_outputs, ending), np.random.default_rng(0).normal(size=(20, 4))
+    kernel, bias = model.get_layer("head").get_weights()
+    model.get_layer("head").set_weights([1000 * kernel, bias])  # Its probabilities underflow.
+    X, _ = extract_activations(model, (x, None), device="cpu")
+    hidden = keras.Model(model.inputs[0], model.get_layer("second").output)(x).detach().numpy()
+    assert list(X.block_names) == ["first", "second"]
+    np.testing.assert_allclose(X.block("second"), hidden, atol=1e-3)
+    np.testing.assert_allclose(X.logits[:, -n_outputs:], 1000 * hidden @ kernel, atol=1e-2)
+
+
+def test_a_saved_functional_model_is_channels_last_and_in_inference_mode(tmp_path):
+    model, x = cnn(), torch.randn(4, 6, 6, 1)
+    model.save(tmp_path / "m.keras")
+    network = tapped(load_model(f"keras:{tmp_path}/m.keras").module, x, budget=6)
+    features, logits = network(x)
+    assert [tap.name for tap in network.taps] == ["stem", "inner"]
+    stem = model.get_layer("stem")(x)
+    assert_close(features[0], stem.mean((1, 2)))
+    assert_close(logits, model.layers[-2]((model.get_layer("inner")(stem) + stem).flatten(1)))
+
+
+def test_token_ids_keep_their_mask():
+    stack = [layers.Embedding(9, 4, mask_zero=True), layers.Dropout(0.1), layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((3,)), *stack, layers.Dense(5, "relu", name="hidden"), layers.Dense(2)])
+    ids = torch.tensor([[1, 2, 0], [3, 0, 0]])
+    network = tapped(model, ids)
+    assert [tap.name for tap in network.taps] == ["hidden"]
+    assert_close(network(ids)[1], model(ids))
+
+
+@pytest.mark.parametrize(("rescales", "white"), [(False, 1), (True, 255)])
+def test_images_take_the_models_size_and_scale(rescales, white):
+    loaded = load_model(cnn(layers.Rescaling(1 / 255) if rescales else None))
+    assert_close(loaded.prepare_image(Image.new("RGB", (20, 9), "white")), torch.full((6, 6, 1), float(white)))
+    assert loaded.preprocessing["maximum"] == white
+
+
+def test_a_working_copy_moves_alone():
+    model, x = mlp(), torch.randn(2, 4)
+    expected, network = model(x), load_model(model).module
+    assert working_copy(network).to("meta")(x.to("meta")).device.type == "meta"
+    assert_close([model(x), network(x), pickle.loads(pickle.dumps(network))(x)], [expected] * 3)
+
+
+@pytest.mark.parametrize(("build", "shape"), [(mlp, (4,)), (cnn, (6, 6, 1))])
+def test_it_exports(build, shape):
+    x = torch.randn(5, *shape)
+    network = tapped(build(), x)
+    program = torch.export.export(network, (x[:3],), dynamic_shapes=(({0: torch.export.Dim.AUTO},),), strict=False)
+    assert_close(program.module()(x), network(x))
+
+
+def test_mc_dropout_finds_its_dropout():
+    x = torch.randn(5, 4)
+    network = tapped(mlp(), x)
+    assert not torch.allclose(MCDropout(network, 2, 0, 0)(x)[0][1], network(x)[0][1])
+
+
+def test_weights(tmp_path):
+    tuned, spec = mlp(), f"keras:{tmp_path}/m.keras"
+    mlp().save(tmp_path / "m.keras")
+    tuned.save_weights(tmp_path / "tuned.weights.h5")
+    mlp(5).save_weights(tmp_path / "other.weights.h5")
+    assert fingerprint(load_model(spec, tmp_path / "tuned.weights.h5").module) == fingerprint(working_copy(tuned))
+    with pytest.raises(ValueError, match="does not fit"):
+        load_model(spec, tmp_path / "other.weights.h5")
+
+
+def test_code_in_a_file_is_not_run(tmp_path):
+    keras.Sequential([keras.Input((4,)), layers.Lambda(lambda x: x + 1)]).save(tmp_path / "m.keras")
+    with pytest.raises(ValueError, match="safe mode.*FILE.py:FACTORY"):
+        load_model(f"keras:{tmp_path}/m.keras")
+
+
+def test_a_model_without_a_graph_is_refused():
+    with pytest.raises(ValueError, match="keras.Input"):
+        working_copy(keras.Sequential([layers.Dense(3)]))
+
+
+def test_another_backend_is_refused(monkeypatch):
+    model = mlp()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(ValueError, match="KERAS_BACKEND=torch"):
+        load_model(model)
