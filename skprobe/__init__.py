@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from skprobe.calibrators.uncalibrated import Uncalibrated
     from skprobe.evaluation.compare import compare
     from skprobe.evaluation.significance import wilcoxon_holm
+    from skprobe.plots import ProbeContributionDisplay, ReliabilityDisplay, RiskCoverageDisplay
     from skprobe.probes.linear import LinearProbes
 
 __version__ = "0.1.0"
@@ -27,7 +28,10 @@ __all__ = [
     "LinearProbes",
     "MatrixScalingCalibrator",
     "PlattCalibrator",
+    "ProbeContributionDisplay",
     "ProbeScalingCalibrator",
+    "ReliabilityDisplay",
+    "RiskCoverageDisplay",
     "SplineCalibrator",
     "TemperatureCalibrator",
     "Uncalibrated",
@@ -45,6 +49,9 @@ _HOMES = {
     "MatrixScalingCalibrator": "calibrators.matrix",
     "PlattCalibrator": "calibrators.platt",
     "ProbeScalingCalibrator": "calibrators.probe_scaling",
+    "ProbeContributionDisplay": "plots",
+    "ReliabilityDisplay": "plots",
+    "RiskCoverageDisplay": "plots",
     "SplineCalibrator": "calibrators.spline",
     "TemperatureCalibrator": "calibrators.temperature",
     "Uncalibrated": "calibrators.uncalibrated",

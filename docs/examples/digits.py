@@ -6,8 +6,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from extract import extract_activations
-from skprobe import IsotonicCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, Uncalibrated
-from skprobe.metrics import scorer
+from skprobe import compare
 
 digits = load_digits()
 images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
@@ -32,8 +31,7 @@ for _ in range(40):
 holdout = extract_activations(model, (X_holdout, y_holdout))
 test = extract_activations(model, (X_test, y_test))
 
-print(f"{'':24}{'NLL':>8}{'Brier':>8}{'ECE':>8}{'accuracy':>10}")
-for calibrator in Uncalibrated(), TemperatureCalibrator(), IsotonicCalibrator(), ProbeScalingCalibrator():
-    calibrator.fit(*holdout)
-    losses = "".join(f"{-scorer(name)(calibrator, *test):8.4f}" for name in ("nll", "brier", "ece"))
-    print(f"{type(calibrator).__name__:24}{losses}{calibrator.score(*test):10.4f}")
+comparison = compare(*holdout, test=test)
+print(comparison)
+comparison.save_report("out/report.html", title="A small network on scikit-learn's digits")
+print("\nThe report, with plots, is in out/report.html")

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skprobe.evaluation.comparison import Comparison
+    from skprobe.evaluation.contributions import Contributions
 
 HEADINGS = ("method", "NLL", "vs temperature [95%]", "Brier", "ECE (floor)", "accuracy", "fixed/broken", "fit s")
 LEGEND = (
     "floor: the ECE that perfect calibration would show on this many rows. "
     "fixed/broken: predictions changed for better and for worse."
 )
+_FURTHER = {"auc": "AUC", "smooth_ece": "smooth ECE", "ks": "KS error", "aurc": "AURC"}
 
 
 def cells(scores: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
@@ -56,13 +58,28 @@ def as_text(comparison: Comparison) -> str:
 
 
 def html_table(comparison: Comparison, name: str) -> str:
-    head = "".join(f'<th scope="col">{escape(heading)}</th>' for heading in HEADINGS)
+    return _html(caption(comparison, name), HEADINGS, cells(comparison.scores[name]))
+
+
+def further_html_table(comparison: Comparison, name: str) -> str:
+    rows = [(method, *(f"{s[key]:.4f}" for key in _FURTHER)) for method, s in comparison.scores[name].items()]
+    return _html("Further metrics", ("method", *_FURTHER.values()), rows)
+
+
+def probe_html_table(found: Contributions) -> str:
+    columns = zip(found.names, found.depths, found.weights, found.contributions, found.accuracies, strict=True)
+    rows = [(name, *(f"{value:.3f}" for value in values)) for name, *values in columns]
+    return _html("Each probe, then the network", ("probe", "depth", "weight", "contribution", "accuracy"), rows)
+
+
+def _html(title: str, headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    head = "".join(f'<th scope="col">{escape(heading)}</th>' for heading in headings)
     body = "".join(
         f'<tr><th scope="row">{escape(first)}</th>{"".join(f"<td>{escape(cell)}</td>" for cell in others)}</tr>'
-        for first, *others in cells(comparison.scores[name])
+        for first, *others in rows
     )
-    title = escape(caption(comparison, name))
-    return f"<table><caption>{title}</caption><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    top = f"<caption><span>{escape(title)}</span></caption><thead><tr>{head}</tr></thead>"
+    return f"<table>{top}<tbody>{body}</tbody></table>"
 
 
 def as_html(comparison: Comparison) -> str:
