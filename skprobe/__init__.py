@@ -16,14 +16,17 @@ if TYPE_CHECKING:
     from skprobe.calibrators.uncalibrated import Uncalibrated
     from skprobe.evaluation.compare import compare
     from skprobe.evaluation.significance import wilcoxon_holm
+    from skprobe.network.serving import CalibratedModel
     from skprobe.plots import ProbeContributionDisplay, ReliabilityDisplay, RiskCoverageDisplay
     from skprobe.probes.linear import LinearProbes
+    from skprobe.saving import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Activations",
     "Blockwise",
+    "CalibratedModel",
     "IsotonicCalibrator",
     "LinearProbes",
     "MatrixScalingCalibrator",
@@ -36,7 +39,9 @@ __all__ = [
     "TemperatureCalibrator",
     "Uncalibrated",
     "compare",
+    "load",
     "load_cache",
+    "save",
     "wilcoxon_holm",
 ]
 
@@ -56,6 +61,9 @@ _HOMES = {
     "TemperatureCalibrator": "calibrators.temperature",
     "Uncalibrated": "calibrators.uncalibrated",
     "load_cache": "cache.reader",
+    "CalibratedModel": "network.serving",
+    "load": "saving",
+    "save": "saving",
     "wilcoxon_holm": "evaluation.significance",
     "compare": "evaluation.compare",
 }

@@ -14,7 +14,7 @@ from skprobe.messages import listing
 Rows = slice | np.ndarray
 
 # What an exact zero stands for. It is finite so that one confident mistake cannot make a fit infinite.
-_LOG_OF_ZERO = float(np.log(1e-12))
+LOG_OF_ZERO = float(np.log(1e-12))
 
 # The entries of `Schema.origin` that change what a feature means, with their names in messages.
 _MEANING = {
@@ -321,7 +321,7 @@ def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
     if logits.size == 0 or logits.min() > -np.inf:
         return logits
     lowest = np.where(np.isneginf(logits), 0, logits).min(axis=1, keepdims=True)
-    return np.maximum(logits, np.minimum(lowest - 1, _LOG_OF_ZERO))
+    return np.maximum(logits, np.minimum(lowest - 1, LOG_OF_ZERO))
 
 
 def _title(block: str | None) -> str:

@@ -14,6 +14,7 @@ METHODS = {
     "matrix": "MatrixScalingCalibrator",
     "probe": "ProbeScalingCalibrator",
 }
+PROBES = {"linear": "LinearProbes"}
 
 
 def make_calibrator(name: str) -> Any:

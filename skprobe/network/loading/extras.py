@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _INSTALL = {"timm": "timm torchvision", "torchvision": "timm torchvision"}
+_INSTALL |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx onnxscript onnxruntime")
 
 
 def require(library: str) -> Any:
@@ -13,6 +14,6 @@ def require(library: str) -> Any:
         if error.name != library:
             raise
         raise ModuleNotFoundError(
-            f"This model needs {library}, which is not installed. Run: pip install {_INSTALL.get(library, library)}",
+            f"This needs {library}, which is not installed. Run: pip install {_INSTALL.get(library, library)}",
             name=library,
         ) from error

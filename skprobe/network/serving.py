@@ -1,0 +1,123 @@
+"""CalibratedModel: a network and its calibrator as one nn.Module."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+from torch import nn
+
+from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.dropout import tapped_network
+from skprobe.network.heads import checked_logits, logit_head
+from skprobe.network.probe_head import probe_head
+from skprobe.network.tap import full_precision
+
+_LOGITS_ALONE: dict[str, Any] = {"pooling": [], "output": "logits", "logits_block": None, "mc_dropout": None}
+
+
+class _WithModelSignature:
+    """Shows `forward` with the network's own arguments, which torch.export matches dynamic shapes against."""
+
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        self.function = function
+
+    def __get__(self, served: CalibratedModel | None, owner: type) -> Callable[..., torch.Tensor]:
+        if served is None:
+            return self.function
+        function = self.function
+
+        def forward(self: CalibratedModel, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return function(self, *args, **kwargs)
+
+        forward.__signature__ = served._signature  # type: ignore[attr-defined]
+        return types.MethodType(forward, served)
+
+
+class CalibratedModel(nn.Module):
+    """Takes the model's own inputs, and returns calibrated logits in the network's class order.
+
+    It runs a copy of the model in eval mode, so neither affects the other. The calibration is computed in
+    float32, also under autocast or after `.half()`. A model with one logit gives two columns.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    calibrator : fitted calibrator, or a Pipeline of probes and a calibrator
+    allow_other_weights : bool
+        Accept a model whose weights are not the ones that were calibrated.
+
+    Attributes
+    ----------
+    class_names : list of length n_classes
+        The name or label of each column.
+    """
+
+    def __init__(self, model: nn.Module, calibrator: Any, *, allow_other_weights: bool = False) -> None:
+        super().__init__()
+        probes, final = split_pipeline(calibrator)
+        origin, own = final.schema_.origin, working_copy(model)
+        if not allow_other_weights and "fingerprint" in origin and origin["fingerprint"] != fingerprint(own):
+            raise ValueError(
+                "The model has other weights than the ones that were calibrated. Load those (cast to half "
+                "precision only after wrapping), calibrate again, or pass allow_other_weights=True "
+                "(--allow-other-weights)."
+            )
+        for parameter in own.parameters():
+            parameter.data = parameter.data.clone()
+        head = probe_head(final, probes) if isinstance(final, ProbeScalingCalibrator) else logit_head(final)
+        if not isinstance(origin.get("pooling"), list):
+            if head.blocks:
+                raise ValueError(
+                    "The calibrator's blocks were made by hand or by Blockwise, so a network cannot give them. "
+                    "Fit it on what extract_activations returns."
+                )
+            origin = {**_LOGITS_ALONE, **origin, "pooling": []}
+        self.network = tapped_network(own, origin, list(head.blocks))
+        self.head = head.to(next((tensor.device for tensor in own.parameters()), torch.device("cpu")))
+        self.class_names = final.schema_.class_names or final.column_labels_.tolist()
+        self._signature = _bare_signature(own)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """It stays in eval mode, which is what was calibrated."""
+        return super().train(False)
+
+    def _serve(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        features, logits = self.network(*args, **kwargs)
+        if logits.shape[1] != len(self.class_names):
+            raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
+        with full_precision(logits.device):
+            return self.head(features, checked_logits(logits))
+
+    forward = _WithModelSignature(_serve)
+
+
+def split_pipeline(calibrator: Any) -> tuple[Any, BaseCalibrator]:
+    """The probes that come before the calibrator, if any do, and the calibrator."""
+    steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
+    *before, final = (step.estimator if isinstance(step, FrozenEstimator) else step for step in steps)
+    if not isinstance(final, BaseCalibrator):
+        raise TypeError(f"The calibrator must be one of skprobe's, not {type(final).__name__}.")
+    for step in before:
+        if len(before) > 1 or not hasattr(step, "fit_id_"):
+            raise TypeError(f"The step {type(before[0]).__name__} cannot be served. Only probes and a calibrator can.")
+    check_is_fitted(final)
+    return before[0] if before else None, final
+
+
+def _bare_signature(model: nn.Module) -> inspect.Signature:
+    """The signature of its forward, with self, and without the annotations and defaults that may not pickle."""
+    parameters = [
+        inspect.Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else None)
+        for p in inspect.signature(model.forward).parameters.values()
+    ]
+    return inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *parameters])

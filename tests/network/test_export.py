@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from scipy.special import softmax
+
+from extract import extract_activations
+from skprobe import CalibratedModel, ProbeScalingCalibrator
+from skprobe.methods import METHODS, make_calibrator
+from skprobe.network.export import export_verified
+from skprobe.network.loading import LoadedModel
+from skprobe.network.serving import _WithModelSignature
+from tests.exported import run_exported
+from tests.synthetic import images, trained_cnn
+
+FORMATS = pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+
+
+def activations(model, inputs, labels=None, **options):
+    return extract_activations(model, (inputs, labels), dtype="float32", device="cpu", **options)
+
+
+def check_export(model, calibrator, path, batches, **options):
+    assert export_verified(calibrator, LoadedModel(model), path) < 1e-4
+    for inputs in batches:
+        expected = calibrator.predict_proba(activations(model, inputs, **options)[0])
+        assert_allclose(softmax(run_exported(path, inputs), axis=1), expected, atol=1e-5)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def with_all_probes(X, y):
+    """An untrained network gives its probes no weight, and then there would be nothing to export."""
+    calibrator = ProbeScalingCalibrator().fit(X, y)
+    calibrator.weights_[:] = 0.3
+    return calibrator
+
+
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "uncalibrated"])
+def test_every_calibrator_exports_to_onnx(method, tmp_path):
+    model = trained_cnn()
+    calibrator = make_calibrator(method).fit(*activations(model, *images(300), max_features=40))
+    check_export(model, calibrator, tmp_path / "model.onnx", [images(n, seed=1)[0] for n in (1, 20)], max_features=40)
+
+
+@FORMATS
+def test_mc_dropout_and_abstention(suffix, tmp_path):
+    model, (X, y) = trained_cnn(0.3), images(300)
+    calibrator = with_all_probes(*activations(model, X[y != 1], y[y != 1], mc_dropout=2))
+    check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], mc_dropout=2)
+
+
+@FORMATS
+def test_text_of_any_length(suffix, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=16)
+    model, random = transformers.DistilBertForSequenceClassification(config), np.random.default_rng(0)
+
+    def texts(n_rows, length):
+        mask = np.arange(length) < random.integers(1, length + 1, size=(n_rows, 1))
+        return {"input_ids": random.integers(50, size=mask.shape), "attention_mask": mask.astype(np.int64)}
+
+    calibrator = with_all_probes(*activations(model, texts(60, 9), np.arange(60) % 2))
+    check_export(model, calibrator, tmp_path / f"model{suffix}", [texts(1, 3), texts(4, 70)])
+
+
+@FORMATS
+def test_a_vision_transformer(suffix, tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.models.VisionTransformer(8, 2, 1, 3, embed_dim=16, depth=2, num_heads=2)
+    X, y = images(60)
+    calibrator = with_all_probes(*activations(model, X, y, max_features=100))
+    check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], max_features=100)
+
+
+def test_a_file_that_differs_is_not_kept(tmp_path, monkeypatch):
+    model = trained_cnn()
+    calibrator = ProbeScalingCalibrator().fit(*activations(model, *images(300), classes=["x", "y", "z"]))
+    path, extras = tmp_path / "model.pt2", {"class_names": ""}
+    export_verified(calibrator, LoadedModel(model), path)
+    torch.export.load(path, extra_files=extras)
+    assert json.loads(extras["class_names"]) == ["x", "y", "z"]
+    before = path.read_bytes()
+    monkeypatch.setattr(CalibratedModel, "forward", _WithModelSignature(lambda self, x: 1.02 * self._serve(x)))
+    with pytest.raises(ValueError, match="differs from predict_proba"):
+        export_verified(calibrator, LoadedModel(model), path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_torch_export_sees_the_models_own_arguments():
+    model, (X, y) = trained_cnn(), images(300)
+    served, X = CalibratedModel(model, ProbeScalingCalibrator().fit(*activations(model, X, y))), torch.tensor(X)
+    program = torch.export.export(served, (X[:2],), dynamic_shapes={"input": {0: torch.export.Dim("batch")}})
+    assert_allclose(program.module()(X[:7]), served(X[:7]), atol=1e-5)

@@ -1,0 +1,148 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from extract import extract_activations
+from skprobe import Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator, hdf5, load, load_cache, save
+from skprobe.methods import METHODS, make_calibrator
+from tests.synthetic import images, margin_rows, rebuilt, trained_cnn
+
+ANIMALS = np.array(["dog", "cät", "owl", "ant"])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "calibrator.h5"
+
+
+def round_trip(calibrator, path, X):
+    save(calibrator, path)
+    loaded = load(path)
+    assert type(loaded) is type(calibrator)
+    assert_array_equal(loaded.predict_log_proba(X), calibrator.predict_log_proba(X))
+    assert_array_equal(loaded.predict(X), calibrator.predict(X), strict=True)
+    return loaded
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("labels", [np.arange(4), ANIMALS, ANIMALS.astype(object)], ids=["numbers", "text", "objects"])
+def test_every_calibrator_comes_back(method, labels, holdout, path):
+    X, y = holdout
+    calibrator = make_calibrator(method).set_params(classes=labels).fit(X, labels[y])
+    loaded = round_trip(calibrator, path, X)
+    assert_array_equal(clone(loaded).fit(X, labels[y]).predict_proba(X), calibrator.predict_proba(X))
+
+
+def test_frozen_probes_are_stored_once_and_keep_their_guard(train, holdout, path):
+    frozen = FrozenEstimator(LinearProbes(device="cpu").fit(*train))
+    loaded = round_trip(ProbeScalingCalibrator(probes=frozen).fit(*holdout), path, holdout[0])
+    assert loaded.probes.estimator is loaded.probes_
+    with pytest.raises(ValueError, match="trained on"):
+        loaded.fit(*train)
+    for first in (frozen, LinearProbes()):
+        round_trip(make_pipeline(first, ProbeScalingCalibrator()).fit(*holdout), path, holdout[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*chance")
+def test_what_json_lacks(holdout, path):
+    X, y = margin_rows(4)
+    assert round_trip(TemperatureCalibrator().fit(X, 1 - y), path, X).temperature_ == np.inf
+    calibrator = ProbeScalingCalibrator(cv=KFold(3)).fit(*holdout)
+    with pytest.warns(UserWarning, match="cv is an object"):
+        round_trip(calibrator, path, holdout[0])
+
+
+def test_it_keeps_where_the_activations_came_from(path):
+    X, y = extract_activations(trained_cnn(), images(200), classes=["a", "b", "c"])
+    loaded = round_trip(ProbeScalingCalibrator().fit(X, y), path, X)
+    assert loaded.schema_ == X._schema
+    with pytest.raises(ValueError, match="class names"):
+        loaded.predict(rebuilt(X, class_names=["b", "a", "c"]))
+
+
+def test_what_cannot_be_saved_is_named_and_harms_nothing(holdout, path):
+    path.write_text("the old one")
+    pipeline = make_pipeline(Blockwise(StandardScaler()), ProbeScalingCalibrator()).fit(*holdout)
+    with pytest.raises(TypeError, match="Blockwise cannot be saved.*joblib"):
+        save(pipeline, path)
+    with pytest.raises(NotFittedError):
+        save(TemperatureCalibrator(), path)
+    with pytest.raises(TypeError, match="then a path"):
+        save(path, pipeline)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["the old one"]
+
+
+def test_a_file_cannot_name_code(holdout, path):
+    save(TemperatureCalibrator().fit(*holdout), path)
+    with h5py.File(path, "r+") as file:
+        header = json.loads(file["header"][()])
+        header["calibrator"]["estimator"]["class"] = "load_cache"
+        del file["header"]
+        file["header"] = np.bytes_(json.dumps(header))
+        file.attrs["header_checksum"] = np.uint64(hdf5.checksum(json.dumps(header).encode()))
+    with pytest.raises(ValueError, match="'load_cache' .* not an estimator"):
+        load(path)
+
+
+def test_the_two_kinds_of_file_are_told_apart(holdout, path, tmp_path):
+    save(TemperatureCalibrator().fit(*holdout), path)
+    extract_activations(trained_cnn(), images(30), tmp_path / "cache.h5")
+    with pytest.raises(ValueError, match="is a calibrator, not a cache"):
+        load_cache(path)
+    with pytest.raises(ValueError, match="is a cache, not a calibrator"):
+        load(tmp_path / "cache.h5")
+
+
+@pytest.mark.parametrize("reader", ["cache", "calibrator"])
+def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path):
+    X, y = extract_activations(trained_cnn(), images(70), tmp_path / "cache", max_features=16)
+    save(ProbeScalingCalibrator().fit(X, y), tmp_path / "calibrator")
+
+    def read(path):
+        if reader == "calibrator":
+            return load(path).predict_proba(X)
+        found, labels = load_cache(path)
+        return np.column_stack([found.to_numpy(), labels])
+
+    original, expected, refused = (tmp_path / reader).read_bytes(), read(tmp_path / reader), 0
+    random = np.random.default_rng(0)
+    for trial in range(600):
+        data, place = bytearray(original), int(random.integers(len(original)))
+        if trial % 6 == 0:
+            del data[place:]
+        elif trial % 6 == 1:
+            data[place : place + 8] = b"\xff" * 8
+        else:
+            data[place] ^= 1 << int(random.integers(8))
+        (tmp_path / f"{trial}.h5").write_bytes(data)
+        try:
+            found = read(tmp_path / f"{trial}.h5")
+        except ValueError as error:
+            refused += "damaged" in str(error)
+            assert "damaged" in str(error)  # noqa: PT017
+        else:
+            assert_array_equal(found, expected)
+    assert refused > 300
+
+
+@pytest.mark.parametrize("stand_in", ["huge", "external"])
+def test_a_dataset_must_lie_in_the_file(stand_in, holdout, path, tmp_path):
+    save(TemperatureCalibrator().fit(*holdout), path)
+    save(TemperatureCalibrator().fit(*holdout), tmp_path / "other.h5")
+    with h5py.File(path, "r+") as file:
+        del file["arrays/0"]
+        if stand_in == "huge":
+            file.create_dataset("arrays/0", (10**12,), "f8", chunks=(1000,))
+        else:
+            file["arrays/0"] = h5py.ExternalLink(tmp_path / "other.h5", "arrays/0")
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
