@@ -101,8 +101,9 @@ class ReliabilityDisplay:
             raise ValueError(f"{len(counts)} bins need {len(counts) + 1} edges; edges has shape {edges.shape}.")
         self.ax_ = ax = axes_for(ax)
         self.figure_ = ax.figure
-        ax.plot([0, 1], [0, 1], color="0.45", linestyle=":", linewidth=1, label="perfect calibration")
-        style = {"marker": "o", "markersize": 3.5, "linewidth": 1.2} | normalize_kwargs(line_options, Line2D)
+        ax.plot([0, 1], [0, 1], color="0.45", linestyle=":", linewidth=1, label="ideal")
+        style: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 1.2}
+        style |= normalize_kwargs(line_options, Line2D)
         (self.line_,) = ax.plot(confidence, np.where(filled, accuracy, np.nan), **style)
         low, high = _wilson_band(accuracy[filled], counts[filled])
         bars: dict[str, Any] = {"x": edges[:-1][filled], "width": np.diff(edges)[filled], "align": "edge"}
@@ -118,7 +119,7 @@ class ReliabilityDisplay:
         strip.set_ylim(0.5 * counts[filled].min(initial=1), 2 * counts.max(initial=1))
         strip.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
         strip.yaxis.set_major_formatter(EngFormatter(sep=""))
-        add_legend(ax, loc="upper left")
+        add_legend(ax, loc="lower right", bbox_to_anchor=(1, 0.19), handlelength=1.2)
         if (name := self.name if name is None else name) is not None:
             ax.set_title(short_name(name), **LITERAL)
         return self

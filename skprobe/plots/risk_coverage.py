@@ -78,7 +78,8 @@ class RiskCoverageDisplay:
         self.figure_ = ax.figure
         name, area = self.name if name is None else name, f"AURC {area_under(coverage, risk):.4f}"
         label = area if name is None else f"{short_name(name)} ({area})"
-        style = {"drawstyle": "steps-pre", "linewidth": 1.2, "label": label} | normalize_kwargs(line_options, Line2D)
+        style: dict[str, Any] = {"drawstyle": "steps-pre", "linewidth": 1.2, "label": label}
+        style |= normalize_kwargs(line_options, Line2D)
         top = max(1.1 * risk[coverage >= _SETTLED].max(initial=0), ax.get_ylim()[1] if ax.lines else 0) or 0.01
         (self.line_,) = ax.plot(np.r_[0, coverage], np.r_[risk[0], risk], **style)
         ax.set(xlim=(0, 1), ylim=(-0.02 * top, top))
