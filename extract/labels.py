@@ -30,6 +30,11 @@ class LabelMap:
         aliases: Sequence[Sequence[str]] = ()
         if classes is not None:
             self.class_names = _given_names(classes, self._n_classes)
+        elif model.class_names is not None and len(model.class_names) != self._n_classes and model.source_digest:
+            raise ValueError(
+                f"The model has {len(model.class_names):,} class names for {self._n_classes:,} logit columns. "
+                f"Correct its class_names, or {_NAME_THEM}."
+            )
         elif model.class_names is not None and len(model.class_names) == self._n_classes:
             self.class_names, aliases = list(model.class_names), model.class_aliases or ()
         elif self._label_names is not None:

@@ -45,7 +45,7 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
         return
     skipped = job.left_out or left_out(X)
     if skipped:
-        warn(f"{len(skipped):,} unreadable files were left out: {', '.join(skipped)}")
+        warn(f"Unreadable files were left out ({len(skipped):,} in all): {', '.join(skipped)}")
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
     if y is not None:

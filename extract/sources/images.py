@@ -51,12 +51,13 @@ class ImageSource(Source):
     """`names` are paths from `folder`, and the rows' ids."""
 
     from_files = True
+    may_skip = True  # With or without the option, so that adding it resumes a run that a bad file stopped.
 
     def __init__(self, folder: Path, names: Sequence[str], model: LoadedModel, options: Options) -> None:
         self._preparer, self._workers = ImagePreparer.of(model), count_workers(options)
         self._folder, self._names = folder, names
         self.n_rows, self.row_ids = len(names), np.array(names, str)
-        self.preprocessing, self.may_skip = model.preprocessing, options.skip_bad
+        self.preprocessing, self._skip_bad = model.preprocessing, options.skip_bad
         digest, missing = xxhash.xxh3_128(), []
         for name in names:
             try:
@@ -65,7 +66,7 @@ class ImageSource(Source):
             except OSError:
                 missing.append(name)
                 digest.update(ascii(name).encode())
-        if missing and (not self.may_skip or len(missing) == len(names)):
+        if missing and (not self._skip_bad or len(missing) == len(names)):
             raise FileNotFoundError(
                 f"{len(missing):,} of {len(names):,} images are not found from {folder.absolute()}: "
                 f"{listing(missing)}. Correct the paths, {_REMEDY}"
@@ -86,7 +87,7 @@ class ImageSource(Source):
             except Exception as error:  # Pillow's decoders raise many kinds.
                 unknown = isinstance(error, UnidentifiedImageError)
                 skipped[place] = "it is damaged, or in no known format" if unknown else str(error)
-                if not self.may_skip:
+                if not self._skip_bad:
                     raise ValueError(
                         f"The image {path} cannot be read: {skipped[place]}. Replace it, {_REMEDY}"
                     ) from error

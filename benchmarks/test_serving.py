@@ -1,0 +1,117 @@
+"""Real models from extraction to exported files, and what serving costs."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+
+from benchmarks.reference import images, network
+from benchmarks.timing import side_by_side
+from extract import extract_activations
+from skprobe import CalibratedModel, ProbeScalingCalibrator, save
+from skprobe.network.export import export_verified
+from skprobe.network.loading import LoadedModel, load_model
+from tests.exported import run_exported
+from tests.synthetic import SHARED
+
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
+
+def enlarged(n_rows):
+    X = torch.tensor(images("vgg", "holdout")[0][:n_rows])
+    return torch.nn.functional.interpolate(X, size=224, mode="bilinear").expand(-1, 3, -1, -1).numpy() * 2 - 1
+
+
+def model_and_data(name):
+    if name == "vgg":
+        return network("vgg"), *(part[:1000] for part in images("vgg", "holdout"))
+    if name == "distilbert":
+        if not SHARED.is_dir():
+            pytest.skip("needs the SST-2 sentences in ../shared")
+        loaded, lines = load_model(DISTILBERT), (SHARED / "data" / "sst2_dev.tsv").read_text().splitlines()[1:201]
+        texts, labels = zip(*(line.split("\t") for line in lines), strict=True)
+        return (
+            loaded.module,
+            {k: v.numpy() for k, v in loaded.tokenize(list(texts), None).items()},
+            np.array(labels, int),
+        )
+    spec, n_rows = ("timm:resnet18.a1_in1k", 128) if name == "resnet18" else ("hf:google/vit-base-patch16-224", 48)
+    model, X = load_model(spec).module.eval(), enlarged(n_rows)
+    with torch.no_grad():  # These are not ImageNet's pictures, so labels are drawn from the model's own beliefs.
+        output = model(torch.tensor(X))
+    logits = getattr(output, "logits", output).numpy()
+    return model, X, (2 * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(axis=1)
+
+
+@pytest.mark.parametrize("name", ["vgg", "resnet18", "vit", "distilbert"])
+def test_saved_served_and_exported_probabilities_agree(name, tmp_path, report):
+    model, inputs, labels = model_and_data(name)
+    some = {key: value[:16] for key, value in inputs.items()} if name == "distilbert" else inputs[:16]
+    tensors = {key: torch.tensor(value) for key, value in some.items()} if name == "distilbert" else torch.tensor(some)
+    for dtype, tolerance in (("float16", 2e-3), ("float32", 1e-5)):
+        X, y = extract_activations(model, (inputs, labels), tmp_path / f"{dtype}.h5", dtype=dtype, device="cpu")
+        calibrator = ProbeScalingCalibrator().fit(X, y)
+        assert calibrator.weights_[:-1].any()
+        save(calibrator, tmp_path / "calibrator.h5")
+        code = (
+            f"import numpy, skprobe; X = skprobe.load_cache('{dtype}.h5')[0][:16];"
+            "numpy.save('proba', skprobe.load('calibrator.h5').predict_proba(X))"
+        )
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+        served = CalibratedModel(model, calibrator)
+        logits = {"module": (served(**tensors) if name == "distilbert" else served(tensors)).numpy()}
+        for suffix in ("onnx", "pt2"):
+            export_verified(calibrator, LoadedModel(model), tmp_path / f"model.{suffix}")
+            logits[suffix] = run_exported(tmp_path / f"model.{suffix}", some)
+        expected = np.load(tmp_path / "proba.npy")
+        gaps = {form: np.abs(softmax(values.astype(float), axis=1) - expected).max() for form, values in logits.items()}
+        report(f"{dtype}: " + ", ".join(f"{form} {gap:.1e}" for form, gap in gaps.items()))
+        assert max(gaps.values()) <= tolerance
+
+
+def untrained(name, n_rows):
+    """Latency does not depend on the weights."""
+    torch.manual_seed(0)
+    if name == "distilbert":
+        transformers = pytest.importorskip("transformers")
+        inputs = {"input_ids": torch.randint(30000, (n_rows, 64)), "attention_mask": torch.ones(n_rows, 64).long()}
+        return transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig()).eval(), inputs, 2
+    n_classes = int(name.split("-")[1])
+    model = pytest.importorskip("timm").create_model("resnet18", num_classes=n_classes).eval()
+    return model, {"x": torch.randn(n_rows, 3, 224, 224)}, n_classes
+
+
+def with_every_probe(model, inputs, n_classes, probes=None):
+    """The dearest case: every class was seen, and every probe has weight."""
+    X, _ = extract_activations(model, (inputs, None), progress=False)
+    random, n_rows = np.random.default_rng(0), max(2 * n_classes, 1000)
+    store = X._store
+    store.arrays = {key: random.standard_normal((n_rows, a.shape[1]), np.float32) for key, a in store.arrays.items()}
+    store.n_rows = n_rows
+    calibrator = ProbeScalingCalibrator(probes=probes).fit(X, np.arange(n_rows) % n_classes)
+    calibrator.weights_[:] = 0.1
+    return CalibratedModel(model, calibrator)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["resnet18-10", "resnet18-1000", "distilbert"])
+def test_latency(name, device, benchmark, report):
+    model, inputs, n_classes = untrained(name, 32)
+    served = with_every_probe(model, {key: value[:2] for key, value in inputs.items()}, n_classes).to(device)
+    model.to(device)
+    jobs = {}
+    for n_rows, repeats in ((1, 8), (32, 1)):
+        batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
+        for label, module in (("bare", model), ("served", served)):
+            jobs[f"{label} {n_rows}"] = lambda m=module, b=batch, r=repeats: [m(**b) for _ in range(r)]
+    with torch.inference_mode():
+        seconds = side_by_side(benchmark, jobs, rounds=15 if device == "cpu" else 100)
+    ratios = {n_rows: seconds[f"served {n_rows}"] / seconds[f"bare {n_rows}"] for n_rows in (1, 32)}
+    bare = f"{seconds['bare 1'] / 8 * 1e3:.1f} and {seconds['bare 32'] * 1e3:.1f} ms"
+    report(f"{ratios[1]:.3f}x at batch 1 and {ratios[32]:.3f}x at 32; the bare model takes {bare}")
+    assert max(ratios.values()) <= 1.05 or n_classes == 1000 or device == "cuda"  # Those are only reported.
