@@ -5,6 +5,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import typer
@@ -52,9 +54,22 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+@dataclass(frozen=True)
+class Bar:
+    """Call it with a count to advance it."""
+
+    _update: Callable[..., None]
+
+    def __call__(self, count: int) -> None:
+        self._update(advance=count)
+
+    def show(self, done: int, total: int) -> None:
+        self._update(completed=done, total=total)
+
+
 @contextmanager
-def progress_bar(title: str, total: int | None, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error. It yields the function that advances it."""
+def progress_bar(title: str, total: int | None, done: int = 0, shown: bool = True) -> Iterator[Bar]:
+    """A bar on standard error."""
     from rich import progress
     from rich.console import Console
 
@@ -69,7 +84,7 @@ def progress_bar(title: str, total: int | None, done: int = 0, shown: bool = Tru
         *columns, console=console, disable=not shown, refresh_per_second=4, redirect_stdout=False
     ) as bar:
         task = bar.add_task(title, total=total, completed=done)
-        yield lambda count: bar.advance(task, count)
+        yield Bar(partial(bar.update, task))
 
 
 def _one_line(message: object) -> str:

@@ -1,0 +1,4 @@
+from skprobe.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="skprobe")

@@ -1,0 +1,88 @@
+"""skprobe compare: whether probe scaling beats temperature scaling on these rows."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from skprobe.cli import flags
+from skprobe.cli.outputs import check_output
+from skprobe.messages import check_choice
+from skprobe.methods import METHODS
+from skprobe.terminal import plain_errors, progress_bar, say
+
+
+def compare(
+    holdout: flags.Holdout,
+    train: flags.Train = None,
+    test: Annotated[
+        list[str] | None, Option(help="Rows to score, as PATH or NAME=PATH. Repeat it; the first decides the verdict.")
+    ] = None,
+    methods: Annotated[list[str] | None, Option(help=f"By commas, from {', '.join(METHODS)}; all by default.")] = None,
+    report: Annotated[Path | None, Option(help="Write the verdict, tables and plots as one HTML page.")] = None,
+    as_json: flags.Json = False,
+    jobs: Annotated[int, Option(help="Folds to fit at once; -1 uses every core.")] = 1,
+    logits: flags.Logits = False,
+    probabilities: flags.Probabilities = False,
+    labels: Annotated[list[Path] | None, Option(help="A file of labels. Repeat it for each score file.")] = None,
+    classes: flags.Classes = None,
+    label_column: flags.LabelColumn = None,
+    id_column: flags.IdColumn = None,
+    score_columns: flags.ScoreColumns = None,
+    delimiter: flags.Delimiter = None,
+    encoding: flags.Encoding = None,
+) -> None:
+    """Compare calibrators, and give a verdict on probe scaling.
+
+    \b
+    Examples, in five folds of the hold-out set and on test sets:
+      skprobe compare holdout.h5 --report report.html
+      skprobe compare holdout.h5 --train train.h5 --test test.h5 --test fog=fog.h5 --json
+
+    \b
+    With no hidden layers, the baselines alone:
+      skprobe compare scores.csv --logits
+      skprobe compare p.npy --probabilities --labels y.npy --methods platt,isotonic
+    """
+    with plain_errors():
+        names = [name.strip().lower() for part in methods or () for name in part.split(",")]
+        for name in names:
+            check_choice("Each of --methods", name, METHODS)
+        if jobs == 0:
+            raise ValueError("--jobs cannot be 0. Give a number of processes, or -1 for every core.")
+        tests = _named_paths(test or [])
+        if report is not None:
+            inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
+            check_output(report, inputs, suffixes=(".html", ".htm"), overwrite=True)
+        from skprobe.cli.inputs import read_labelled, read_training
+        from skprobe.score_files import ScoreOptions
+
+        options = ScoreOptions(
+            logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding
+        )
+        data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
+        training = None if train is None else read_training(train, data[0])
+        from skprobe.evaluation.compare import run_comparison
+
+        with progress_bar("Fitting", None) as bar:
+            sets = dict(zip(tests, others, strict=True))
+            result = run_comparison(data, training, sets, [*dict.fromkeys(names)] or None, None, jobs, None, bar.show)
+        print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
+        if report is not None:
+            result.save_report(report, f"Calibration report: {holdout.name}")
+            say(f"The report is in {report}.")
+
+
+def _named_paths(tests: list[str]) -> dict[str, Path]:
+    """A test set without a name takes its file's."""
+    paths: dict[str, Path] = {}
+    for test in tests:
+        name, _, path = test.partition("=")
+        if os.path.exists(test) or not (name and path):
+            name, path = Path(test).stem, test
+        if name in paths:
+            raise ValueError(f"Two test sets are called {name!r}. Name them apart, as in --test NAME={path}.")
+        paths[name] = Path(path).expanduser()
+    return paths

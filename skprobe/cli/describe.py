@@ -1,0 +1,101 @@
+"""The facts of a cache or a calibrator, as plain values and as text."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skprobe.activations import Activations, Schema, row_chunks
+from skprobe.cache.layout import STRIPE
+from skprobe.cache.reader import CacheStore, left_out
+from skprobe.messages import listing, size_text
+from skprobe.methods import METHODS
+from skprobe.terminal import progress_bar
+
+_SLOW_BYTES = 2**28
+
+
+def describe_cache(path: Path) -> dict[str, Any]:
+    """Reads every row, which verifies every checksum."""
+    store = CacheStore(path)
+    parts = store.parts()
+    n_bytes = sum(file.stat().st_size for file in {store.path, *(part.path for part in parts)})
+    keys, right = list(parts[0].header["datasets"]), 0
+    with progress_bar("Verifying", store.n_rows, shown=n_bytes > _SLOW_BYTES) as advance:
+        for stripes in row_chunks(-(-store.n_rows // STRIPE), STRIPE * n_bytes // max(store.n_rows, 1), 2**25):
+            rows = slice(stripes.start * STRIPE, min(stripes.stop * STRIPE, store.n_rows))
+            values = {key: store.dataset(key, rows) for key in keys}
+            if "labels" in values:
+                right += int((np.argmax(store.read(None, rows), axis=1) == values["labels"]).sum())
+            advance(rows.stop - rows.start)
+    return {
+        "kind": "cache",
+        "n_rows": store.n_rows,
+        **_describe_schema(store.schema),
+        "accuracy": right / store.n_rows if "labels" in keys else None,
+        "left_out": left_out(Activations._over(store)),
+        "n_bytes": n_bytes,
+    }
+
+
+def last_step(calibrator: Any) -> Any:
+    return calibrator.steps[-1][1] if hasattr(calibrator, "steps") else calibrator
+
+
+def class_names(calibrator: Any) -> list[Any]:
+    """In the network's order: the names if they are known, else the labels that it was fitted on."""
+    step = last_step(calibrator)
+    labels = step.column_labels_.tolist()
+    return list(step.schema_.class_names or labels) if labels == list(range(len(labels))) else labels
+
+
+def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
+    step = last_step(calibrator)
+    kind, names = type(step).__name__, class_names(calibrator)
+    facts = {"kind": "calibrator", "method": {v: k for k, v in METHODS.items()}.get(kind, kind)}
+    facts |= _describe_schema(step.schema_)
+    fitted: dict[str, Any] = {"n_classes": len(names), "class_names": None if names == [*range(len(names))] else names}
+    if hasattr(step, "temperature_"):
+        fitted["temperature"] = float(step.temperature_) if math.isfinite(step.temperature_) else None
+    if hasattr(step, "probe_names_"):
+        fitted["weights"] = dict(zip([*step.probe_names_, "(logits)"], step.weights_.tolist(), strict=False))
+    return facts | fitted | {"n_bytes": path.stat().st_size}
+
+
+def as_text(path: Path, facts: dict[str, Any]) -> str:
+    names, model = facts["class_names"], facts["model"]
+    lines = {
+        "method": facts.get("method"),
+        "rows": f"{facts['n_rows']:,}" if "n_rows" in facts else None,
+        "classes": f"{facts['n_classes']:,}" + (f": {listing(names)}" if names else ""),
+        "model": model,
+        "fingerprint": facts["fingerprint"],
+        "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
+        "MC dropout": facts["mc_dropout"] and json.dumps(facts["mc_dropout"]),
+        "temperature": facts.get("temperature") and f"{facts['temperature']:.4g}",
+        "left out": facts.get("left_out") and f"{len(facts['left_out']):,}: {listing(facts['left_out'])}",
+        "size": size_text(facts["n_bytes"]),
+    }
+    if facts["kind"] == "cache":
+        lines["accuracy"] = "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
+        lines["checksums"] = "all verified"
+    text = [f"{path}: a {facts['kind']}", *(f"  {name:14} {value}" for name, value in lines.items() if value)]
+    if facts["kind"] == "cache":
+        text += _listed("block", "features", {name: f"{size:,}" for name, size in facts["blocks"].items()})
+    elif "weights" in facts:
+        text += _listed("probe", "weight", {name: f"{weight:.4g}" for name, weight in facts["weights"].items()})
+    return "\n".join(text)
+
+
+def _describe_schema(schema: Schema) -> dict[str, Any]:
+    origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
+    return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}
+
+
+def _listed(first: str, second: str, values: dict[str, str]) -> list[str]:
+    if not values:
+        return [f"  {first + 's':14} none"]
+    width = max(14, *map(len, values))
+    return ["", *(f"  {name:{width}} {value:>9}" for name, value in [(first, second), *values.items()])]

@@ -1,0 +1,43 @@
+"""skprobe export: the network and its calibrator as one file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import skprobe
+from skprobe.cli import flags
+from skprobe.cli.outputs import check_output
+from skprobe.messages import size_text
+from skprobe.terminal import plain_errors, say
+
+
+def export(
+    calibrator: flags.Calibrator,
+    model: Annotated[str, Argument(help="The network, named as it was for python -m extract.")],
+    out: Annotated[Path, Option("--out", "-o", help="The .onnx or .pt2 to write.")],
+    weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
+    allow_other_weights: Annotated[
+        bool, Option("--allow-other-weights", help="Accept other weights than those that were calibrated.")
+    ] = False,
+    force: flags.Force = False,
+) -> None:
+    """Export the calibrated network as one checked file.
+
+    The file is run, and kept only if it agrees with the calibrator's predict_proba.
+
+    \b
+    Examples:
+      skprobe export calibrator.h5 timm:resnet18.a1_in1k -o calibrated.onnx
+      skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2
+    """
+    with plain_errors():
+        check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
+        fitted = skprobe.load(calibrator)
+        from skprobe.network.export import export_verified
+        from skprobe.network.loading import load_model
+
+        loaded = load_model(model, weights)
+        say(f"Exporting {model}, then running the exported file.")
+        difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
+        print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

@@ -1,0 +1,48 @@
+"""skprobe predict: calibrated probabilities for new rows."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import skprobe
+from skprobe.cli import flags
+from skprobe.cli.outputs import check_output
+from skprobe.terminal import plain_errors, progress_bar
+
+
+def predict(
+    calibrator: flags.Calibrator,
+    new: Annotated[Path, Argument(help="A cache or a score file, with or without labels.")],
+    out: Annotated[Path, Option("--out", "-o", help="The .csv or .npz to write.")],
+    logits: flags.Logits = False,
+    probabilities: flags.Probabilities = False,
+    classes: flags.Classes = None,
+    label_column: flags.LabelColumn = None,
+    id_column: flags.IdColumn = None,
+    score_columns: flags.ScoreColumns = None,
+    delimiter: flags.Delimiter = None,
+    encoding: flags.Encoding = None,
+) -> None:
+    """Write each row's class and calibrated probabilities.
+
+    \b
+    Examples:
+      skprobe predict calibrator.h5 new.h5 -o probabilities.csv
+      skprobe predict calibrator.h5 scores.csv --logits -o probabilities.npz
+    """
+    with plain_errors():
+        check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
+        from skprobe.cli.describe import class_names
+        from skprobe.cli.streams import open_stream
+        from skprobe.prediction_files import write_predictions
+        from skprobe.score_files import ScoreOptions
+
+        options = ScoreOptions(
+            logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding
+        )
+        fitted = skprobe.load(calibrator)
+        stream = open_stream(new, options, fitted)
+        with progress_bar("Predicting", stream.n_rows) as advance:
+            write_predictions(out, class_names(fitted), stream.ids, stream.predicted(fitted, advance))
+        print(f"{out}: {stream.n_rows:,} rows, {len(fitted.classes_):,} classes")

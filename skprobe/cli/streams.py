@@ -1,0 +1,75 @@
+"""The rows to predict, a chunk at a time, so that memory does not grow with their number."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skprobe.activations import Activations
+from skprobe.cache.reader import CacheStore
+from skprobe.cli.describe import class_names, last_step
+from skprobe.cli.inputs import check_options_apply, is_cache
+from skprobe.messages import listing
+from skprobe.score_files import ScoreOptions, arrange, logit_chunks, open_scores
+from skprobe.score_files.base import chunk_rows
+
+
+@dataclass(frozen=True)
+class Stream:
+    path: Path
+    n_rows: int
+    ids: Callable[[], Iterator[np.ndarray]]
+    chunks: Iterator[Activations]
+
+    def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Row ids, and probabilities in the network's order."""
+        step, start = last_step(calibrator), 0
+        order = np.searchsorted(step.classes_, step.column_labels_)
+        for X, ids in zip(self.chunks, self.ids(), strict=True):
+            try:
+                proba = calibrator.predict_proba(X)
+            except ValueError as error:
+                where = f", counting from row {start:,}" if start else ""
+                raise ValueError(f"In {self.path}{where}: {error}") from None
+            yield ids, proba[:, order]
+            start += len(X)
+            advance(len(X))
+
+
+def open_stream(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
+    check_options_apply([path], options)
+    return _of_cache(path) if is_cache(path) else _of_scores(path, options, calibrator)
+
+
+def _of_cache(path: Path) -> Stream:
+    store = CacheStore(path)
+    X, step = Activations._over(store), chunk_rows(store.schema.n_logits or 1)
+
+    def ids() -> Iterator[np.ndarray]:
+        for rows in _row_numbers(len(X), step):
+            recorded = store.column("row_ids", rows)
+            yield rows if recorded is None else recorded
+
+    return Stream(path, len(X), ids, (Activations._over(store, rows) for rows in _row_numbers(len(X), step)))
+
+
+def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
+    step, names = last_step(calibrator), class_names(calibrator)
+    if getattr(step, "probe_names_", None):
+        raise ValueError(
+            f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
+            "python -m extract."
+        )
+    file = open_scores(path, options)
+    like = replace(step.schema_, class_names=None if names == list(range(len(names))) else names)
+    columns = arrange(file, options.classes, None, like)
+    if like.class_names and columns.names != [str(name) for name in names]:
+        raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
+    chunks = (Activations(logits=logits) for logits in logit_chunks(file, columns, options))
+    return Stream(path, file.n_rows, file.ids or (lambda: _row_numbers(file.n_rows, chunk_rows(file.width))), chunks)
+
+
+def _row_numbers(n_rows: int, step: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + step, n_rows)) for start in range(0, n_rows, step))

@@ -1,0 +1,166 @@
+import numpy as np
+import pytest
+
+from skprobe.messages import CalibrationWarning
+from skprobe.score_files import ScoreOptions, read_scores
+
+LOGITS = np.array([[2.5, -1.25, 0.5], [0.25, 1.5, -0.5], [-0.75, 0.5, 3.5]])
+ROWS = ["2.5,-1.25,0.5", "0.25,1.5,-0.5", "-0.75,0.5,3.5"]
+NAMES = ["dog", "cat", "fox"]
+
+
+def table(header, *extras):
+    """The logits, then more columns."""
+    return "\n".join([header, *(",".join(map(str, cells)) for cells in zip(ROWS, *extras, strict=True))])
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, like=None, encoding="utf-8", **options):
+        (tmp_path / "s.csv").write_text(text, encoding)
+        return read_scores(tmp_path / "s.csv", ScoreOptions("probabilities" not in options, **options), like=like)
+
+    return read
+
+
+PLAIN = table("dog,cat,fox,label", NAMES)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "names"),
+    [
+        (PLAIN, {}, NAMES),
+        (PLAIN, {"encoding": "utf-16"}, NAMES),
+        (PLAIN.replace(",", ";").replace(".", ","), {}, NAMES),
+        (PLAIN.replace(",", "\t").replace("-", "−"), {}, NAMES),
+        ("Scores of run 7\n\n" + PLAIN.replace("\n", "\r\n\r\n"), {}, NAMES),
+        (table("logit_dog,logit_cat,logit_fox,True Label", ["Dog ", "CAT", "fox"]), {}, NAMES),
+        (table("dog,cat,fox,y", ["0.0", "1.0", "2.0"]), {}, NAMES),
+        (table("0,1,2,label", [0, 1, 2]), {}, None),
+        (table("z1,z2,z3,label", [1, 2, 3]), {}, ["1", "2", "3"]),
+        (table("z1,z2,z3,label", [0, 1, 2]), {"classes": "0,1,2"}, ["0", "1", "2"]),
+        (table("z0,z1,z2,label", ["a", "b", "c"]), {}, ["a", "b", "c"]),
+        (table("z0,z1,z2,label", NAMES), {"classes": "dog,cat,fox"}, NAMES),
+        (table("dog,cat,fox,label,Unnamed: 0,id,pred", NAMES, *[[0, 1, 2]] * 3), {}, NAMES),
+        (",dog,cat,fox,label\n" + "\n".join(f"{9 - i},{ROWS[i]},{NAMES[i]}" for i in range(3)), {}, NAMES),
+        (table("z0,z1,z2,loss,gt", [0.5] * 3, [0, 1, 2]), {"score_columns": "z*", "label_column": "gt"}, None),
+        (table("", [0, 1, 2]), {"label_column": "4"}, None),
+    ],
+)
+def test_tables_read_alike(read, text, options, names):
+    X, y = read(text, **options)
+    np.testing.assert_array_equal(X.logits, LOGITS)
+    assert (y.tolist(), X.class_names) == ([0, 1, 2], names)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        (table("dog,cat,fox,label,fold", NAMES, [3, 1, 3]), "'fold' holds only whole numbers"),
+        (table("z0,z1,z2,label,loss", [0, 1, 2], [0.5] * 3), "'loss' is not named like"),
+        (table("dog,cat,fox,label,target", NAMES, NAMES), "--label-column"),
+        (table("dog,cat,fox"), "--labels"),
+        (table("dog,cat,dog,label", NAMES), "alike"),
+        (table("z1,z2,z3,label", [0, 1, 2]), "line 2: the label '0' .* --classes"),
+        (table("dog,cat,fox,label", ["dog", "", "fox"]), "empty on line 3"),
+        (PLAIN.replace("1.5,", "NaN,"), "line 3: the column 'cat' holds 'NaN'"),
+        (PLAIN.replace("1.5,", "inf,"), "line 3: it holds the logit inf"),
+        (PLAIN.replace("1.5,", '"1,500",'), "line 3: '1,500' may be"),
+        ("true_label,pred_label,confidence\n1,1,0.9\n0,1,0.6", "predicted class"),
+        ("dog,cat,label", "no rows"),
+    ],
+)
+def test_doubtful_tables_are_refused(read, text, error):
+    with pytest.raises(ValueError, match=error):
+        read(text)
+
+
+def test_probabilities_are_checked_by_line(read):
+    X, _ = read("a;b;label\n25 %;75 %;b\n1;0;a", probabilities=True)
+    np.testing.assert_allclose(np.exp(X.logits), [[0.25, 0.75], [1, 0]], atol=1e-9)
+    with pytest.raises(ValueError, match="line 3: its probabilities sum to 0.7"):
+        read("a,b,label\n0.5,0.5,a\n0.5,0.2,b", probabilities=True)
+    with pytest.warns(CalibrationWarning, match="look like probabilities"):
+        read("a,b,label\n0.5,0.5,a\n0.8,0.2,b")
+
+
+@pytest.mark.parametrize(
+    ("title", "labels", "second"),
+    [
+        ("score", "01", 0.2),
+        ("0", "01", 0.2),
+        ("p_0", "01", 0.8),
+        ("p_b", "ab", 0.2),
+        ("P(a)", "ab", 0.8),
+        ("p", ["FALSE", "TRUE"], 0.2),
+    ],
+)
+def test_one_column_is_binary_and_its_header_is_heeded(read, title, labels, second):
+    X, y = read(f"{title},label\n0.2,{labels[0]}\n0.6,{labels[1]}", probabilities=True)
+    np.testing.assert_allclose(np.exp(X.logits[0]), [1 - second, second])
+    assert y.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("classes", [None, "a,b,c"])
+def test_a_test_file_may_order_its_columns_otherwise(read, classes):
+    like = read(table("dog,cat,fox,label", [0, 1, 2]), classes=classes)[0]._schema
+    text = "Fox,label,dog,cat\n0.5,{},2.5,-1.25\n-0.5,{},0.25,1.5\n3.5,{},-0.75,0.5"
+    for labels in (NAMES, [0, 1, 2]):
+        X, y = read(text.format(*labels), like, classes=classes)
+        np.testing.assert_array_equal(X.logits, LOGITS)
+        assert y.tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="number them in its own"):
+        read(text.format(1, 2, 0), like, classes=classes)
+    with pytest.raises(ValueError, match="Name the columns alike"):
+        read(PLAIN.replace("fox", "owl"), like, classes=classes)
+
+
+def test_numbered_columns_are_read_by_number(read):
+    X, _ = read(table("z0,z2,z1,label", [0, 2, 1]))
+    np.testing.assert_array_equal(X.logits, LOGITS[:, [0, 2, 1]])
+
+
+def test_labels_may_be_the_numbered_headers(read):
+    names = [f"LABEL_{number}" for number in range(12)]
+    X, y = read("\n".join([",".join([*names, "label"]), *("0.5," * 12 + name for name in names)]))
+    assert (y.tolist(), X.class_names) == (list(range(12)), names)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"X": LOGITS, "y": [0, 1, 2]},
+        {"logits": np.asfortranarray(LOGITS, ">f4"), "labels": np.eye(3), "probabilities": np.eye(3)},
+        {"out": LOGITS, "target": np.array(NAMES, "S"), "class_names": NAMES},
+    ],
+)
+def test_archives_read_alike(tmp_path, arrays):
+    np.savez_compressed(tmp_path / "s.npz", **arrays)
+    X, y = read_scores(tmp_path / "s.npz", ScoreOptions(logits=True))
+    np.testing.assert_array_equal(X.logits, LOGITS)
+    assert y.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "error"),
+    [
+        ({"probabilities": LOGITS, "y": [0, 1, 2]}, "Pass --probabilities"),
+        ({"a": LOGITS, "b": LOGITS, "y": [0, 1, 2]}, "--score-columns"),
+        ({"logits": LOGITS, "y": [0, 1]}, "need 3 values"),
+        ({"logits": LOGITS, "y": np.array(NAMES, object)}, "Python objects"),
+    ],
+)
+def test_doubtful_archives_are_refused(tmp_path, arrays, error):
+    np.savez(tmp_path / "s.npz", **arrays)
+    with pytest.raises(ValueError, match=error):
+        read_scores(tmp_path / "s.npz", ScoreOptions(logits=True))
+
+
+@pytest.mark.parametrize("text", ["2\n0\n1\n", "id,label\n7,2\n8,0\n9,1\n"])
+def test_labels_in_another_file(tmp_path, text):
+    np.save(tmp_path / "s.npy", LOGITS)
+    (tmp_path / "y.txt").write_text(text)
+    assert read_scores(tmp_path / "s.npy", ScoreOptions(logits=True), tmp_path / "y.txt")[1].tolist() == [2, 0, 1]
+    (tmp_path / "s.npy").write_bytes((tmp_path / "s.npy").read_bytes()[:-8])
+    with pytest.raises(ValueError, match="truncated"):
+        read_scores(tmp_path / "s.npy", ScoreOptions(logits=True), tmp_path / "y.txt")
