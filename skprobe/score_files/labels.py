@@ -9,7 +9,7 @@ from skprobe.messages import listing
 from skprobe.score_files.arrays import StoredArray
 from skprobe.score_files.base import USUAL, ScoreFile, ScoreOptions, find_role
 from skprobe.score_files.tables import filled_column
-from skprobe.tables import read_table
+from skprobe.tables import Table, read_table
 
 
 def labels_beside(path: Path) -> Path | None:
@@ -21,7 +21,7 @@ def labels_beside(path: Path) -> Path | None:
 def read_labels(file: ScoreFile, path: Path | None, options: ScoreOptions) -> np.ndarray:
     """As text, one for each row."""
     path = path or labels_beside(file.path)
-    labels = file.column("label") if path is None else _read_file(path, options)
+    labels = file.column("label") if path is None else _read_file(path, file, options)
     if labels is None:
         raise ValueError(
             f"{file.path} has no labels by a usual name, such as 'label' or 'y'. Name their column with "
@@ -39,7 +39,7 @@ def read_labels(file: ScoreFile, path: Path | None, options: ScoreOptions) -> np
     return np.char.strip(labels.astype(str))
 
 
-def _read_file(path: Path, options: ScoreOptions) -> np.ndarray | None:
+def _read_file(path: Path, file: ScoreFile, options: ScoreOptions) -> np.ndarray | None:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file of labels at {path}. Check --labels.")
     if path.suffix.lower() == ".npy":
@@ -54,4 +54,14 @@ def _read_file(path: Path, options: ScoreOptions) -> np.ndarray | None:
         )
     if place is None:
         table, place = read_table(path, encoding=options.encoding, header=False), 0
+    elif file.ids is not None:
+        _check_ids(table, np.concatenate(list(file.ids())).astype(str), file, options)
     return filled_column(table, place)
+
+
+def _check_ids(table: Table, ids: np.ndarray, file: ScoreFile, options: ScoreOptions) -> None:
+    """Labels go by position, so the same ids in another order would pair them with the wrong rows."""
+    names = [options.id_column] if options.id_column else [name for tier in USUAL["id"] for name in tier]
+    for theirs in table.columns(table.find(names))[1].values():
+        if theirs != ids.tolist() and sorted(theirs) == sorted(ids.tolist()):
+            raise ValueError(f"{table.path} has the ids of {file.path} in another order. Sort both files alike.")

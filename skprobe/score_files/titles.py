@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from skprobe.score_files.numbers import whole_number
+
 _WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|pred|class|p)"
 _AFFIXED = (
     re.compile(rf"(?P<affix>{_WORD}) ?[(\[](?:y ?= ?)?(?P<name>.+)[)\]]", re.IGNORECASE),
@@ -24,7 +26,7 @@ def class_titles(titles: list[str]) -> list[str]:
 
 def odd_ones_out(titles: list[str]) -> list[str]:
     """The headers that break a pattern of the others, as "loss" does beside "logit_0" and "logit_1"."""
-    if class_titles(titles) != titles:
+    if class_titles(titles) != titles or None not in map(whole_number, titles):
         return []
     for pattern in _AFFIXED:
         affixes = [match["affix"].casefold() if (match := pattern.fullmatch(title)) else None for title in titles]

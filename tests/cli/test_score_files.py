@@ -37,6 +37,7 @@ PLAIN = table("dog,cat,fox,label", NAMES)
         (table("logit_dog,logit_cat,logit_fox,True Label", ["Dog ", "CAT", "fox"]), {}, NAMES),
         (table("dog,cat,fox,y", ["0.0", "1.0", "2.0"]), {}, NAMES),
         (table("0,1,2,label", [0, 1, 2]), {}, None),
+        (table("0E+00,1,2,label", ["0E+00", 1, 2]), {}, None),
         (table("z1,z2,z3,label", [1, 2, 3]), {}, ["1", "2", "3"]),
         (table("z1,z2,z3,label", [0, 1, 2]), {"classes": "0,1,2"}, ["0", "1", "2"]),
         (table("z0,z1,z2,label", ["a", "b", "c"]), {}, ["a", "b", "c"]),
@@ -95,6 +96,7 @@ def test_probabilities_are_checked_by_line(read):
         ("p", ["FALSE", "TRUE"], 0.2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*read as the first class")
 def test_one_column_is_binary_and_its_header_is_heeded(read, title, labels, second):
     X, y = read(f"{title},label\n0.2,{labels[0]}\n0.6,{labels[1]}", probabilities=True)
     np.testing.assert_allclose(np.exp(X.logits[0]), [1 - second, second])
@@ -154,6 +156,13 @@ def test_doubtful_archives_are_refused(tmp_path, arrays, error):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(ValueError, match=error):
         read_scores(tmp_path / "s.npz", ScoreOptions(logits=True))
+
+
+def test_a_labels_file_in_another_order_is_refused(tmp_path):
+    (tmp_path / "s.csv").write_text(table("dog,cat,fox,id", [7, 8, 9]))
+    (tmp_path / "y.csv").write_text("id,label\n9,fox\n7,dog\n8,cat")
+    with pytest.raises(ValueError, match="another order"):
+        read_scores(tmp_path / "s.csv", ScoreOptions(logits=True), tmp_path / "y.csv")
 
 
 @pytest.mark.parametrize("text", ["2\n0\n1\n", "id,label\n7,2\n8,0\n9,1\n"])
