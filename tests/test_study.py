@@ -12,7 +12,6 @@ from PIL import Image
 from benchmarks.study import data, imagenet, methods, networks, training
 from benchmarks.study.cli import main
 from benchmarks.study.results import Pair, gather
-from benchmarks.study.scales import VARIANTS
 from benchmarks.study.storage import StudyError, atomic, write_json
 from benchmarks.study.tables import tables
 
@@ -33,21 +32,21 @@ def write_images(folder, per_class, seed, size=8):
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.png")
 
 
-def test_smoke_scale_runs_everything_then_resumes_and_redoes(tmp_path, monkeypatch, capsys):
+def test_smoke_scale_runs_then_resumes_and_redoes(tmp_path, monkeypatch, capsys):
     command = ["smoke", "--out", str(tmp_path), "--device", "cpu"]
     main(command)
     pairs, first = gather(tmp_path), stamps(tmp_path)
-    assert [pair.variant for pair in pairs] == list(VARIANTS)
+    assert [pair.variant for pair in pairs] == ["vgg16", "resnet18", "wrn-mc0.1"]
     assert all(pair.methods == list(methods.METHODS) for pair in pairs)
     assert all(pair.scores("probe", "nll")[0] < 0.7 for pair in pairs)  # Chance is 1.1.
     # The logits count as a probe, as in the paper's d.
     depths = [len(pair.repeats[0]["paper"]["contribution"]["names"]) for pair in pairs]
-    assert depths == [14, 17, 9, 17, 13, 13, 13]
-    assert len(first) == 4 * len(VARIANTS)  # A network and three groups' results; no cache is left.
-    assert len(list(tmp_path.glob("figures/*.png"))) == len(VARIANTS) + 1
+    assert depths == [14, 9, 13]
+    assert len(first) == 4 * len(pairs)  # A network and three groups' results; no cache is left.
+    assert len(list(tmp_path.glob("figures/*.png"))) == 2
     text = (tmp_path / "tables.md").read_text(encoding="utf-8")
-    assert "| WRN-28-10, MC 0.2 |" in text
-    assert "against temperature, 5 pairs" in text
+    assert "| WRN-28-10, MC 0.1 |" in text
+    assert "against temperature, 2 pairs" in text
 
     monkeypatch.setattr("benchmarks.study.figures.draw", lambda *_: None)  # Drawing is most of a rerun's time.
     (tmp_path / "runs/synthetic/wrn-mc0.1/0/paper.json").unlink()
@@ -91,12 +90,14 @@ def test_interrupted_training_ends_with_the_same_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "millions"), [("vgg16", 14.7), ("vgg19", 20.0), ("resnet18", 11.2), ("resnet50", 23.5), ("wrn", 36.5)]
+    ("name", "blocks", "millions"),
+    [("vgg16", 13, 14.7), ("vgg19", 16, 20.0), ("resnet18", 8, 11.2), ("resnet50", 16, 23.5), ("wrn", 12, 36.5)],
 )
-def test_full_width_networks_have_their_usual_size(name, millions):
+def test_full_width_networks_have_their_usual_size(name, blocks, millions):
     with torch.device("meta"):
         network = networks.build(name, 3, 10)
         assert network(torch.empty(2, 3, 32, 32)).shape == (2, 10)
+    assert len(network.blocks) == blocks
     assert round(sum(parameter.numel() for parameter in network.parameters()) / 1e6, 1) == millions
 
 

@@ -4,7 +4,7 @@ import argparse
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -46,8 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    changes = {name: value for name in ("datasets", "repeats", "train_rows") if (value := getattr(args, name))}
-    scale = replace(SCALES[args.scale], **changes)
+    given = {"datasets": args.datasets, "networks": args.networks, "train_rows": args.train_rows}
+    given |= {"repeats": args.repeats, "mc_repeats": args.repeats}
+    scale = replace(SCALES[args.scale], **{name: value for name, value in given.items() if value})
     tasks = list(_imagenet_tasks(args, scale) if args.imagenet else _training_tasks(args, scale))
     # All old results go before any new one comes, so an interrupted redo never leaves a mixture.
     for folder, _ in tasks:
@@ -60,7 +61,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def _training_tasks(args: argparse.Namespace, scale: Scale) -> Iterator[Task]:
     """Repeat by repeat, so that a partial study covers every network."""
-    settings = {key: value for key, value in asdict(scale).items() if key not in ("datasets", "repeats")}
+    settings = {name: getattr(scale, name) for name in ("widths", "patch", "epochs", "train_rows", "mc_passes")}
     for dataset in scale.datasets:
         pin_settings(args.out / "runs" / dataset, settings)
 
@@ -72,7 +73,8 @@ def _training_tasks(args: argparse.Namespace, scale: Scale) -> Iterator[Task]:
         runs.complete(run, scale, load(run.dataset), args.out, args.groups, args.device)
 
     for repeat in range(scale.repeats):
-        for run in (runs.Run(dataset, variant, repeat) for dataset in scale.datasets for variant in args.networks):
+        variants = [variant for variant in scale.networks if scale.includes(variant, repeat)]
+        for run in (runs.Run(dataset, variant, repeat) for dataset in scale.datasets for variant in variants):
             yield run.folder(args.out), functools.partial(complete, run)
 
 
@@ -110,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, help="the study's folder (default: out/study/SCALE)")
     add("--datasets", nargs="+", choices=data.DATASETS, help="in place of the scale's")
     add("--data", action="append", type=_named_folder, default=[], metavar="NAME=FOLDER", help="in place of a download")
-    add("--networks", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--networks", nargs="+", choices=VARIANTS, help="in place of the scale's")
     add("--repeats", type=_positive, help="in place of the scale's")
     add("--train-rows", type=_positive, help="use at most this many training rows")
     add("--groups", nargs="+", choices=methods.GROUPS, help="the groups of methods to fit")

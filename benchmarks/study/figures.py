@@ -1,5 +1,6 @@
 """The paper's two figures, drawn from stored measurements."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,19 +8,21 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
 from benchmarks.study.methods import METHODS
 from benchmarks.study.results import DATASET_TITLES, Pair
 from benchmarks.study.storage import atomic
 from skprobe import ProbeContributionDisplay, ReliabilityDisplay
 
-_DPI = 72
+_DPI = 90
 
 
 def draw(pairs: Sequence[Pair], folder: Path) -> None:
+    """For each data set, reliability diagrams of its first network, and the contributions in all of them."""
     clean = [pair for pair in pairs if pair.dataset != "imagenet-c"]
-    for pair in clean:
-        _save(reliability(pair), folder / f"study-{pair.dataset}-reliability-{pair.variant}.png")
+    for pair in {pair.dataset: pair for pair in reversed(clean)}.values():
+        _save(reliability(pair), folder / f"study-{pair.dataset}-reliability.png")
     probed = [pair for pair in clean if not pair.mc_dropout and _probing([pair])]
     for dataset in dict.fromkeys(pair.dataset for pair in probed):
         own = [pair for pair in probed if pair.dataset == dataset]
@@ -65,5 +68,7 @@ def _grid(rows: int, columns: int) -> tuple[Figure, list[Axes]]:
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with atomic(path) as file:
-        figure.savefig(file, format="png", dpi=_DPI)
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=_DPI)
+    with Image.open(drawn) as image, atomic(path) as file:
+        image.convert("RGB").quantize(128).save(file, "png")  # A palette makes the file far smaller.

@@ -27,9 +27,14 @@ class Scale:
     repeats: int
     widths: Mapping[str, float]  # By architecture.
     mc_passes: int
+    networks: tuple[str, ...] = tuple(VARIANTS)
     patch: int = 1
     epochs: int | None = None  # None takes the paper's number for each data set.
     train_rows: int | None = None  # None takes all 90%.
+    mc_repeats: int | None = None  # Fewer repeats for MC dropout, which costs the most.
+
+    def includes(self, variant: str, repeat: int) -> bool:
+        return not (VARIANTS[variant].dropout and self.mc_repeats and repeat >= self.mc_repeats)
 
 
 SCALES = {
@@ -42,6 +47,15 @@ SCALES = {
         patch=2,
         epochs=12,
         train_rows=10_000,
+        mc_repeats=2,
     ),
-    "smoke": Scale(("synthetic",), 1, dict.fromkeys(TITLES, 1 / 32), mc_passes=2, patch=2, epochs=8, train_rows=256),
+    "smoke": Scale(
+        ("synthetic",),
+        1,
+        dict.fromkeys(TITLES, 1 / 20),
+        mc_passes=2,
+        networks=("vgg16", "resnet18", "wrn-mc0.1"),
+        patch=2,
+        epochs=8,
+    ),
 }
