@@ -38,7 +38,7 @@ def test_smoke_scale_runs_then_resumes_and_redoes(tmp_path, monkeypatch, capsys)
     pairs, first = gather(tmp_path), stamps(tmp_path)
     assert [pair.variant for pair in pairs] == ["vgg16", "resnet18", "wrn-mc0.1"]
     assert all(pair.methods == list(methods.METHODS) for pair in pairs)
-    assert all(pair.scores("probe", "nll")[0] < 0.7 for pair in pairs)  # Chance is 1.1.
+    assert all(pair.scores("probe", "accuracy")[0] > 0.6 for pair in pairs)  # Chance is a third.
     # The logits count as a probe, as in the paper's d.
     depths = [len(pair.repeats[0]["paper"]["contribution"]["names"]) for pair in pairs]
     assert depths == [14, 9, 13]

@@ -44,7 +44,7 @@ class Rows:
 def load(name: str, folder: Path | None, downloads: Path) -> tuple[Rows, Rows]:
     """The standard training and test splits, from `folder` if there is one, else through torchvision."""
     if name == "synthetic":
-        return _synthetic(600, seed=0), _synthetic(200, seed=1)
+        return _synthetic(3000, seed=0), _synthetic(200, seed=1)
     if folder is None and name == "fashion-mnist" and DEBIAN_FASHION_MNIST.is_dir():
         folder = DEBIAN_FASHION_MNIST
     if folder is None:
@@ -123,4 +123,4 @@ def _synthetic(n_rows: int, seed: int) -> Rows:
     random = np.random.default_rng(seed)
     labels = random.integers(3, size=n_rows)
     stripes = np.cos(np.pi * np.arange(8) * labels[:, None] / 2)[:, :, None]
-    return _rows((128 + 40 * stripes + random.normal(0, 60, (n_rows, 8, 8))).clip(0, 255).astype(np.uint8), labels)
+    return _rows((128 + 28 * stripes + random.normal(0, 60, (n_rows, 8, 8))).clip(0, 255).astype(np.uint8), labels)

@@ -57,5 +57,6 @@ SCALES = {
         networks=("vgg16", "resnet18", "wrn-mc0.1"),
         patch=2,
         epochs=8,
+        train_rows=640,
     ),
 }
