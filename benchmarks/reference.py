@@ -13,6 +13,7 @@ from skprobe.metrics import scorer
 
 REFERENCE = Path(os.environ.get("SKPROBE_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))
 WORK = Path(os.environ.get("SKPROBE_WORK", Path(tempfile.gettempdir()) / "skprobe-benchmarks"))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @cache

@@ -10,10 +10,12 @@ from benchmarks.reference import activations, nll
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 
 TARGETS = {
-    ("vgg", "training set"): 0.1770,
+    ("vgg", "training set"): 0.1750,
     ("vgg", "hold-out only"): 0.1830,
-    ("resnet", "training set"): 0.1885,
+    ("resnet", "training set"): 0.1875,
     ("resnet", "hold-out only"): 0.1955,
+    ("vgg_cifar100", "training set"): 1.385,
+    ("vgg_cifar100", "hold-out only"): 1.460,
 }
 
 

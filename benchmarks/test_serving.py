@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from benchmarks.reference import images, network
+from benchmarks.reference import DEVICES, images, network
 from benchmarks.timing import side_by_side
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator, save
@@ -18,7 +18,6 @@ from tests.exported import run_exported
 from tests.synthetic import SHARED
 
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from extract.labels import LabelMap
 from extract.options import BATCH_SIZE, Options
 from extract.sources import open_source
 from extract.sources.base import Batch
-from skprobe.activations import Schema
+from skprobe.activations import Schema, row_chunks
 from skprobe.cache.layout import block_key, schema_to_json
 from skprobe.devices import resolve_device
 from skprobe.network.copies import fingerprint, working_copy
@@ -50,6 +51,7 @@ class Job:
         self.batch_size = options.batch_size or self.source.batch_size or BATCH_SIZE
         weights, structure = fingerprint(self._model), _structure(self._model)
         self._model.to(self.device)
+        self._most_rows = sys.maxsize
 
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
         self._stream = self._open_stream()
@@ -57,7 +59,7 @@ class Job:
         self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
         first = self._first_readable()
         assert first.inputs is not None
-        example = first.inputs.suited_to(self._model, self.device)
+        example = first.inputs.take([0, len(first.inputs) - 1]).suited_to(self._model, self.device)
         self.plan = make_plan(self._model, example, options.blocks, options.max_features)
         origin = {
             "model": model.spec,
@@ -70,7 +72,7 @@ class Job:
         }
         origin = json.loads(json.dumps(origin))
         self._network = tapped_network(self._model, origin)
-        *features, logits = self._forward(example.take([0, len(example) - 1]))
+        *features, logits = self._forward(example)
         sizes = {tap.name: block.shape[1] for tap, block in zip(self.plan.taps, features, strict=True)}
         for name, size in sizes.items():
             if size > MAX_BLOCK_WIDTH:
@@ -114,7 +116,7 @@ class Job:
             inputs = batch.inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
         else:  # The batch is digested later, and a model may write to its input.
             inputs = batch.inputs.map(torch.clone) if self.source.identity is None else batch.inputs
-        outputs = self._forward(inputs.suited_to(self._model, self.device))
+        outputs = self._forward_in_pieces(inputs)
         if not on_cuda:
             return Pending(start, batch, [output.cpu() for output in outputs], None)
         outputs = [output.to("cpu", non_blocking=True) for output in outputs]  # Lands in pinned memory.
@@ -164,6 +166,20 @@ class Job:
             if batch.inputs is not None and len(batch.inputs):
                 return batch
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
+
+    def _forward_in_pieces(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Halve the rows in a pass for as long as the device runs out of memory, and keep to that size."""
+        while True:
+            size = min(self._most_rows, len(inputs))
+            try:
+                pieces = [inputs] if size == len(inputs) else map(inputs.take, row_chunks(len(inputs), 1, size))
+                outputs = [self._forward(piece.suited_to(self._model, self.device)) for piece in pieces]
+                return outputs[0] if len(outputs) == 1 else [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+            self._most_rows = size // 2
+            torch.cuda.empty_cache()
 
     def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
         # float16 keeps three more bits than bfloat16, and the logits need them. A CPU is only quick in bfloat16.

@@ -8,7 +8,7 @@ from typing import Any
 
 from skprobe.messages import check_choice
 
-MAX_FEATURES = 1024
+MAX_FEATURES = 2048
 BATCH_SIZE = 64
 TABLE_OPTIONS = (
     "text_column",

@@ -26,6 +26,17 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
+    def add_up(self, tensors: list[Any]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.size > 1:
+            import torch
+
+            total = torch.cat([tensor.reshape(-1) for tensor in tensors])
+            with _explained():
+                torch.distributed.all_reduce(total)
+            for tensor, part in zip(tensors, total.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
 
 _current = Ranks()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from skprobe.activations import Activations, Rows, Schema
 from skprobe.cache import layout
 from skprobe.cache.layout import KIND, STRIPE, VERSION
 
-_WINDOW_BYTES = 2**25
+_WINDOW_BYTES = 2**25  # The most of a file that is mapped at a time.
+_SPARSE_BYTES = 2**20  # Mapping a window for less than this is not worth it.
 
 
 def load_cache(path: str | os.PathLike[str]) -> tuple[Activations, np.ndarray | None]:
@@ -57,7 +60,11 @@ class CacheFile:
         window = max(1, _WINDOW_BYTES // (extent.row_bytes * STRIPE)) * STRIPE
         bounds = np.searchsorted(rows, np.arange(0, self.n_rows + window, window))
         in_order = out.dtype == extent.dtype and bool((np.diff(places) == 1).all())
-        with self.path.open("rb") as file:
+        with self.path.open("rb", buffering=0) as file:
+            sparse = len(rows) * extent.row_bytes < _SPARSE_BYTES * np.count_nonzero(np.diff(bounds))
+            if sparse and in_order and columns is None and extent.row_bytes >= 256 and len(rows):
+                self._read_runs(file, key, rows, out[places[0] : places[-1] + 1])
+                return
             for index in np.flatnonzero(np.diff(bounds)):
                 part = slice(bounds[index], bounds[index + 1])
                 start = int(rows[part][0]) // STRIPE * STRIPE
@@ -71,6 +78,20 @@ class CacheFile:
                         values.take(rows[part] - start, axis=0, out=target, mode="clip")
                     else:
                         out[places[part]] = values[rows[part] - start]
+
+    def _read_runs(self, file: io.FileIO, key: str, rows: np.ndarray, out: np.ndarray) -> None:
+        """One read for each run of neighbours. For rows far apart, that is quicker than mapping the file."""
+        extent = self._extents[key]
+        for stripe in np.unique(rows[~self._verified[key][rows // STRIPE]] // STRIPE).tolist():
+            start = stripe * STRIPE
+            with extent.mapped(file.fileno(), start, min(start + STRIPE, self.n_rows)) as values:
+                self._verify(key, values, start, np.array([start]))
+        firsts, target = np.flatnonzero(np.diff(rows, prepend=-2) != 1), out.reshape(-1).view(np.uint8).data
+        edges = (np.r_[firsts, len(rows)] * extent.row_bytes).tolist()
+        for row, (first, last) in zip(rows[firsts].tolist(), pairwise(edges), strict=True):
+            file.seek(extent.offset + row * extent.row_bytes)
+            if file.readinto(target[first:last]) != last - first:
+                raise hdf5.damaged(self.path, KIND, f"{key} ends before row {row}")
 
     def _verify(self, key: str, values: np.ndarray, start: int, rows: np.ndarray) -> None:
         stripes = rows // STRIPE

@@ -25,7 +25,7 @@ class Inputs:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
         return Inputs(_mapped(self.args, change), _mapped(self.kwargs, change))
 
-    def take(self, rows: list[int]) -> Inputs:
+    def take(self, rows: list[int] | slice) -> Inputs:
         return self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
 
     def suited_to(self, model: torch.nn.Module, device: torch.device) -> Inputs:

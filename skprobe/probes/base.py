@@ -18,8 +18,9 @@ from skprobe.classes import resolve_classes
 from skprobe.devices import resolve_device
 from skprobe.folds import check_cv, deal_folds, find_clusters, given_folds
 from skprobe.identity import content_keys
+from skprobe.probes.feed import Feed, TrainingSet, read_block, to_device
 from skprobe.probes.logits import LogitTable, ProbeLogits
-from skprobe.probes.training import Feed, TrainingSet, read_block, to_device
+from skprobe.probes.scheduling import for_each_block
 from skprobe.validation import check_activations, check_groups, check_labels, check_weights
 
 Parameters = dict[str, np.ndarray]  # Of one probe on one block.
@@ -59,7 +60,11 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         check_is_fitted(self, "probes_")
         X = check_activations(self, X, reset=False, plain="block")
         keys = content_keys(X)[1]
-        tables = [self._table(X, name, [self.probes_[name]], self.seen_[None], None) for name in self.probes_]
+
+        def job(block: str, squeeze: int) -> LogitTable:
+            return self._table(X, block, [self.probes_[block]], self.seen_[None], None, squeeze)
+
+        tables = for_each_block(job, list(self.probes_), resolve_device(self.device), len(X) * X.shape[1])
         return self._result(X, tables, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
 
     def __sklearn_tags__(self) -> Tags:
@@ -74,6 +79,7 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, cross_fit: bool) -> ProbeLogits:
         self._check_options()
         check_cv(self.cv)
+        device = resolve_device(self.device)
         self.__dict__.pop("probes_", None)
         X = check_activations(self, X, reset=True, plain="block")
         y, weights, groups = (check_labels(y, len(X)), check_weights(sample_weight, len(X)), check_groups(groups, X))
@@ -100,22 +106,28 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         seen = np.array([np.bincount(columns[rows], w, len(self.seen_)) > 0 for w in model_weights])
         data = TrainingSet(X, rows, targets, model_weights, seen[:, self.seen_], seed)
 
-        probes, tables = {}, []
-        for name in X.block_names:
-            with torch.no_grad():
-                probes[name], *of_folds = self._fit_block(Feed(data, name, resolve_device(self.device)))
-            if cross_fit:
-                tables.append(self._table(X, name, of_folds, seen[1:], folds))
-        self.probes_ = probes
+        def job(block: str, squeeze: int) -> tuple[Parameters, LogitTable | None]:
+            probe, *of_folds = self._fit_block(Feed(data, block, device, squeeze))
+            return probe, self._table(X, block, of_folds, seen[1:], folds, squeeze) if cross_fit else None
+
+        results = for_each_block(job, X.block_names, device, len(X) * X.shape[1])
+        self.probes_ = {block: probe for block, (probe, _) in zip(X.block_names, results, strict=True)}
+        tables = [table for _, table in results if table is not None]
         digest = xxhash.xxh3_64()
-        for parameters in probes.values():
+        for parameters in self.probes_.values():
             for values in parameters.values():
                 digest.update(values.tobytes())
         self.fit_id_ = digest.hexdigest()
         return self._result(X, tables, keys, np.zeros(len(X), bool), groups)
 
     def _table(
-        self, X: Activations, block: str, models: list[Parameters], seen: np.ndarray, folds: np.ndarray | None
+        self,
+        X: Activations,
+        block: str,
+        models: list[Parameters],
+        seen: np.ndarray,
+        folds: np.ndarray | None,
+        squeeze: int,
     ) -> LogitTable:
         """Each row's log-probabilities from the model of its fold."""
         device, n_classes = resolve_device(self.device), len(self.seen_)
@@ -124,7 +136,7 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         table = LogitTable(len(X), n_classes, np.float64 if wide else np.float32, len(X.block_names))
         on_device = [{key: to_device(v, device).to(dtype) for key, v in model.items()} for model in models]
         present = to_device(np.flatnonzero(self.seen_), device)
-        for rows in row_chunks(len(X), max(X._schema.block_sizes[block], n_classes), 2**21):
+        for rows in row_chunks(len(X), max(X._schema.block_sizes[block], n_classes), 2**21 >> squeeze):
             features = read_block(X, block, rows, device)
             result = np.empty((len(features), n_classes), table.dtype)
             network = None if seen.all() else to_device(_network_logits(X, rows, n_classes), device).to(dtype)

@@ -1,19 +1,38 @@
-"""The shape of a block's features: their scale, and a preconditioner. No labels are used."""
+"""The shape of a block's features, from a sample of its rows: their scale and main directions. No labels are used."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from skprobe.activations import row_chunks
-from skprobe.probes.training import Feed
+from skprobe.probes.feed import Feed
 
 _SAMPLE_ROWS = 4096
-_SAMPLE_VALUES = 2**26
-_DENSE_WIDTH = 2048  # No features-by-features matrix is built for a wider block.
-_RANK = 256
+_SAMPLE_VALUES = 2**25
+_LOW_PRECISION_VALUES = 2**23  # A smaller block takes no time in float32 either.
+
+
+def fast_dtype(feed: Feed) -> torch.dtype:
+    """For the products of a stochastic solver. Where a CPU has bfloat16 units, they are four times as quick."""
+    if feed.device.type != "cpu" or feed.n_rows * feed.width < _LOW_PRECISION_VALUES:
+        return torch.float32
+    abilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.bfloat16 if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else torch.float32
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    mean: torch.Tensor
+    scale: torch.Tensor
+
+    def __call__(self, features: torch.Tensor) -> torch.Tensor:
+        return features.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(1 / self.scale)
+
+    def to_numpy(self) -> dict[str, np.ndarray]:
+        return {"mean": self.mean.cpu().numpy(), "scale": self.scale.cpu().numpy()}
 
 
 def sample_positions(feed: Feed) -> np.ndarray:
@@ -22,37 +41,62 @@ def sample_positions(feed: Feed) -> np.ndarray:
     return np.arange(count) * feed.n_rows // count
 
 
-def standardisation(feed: Feed, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each feature's weighted mean and scale, from the sample.
+def standardise(feed: Feed, dtype: torch.dtype) -> tuple[Standardiser, torch.Tensor]:
+    """Open the feed with standardised rows of `dtype`, and give the standardised sample.
 
     The scale is the standard deviation plus a tenth of the block's mean deviation, so that a unit that is
     nearly always silent is not blown up.
     """
     positions = sample_positions(feed)
-    sample, weights = feed.take(positions), feed.data.weights[0, positions]
-    share = feed.on_device(weights / weights.sum())
-    mean, deviation = share.new_empty(feed.width), share.new_empty(feed.width)
-    for columns in row_chunks(feed.width, len(sample), 2**20):
-        x = sample[:, columns].to(torch.float64, copy=True)
-        first = x[0].clone()  # Centred on a row, a constant feature is exactly zero.
-        centre = share @ x.sub_(first)
-        mean[columns], deviation[columns] = first + centre, (share @ x.sub_(centre).square_()).sqrt()
+    stored, weights = feed.take(positions), feed.data.weights[0, positions]
+    exact = torch.promote_types(torch.promote_types(stored.dtype, dtype), torch.float32)
+    shares, first = feed.on_device(weights / weights.sum()), stored[0].double()
+    moments = shares.new_zeros(2, feed.width)
+    for rows in row_chunks(len(stored), feed.width, 2**16 if feed.device.type == "cpu" else 2**22):
+        x = stored[rows].to(torch.float64, copy=True).sub_(first)  # Centred on a row, a constant is exactly zero.
+        moments[0] += shares[rows] @ x
+        moments[1] += shares[rows] @ x.square_()
+    deviation = (moments[1] - moments[0] ** 2).clamp_(min=0).sqrt_()
     scale = deviation + 0.1 * deviation.mean()
-    return mean.to(dtype), torch.where(scale > 0, scale, 1.0).to(dtype)
+    standardiser = Standardiser((first + moments[0]).to(exact), torch.where(scale > 0, scale, 1.0).to(exact))
+    feed.open(standardiser, dtype)
+    sample = torch.empty_like(stored, dtype=dtype)
+    for rows in row_chunks(len(stored), feed.width, 2**17 if feed.device.type == "cpu" else 2**22):
+        sample[rows] = standardiser(stored[rows])
+    return standardiser, sample
 
 
-def preconditioner(sample: torch.Tensor, damping: float) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Multiply rows by about the inverse of (the standardised sample's covariance + damping)."""
-    n_rows, width = sample.shape
-    if width <= _DENSE_WIDTH and 2 * n_rows >= width:
-        covariance = sample.T @ sample / n_rows
-        covariance.diagonal().add_(damping)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-        return lambda rows: rows @ inverse
-    # The leading directions get their own step size, and all others that of the last leading one.
-    values, vectors = torch.linalg.eigh((sample @ sample.T).double() / n_rows)
-    values, vectors = values[-_RANK:].clamp(min=1e-12), vectors[:, -_RANK:]
-    basis = (vectors / (values * n_rows).sqrt()).T.to(sample.dtype) @ sample
-    rest = 1 / (values[0] + damping)
-    gains = (1 / (values + damping) - rest).to(sample.dtype)
-    return lambda rows: rows * rest.to(rows.dtype) + (rows @ basis.T * gains) @ basis
+@dataclass(frozen=True)
+class Spectrum:
+    """The leading principal directions of a sample. No features-by-features matrix is ever built."""
+
+    directions: torch.Tensor  # (rank, n_features), orthonormal, the largest first.
+    variances: torch.Tensor
+    rest: torch.Tensor  # The total variance in all other directions.
+
+    @classmethod
+    def of(cls, sample: torch.Tensor, rank: int, seed: int) -> Spectrum:
+        """By two rounds of subspace iteration from a seeded start, which is the same on every device."""
+        n_rows, width = sample.shape
+        rank = max(1, min(rank, width, n_rows // 2))  # Past half the rows, a sample says little of variance.
+        exact = torch.promote_types(sample.dtype, torch.float32)
+        start = torch.randn(width, rank, generator=torch.Generator().manual_seed(seed))
+        basis = start.to(sample.device, exact)
+        for _ in range(2):
+            basis = torch.linalg.qr((sample.T @ (sample @ basis.to(sample.dtype))).to(exact)).Q
+        scores = (sample @ basis.to(sample.dtype)).to(exact)
+        variances, rotation = torch.linalg.eigh((scores.T @ scores).double() / n_rows)
+        variances, rotation = variances.flip(0).clamp(min=0).to(exact), rotation.flip(1).to(exact)
+        total = torch.linalg.vector_norm(sample, dim=1, dtype=exact).square().mean()
+        return cls(rotation.T @ basis.T, variances, (total - variances.sum()).clamp(min=0))
+
+    def whiten(self, rows: torch.Tensor, damping: float) -> torch.Tensor:
+        """Multiply by about the inverse of (covariance + damping). Other directions count as the last leading one."""
+        gains = 1 / (self.variances + damping)
+        flat = rows.flatten(0, -2)
+        along = (flat @ self.directions.T).mul_(gains - gains[-1])
+        return torch.addmm(flat * gains[-1], along, self.directions).view(rows.shape)
+
+    def whitened_variance(self, damping: float) -> float:
+        """The total variance of the whitened features, which sets how noisy a batch's gradient is."""
+        return float((self.variances / (self.variances + damping)).sum() + self.rest / (self.variances[-1] + damping))

@@ -10,13 +10,15 @@ import torch
 
 from skprobe.messages import check_choice
 from skprobe.probes.base import BaseProbes, Parameters
-from skprobe.probes.geometry import standardisation
+from skprobe.probes.feed import Feed
+from skprobe.probes.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.lbfgs import lbfgs
 from skprobe.probes.solvers import Problem, paper_sgd, preconditioned_sgd
-from skprobe.probes.training import Feed
 from skprobe.validation import check_penalty
 
-_SOLVERS = {"auto": (preconditioned_sgd, 4), "lbfgs": (lbfgs, 1000), "sgd": (paper_sgd, 50)}
+_PASSES = {"auto": 4, "lbfgs": 1000, "sgd": 50}
+_RANK = 256  # Of the preconditioner.
+_FLOAT64_VALUES = 2**22  # A larger block converges in float32.
 
 
 class LinearProbes(BaseProbes):
@@ -71,28 +73,34 @@ class LinearProbes(BaseProbes):
 
     def _check_options(self) -> None:
         check_penalty(self.alpha)
-        check_choice("solver", self.solver, _SOLVERS)
+        check_choice("solver", self.solver, _PASSES)
         if self.max_iter is not None and not (isinstance(self.max_iter, Integral) and self.max_iter >= 1):
             raise ValueError(f"max_iter must be None or a whole number of at least 1; got {self.max_iter!r}.")
 
     def _fit_block(self, feed: Feed) -> list[Parameters]:
-        solve, passes = _SOLVERS[self.solver]
-        precise = self.solver == "lbfgs" and feed.n_rows * feed.width <= 2**22
-        dtype = torch.float64 if precise else torch.float32
+        passes, alpha = self.max_iter or _PASSES[self.solver], self._penalty(feed.n_rows)
         if self.solver == "sgd":
-            mean = torch.zeros(feed.width, device=feed.device)
-            scale, default_alpha = mean + 1, 0.0
+            standardiser = Standardiser(torch.zeros(feed.width), torch.ones(feed.width))
+            feed.open(lambda rows: rows, feed.take(np.arange(1)).dtype)
+            W, b = paper_sgd(Problem(feed, alpha), passes)
+        elif self.solver == "lbfgs":
+            dtype = torch.float64 if feed.n_rows * feed.width <= _FLOAT64_VALUES else torch.float32
+            standardiser, sample = standardise(feed, dtype)
+            W, b = lbfgs(Problem(feed, alpha, dtype), sample, passes)
         else:
-            mean, scale = standardisation(feed, dtype)
-            default_alpha = 1e-2 * (5000 / feed.n_rows) ** (2 if feed.n_rows > 5000 else 1)
-        alpha = default_alpha if self.alpha == "auto" else float(self.alpha)
-        W, b = solve(Problem(feed, mean, scale, alpha), self.max_iter or passes)
+            standardiser, sample = standardise(feed, fast_dtype(feed))
+            W, b = preconditioned_sgd(Problem(feed, alpha), Spectrum.of(sample, _RANK, feed.data.seed), passes)
         if not (W.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"The probe on {feed.block!r} diverged. Use solver='auto', or rescale the features.")
-        self.n_iter_ = self.max_iter or passes
-        shared = {"mean": mean.cpu().numpy(), "scale": scale.cpu().numpy()}
+        self.n_iter_, shared = passes, standardiser.to_numpy()
         pairs = zip(W.cpu().numpy(), b.cpu().numpy(), strict=True)
         return [{**shared, "weight": np.array(weight), "bias": np.array(bias)} for weight, bias in pairs]
+
+    def _penalty(self, n_rows: int) -> float:
+        if self.alpha != "auto":
+            return float(self.alpha)
+        # A normal prior of fixed width gives 1 / n. Once rows outnumber features, less does better.
+        return 0.0 if self.solver == "sgd" else 50 / n_rows * min(1.0, 5000 / n_rows)
 
     @staticmethod
     def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:

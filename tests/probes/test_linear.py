@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold, ShuffleSplit
 
 from skprobe import Activations, LinearProbes
-from skprobe.probes import training
+from skprobe.probes import feed
 from tests.synthetic import network_activations, rebuilt
 
 
@@ -64,8 +64,8 @@ def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch)
         return -log_p[np.arange(1000), y[1600:]].mean()
 
     if streamed:
-        for name, values in {"_RESIDENT_VALUES": 0, "_BUFFER_VALUES": 900 * width, "_RUN_VALUES": 8 * width}.items():
-            monkeypatch.setattr(training, name, values)
+        for name, values in {"_KEPT_VALUES": 0, "_BUFFER_VALUES": 900 * width, "_RUN_VALUES": 8 * width}.items():
+            monkeypatch.setattr(feed, name, values)
     assert loss() == pytest.approx(loss(solver="lbfgs"), rel=0.015)
 
 
