@@ -56,3 +56,12 @@ CORRUPTIONS = {
         (jpeg, (50, 25, 10)),
     ]
 }
+
+# Changes that move or remake what a probe on a spatial grid sees. They are reported, and have no target.
+HARSHER = {
+    "mirrored": lambda images: images[..., ::-1],
+    "upside down": lambda images: images[..., ::-1, :],
+    "inverted": lambda images: 1 - images,
+    "3 pixels right": lambda images: np.roll(images, 3, axis=3),
+    "transposed": lambda images: images.transpose(0, 1, 3, 2),
+}

@@ -3,12 +3,15 @@
 import importlib.util
 import os
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 
 import pytest
+from sklearn.frozen import FrozenEstimator
 
 from extract import extract_activations
+from skprobe.methods import make_probes
 from skprobe.metrics import scorer
 
 REFERENCE = Path(os.environ.get("SKPROBE_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))
@@ -50,6 +53,17 @@ def activations(name, split):
         return extract_activations(*arguments, progress=False)
     except FileExistsError:
         return extract_activations(*arguments, progress=False, force=True)
+
+
+@cache
+def timed_probes(name, kind):
+    """Frozen probes from the training set, and the seconds that they took."""
+    train, started = activations(name, "train"), time.perf_counter()
+    return FrozenEstimator(make_probes(kind)[0].fit(*train)), time.perf_counter() - started
+
+
+def trained_probes(name, kind="linear"):
+    return timed_probes(name, kind)[0]
 
 
 def nll(calibrator, X, y):

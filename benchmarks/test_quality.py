@@ -1,13 +1,10 @@
 """Test NLL on the reference networks, with default options, beside temperature scaling."""
 
-from functools import cache
-
 import numpy as np
 import pytest
-from sklearn.frozen import FrozenEstimator
 
-from benchmarks.reference import activations, nll
-from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
+from benchmarks.reference import activations, nll, trained_probes
+from skprobe import Activations, ProbeScalingCalibrator, TemperatureCalibrator
 
 TARGETS = {
     ("vgg", "training set"): 0.1750,
@@ -17,11 +14,6 @@ TARGETS = {
     ("vgg_cifar100", "training set"): 1.385,
     ("vgg_cifar100", "hold-out only"): 1.460,
 }
-
-
-@cache
-def trained_probes(name):
-    return FrozenEstimator(LinearProbes().fit(*activations(name, "train")))
 
 
 @pytest.mark.parametrize(("name", "protocol"), TARGETS)

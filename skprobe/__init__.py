@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from skprobe.network.serving import CalibratedModel
     from skprobe.plots import ProbeContributionDisplay, ReliabilityDisplay, RiskCoverageDisplay
     from skprobe.probes.linear import LinearProbes
+    from skprobe.probes.mlp import MLPProbes
+    from skprobe.probes.neighbors import NeighborProbes
     from skprobe.saving import load, save
 
 __version__ = "0.1.0"
@@ -29,7 +31,9 @@ __all__ = [
     "CalibratedModel",
     "IsotonicCalibrator",
     "LinearProbes",
+    "MLPProbes",
     "MatrixScalingCalibrator",
+    "NeighborProbes",
     "PlattCalibrator",
     "ProbeContributionDisplay",
     "ProbeScalingCalibrator",
@@ -61,6 +65,8 @@ _HOMES = {
     "TemperatureCalibrator": "calibrators.temperature",
     "Uncalibrated": "calibrators.uncalibrated",
     "load_cache": "cache.reader",
+    "NeighborProbes": "probes.neighbors",
+    "MLPProbes": "probes.mlp",
     "CalibratedModel": "network.serving",
     "load": "saving",
     "save": "saving",

@@ -14,7 +14,7 @@ METHODS = {
     "matrix": "MatrixScalingCalibrator",
     "probe": "ProbeScalingCalibrator",
 }
-PROBES = {"linear": "LinearProbes"}
+PROBES = {"linear": "LinearProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
 
 
 def make_calibrator(name: str) -> Any:
@@ -22,13 +22,23 @@ def make_calibrator(name: str) -> Any:
     return getattr(skprobe, METHODS[name])()
 
 
+def make_probes(names: str) -> list[Any]:
+    """From short names with commas between them."""
+    kinds = [name.strip().lower() for name in names.split(",")]
+    for kind in kinds:
+        check_choice("Each kind of probe", kind, PROBES)
+    return [getattr(skprobe, PROBES[kind])() for kind in dict.fromkeys(kinds)]
+
+
 def with_trained_probes(calibrator: Any, X: Any, y: Any) -> Any:
     """A copy of a ProbeScalingCalibrator whose probes are trained on these rows, and frozen."""
     from sklearn.base import clone
     from sklearn.frozen import FrozenEstimator
 
-    from skprobe.calibrators.probing import unfitted_probes
+    from skprobe.calibrators.probing import ready_probes
 
-    if isinstance(calibrator.probes, FrozenEstimator):
+    kinds = ready_probes(calibrator)
+    if any(isinstance(kind, FrozenEstimator) for kind in kinds):
         raise ValueError("The probes are frozen, so they cannot learn from train=. Leave out one or the other.")
-    return clone(calibrator).set_params(probes=FrozenEstimator(unfitted_probes(calibrator).fit(X, y)))
+    frozen = [FrozenEstimator(kind.fit(X, y)) for kind in kinds]
+    return clone(calibrator).set_params(probes=frozen if len(frozen) > 1 else frozen[0])

@@ -1,6 +1,6 @@
 """Check what estimators are given: X, y, weights and groups."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -107,6 +107,11 @@ def check_groups(groups: Any, X: Activations) -> np.ndarray | None:
 def check_penalty(alpha: Any) -> None:
     if alpha != "auto" and not (isinstance(alpha, Real) and float(alpha) >= 0):
         raise ValueError(f"alpha must be 'auto' or a number of at least 0; got {alpha!r}.")
+
+
+def check_count(name: str, value: Any) -> None:
+    if not (isinstance(value, Integral) and int(value) >= 1):
+        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
 
 
 def _check_length(name: str, values: np.ndarray, n_rows: int) -> None:

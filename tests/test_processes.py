@@ -44,7 +44,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("options", [["--train", "train.h5"], []], ids=["trained", "cross-fitted"])
+@pytest.mark.parametrize(
+    "options", [["--train", "train.h5"], ["--probes", "linear,mlp,neighbors"]], ids=["trained", "cross-fitted"]
+)
 def test_two_ranks_match_one_process(options, folder, monkeypatch):
     monkeypatch.chdir(folder)
     command = ["fit", "holdout.h5", *options, "--device", "cpu", "--force", "-o"]

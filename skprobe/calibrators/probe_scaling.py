@@ -11,8 +11,9 @@ from sklearn.utils import check_random_state
 from skprobe.activations import Activations, row_max
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.beta import Score, newton, projected_sgd
+from skprobe.calibrators.fading import faded_logits, fit_fade
 from skprobe.calibrators.penalty import choose_penalty
-from skprobe.calibrators.probing import fit_probes, logits_alone, refuse_fitted, rows_for_beta
+from skprobe.calibrators.probing import fit_probes, logits_alone, refuse_fitted, rows_for_beta, transformed
 from skprobe.calibrators.temperature import inverse_temperature
 from skprobe.folds import find_clusters
 from skprobe.messages import check_choice, warn
@@ -25,7 +26,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     Parameters
     ----------
-    probes : probe estimator, FrozenEstimator of a fitted one, or None
+    probes : probe estimator, FrozenEstimator of a fitted one, a list of those, or None
         Unfitted probes, by default `LinearProbes()`, are cross-fitted on the hold-out set. Frozen ones must
         have been trained on other rows. Leave it None after probes in a Pipeline.
     loss : "log" or "brier"
@@ -35,6 +36,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
         temperature scaling. "auto" leans to that limit when the hold-out set's evidence is thin.
     solver : "auto" or "sgd"
         "auto" converges in float64, or warns. "sgd" is the paper's projected SGD.
+    fade : bool
+        Fall back to temperature scaling on rows that are novel and on which the probes overrule the network,
+        beyond 97% of the hold-out set. The paper's solvers never fade.
     cv : int, splitter or list of splits
         The folds for cross-fitting. Like `classes`, `device` and `random_state`, a value other than the
         default is passed on to unfitted probes.
@@ -49,7 +53,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         beta: one weight for each of `probe_names_`, then the network's.
     alpha_ : float
         The penalty used. Infinity means that the result is temperature scaling.
-    probes_ : fitted probe estimator, or None after probes in a Pipeline
+    fade_ : dict, or None if no row is faded
+    probes_ : fitted probe estimator or a list of them, or None after probes in a Pipeline
     probe_names_ : list of str
     classes_ : array of shape (n_classes,)
     """
@@ -63,6 +68,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         loss: str = "log",
         alpha: float | str = "auto",
         solver: str = "auto",
+        fade: bool = True,
         cv: Any = 5,
         classes: Any = None,
         device: Any = "auto",
@@ -72,6 +78,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.loss = loss
         self.alpha = alpha
         self.solver = solver
+        self.fade = fade
         self.cv = cv
         self.classes = classes
         self.device = device
@@ -82,6 +89,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         check_choice("loss", self.loss, ["log", "brier"])
         check_choice("solver", self.solver, ["auto", "sgd"])
         check_penalty(self.alpha)
+        if self.fade not in (True, False):
+            raise ValueError(f"fade must be True or False; got {self.fade!r}.")
         self.__dict__.pop("classes_", None)
         source = check_activations(self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block")
         y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
@@ -107,7 +116,11 @@ class ProbeScalingCalibrator(BaseCalibrator):
         if len(used) < len(R):
             R, logits, columns, weights = R[used], logits[used], columns[used], weights[used]
         clusters = find_clusters(R.keys, None if groups is None else groups[used])
-        self.alpha_, self.weights_ = self._fit_beta(R, logits, columns, weights, clusters)
+        tempering = inverse_temperature(logits, columns, weights)
+        has_errors = bool(logits[np.arange(len(R)), columns].any())
+        self.alpha_, self.weights_ = self._fit_beta(R, tempering, has_errors, columns, weights, clusters)
+        fades = self.fade and has_logits and self.solver != "sgd"
+        self.fade_ = fit_fade(R, self.weights_, tempering, weights) if fades else None
         self.classes_ = np.sort(self.column_labels_)
         return self
 
@@ -116,11 +129,16 @@ class ProbeScalingCalibrator(BaseCalibrator):
         return super().__sklearn_clone__()
 
     def _fit_beta(
-        self, R: ProbeLogits, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray, clusters: np.ndarray
+        self,
+        R: ProbeLogits,
+        tempering: float,
+        has_errors: bool,
+        columns: np.ndarray,
+        weights: np.ndarray,
+        clusters: np.ndarray,
     ) -> tuple[float, np.ndarray]:
         alpha = math.inf if self.alpha == "auto" else float(self.alpha)
-        beta = np.r_[np.zeros(R.depth - 1), inverse_temperature(logits, columns, weights)]
-        has_errors = logits[np.arange(len(R)), columns].any()
+        beta = np.r_[np.zeros(R.depth - 1), tempering]
         if self.solver == "auto" and (not has_errors or (R.depth == 1 and self.loss == "log")):
             return math.inf, beta  # With no errors, any other optimum lies at infinity.
         score = Score(R, columns, weights, self.loss)
@@ -145,9 +163,12 @@ class ProbeScalingCalibrator(BaseCalibrator):
         return check_activations(self, X, reset=False, plain="block")
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
-        return np.tensordot(self.weights_, self._probe_logits(X).stack(slice(None)), axes=1)
+        R = self._probe_logits(X)
+        if self.fade_ is None:
+            return np.tensordot(self.weights_, R.stack(slice(None)), axes=1)
+        return faded_logits(R, self.weights_, self.fade_)
 
     def _probe_logits(self, X: Activations | ProbeLogits) -> ProbeLogits:
         if isinstance(X, ProbeLogits):
             return X
-        return logits_alone(X, self.column_labels_) if self.probes_ is None else self.probes_.transform(X)
+        return logits_alone(X, self.column_labels_) if self.probes_ is None else transformed(self.probes_, X)

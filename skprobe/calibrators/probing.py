@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from skprobe.activations import Activations
 from skprobe.classes import resolve_classes
 from skprobe.messages import warn
-from skprobe.probes.logits import ProbeLogits
+from skprobe.probes.logits import ProbeLogits, joined
 
 if TYPE_CHECKING:
     from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
@@ -30,26 +31,29 @@ def fit_probes(
         if probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
         return None, X
-    if isinstance(probes, FrozenEstimator):
-        return probes.estimator, _checked(probes.transform(X))
     refuse_fitted(probes)
-    if not X.block_names:
-        labels = resolve_classes(y, X._schema.n_classes, X.class_names, calibrator.classes)[0]
-        return None, logits_alone(X, labels)
-    probes = unfitted_probes(calibrator)
-    given = {"sample_weight": sample_weight, "groups": groups}
-    return probes, _checked(probes.fit_transform(X, y, **{k: v for k, v in given.items() if v is not None}))
+    if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in _listed(probes)):
+        return None, logits_alone(X, resolve_classes(y, X._schema.n_classes, X.class_names, calibrator.classes)[0])
+    given = {name: value for name, value in (("sample_weight", sample_weight), ("groups", groups)) if value is not None}
+    kinds = ready_probes(calibrator)
+    parts = [k.transform(X) if isinstance(k, FrozenEstimator) else k.fit_transform(X, y, **given) for k in kinds]
+    fitted = [kind.estimator if isinstance(kind, FrozenEstimator) else kind for kind in kinds]
+    return fitted if len(fitted) > 1 else fitted[0], _joined(parts, fitted)
 
 
-def unfitted_probes(calibrator: ProbeScalingCalibrator) -> Any:
+def transformed(probes: Any, X: Activations) -> ProbeLogits:
+    """The logits of what `fit_probes` returned."""
+    return _joined([kind.transform(X) for kind in _listed(probes)], _listed(probes))
+
+
+def ready_probes(calibrator: ProbeScalingCalibrator) -> list[Any]:
+    """Each kind of probe: frozen as it is, or else a fresh copy with the calibrator's options."""
     from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
 
-    probes = LinearProbes() if calibrator.probes is None else clone(calibrator.probes)
-    for name, default in _PASSED_ON.items():
-        value = getattr(calibrator, name)
-        if type(value) is not type(default) or value != default:
-            probes.set_params(**{name: value})
-    return probes
+    values = {name: getattr(calibrator, name) for name in _PASSED_ON}
+    changed = {k: v for k, v in values.items() if type(v) is not type(_PASSED_ON[k]) or v != _PASSED_ON[k]}
+    kinds = _listed(calibrator.probes) or [LinearProbes()]
+    return [kind if isinstance(kind, FrozenEstimator) else clone(kind).set_params(**changed) for kind in kinds]
 
 
 def logits_alone(X: Activations, labels: np.ndarray) -> ProbeLogits:
@@ -57,18 +61,21 @@ def logits_alone(X: Activations, labels: np.ndarray) -> ProbeLogits:
 
 
 def refuse_fitted(probes: Any) -> None:
-    if probes is None or isinstance(probes, FrozenEstimator):
-        return
-    if not hasattr(probes, "fit_transform"):
-        raise TypeError(f"probes must be a probe estimator such as LinearProbes(), not {probes!r}.")
-    try:
-        check_is_fitted(probes)
-    except NotFittedError:
-        return
-    raise ValueError(
-        "probes= is already fitted but not frozen, and clone would drop that fit. Wrap it in "
-        "sklearn.frozen.FrozenEstimator to keep it, or pass unfitted probes to cross-fit them."
-    )
+    if isinstance(probes, list | tuple) and not probes:
+        raise ValueError("probes is an empty list. Give at least one probe estimator, or None for the default.")
+    for kind in _listed(probes):
+        if isinstance(kind, FrozenEstimator):
+            continue
+        if not hasattr(kind, "fit_transform") or isinstance(kind, type):
+            raise TypeError(
+                f"probes must be a probe estimator such as LinearProbes(), or a list of them, not {kind!r}."
+            )
+        with suppress(NotFittedError):
+            check_is_fitted(kind)
+            raise ValueError(
+                "probes= is already fitted but not frozen, and clone would drop that fit. Wrap it in "
+                "sklearn.frozen.FrozenEstimator to keep it, or pass unfitted probes to cross-fit them."
+            )
 
 
 def stray_rows(n_rows: float) -> float:
@@ -89,7 +96,14 @@ def rows_for_beta(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
     return np.flatnonzero((weights > 0) & ~R.trained_on)
 
 
-def _checked(result: Any) -> ProbeLogits:
-    if not isinstance(result, ProbeLogits):
-        raise TypeError(f"probes must be a probe estimator such as LinearProbes(); it gave {type(result).__name__}.")
-    return result
+def _listed(probes: Any) -> list[Any]:
+    return [] if probes is None else list(probes) if isinstance(probes, list | tuple) else [probes]
+
+
+def _joined(parts: list[Any], kinds: list[Any]) -> ProbeLogits:
+    for part in parts:
+        if not isinstance(part, ProbeLogits):
+            raise TypeError(f"probes must be a probe estimator such as LinearProbes(); it gave {type(part).__name__}.")
+    names = [getattr(kind, "_kind", "pipeline") for kind in kinds]
+    names = [name if names.count(name) == 1 else f"{name}{place}" for place, name in enumerate(names, 1)]
+    return joined(parts, names) if len(parts) > 1 else parts[0]

@@ -10,7 +10,7 @@ from typer import Option
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.messages import check_choice
-from skprobe.methods import METHODS
+from skprobe.methods import METHODS, make_calibrator, make_probes
 from skprobe.terminal import plain_errors, progress_bar, say
 
 
@@ -21,6 +21,7 @@ def compare(
         list[str] | None, Option(help="Rows to score, as PATH or NAME=PATH. Repeat it; the first decides the verdict.")
     ] = None,
     methods: Annotated[list[str] | None, Option(help=f"By commas, from {', '.join(METHODS)}; all by default.")] = None,
+    probes: flags.Probes = None,
     report: Annotated[Path | None, Option(help="Write the verdict, tables and plots as one HTML page.")] = None,
     as_json: flags.Json = False,
     jobs: Annotated[int, Option(help="Folds to fit at once; -1 uses every core.")] = 1,
@@ -52,6 +53,7 @@ def compare(
             check_choice("Each of --methods", name, METHODS)
         if jobs == 0:
             raise ValueError("--jobs cannot be 0. Give a number of processes, or -1 for every core.")
+        kinds = None if probes is None else make_probes(probes)
         tests = _named_paths(test or [])
         if report is not None:
             inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
@@ -66,9 +68,15 @@ def compare(
         training = None if train is None else read_training(train, data[0])
         from skprobe.evaluation.compare import run_comparison
 
+        has_blocks = bool(data[0].block_names)
+        chosen = {name: make_calibrator(name) for name in names or METHODS if has_blocks or names or name != "probe"}
+        if kinds is not None:
+            if not has_blocks:
+                raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
+            chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
         with progress_bar("Fitting", None) as bar:
             sets = dict(zip(tests, others, strict=True))
-            result = run_comparison(data, training, sets, [*dict.fromkeys(names)] or None, None, jobs, None, bar.show)
+            result = run_comparison(data, training, sets, chosen, None, jobs, None, bar.show)
         print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
         if report is not None:
             result.save_report(report, f"Calibration report: {holdout.name}")

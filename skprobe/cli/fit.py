@@ -9,7 +9,7 @@ import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.messages import check_choice, warn
-from skprobe.methods import METHODS, make_calibrator, with_trained_probes
+from skprobe.methods import METHODS, make_calibrator, make_probes, with_trained_probes
 from skprobe.ranks import joined
 from skprobe.terminal import plain_errors, progress_bar
 
@@ -19,6 +19,7 @@ def fit(
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
     train: flags.Train = None,
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "probe",
+    probes: flags.Probes = None,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
     logits: flags.Logits = False,
@@ -37,13 +38,15 @@ def fit(
     Examples:
       skprobe fit holdout.h5 -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
+      skprobe fit holdout.h5 --train train.h5 --probes linear,mlp -o calibrator.h5
       skprobe fit scores.csv --logits --method temperature -o calibrator.h5
       torchrun --nproc-per-node 4 -m skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
     """
     with plain_errors():
         check_choice("--method", method, METHODS)
-        if train is not None and method != "probe":
-            raise ValueError(f"--train is for the probes, and --method {method} has none. Leave out one or the other.")
+        if method != "probe" and (flag := "--train" if train else probes and "--probes"):
+            raise ValueError(f"{flag} is for the probes, and --method {method} has none. Leave out one or the other.")
+        kinds = None if probes is None else make_probes(probes)
         from skprobe.cli.describe import as_text, describe_calibrator
         from skprobe.cli.inputs import read_labelled, read_training
         from skprobe.score_files import ScoreOptions, labels_beside
@@ -56,7 +59,7 @@ def fit(
         training = None if train is None else read_training(train, X)
         calibrator = make_calibrator(method)
         if method == "probe" and X.block_names:
-            calibrator.set_params(device=device)
+            calibrator.set_params(probes=kinds, device=device)
         elif device not in ("auto", "cpu"):
             warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
         if method == "probe" and not X.block_names:

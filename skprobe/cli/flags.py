@@ -5,9 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from skprobe.methods import PROBES
+
 Holdout = Annotated[Path, Argument(help="Labelled rows that the network never trained on: a cache, or a score file.")]
 Calibrator = Annotated[Path, Argument(help="A calibrator from skprobe fit or skprobe.save.")]
 Train = Annotated[Path | None, Option(help="A cache of the network's training set, for the probes.")]
+Probes = Annotated[str | None, Option(help=f"Kinds of probe, by commas, from {', '.join(PROBES)}; linear by default.")]
 Force = Annotated[bool, Option("--force", help="Overwrite what is at the output path.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 

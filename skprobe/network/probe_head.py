@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.frozen import FrozenEstimator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from skprobe.calibrators.fading import LEAST_DISAGREEMENT, RAMP
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.network.heads import Head, ScaleHead
-from skprobe.probes.base import BaseProbes, abstaining
+from skprobe.probes.base import BaseProbes, Parameters, abstaining, log_novelty
+from skprobe.probes.linear import LinearProbes
 
 
 def probe_head(calibrator: ProbeScalingCalibrator, probes: Any) -> Head:
@@ -22,47 +23,87 @@ def probe_head(calibrator: ProbeScalingCalibrator, probes: Any) -> Head:
     if not calibrator.weights_[:-1].any():
         return ScaleHead(calibrator.weights_[-1])
     probes = probes or calibrator.probes_
-    probes = probes.estimator if isinstance(probes, FrozenEstimator) else probes
     if probes is None:
         raise ValueError("This calibrator was fitted on the output of probes. Serve the whole Pipeline.")
-    if not isinstance(probes, BaseProbes):
-        raise TypeError(
-            f"Probes inside a {type(probes).__name__} cannot be served. Fit the probes on the cache itself."
-        )
-    if probes.fit_id_ != calibrator.probes_id_:
+    kinds = probes if isinstance(probes, list) else [probes]
+    for kind in kinds:
+        if not isinstance(kind, BaseProbes):
+            raise TypeError(f"Probes inside a {type(kind).__name__} cannot be served. Fit them on the cache itself.")
+    if "+".join(kind.fit_id_ for kind in kinds) != calibrator.probes_id_:
         raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
-    return ProbeHead(calibrator, probes)
+    return ProbeHead(calibrator, kinds)
+
+
+class _Probe(Head):
+    """One probe's logits times `factor`, and beside them the projections that measure novelty."""
+
+    mean: Tensor
+    folded_weight: Tensor
+    folded_bias: Tensor
+
+    def __init__(self, kind: BaseProbes, probe: Parameters, factor: float, novelty: bool) -> None:
+        super().__init__()
+        self.factor, self.scores = factor, None if isinstance(kind, LinearProbes) else kind._scores
+        weights, biases = [probe["novelty"][: None if novelty else 0]] if "novelty" in probe else [], np.zeros(0)
+        if self.scores is None:
+            weights, biases = [factor * probe["weight"], *weights], factor * probe["bias"]
+        self.names = [] if self.scores is None else [name for name in probe if name != "novelty"]
+        for name in self.names:
+            self.keep(torch.float32 if probe[name].dtype.kind == "f" else torch.int64, **{name: probe[name]})
+        weight = np.vstack(weights) / probe["scale"]
+        self.keep(mean=probe["mean"], folded_weight=weight, folded_bias=np.pad(biases, (0, len(weight) - len(biases))))
+        self.n_folded = len(biases)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        folded = functional.linear(features - self.mean, self.folded_weight, self.folded_bias)
+        if self.scores is None:
+            return folded[:, : self.n_folded], folded[:, self.n_folded :]
+        return self.scores({name: getattr(self, name) for name in self.names}, features) * self.factor, folded
 
 
 class ProbeHead(Head):
-    mean: Tensor
-    weight: Tensor
-    bias: Tensor
     beta: Tensor
     seen: Tensor
     places: Tensor
+    novelty_weights: Tensor
 
-    def __init__(self, calibrator: ProbeScalingCalibrator, probes: BaseProbes) -> None:
+    def __init__(self, calibrator: ProbeScalingCalibrator, kinds: list[BaseProbes]) -> None:
         super().__init__()
-        used = np.flatnonzero(calibrator.weights_[:-1])
-        self.blocks = tuple(calibrator.probe_blocks_[index] for index in used)
-        self.network_weight, self.abstains = float(calibrator.weights_[-1]), not probes.seen_.all()
-        fitted, beta = [probes.probes_[block] for block in self.blocks], calibrator.weights_[used]
-        self.sizes = [len(probe["mean"]) for probe in fitted]
-        # A probe that abstains is renormalised before it is weighted. All others fold in their weight.
-        folded = np.ones(len(used)) if self.abstains else beta
-        weights = [factor * probe["weight"] / probe["scale"] for factor, probe in zip(folded, fitted, strict=True)]
-        biases = folded[:, None] * np.array([probe["bias"] for probe in fitted])
-        self.keep(mean=np.concatenate([probe["mean"] for probe in fitted]), weight=np.hstack(weights), beta=beta)
-        self.keep(bias=biases if self.abstains else biases.sum(axis=0))
-        self.keep(torch.bool, seen=probes.seen_)
-        self.keep(torch.int64, places=np.maximum(np.cumsum(probes.seen_) - 1, 0))
+        used, fade = np.flatnonzero(calibrator.weights_[:-1]), calibrator.fade_
+        every = [(kind, block) for kind in kinds for block in kind.probes_]
+        chosen, beta = [every[index] for index in used], calibrator.weights_[used]
+        self.blocks = tuple(block for block in calibrator.schema_.block_sizes if any(block == b for _, b in chosen))
+        self.inputs = [self.blocks.index(block) for _, block in chosen]
+        seen = np.array([kind.seen_ for kind, _ in chosen])
+        self.network_weight, self.abstains = float(calibrator.weights_[-1]), not seen.all()
+        # A probe that abstains is renormalised before it is weighted. Otherwise its weight is folded in.
+        self.probes = nn.ModuleList(
+            _Probe(kind, kind.probes_[block], 1.0 if self.abstains else float(weight), fade is not None)
+            for (kind, block), weight in zip(chosen, beta, strict=True)
+        )
+        self.keep(beta=beta[:, None, None])
+        self.keep(torch.bool, seen=seen[:, None])
+        self.keep(torch.int64, places=np.maximum(np.cumsum(seen, axis=1) - 1, 0))
+        self.fades = fade is not None
+        if fade is not None:
+            self.threshold, self.inverse_temperature = fade["threshold"], fade["inverse_temperature"]
+            self.keep(novelty_weights=fade["novelty_scale"] * beta[:, None])
 
     def forward(self, features: list[Tensor], logits: Tensor) -> Tensor:
-        centred = torch.cat(features, dim=1) - self.mean
-        if not self.abstains:
-            return functional.linear(centred, self.weight, self.bias).add(logits, alpha=self.network_weight)
-        pairs = zip(centred.split(self.sizes, dim=1), self.weight.split(self.sizes, dim=1), strict=True)
-        scores = torch.stack([functional.linear(x, weight) for x, weight in pairs]) + self.bias[:, None]
-        scores = abstaining(scores.index_select(2, self.places), logits, self.seen)
-        return (scores * self.beta[:, None, None]).sum(dim=0).add(logits, alpha=self.network_weight)
+        scores, projections = zip(*(p(features[i]) for p, i in zip(self.probes, self.inputs, strict=True)), strict=True)
+        if self.abstains:
+            spread = torch.stack([values.index_select(1, self.places[i]) for i, values in enumerate(scores)])
+            weighted = abstaining(spread, logits, self.seen) * self.beta
+        else:
+            weighted = torch.stack(scores)
+        probed = weighted.sum(dim=0).add(logits, alpha=self.network_weight).log_softmax(dim=1)
+        return self._faded(probed, logits, projections) if self.fades else probed
+
+    def _faded(self, probed: Tensor, logits: Tensor, projections: tuple[Tensor, ...]) -> Tensor:
+        """As skprobe.calibrators.fading does it, with no branch on the data."""
+        tempered = (logits * self.inverse_temperature).log_softmax(dim=1)
+        disagreement = (tempered.exp() * (tempered - probed)).sum(dim=1, keepdim=True).clamp(min=0.0)
+        novelty = log_novelty(torch.stack(projections, dim=1)) @ self.novelty_weights
+        share = (((disagreement + LEAST_DISAGREEMENT).log() + novelty - self.threshold) / RAMP).clamp(0.0, 1.0)
+        shares = torch.stack([1 - share, share]).clamp(min=1e-30).log()
+        return torch.where(share > 0, (torch.stack([probed, tempered]) + shares).logsumexp(dim=0), probed)

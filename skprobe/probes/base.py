@@ -24,9 +24,11 @@ from skprobe.probes.scheduling import for_each_block
 from skprobe.validation import check_activations, check_groups, check_labels, check_weights
 
 Parameters = dict[str, np.ndarray]  # Of one probe on one block.
+Output = tuple[LogitTable, np.ndarray | None]  # Its logits for some rows, and their novelty.
 
 
 class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    _kind: str  # Its short name.
     cv: Any
     classes: Any
     device: Any
@@ -46,6 +48,11 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
     def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
         """One probe's logits for the classes that occur in training."""
 
+    @staticmethod
+    def _row_values(parameters: Parameters) -> int:
+        """How much `_scores` holds for each row, if that is more than the features."""
+        return 0
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train a probe on each block, on all rows. `groups` matters only to `fit_transform`."""
         self._fit(X, y, sample_weight, groups, cross_fit=False)
@@ -61,11 +68,11 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         X = check_activations(self, X, reset=False, plain="block")
         keys = content_keys(X)[1]
 
-        def job(block: str, squeeze: int) -> LogitTable:
+        def job(block: str, squeeze: int) -> Output:
             return self._table(X, block, [self.probes_[block]], self.seen_[None], None, squeeze)
 
-        tables = for_each_block(job, list(self.probes_), resolve_device(self.device), len(X) * X.shape[1])
-        return self._result(X, tables, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
+        outputs = for_each_block(job, list(self.probes_), resolve_device(self.device), len(X) * X.shape[1])
+        return self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -106,19 +113,19 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         seen = np.array([np.bincount(columns[rows], w, len(self.seen_)) > 0 for w in model_weights])
         data = TrainingSet(X, rows, targets, model_weights, seen[:, self.seen_], seed)
 
-        def job(block: str, squeeze: int) -> tuple[Parameters, LogitTable | None]:
+        def job(block: str, squeeze: int) -> tuple[Parameters, Output | None]:
             probe, *of_folds = self._fit_block(Feed(data, block, device, squeeze))
             return probe, self._table(X, block, of_folds, seen[1:], folds, squeeze) if cross_fit else None
 
         results = for_each_block(job, X.block_names, device, len(X) * X.shape[1])
         self.probes_ = {block: probe for block, (probe, _) in zip(X.block_names, results, strict=True)}
-        tables = [table for _, table in results if table is not None]
+        outputs = [output for _, output in results if output is not None]
         digest = xxhash.xxh3_64()
         for parameters in self.probes_.values():
             for values in parameters.values():
                 digest.update(values.tobytes())
         self.fit_id_ = digest.hexdigest()
-        return self._result(X, tables, keys, np.zeros(len(X), bool), groups)
+        return self._result(X, outputs, keys, np.zeros(len(X), bool), groups)
 
     def _table(
         self,
@@ -128,22 +135,28 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         seen: np.ndarray,
         folds: np.ndarray | None,
         squeeze: int,
-    ) -> LogitTable:
-        """Each row's log-probabilities from the model of its fold."""
+    ) -> Output:
+        """Each row's log-probabilities from the model of its fold, and its novelty."""
         device, n_classes = resolve_device(self.device), len(self.seen_)
         wide = X._read(block, slice(1)).dtype == np.float64
         dtype = torch.float64 if wide else torch.float32
         table = LogitTable(len(X), n_classes, np.float64 if wide else np.float32, len(X.block_names))
-        on_device = [{key: to_device(v, device).to(dtype) for key, v in model.items()} for model in models]
+        on_device = [as_tensors(model, device, dtype) for model in models]
+        novelty = np.empty(len(X)) if "novelty" in models[0] else None
         present = to_device(np.flatnonzero(self.seen_), device)
-        for rows in row_chunks(len(X), max(X._schema.block_sizes[block], n_classes), 2**21 >> squeeze):
-            features = read_block(X, block, rows, device)
+        width = max(X._schema.block_sizes[block], n_classes, self._row_values(models[0]))
+        for rows in row_chunks(len(X), width, 2**21 >> squeeze):
+            features = read_block(X, block, rows, device).to(dtype)
+            if novelty is not None:
+                first = on_device[0]  # All folds share the mean, the scale and the directions.
+                projections = (features - first["mean"]) @ (first["novelty"] / first["scale"]).T
+                novelty[rows] = log_novelty(projections).cpu().numpy()
             result = np.empty((len(features), n_classes), table.dtype)
             network = None if seen.all() else to_device(_network_logits(X, rows, n_classes), device).to(dtype)
             for fold, parameters in enumerate(on_device):
                 part = slice(None) if folds is None else np.flatnonzero(folds[rows] == fold)
                 index = part if isinstance(part, slice) else to_device(part, device)
-                scores = self._scores(parameters, features[index].to(dtype))
+                scores = self._scores(parameters, features[index])
                 if network is None:
                     scores = scores.log_softmax(dim=-1)
                 else:
@@ -151,14 +164,26 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
                     scores = abstaining(scores, network[index], to_device(seen[fold], device))
                 result[part] = scores.cpu().numpy()
             table.write(rows, result)
-        return table
+        return table, novelty
 
     def _result(
-        self, X: Activations, tables: list[LogitTable], keys: np.ndarray, trained_on: np.ndarray, groups: Any
+        self, X: Activations, outputs: list[Output], keys: np.ndarray, trained_on: np.ndarray, groups: Any
     ) -> ProbeLogits:
-        trained_on &= bool(tables)
-        names = list(self.probes_)
-        return ProbeLogits(X, names, names, tables, self.column_labels_, self.fit_id_, trained_on, keys, groups)
+        names, tables = list(self.probes_), [table for table, _ in outputs]
+        novelties = [novelty for _, novelty in outputs if novelty is not None]
+        novelty, trained_on = np.array(novelties) if novelties else None, trained_on & bool(tables)
+        return ProbeLogits(
+            X, names, names, tables, self.column_labels_, self.fit_id_, trained_on, keys, groups, novelty
+        )
+
+
+def as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    tensors = {name: to_device(values, device) for name, values in parameters.items()}
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
+def log_novelty(projections: torch.Tensor) -> torch.Tensor:
+    return (projections.square().sum(dim=-1) + 1e-2).log()
 
 
 def abstaining(scores: torch.Tensor, network: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:

@@ -56,13 +56,13 @@ class Feed:
         """A few rows, as stored, whichever rank they belong to."""
         return read_block(self.data.X, self.block, self.data.rows[positions], self.device)
 
-    def open(self, prepare: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> None:
-        """From here on, rows come through `prepare`, as `dtype`."""
+    def open(self, prepare: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, keep: bool = True) -> None:
+        """From here on, rows come through `prepare`, as `dtype`. With `keep`, they stay if they fit."""
         self._prepare, self._dtype = prepare, dtype
         fits = self._modest
         if self.device.type == "cuda":
             fits = len(self._own) * self.width * dtype.itemsize < torch.cuda.mem_get_info(self.device)[0] / 2
-        if fits and not self.squeeze:
+        if keep and fits and not self.squeeze:
             self._kept = self._load(np.asarray(self._own))
 
     def in_order(self, values: int = 2**19) -> Iterator[Piece]:
@@ -79,7 +79,11 @@ class Feed:
         return -(-self.n_rows // size)
 
     def shuffled(self, size: int, epochs: int) -> Iterator[Iterator[Piece]]:
-        """`n_batches(size)` batches of nearly equal size for each epoch, each as its pieces."""
+        """`n_batches(size)` batches of nearly equal size for each epoch, each as its pieces.
+
+        A batch's memory is used again for the next.
+        """
+        batch = self._empty(0 if self.squeeze else min(size, self.n_rows))
         for _ in range(epochs):
             for order, edges in self._buffers(size):
                 is_own = (order >= self._own.start) & (order < self._own.stop)
@@ -94,7 +98,8 @@ class Feed:
                     source, places = self._kept, order - self._own.start
                 positions, index = self.on_device(self._file_order[order]), self.on_device(places)
                 for a, b in pairwise(edges):
-                    yield iter([(positions[a:b], source.index_select(0, index[a:b]))] if b > a else [])
+                    features = torch.index_select(source, 0, index[a:b], out=batch[: b - a])
+                    yield iter([(positions[a:b], features)] if b > a else [])
 
     def on_device(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)
@@ -117,8 +122,14 @@ class Feed:
         for part in row_chunks(len(places), 1, size):
             yield self.on_device(self._file_order[places[part]]), self._load(places[part])
 
+    def _empty(self, n_rows: int) -> torch.Tensor:
+        if self.device.type != "cpu" or not n_rows:
+            return torch.empty(n_rows, self.width, dtype=self._dtype, device=self.device)
+        # numpy asks Linux for huge pages, which makes both filling and shuffling much quicker.
+        return torch.from_numpy(np.empty((n_rows, self.width * self._dtype.itemsize), np.uint8)).view(self._dtype)
+
     def _load(self, places: np.ndarray) -> torch.Tensor:
-        result = torch.empty(len(places), self.width, dtype=self._dtype, device=self.device)
+        result = self._empty(len(places))
         for outer in row_chunks(len(places), self.width, 2**22 if self.device.type == "cpu" else 2**24):
             stored, target = self.take(self._file_order[places[outer]]), result[outer]
             # On a CPU, few enough values at a time to stay in its cache.

@@ -12,6 +12,7 @@ from skprobe.probes.feed import Feed
 
 _SAMPLE_ROWS = 4096
 _SAMPLE_VALUES = 2**25
+_NOVELTY_RANK = 32
 _LOW_PRECISION_VALUES = 2**23  # A smaller block takes no time in float32 either.
 
 
@@ -29,7 +30,7 @@ class Standardiser:
     scale: torch.Tensor
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
-        return features.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(1 / self.scale)
+        return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.scale)
 
     def to_numpy(self) -> dict[str, np.ndarray]:
         return {"mean": self.mean.cpu().numpy(), "scale": self.scale.cpu().numpy()}
@@ -41,7 +42,7 @@ def sample_positions(feed: Feed) -> np.ndarray:
     return np.arange(count) * feed.n_rows // count
 
 
-def standardise(feed: Feed, dtype: torch.dtype) -> tuple[Standardiser, torch.Tensor]:
+def standardise(feed: Feed, dtype: torch.dtype, keep: bool = True) -> tuple[Standardiser, torch.Tensor]:
     """Open the feed with standardised rows of `dtype`, and give the standardised sample.
 
     The scale is the standard deviation plus a tenth of the block's mean deviation, so that a unit that is
@@ -59,7 +60,7 @@ def standardise(feed: Feed, dtype: torch.dtype) -> tuple[Standardiser, torch.Ten
     deviation = (moments[1] - moments[0] ** 2).clamp_(min=0).sqrt_()
     scale = deviation + 0.1 * deviation.mean()
     standardiser = Standardiser((first + moments[0]).to(exact), torch.where(scale > 0, scale, 1.0).to(exact))
-    feed.open(standardiser, dtype)
+    feed.open(standardiser, dtype, keep)
     sample = torch.empty_like(stored, dtype=dtype)
     for rows in row_chunks(len(stored), feed.width, 2**17 if feed.device.type == "cpu" else 2**22):
         sample[rows] = standardiser(stored[rows])
@@ -75,7 +76,7 @@ class Spectrum:
     rest: torch.Tensor  # The total variance in all other directions.
 
     @classmethod
-    def of(cls, sample: torch.Tensor, rank: int, seed: int) -> Spectrum:
+    def of(cls, sample: torch.Tensor, seed: int, rank: int = 256) -> Spectrum:
         """By two rounds of subspace iteration from a seeded start, which is the same on every device."""
         n_rows, width = sample.shape
         rank = max(1, min(rank, width, n_rows // 2))  # Past half the rows, a sample says little of variance.
@@ -87,7 +88,7 @@ class Spectrum:
         scores = (sample @ basis.to(sample.dtype)).to(exact)
         variances, rotation = torch.linalg.eigh((scores.T @ scores).double() / n_rows)
         variances, rotation = variances.flip(0).clamp(min=0).to(exact), rotation.flip(1).to(exact)
-        total = torch.linalg.vector_norm(sample, dim=1, dtype=exact).square().mean()
+        total = torch.linalg.vector_norm(sample, dim=1).to(exact).square().mean()
         return cls(rotation.T @ basis.T, variances, (total - variances.sum()).clamp(min=0))
 
     def whiten(self, rows: torch.Tensor, damping: float) -> torch.Tensor:
@@ -96,6 +97,15 @@ class Spectrum:
         flat = rows.flatten(0, -2)
         along = (flat @ self.directions.T).mul_(gains - gains[-1])
         return torch.addmm(flat * gains[-1], along, self.directions).view(rows.shape)
+
+    def novelty_directions(self) -> np.ndarray:
+        """Whitened directions of middling variance, whose energy says how unusual a row is.
+
+        The leading ones mostly tell classes apart. The next are quiet on ordinary rows, and loud on others.
+        """
+        stop = min(2 * _NOVELTY_RANK, len(self.variances))
+        whitened = (self.directions / (self.variances[:, None] + 0.1).sqrt())[stop // 2 : stop]
+        return np.pad(whitened.cpu().numpy(), ((0, _NOVELTY_RANK - len(whitened)), (0, 0)))
 
     def whitened_variance(self, damping: float) -> float:
         """The total variance of the whitened features, which sets how noisy a batch's gradient is."""

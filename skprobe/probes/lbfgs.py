@@ -78,7 +78,7 @@ def _preconditioner(problem: Problem, sample: torch.Tensor, point: torch.Tensor)
     if dense:
         of_features, by_feature = torch.linalg.eigh(x.T @ x / len(x))
     else:
-        spectrum = Spectrum.of(x, 256, problem.feed.data.seed)
+        spectrum = Spectrum.of(x, problem.feed.data.seed)
         of_features, by_feature = spectrum.variances.flip(0), spectrum.directions.flip(0).T
     gains = 1 / (of_classes[:, None] * (of_features.clamp(min=0) + 1e-3) + problem.alpha)
     rest = torch.zeros_like(gains[:, :1]) if dense else gains[:, :1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ from skprobe.probes.feed import Feed
 from skprobe.probes.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.lbfgs import lbfgs
 from skprobe.probes.solvers import Problem, paper_sgd, preconditioned_sgd
-from skprobe.validation import check_penalty
+from skprobe.validation import check_count, check_penalty
 
 _PASSES = {"auto": 4, "lbfgs": 1000, "sgd": 50}
-_RANK = 256  # Of the preconditioner.
 _FLOAT64_VALUES = 2**22  # A larger block converges in float32.
 
 
@@ -52,6 +50,8 @@ class LinearProbes(BaseProbes):
     classes_ : array of shape (n_classes,)
     """
 
+    _kind = "linear"
+
     def __init__(
         self,
         *,
@@ -74,25 +74,27 @@ class LinearProbes(BaseProbes):
     def _check_options(self) -> None:
         check_penalty(self.alpha)
         check_choice("solver", self.solver, _PASSES)
-        if self.max_iter is not None and not (isinstance(self.max_iter, Integral) and self.max_iter >= 1):
-            raise ValueError(f"max_iter must be None or a whole number of at least 1; got {self.max_iter!r}.")
+        if self.max_iter is not None:
+            check_count("max_iter", self.max_iter)
 
     def _fit_block(self, feed: Feed) -> list[Parameters]:
         passes, alpha = self.max_iter or _PASSES[self.solver], self._penalty(feed.n_rows)
         if self.solver == "sgd":
-            standardiser = Standardiser(torch.zeros(feed.width), torch.ones(feed.width))
+            shared = Standardiser(torch.zeros(feed.width), torch.ones(feed.width)).to_numpy()
             feed.open(lambda rows: rows, feed.take(np.arange(1)).dtype)
             W, b = paper_sgd(Problem(feed, alpha), passes)
-        elif self.solver == "lbfgs":
-            dtype = torch.float64 if feed.n_rows * feed.width <= _FLOAT64_VALUES else torch.float32
-            standardiser, sample = standardise(feed, dtype)
-            W, b = lbfgs(Problem(feed, alpha, dtype), sample, passes)
         else:
-            standardiser, sample = standardise(feed, fast_dtype(feed))
-            W, b = preconditioned_sgd(Problem(feed, alpha), Spectrum.of(sample, _RANK, feed.data.seed), passes)
+            exact = torch.float64 if feed.n_rows * feed.width <= _FLOAT64_VALUES else torch.float32
+            standardiser, sample = standardise(feed, exact if self.solver == "lbfgs" else fast_dtype(feed))
+            spectrum = Spectrum.of(sample, feed.data.seed)
+            shared = standardiser.to_numpy() | {"novelty": spectrum.novelty_directions()}
+            if self.solver == "lbfgs":
+                W, b = lbfgs(Problem(feed, alpha, exact), sample, passes)
+            else:
+                W, b = preconditioned_sgd(Problem(feed, alpha), spectrum, passes)
         if not (W.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"The probe on {feed.block!r} diverged. Use solver='auto', or rescale the features.")
-        self.n_iter_, shared = passes, standardiser.to_numpy()
+        self.n_iter_ = passes
         pairs = zip(W.cpu().numpy(), b.cpu().numpy(), strict=True)
         return [{**shared, "weight": np.array(weight), "bias": np.array(bias)} for weight, bias in pairs]
 

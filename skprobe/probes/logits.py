@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from skprobe.activations import Activations, Rows, select_rows
 
-_MEMORY_BYTES = 2**27
+_MEMORY_BYTES = 2**29  # For the tables of all blocks together.
 
 
 class LogitTable:
@@ -21,7 +21,7 @@ class LogitTable:
     def __init__(self, n_rows: int, n_classes: int, dtype: DTypeLike, n_tables: int = 1) -> None:
         self.shape, self.dtype = (n_rows, n_classes), np.dtype(dtype)
         self._values: np.ndarray | None = None
-        if n_tables * n_rows * n_classes * self.dtype.itemsize <= 4 * _MEMORY_BYTES:
+        if n_tables * n_rows * n_classes * self.dtype.itemsize <= _MEMORY_BYTES:
             self._values = np.empty(self.shape, dtype)
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -57,6 +57,7 @@ class ProbeLogits:
     trained_on: np.ndarray  # Whether the probes that gave a row's logits were trained on it.
     keys: np.ndarray  # Of the rows' content.
     groups: np.ndarray | None = None
+    novelty: np.ndarray | None = None  # (n_probes, n_rows): how unusual each probe finds a row, if all can tell.
     rows: np.ndarray | None = None  # The rows of the tables, if not all.
 
     ndim = 2
@@ -92,6 +93,7 @@ class ProbeLogits:
             trained_on=self.trained_on[rows],
             keys=self.keys[rows],
             groups=None if self.groups is None else self.groups[rows],
+            novelty=None if self.novelty is None else self.novelty[:, rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 
@@ -101,3 +103,19 @@ class ProbeLogits:
 
     def __repr__(self) -> str:
         return f"ProbeLogits({len(self):,} rows, probes={self.names})"
+
+
+def joined(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
+    """The logits of several kinds of probe for the same rows, named as in "block3:mlp"."""
+    if any(part.column_labels.tolist() != parts[0].column_labels.tolist() for part in parts):
+        raise ValueError("The probes in the list name the logit columns differently. Give them the same classes=.")
+    novelties = [part.novelty for part in parts if part.novelty is not None]
+    return replace(
+        parts[0],
+        names=[f"{name}:{kind}" for part, kind in zip(parts, kinds, strict=True) for name in part.names],
+        blocks=[block for part in parts for block in part.blocks],
+        tables=[table for part in parts for table in part.tables],
+        fit_id="+".join(part.fit_id for part in parts),
+        trained_on=np.any([part.trained_on for part in parts], axis=0),
+        novelty=np.vstack(novelties) if len(novelties) == len(parts) else None,
+    )

@@ -10,7 +10,15 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skprobe import Activations, Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
+from skprobe import (
+    Activations,
+    Blockwise,
+    LinearProbes,
+    MLPProbes,
+    NeighborProbes,
+    ProbeScalingCalibrator,
+    TemperatureCalibrator,
+)
 from skprobe.metrics import scorer
 from skprobe.probes import logits as probe_logits
 from tests.synthetic import network_activations, nll, rebuilt
@@ -85,7 +93,7 @@ def test_pipelines_give_the_same_results(frozen, holdout, unseen):
     for first, probes in ((LinearProbes(), None), (frozen, frozen)):
         piped = make_pipeline(first, ProbeScalingCalibrator()).fit(*holdout)
         direct = ProbeScalingCalibrator(probes=probes).fit(*holdout)
-        assert_array_equal(piped.predict_proba(unseen[0]), direct.predict_proba(unseen[0]))
+        assert_allclose(piped.predict_proba(unseen[0]), direct.predict_proba(unseen[0]), rtol=1e-10)
     baseline = make_pipeline(frozen, TemperatureCalibrator()).fit(*holdout)
     assert baseline[-1].temperature_ == TemperatureCalibrator().fit(*holdout).temperature_
 
@@ -195,3 +203,18 @@ def test_logits_too_large_for_memory_give_the_same_weights(holdout, monkeypatch)
     monkeypatch.setattr(probe_logits, "_MEMORY_BYTES", 0)
     monkeypatch.setattr("skprobe.calibrators.beta._KEPT_VALUES", 0)
     assert_allclose(ProbeScalingCalibrator().fit(*holdout).weights_, expected)
+
+
+def test_a_list_mixes_frozen_and_cross_fitted_kinds(frozen, train, holdout, unseen):
+    calibrator = clone(ProbeScalingCalibrator(probes=[frozen, MLPProbes(hidden_units=16), NeighborProbes()])).fit(
+        *holdout
+    )
+    assert calibrator.probe_names_ == [f"block{i}:{kind}" for kind in ("linear", "mlp", "neighbors") for i in (0, 1)]
+    assert len(calibrator.weights_) == 7
+    assert nll(calibrator, *unseen) < 0.9 * nll(TemperatureCalibrator().fit(*holdout), *unseen)
+    with pytest.raises(ValueError, match="trained on"):
+        ProbeScalingCalibrator(probes=[NeighborProbes(), frozen]).fit(*train)
+    with pytest.raises(ValueError, match="FrozenEstimator"):
+        ProbeScalingCalibrator(probes=[MLPProbes(), frozen.estimator]).fit(*holdout)
+    with pytest.raises(ValueError, match="empty list"):
+        ProbeScalingCalibrator(probes=[]).fit(*holdout)

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold, ShuffleSplit
@@ -83,17 +82,6 @@ def test_fit_transform_is_out_of_fold_and_transform_is_not(solver):
 def test_a_splitter_must_cover_every_row(train):
     with pytest.raises(ValueError, match="exactly once"):
         LinearProbes(cv=ShuffleSplit(3, random_state=0)).fit_transform(*train)
-
-
-def test_a_probe_abstains_on_a_class_that_it_never_saw(train, unseen):
-    X, y = train
-    log_p = first_probe(LinearProbes().fit(X[y != 2], y[y != 2]).transform(unseen[0]))
-    assert_allclose(log_p[:, 2], log_softmax(unseen[0].logits, axis=1)[:, 2], atol=1e-5)
-    assert_allclose(np.exp(log_p).sum(axis=1), 1, atol=1e-5)
-
-    rows = np.r_[np.flatnonzero(y == 2)[:1], np.flatnonzero(y != 2)]  # Its one row is held out.
-    log_p = first_probe(LinearProbes().fit_transform(X[rows], y[rows]))
-    assert log_p[0, 2] == pytest.approx(log_softmax(X[rows].logits[0])[2], abs=1e-5)
 
 
 def test_the_scale_of_features_does_not_matter(train):

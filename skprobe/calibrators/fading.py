@@ -1,0 +1,55 @@
+"""Fall back to temperature scaling on rows that the hold-out set gives no reason to trust the probes on.
+
+A network can be invariant to a change, such as a mirrored image, that a probe on a spatial grid is not. Such a
+row shows in two ways at once: its features are novel, and the probes overrule the network. Either sign alone
+also marks the ordinary hard rows on which probes gain the most.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from skprobe.activations import row_chunks
+from skprobe.calibrators.base import log_softmax
+from skprobe.probes.logits import ProbeLogits
+
+# Chosen on clean and corrupted hold-out images, trading the clean gain against the worst loss.
+_UNTOUCHED = 0.97  # The share of hold-out rows that keep exactly softmax(R(x) beta).
+_NOVELTY_WEIGHT = 2.0  # For each standard deviation of novelty, against the log of the disagreement.
+RAMP = 2.0  # From no fading to all of it, in the same unit.
+LEAST_DISAGREEMENT = 1e-4  # Below this it is mostly rounding.
+
+
+def fit_fade(
+    R: ProbeLogits, beta: np.ndarray, inverse_temperature: float, weights: np.ndarray
+) -> dict[str, float] | None:
+    """What `faded_logits` needs, or None if there is nothing to fade. It uses no labels."""
+    if R.novelty is None or not beta[:-1].any():
+        return None
+    novelty = beta[:-1] @ R.novelty
+    deviation = np.sqrt(np.average((novelty - np.average(novelty, weights=weights)) ** 2, weights=weights))
+    fade = {
+        "inverse_temperature": float(inverse_temperature),
+        "novelty_scale": float(_NOVELTY_WEIGHT / deviation) if deviation > 1e-6 * beta[:-1].sum() else 0.0,
+    }
+    doubt = np.concatenate([_doubt(R[rows], beta, fade)[0] for rows in row_chunks(*R.shape)])
+    order = np.argsort(doubt)
+    place = np.searchsorted(np.cumsum(weights[order]), _UNTOUCHED * weights.sum() * (1 - 1e-12))
+    return fade | {"threshold": float(doubt[order[place]])}
+
+
+def faded_logits(R: ProbeLogits, beta: np.ndarray, fade: dict[str, float]) -> np.ndarray:
+    """Probe scaling's log-probabilities, mixed with temperature scaling's as far as a row passes the threshold."""
+    doubt, probed, tempered = _doubt(R, beta, fade)
+    rows = doubt > fade["threshold"]
+    share = np.minimum((doubt[rows, None] - fade["threshold"]) / RAMP, 1)
+    probed[rows] = np.logaddexp(probed[rows] + np.log(np.maximum(1 - share, 1e-30)), tempered[rows] + np.log(share))
+    return probed
+
+
+def _doubt(R: ProbeLogits, beta: np.ndarray, fade: dict[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    stack = R.stack(slice(None))
+    probed, tempered = log_softmax(np.tensordot(beta, stack, 1)), log_softmax(stack[-1] * fade["inverse_temperature"])
+    disagreement = np.einsum("nk,nk->n", np.exp(tempered), tempered - probed)
+    doubt = np.log(np.maximum(disagreement, 0) + LEAST_DISAGREEMENT) + fade["novelty_scale"] * beta[:-1] @ R.novelty
+    return doubt, probed, tempered
