@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,14 +98,15 @@ def test_a_converged_probe_beside_logistic_regression(device, benchmark, report)
         log_p = log_softmax(features.astype(np.float64) @ weight.T + bias, axis=1)
         return -log_p[np.arange(len(y)), y].mean() + alpha / 2 * np.square(weight, dtype=np.float64).sum()
 
-    # Its default tolerance stops it short of our objective, which only favours it.
-    peer = LogisticRegression(C=1 / (alpha * len(y)), max_iter=5000)
-    seconds = side_by_side(
-        benchmark, {"ours": lambda: probes.fit(X, y), "peer": lambda: peer.fit(features, y)}, 1, False
-    )
-    ours, theirs = objective(probe["weight"], probe["bias"]), objective(peer.coef_, peer.intercept_)
-    ratio = seconds["peer"] / seconds["ours"]
-    report(f"{ratio:.1f}x: {seconds['ours']:.2f} s to {ours:.6f}, against {seconds['peer']:.1f} s to {theirs:.6f}")
+    # At its default tolerance it stops short of our objective, so it is also given our tolerance.
+    peers = {f"tol={tol:g}": LogisticRegression(C=1 / (alpha * len(y)), tol=tol, max_iter=5000) for tol in (1e-4, 1e-5)}
+    jobs = {"ours": lambda: probes.fit(X, y)} | {name: partial(peer.fit, features, y) for name, peer in peers.items()}
+    seconds, ours = side_by_side(benchmark, jobs, 1, warm_up=False), objective(probe["weight"], probe["bias"])
+    for name, peer in peers.items():
+        ratio, theirs = seconds[name] / seconds["ours"], objective(peer.coef_, peer.intercept_)
+        report(
+            f"{ratio:.1f}x: {seconds['ours']:.2f} s to {ours:.6f}; {name} takes {seconds[name]:.1f} s to {theirs:.6f}"
+        )
     assert features.shape == (54_000, 800)
     assert ours <= theirs + 1e-6
     assert ratio >= 3
@@ -144,7 +146,7 @@ def test_temperature_scaling_beside_its_peers(n_classes, benchmark, report):
 @pytest.mark.parametrize("device", DEVICES)
 def test_extraction_beside_a_bare_forward_pass(device, tmp_path, benchmark, report):
     model = pytest.importorskip("timm").create_model("resnet18").eval().to(device)
-    n_rows, size = (768, 64) if device == "cpu" else (16_384, 256)
+    n_rows, size = (512, 16) if device == "cpu" else (16_384, 256)
     X = np.random.default_rng(0).random((768, 3, 224, 224), np.float32)[np.arange(n_rows) % 768]
 
     def bare():

@@ -7,10 +7,13 @@ also marks the ordinary hard rows on which probes gain the most.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from skprobe.activations import row_chunks
 from skprobe.calibrators.base import log_softmax
+from skprobe.identity import effective_rows
 from skprobe.probes.logits import ProbeLogits
 
 # Chosen on clean and corrupted hold-out images, trading the clean gain against the worst loss.
@@ -18,27 +21,42 @@ _UNTOUCHED = 0.97  # The share of hold-out rows that keep exactly softmax(R(x) b
 _NOVELTY_WEIGHT = 2.0  # For each standard deviation of novelty, against the log of the disagreement.
 RAMP = 2.0  # From no fading to all of it, in the same unit.
 LEAST_DISAGREEMENT = 1e-4  # Below this it is mostly rounding.
+_PRIOR_ROWS = 30  # A class's usual novelty leans to the overall mean as if by this many rows.
 
 
 def fit_fade(
     R: ProbeLogits, beta: np.ndarray, inverse_temperature: float, weights: np.ndarray
-) -> dict[str, float] | None:
-    """What `faded_logits` needs, or None if there is nothing to fade. It uses no labels."""
+) -> dict[str, Any] | None:
+    """What `faded_logits` needs, or None if there is nothing to fade. It uses no labels.
+
+    Some classes are more varied than others, so novelty counts from what is usual for the network's prediction.
+    """
     if R.novelty is None or not beta[:-1].any():
         return None
-    novelty = beta[:-1] @ R.novelty
-    deviation = np.sqrt(np.average((novelty - np.average(novelty, weights=weights)) ** 2, weights=weights))
+    novelty, chunks = beta[:-1] @ R.novelty, list(row_chunks(*R.shape))
+    counts = weights * effective_rows(R.keys, weights) / weights.sum()
+    mean = np.average(novelty, weights=weights)
+
+    def beliefs(rows: slice) -> np.ndarray:
+        return np.exp(log_softmax(R.source._checked_logits(rows) * inverse_temperature))
+
+    terms = np.array([counts, counts * (novelty - mean)])
+    masses, excesses = np.sum([terms[:, rows] @ beliefs(rows) for rows in chunks], axis=0)
+    usual = mean + excesses / (masses + _PRIOR_ROWS)
+    surprise = novelty - np.concatenate([beliefs(rows) @ usual for rows in chunks])
+    deviation = np.sqrt(np.average(surprise**2, weights=weights))
     fade = {
         "inverse_temperature": float(inverse_temperature),
+        "usual_novelty": usual,
         "novelty_scale": float(_NOVELTY_WEIGHT / deviation) if deviation > 1e-6 * beta[:-1].sum() else 0.0,
     }
-    doubt = np.concatenate([_doubt(R[rows], beta, fade)[0] for rows in row_chunks(*R.shape)])
+    doubt = np.concatenate([_doubt(R[rows], beta, fade)[0] for rows in chunks])
     order = np.argsort(doubt)
     place = np.searchsorted(np.cumsum(weights[order]), _UNTOUCHED * weights.sum() * (1 - 1e-12))
     return fade | {"threshold": float(doubt[order[place]])}
 
 
-def faded_logits(R: ProbeLogits, beta: np.ndarray, fade: dict[str, float]) -> np.ndarray:
+def faded_logits(R: ProbeLogits, beta: np.ndarray, fade: dict[str, Any]) -> np.ndarray:
     """Probe scaling's log-probabilities, mixed with temperature scaling's as far as a row passes the threshold."""
     doubt, probed, tempered = _doubt(R, beta, fade)
     rows = doubt > fade["threshold"]
@@ -47,9 +65,10 @@ def faded_logits(R: ProbeLogits, beta: np.ndarray, fade: dict[str, float]) -> np
     return probed
 
 
-def _doubt(R: ProbeLogits, beta: np.ndarray, fade: dict[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _doubt(R: ProbeLogits, beta: np.ndarray, fade: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     stack = R.stack(slice(None))
     probed, tempered = log_softmax(np.tensordot(beta, stack, 1)), log_softmax(stack[-1] * fade["inverse_temperature"])
-    disagreement = np.einsum("nk,nk->n", np.exp(tempered), tempered - probed)
-    doubt = np.log(np.maximum(disagreement, 0) + LEAST_DISAGREEMENT) + fade["novelty_scale"] * beta[:-1] @ R.novelty
-    return doubt, probed, tempered
+    beliefs = np.exp(tempered)
+    disagreement = np.maximum(np.einsum("nk,nk->n", beliefs, tempered - probed), 0)
+    surprise = beta[:-1] @ R.novelty - beliefs @ fade["usual_novelty"]
+    return np.log(disagreement + LEAST_DISAGREEMENT) + fade["novelty_scale"] * surprise, probed, tempered

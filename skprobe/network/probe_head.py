@@ -66,6 +66,7 @@ class ProbeHead(Head):
     seen: Tensor
     places: Tensor
     novelty_weights: Tensor
+    usual_novelty: Tensor
 
     def __init__(self, calibrator: ProbeScalingCalibrator, kinds: list[BaseProbes]) -> None:
         super().__init__()
@@ -87,7 +88,8 @@ class ProbeHead(Head):
         self.fades = fade is not None
         if fade is not None:
             self.threshold, self.inverse_temperature = fade["threshold"], fade["inverse_temperature"]
-            self.keep(novelty_weights=fade["novelty_scale"] * beta[:, None])
+            scale = fade["novelty_scale"]
+            self.keep(novelty_weights=scale * beta[:, None], usual_novelty=scale * fade["usual_novelty"][:, None])
 
     def forward(self, features: list[Tensor], logits: Tensor) -> Tensor:
         scores, projections = zip(*(p(features[i]) for p, i in zip(self.probes, self.inputs, strict=True)), strict=True)
@@ -102,8 +104,9 @@ class ProbeHead(Head):
     def _faded(self, probed: Tensor, logits: Tensor, projections: tuple[Tensor, ...]) -> Tensor:
         """As skprobe.calibrators.fading does it, with no branch on the data."""
         tempered = (logits * self.inverse_temperature).log_softmax(dim=1)
-        disagreement = (tempered.exp() * (tempered - probed)).sum(dim=1, keepdim=True).clamp(min=0.0)
-        novelty = log_novelty(torch.stack(projections, dim=1)) @ self.novelty_weights
+        beliefs = tempered.exp()
+        disagreement = (beliefs * (tempered - probed)).sum(dim=1, keepdim=True).clamp(min=0.0)
+        novelty = log_novelty(torch.stack(projections, dim=1)) @ self.novelty_weights - beliefs @ self.usual_novelty
         share = (((disagreement + LEAST_DISAGREEMENT).log() + novelty - self.threshold) / RAMP).clamp(0.0, 1.0)
         shares = torch.stack([1 - share, share]).clamp(min=1e-30).log()
         return torch.where(share > 0, (torch.stack([probed, tempered]) + shares).logsumexp(dim=0), probed)

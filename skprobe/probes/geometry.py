@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from skprobe.probes.feed import Feed
 
 _SAMPLE_ROWS = 4096
 _SAMPLE_VALUES = 2**25
+_EXACT_RANK = 16
 _NOVELTY_RANK = 32
 _LOW_PRECISION_VALUES = 2**23  # A smaller block takes no time in float32 either.
 
@@ -91,12 +93,26 @@ class Spectrum:
         total = torch.linalg.vector_norm(sample, dim=1).to(exact).square().mean()
         return cls(rotation.T @ basis.T, variances, (total - variances.sum()).clamp(min=0))
 
-    def whiten(self, rows: torch.Tensor, damping: float) -> torch.Tensor:
-        """Multiply by about the inverse of (covariance + damping). Other directions count as the last leading one."""
+    def whitener(self, damping: float, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Multiplies in place by about the inverse of (covariance + damping), mostly with products in `dtype`.
+
+        All directions past the leading ones count as the last of those.
+        """
         gains = 1 / (self.variances + damping)
-        flat = rows.flatten(0, -2)
-        along = (flat @ self.directions.T).mul_(gains - gains[-1])
-        return torch.addmm(flat * gains[-1], along, self.directions).view(rows.shape)
+        # The largest directions are nearly cancelled, which takes full precision.
+        exact = len(gains) if dtype == gains.dtype else _EXACT_RANK
+        head, tail = self.directions[:exact], self.directions[exact:].to(dtype)
+
+        def whiten(rows: torch.Tensor) -> torch.Tensor:
+            flat = rows.view(-1, rows.shape[-1])
+            along = flat @ head.T
+            if not len(tail):
+                return flat.addmm_(along.mul_(gains / gains[-1] - 1), head).mul_(gains[-1]).view(rows.shape)
+            rest = flat.addmm_(along, head, alpha=-1).to(dtype) @ tail.T
+            flat += (rest.mul_(gains[exact:] / gains[-1] - 1) @ tail).to(flat.dtype)
+            return flat.mul_(gains[-1]).addmm_(along.mul_(gains[:exact]), head).view(rows.shape)
+
+        return whiten
 
     def novelty_directions(self) -> np.ndarray:
         """Whitened directions of middling variance, whose energy says how unusual a row is.

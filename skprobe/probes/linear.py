@@ -15,7 +15,7 @@ from skprobe.probes.lbfgs import lbfgs
 from skprobe.probes.solvers import Problem, paper_sgd, preconditioned_sgd
 from skprobe.validation import check_count, check_penalty
 
-_PASSES = {"auto": 4, "lbfgs": 1000, "sgd": 50}
+_PASSES = {"auto": 6, "lbfgs": 1000, "sgd": 50}
 _FLOAT64_VALUES = 2**22  # A larger block converges in float32.
 
 

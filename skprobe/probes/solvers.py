@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from skprobe.probes.feed import Feed, Piece
-from skprobe.probes.geometry import Spectrum
+from skprobe.probes.geometry import Spectrum, fast_dtype
 from skprobe.probes.objective import CrossEntropy
 from skprobe.ranks import current_ranks
 
@@ -20,9 +20,9 @@ Solution = tuple[torch.Tensor, torch.Tensor]
 
 # Chosen by the NLL of calibrated hold-out rows, which is flat around these values.
 _BATCH = 1024
-_LEAST_STEPS = 48  # However few the rows.
-_WARM_UP = 10
-_DAMPING = 0.1
+_LEAST_STEPS = 30  # However few the rows.
+_RATE, _WARM_UP = 2.0, 10
+_DAMPING = 0.3
 
 
 class Problem:
@@ -64,12 +64,13 @@ def preconditioned_sgd(problem: Problem, spectrum: Spectrum, epochs: int) -> Sol
     steps = epochs * feed.n_batches(_BATCH)
     momentum = min(0.9, 1 - 12 / steps)  # Its swings must die down within the run.
     # Many directions of equal variance make a batch's gradient noisy, and call for smaller steps.
-    peak = min(1.0, _BATCH / 2 / max(spectrum.whitened_variance(damping), 1))
+    peak = _RATE * min(1.0, _BATCH / 2 / max(spectrum.whitened_variance(damping), 1))
+    whiten = spectrum.whitener(damping, fast_dtype(feed))
     (W, b), (velocity_W, velocity_b) = problem.zeros(), problem.zeros()
     for step, batch in enumerate(feed.shuffled(_BATCH, epochs)):
         of_W, of_b = problem.gradient(W, b, batch)
         rate = peak * min((step + 1) / _WARM_UP, 1 - step / steps)
-        W.sub_(velocity_W.mul_(momentum).add_(spectrum.whiten(of_W, damping)), alpha=rate)
+        W.sub_(velocity_W.mul_(momentum).add_(whiten(of_W)), alpha=rate)
         b.sub_(velocity_b.mul_(momentum).add_(of_b), alpha=rate)
     return W, b
 
