@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.classes import columns_of
 from skprobe.evaluation.comparison import BASELINE, Comparison, Outcome, conclude
 from skprobe.evaluation.contributions import measure_contributions
 from skprobe.evaluation.predictions import Predictions
 from skprobe.evaluation.splits import Split
 from skprobe.folds import deal_folds
+from skprobe.messages import listing
 from skprobe.methods import METHODS, make_calibrator, with_trained_probes
 
 _OUTER_FOLDS = 5
@@ -82,6 +85,7 @@ def run_comparison(
     if training is not None:
         for split in (holdout, *tests.values()):
             split.check_apart(training)
+    labels_of = {method: _column_labels(method, estimator, holdout) for method, estimator in estimators.items()}
 
     folds = [] if tests else _outer_folds(holdout)
     fits = [np.flatnonzero(~held) for held in folds] or [np.arange(len(holdout.X))]
@@ -90,21 +94,21 @@ def run_comparison(
     seconds, contributions, done = {}, None, 0
     for method, estimator in estimators.items():  # One at a time, so that one table of probabilities is held.
         on_progress(done, len(estimators) * len(fits))
-        started = time.perf_counter()
+        labels, started = labels_of[method], time.perf_counter()
         if training and training.X.block_names and isinstance(estimator, ProbeScalingCalibrator):
-            estimator = with_trained_probes(estimator, training.X, training.columns)
+            estimator = with_trained_probes(estimator, training.X, labels[training.columns])
         shared, fitted, times = time.perf_counter() - started, [], []
-        tasks = (delayed(_timed_fit)(clone(estimator), *_rows_of(holdout, rows)) for rows in fits)
+        tasks = (delayed(_timed_fit)(clone(estimator), *_rows_of(holdout, rows, labels)) for rows in fits)
         for calibrator, taken in Parallel(n_jobs if folds else None, return_as="generator")(tasks):
             fitted.append(calibrator)
             times.append(taken)
             on_progress(done := done + 1, len(estimators) * len(fits))
         seconds[method] = shared + float(np.mean(times))
         for name, split in scored.items():
-            outcomes[name].add(method, _predictions(fitted, folds, split))
+            outcomes[name].add(method, _predictions(fitted, folds, split, labels))
         if method == judged and isinstance(fitted[0], ProbeScalingCalibrator):
             first, rows = next(iter(scored.values())), folds[0] if folds else slice(None)
-            contributions = measure_contributions(fitted[0], first.X[rows], first.columns[rows])
+            contributions = measure_contributions(fitted[0], first.X[rows], labels[first.columns[rows]])
     setup = {
         "n_holdout": len(holdout.X),
         "n_train": len(training.X) if training and judged else 0,
@@ -146,6 +150,32 @@ def _named_estimators(methods: Any, has_blocks: bool) -> tuple[dict[str, Any], s
     return estimators, "probe"
 
 
+def _parts(estimator: Any) -> Iterator[Any]:
+    """An estimator, and the steps and probes inside it."""
+    yield estimator
+    inside = getattr(estimator, "probes", None) or [step for _, step in getattr(estimator, "steps", [])]
+    for part in inside if isinstance(inside, list | tuple) else [inside]:
+        yield from _parts(part)
+
+
+def _column_labels(method: str, estimator: Any, holdout: Split) -> np.ndarray:
+    """What a method calls each column: its number, unless classes= or frozen probes name it."""
+    numbers = np.arange(holdout.X._schema.n_classes or 0)
+    for part in _parts(estimator):
+        own = getattr(part, "column_labels_" if isinstance(part, FrozenEstimator) else "classes", None)
+        if own is None or (own := np.asarray(own)).tolist() == numbers.tolist():
+            continue
+        ours = numbers if holdout.labels is None else holdout.labels
+        only_names = holdout.labels is None and own.dtype.kind in "UO" and own.shape == numbers.shape
+        if not only_names and own.tolist() != ours.tolist():
+            raise ValueError(
+                f"The method {method!r} takes the columns to be {listing(own.ravel())}, and compare takes them to be "
+                f"{listing(ours)}. Give both the same classes=."
+            )
+        return own
+    return numbers
+
+
 def _outer_folds(holdout: Split) -> list[np.ndarray]:
     folds = deal_folds(holdout.clusters, holdout.columns, np.arange(len(holdout.X)), _OUTER_FOLDS, seed=0)
     if folds.max() == 0:
@@ -153,8 +183,8 @@ def _outer_folds(holdout: Split) -> list[np.ndarray]:
     return [folds == fold for fold in range(folds.max() + 1)]
 
 
-def _rows_of(split: Split, rows: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray | None]:
-    return split.X[rows], split.columns[rows], None if split.groups is None else split.groups[rows]
+def _rows_of(split: Split, rows: np.ndarray, labels: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    return split.X[rows], labels[split.columns[rows]], None if split.groups is None else split.groups[rows]
 
 
 def _timed_fit(estimator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None) -> tuple[Any, float]:
@@ -168,11 +198,21 @@ def _timed_fit(estimator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None)
     return estimator, time.perf_counter() - started
 
 
-def _predictions(fitted: list[Any], folds: list[np.ndarray], split: Split) -> Predictions:
+def _predictions(fitted: list[Any], folds: list[np.ndarray], split: Split, labels: np.ndarray) -> Predictions:
     """From the one fit, or for each row from the fit that held it out."""
     if not folds:
-        return Predictions.from_log_proba(split.columns, fitted[0].predict_log_proba(split.X))
-    log_proba = np.empty((len(split.X), len(fitted[0].classes_)))
+        return Predictions.from_log_proba(split.columns, _by_column(fitted[0], split.X, labels))
+    log_proba = np.empty((len(split.X), len(labels)))
     for calibrator, held in zip(fitted, folds, strict=True):
-        log_proba[held] = calibrator.predict_log_proba(split.X[held])
+        log_proba[held] = _by_column(calibrator, split.X[held], labels)
     return Predictions.from_log_proba(split.columns, log_proba)
+
+
+def _by_column(calibrator: Any, X: Any, labels: np.ndarray) -> np.ndarray:
+    """Log-probabilities in the network's order. A class that a classifier never met has no probability."""
+    log_proba = np.asarray(calibrator.predict_log_proba(X))
+    if np.array_equal(calibrator.classes_, labels):
+        return log_proba
+    result = np.full((len(log_proba), len(labels)), -np.inf)
+    result[:, columns_of(calibrator.classes_, labels, "classes", "Fit it on these labels.")] = log_proba
+    return result

@@ -24,7 +24,7 @@ class Split:
     X: Activations
     columns: np.ndarray
     groups: np.ndarray | None
-    labels: np.ndarray | None  # Of the columns, if y named them and did not number them.
+    labels: np.ndarray | None  # Of the columns, if y or classes= named them.
 
     @classmethod
     def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
@@ -37,7 +37,8 @@ class Split:
                 like.X._schema.check(X._schema)
                 classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
             labels, columns = resolve_classes(y, X._schema.n_classes, X.class_names, classes)
-            return cls(title, X, columns, check_groups(groups, X), labels if y.dtype.kind in "USO" else None)
+            named = classes is not None or y.dtype.kind in "USO"
+            return cls(title, X, columns, check_groups(groups, X), labels if named else None)
         except ValueError as error:
             raise ValueError(f"In the {title}: {error}") from None
 

@@ -139,3 +139,18 @@ def test_wilcoxon_with_holm():
     assert [result[name]["p_holm"] for name in "abc"] == [6 / 256, 8 / 256, 1]
     with pytest.raises(ValueError, match="7 runs"):
         wilcoxon_holm({"temperature": base, "a": base[1:]})
+
+
+@pytest.mark.parametrize("names", [["dog", "cat", "owl", "ant"], [2, 0, 3, 1]])
+def test_methods_that_name_the_columns_score_as_they_do_alone(names):
+    sets = [network_activations(200, seed=seed) for seed in range(3)]
+    train, holdout, test = ((X, np.array(names)[y]) for X, y in sets)
+    methods = {
+        "temperature": TemperatureCalibrator(classes=names),
+        "probe": ProbeScalingCalibrator(probes=FrozenEstimator(LinearProbes(classes=names).fit(*train))),
+    }
+    scores = compare(*holdout, test=test, methods=methods, classes=names).scores["test"]
+    for name, method in methods.items():
+        assert scores[name]["nll"] == pytest.approx(nll(method.fit(*holdout), *test))
+    with pytest.raises(ValueError, match="Give both the same classes="):
+        compare(*holdout, test=test, methods=methods)
