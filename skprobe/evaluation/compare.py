@@ -95,7 +95,7 @@ def run_comparison(
     for method, estimator in estimators.items():  # One at a time, so that one table of probabilities is held.
         on_progress(done, len(estimators) * len(fits))
         labels, started = labels_of[method], time.perf_counter()
-        if training and training.X.block_names and isinstance(estimator, ProbeScalingCalibrator):
+        if training and training.X.block_names and _scales_probes(estimator):
             estimator = with_trained_probes(estimator, training.X, labels[training.columns])
         shared, fitted, times = time.perf_counter() - started, [], []
         tasks = (delayed(_timed_fit)(clone(estimator), *_rows_of(holdout, rows, labels)) for rows in fits)
@@ -142,12 +142,15 @@ def _named_estimators(methods: Any, has_blocks: bool) -> tuple[dict[str, Any], s
         estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
     if not has_blocks:
         return estimators, None
-    last_steps = {name: e[-1] if isinstance(e, Pipeline) else e for name, e in estimators.items()}
-    own = [name for name, step in last_steps.items() if isinstance(step, ProbeScalingCalibrator)]
+    own = [name for name, estimator in estimators.items() if _scales_probes(estimator)]
     if own and "probe" not in estimators:
         return estimators, own[0]
     estimators.setdefault("probe", make_calibrator("probe"))
     return estimators, "probe"
+
+
+def _scales_probes(estimator: Any) -> bool:
+    return isinstance(estimator[-1] if isinstance(estimator, Pipeline) else estimator, ProbeScalingCalibrator)
 
 
 def _parts(estimator: Any) -> Iterator[Any]:

@@ -5,8 +5,17 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
-from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator, compare, wilcoxon_holm
+from skprobe import (
+    Activations,
+    Blockwise,
+    LinearProbes,
+    ProbeScalingCalibrator,
+    TemperatureCalibrator,
+    compare,
+    wilcoxon_holm,
+)
 from skprobe.evaluation.contributions import measure_contributions
 from skprobe.evaluation.significance import paired_interval
 from skprobe.methods import METHODS
@@ -154,3 +163,14 @@ def test_methods_that_name_the_columns_score_as_they_do_alone(names):
         assert scores[name]["nll"] == pytest.approx(nll(method.fit(*holdout), *test))
     with pytest.raises(ValueError, match="Give both the same classes="):
         compare(*holdout, test=test, methods=methods)
+
+
+def test_a_pipeline_learns_its_probes_from_the_training_set():
+    train, holdout, test = (network_activations(200, seed=seed) for seed in range(3))
+    methods = {
+        "steps": make_pipeline(LinearProbes(), ProbeScalingCalibrator()),
+        "unchanged": make_pipeline(Blockwise(FunctionTransformer()), ProbeScalingCalibrator()),
+        "probe": ProbeScalingCalibrator(),
+    }
+    scores = compare(*holdout, train=train, test=test, methods=methods).scores["test"]
+    assert [scores["steps"]["nll"], scores["unchanged"]["nll"]] == pytest.approx([scores["probe"]["nll"]] * 2)
