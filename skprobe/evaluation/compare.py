@@ -85,6 +85,10 @@ def run_comparison(
     if training is not None:
         for split in (holdout, *tests.values()):
             split.check_apart(training)
+    for part in (part for estimator in estimators.values() for part in _parts(estimator)):
+        if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_") and holdout.X.block_names:
+            for split in tests.values():
+                split.check_unseen(part.training_keys_)
     labels_of = {method: _column_labels(method, estimator, holdout) for method, estimator in estimators.items()}
 
     folds = [] if tests else _outer_folds(holdout)

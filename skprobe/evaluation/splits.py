@@ -63,3 +63,12 @@ class Split:
             raise ValueError(f"{message} That overlap would flatter the methods that memorise. Use separate rows.")
         if shared and self.X.block_names:
             warn(f"{message} So few are taken for duplicates in the data.")
+
+    def check_unseen(self, training_keys: np.ndarray) -> None:
+        """Refuse more than a stray few of the rows that frozen probes were trained on."""
+        shared = int(np.isin(self.keys, training_keys).sum())
+        if shared > stray_rows(min(len(self.X), len(training_keys))):
+            raise ValueError(
+                f"The frozen probes were trained on {shared:,} of the {len(self.X):,} rows of the {self.title}. "
+                "That overlap would flatter them. Use separate rows."
+            )

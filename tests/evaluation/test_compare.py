@@ -174,3 +174,11 @@ def test_a_pipeline_learns_its_probes_from_the_training_set():
     }
     scores = compare(*holdout, train=train, test=test, methods=methods).scores["test"]
     assert [scores["steps"]["nll"], scores["unchanged"]["nll"]] == pytest.approx([scores["probe"]["nll"]] * 2)
+
+
+def test_frozen_probes_are_not_scored_on_their_training_rows():
+    train, holdout = (network_activations(200, seed=seed) for seed in range(2))
+    probes = FrozenEstimator(LinearProbes().fit(*train))
+    for method in (ProbeScalingCalibrator(probes=probes), make_pipeline(probes, ProbeScalingCalibrator())):
+        with pytest.raises(ValueError, match="trained on 200 of the 200 rows of the test set"):
+            compare(*holdout, test=train, methods=[method])
