@@ -14,7 +14,7 @@ from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.classes import resolve_classes
 from skprobe.folds import find_clusters
 from skprobe.identity import content_keys
-from skprobe.messages import warn
+from skprobe.messages import listing, warn
 from skprobe.validation import check_activations, check_groups, check_labels
 
 
@@ -25,20 +25,28 @@ class Split:
     columns: np.ndarray
     groups: np.ndarray | None
     labels: np.ndarray | None  # Of the columns, if y or classes= named them.
+    headers: list[str]  # Of a DataFrame of logits.
 
     @classmethod
     def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
         if not (isinstance(data, tuple | list) and len(data) == 2):
             raise TypeError(f"The {title} must be a pair (X, y), as load_cache returns, not {type(data).__name__}.")
         try:
-            X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
+            checker = Uncalibrated()
+            X = check_activations(checker, data[0], reset=True, plain="logits")
+            headers = list(getattr(checker, "feature_names_in_", []))
             y = check_labels(data[1], len(X))
             if like is not None:
                 like.X._schema.check(X._schema)
+                if headers and like.headers and headers != like.headers:
+                    raise ValueError(
+                        f"X has the columns {listing(headers)}, but the {like.title} has {listing(like.headers)}. "
+                        "Give both the same columns, in the same order."
+                    )
                 classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
             labels, columns = resolve_classes(y, X._schema.n_classes, X.class_names, classes)
             named = classes is not None or y.dtype.kind in "USO"
-            return cls(title, X, columns, check_groups(groups, X), labels if named else None)
+            return cls(title, X, columns, check_groups(groups, X), labels if named else None, headers)
         except ValueError as error:
             raise ValueError(f"In the {title}: {error}") from None
 

@@ -182,3 +182,11 @@ def test_frozen_probes_are_not_scored_on_their_training_rows():
     for method in (ProbeScalingCalibrator(probes=probes), make_pipeline(probes, ProbeScalingCalibrator())):
         with pytest.raises(ValueError, match="trained on 200 of the 200 rows of the test set"):
             compare(*holdout, test=train, methods=[method])
+
+
+def test_tables_of_logits_must_have_their_columns_in_one_order():
+    pandas = pytest.importorskip("pandas")
+    sets = (network_activations(100, seed=seed) for seed in range(2))
+    holdout, (table, y) = ((pandas.DataFrame(X.logits, columns=list("dcba")), y) for X, y in sets)
+    with pytest.raises(ValueError, match="X has the columns 'a', 'b', 'c', 'd', but the hold-out set has 'd'"):
+        compare(*holdout, test=(table[list("abcd")], y))
