@@ -76,7 +76,9 @@ class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
         if isinstance(X, ProbeLogits):
             theirs, n_classes = X.column_labels, len(X.column_labels)
             numbered = theirs.tolist() == list(range(n_classes)) and theirs.dtype != bool
-            if classes is not None and not numbered and theirs.tolist() != np.asarray(classes).tolist():
+            ours = theirs.tolist() if classes is None else np.ravel(classes).tolist()
+            # Numbered columns may be given names, but not each other's numbers.
+            if ours != theirs.tolist() and (not numbered or set(ours) == set(theirs.tolist())):
                 raise ValueError(
                     f"The probes took the columns to be {theirs.tolist()}, which is not what classes= says. "
                     "Give the probes the same classes=."

@@ -218,3 +218,12 @@ def test_a_list_mixes_frozen_and_cross_fitted_kinds(frozen, train, holdout, unse
         ProbeScalingCalibrator(probes=[MLPProbes(), frozen.estimator]).fit(*holdout)
     with pytest.raises(ValueError, match="empty list"):
         ProbeScalingCalibrator(probes=[]).fit(*holdout)
+
+
+def test_probes_and_calibrator_must_agree_on_renumbered_columns():
+    (X, columns), classes = network_activations(200), [2, 0, 3, 1]
+    y = np.array(classes)[columns]
+    with pytest.raises(ValueError, match="Give the probes the same classes="):
+        make_pipeline(LinearProbes(), ProbeScalingCalibrator(classes=classes)).fit(X, y)
+    agreed = make_pipeline(LinearProbes(classes=classes), ProbeScalingCalibrator(classes=classes)).fit(X, y)
+    assert_allclose(agreed[-1].weights_, ProbeScalingCalibrator().fit(X, columns).weights_)
