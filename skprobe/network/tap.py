@@ -57,6 +57,7 @@ class _Pass:
 
     taps: dict[str, Tap]
     mask: torch.Tensor | None = None
+    mask_is_certain: bool = False
     calls: Counter[str] = field(default_factory=Counter)
     features: dict[str, torch.Tensor] = field(default_factory=dict)
 
@@ -91,7 +92,7 @@ class _MaskHook:
 
     def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         current: _Pass | None = getattr(_thread, "current", None)
-        if current is None or current.mask is not None:
+        if current is None or current.mask_is_certain:
             return
         given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         if isinstance(module, nn.TransformerEncoder):  # Its `mask` is between tokens, not over them.
@@ -100,6 +101,8 @@ class _MaskHook:
             mask = given.get(name)
             if isinstance(mask, torch.Tensor) and mask.dim() == 2:
                 current.mask = mask != 0 if real else mask == 0
+                # A model's own "mask" may mark either kind of token, or omit a class token. torch's cannot.
+                current.mask_is_certain = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
                 return
 
 

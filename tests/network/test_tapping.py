@@ -188,3 +188,23 @@ def test_one_sigmoid_gives_two_logits():
 def test_several_sigmoids_are_refused():
     with pytest.raises(ValueError, match="multi-label"):
         tapped(nn.Sequential(nn.Linear(4, 3), nn.Sigmoid()), torch.randn(2, 4))
+
+
+class MaskedText(nn.Module):
+    """Its mask marks the padding, and leaves out the class tokens that it puts first."""
+
+    def __init__(self, class_tokens=0):
+        super().__init__()
+        self.prefix, self.embedding, self.head = (class_tokens, 0), nn.Embedding(9, 8), nn.Linear(8, 2)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2, None, False)
+
+    def forward(self, ids, mask):
+        ids, mask = nn.functional.pad(ids, self.prefix, value=1), nn.functional.pad(mask, self.prefix)
+        return self.head(self.encoder(self.embedding(ids), src_key_padding_mask=mask)[:, 0])
+
+
+@pytest.mark.parametrize("class_tokens", [0, 1])
+def test_the_mask_that_the_encoder_is_given_is_believed(class_tokens):
+    model, ids = MaskedText(class_tokens).eval(), torch.tensor([[3, 4, 0, 0, 0], [5, 6, 7, 8, 0]])
+    expected = model.encoder(model.embedding(torch.tensor([[1] * class_tokens + [3, 4]]))).mean(dim=1)
+    assert_close(tapped(model, ids, ids == 0)(ids, ids == 0)[0][-1][:1], expected)
