@@ -16,6 +16,11 @@ from skprobe.network.pooling import Pooling
 from skprobe.network.tap import Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
 
+_SAME_VALUES = {
+    "squeeze", "unsqueeze", "view", "reshape", "flatten", "ravel", "getitem", "contiguous", "clone", "detach",
+    "float", "double", "to",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -89,7 +94,9 @@ def _padding_mask(model: nn.Module, inputs: Inputs) -> torch.Tensor | None:
 def _output_kind(seen: Trace) -> tuple[str, str | None]:
     """Whether the model ends in a softmax or sigmoid, and the call that gives the logits before it."""
     index, output = seen.root.producer or 0, seen.output.float().reshape(2, -1)
-    while seen.steps[index].name in ("squeeze", "view", "reshape", "flatten", "float", "to", "clone"):
+    indexed = False
+    while seen.steps[index].name in _SAME_VALUES:
+        indexed |= seen.steps[index].name == "getitem"
         index = seen.steps[index].sources[0]
     step = seen.steps[index]
     if step.name == "sigmoid" and output.shape[1] > 1:
@@ -98,6 +105,8 @@ def _output_kind(seen: Trace) -> tuple[str, str | None]:
             "calibrates one label a row: remove the sigmoid if the classes exclude each other."
         )
     if step.name in ("softmax", "sigmoid"):
+        if indexed:  # These are not the columns of the layer before. One alone is the second class's probability.
+            return "sigmoid" if output.shape[1] == 1 else "softmax", None
         before = [
             call.label
             for call in seen.root.walk()

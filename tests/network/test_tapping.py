@@ -208,3 +208,20 @@ def test_the_mask_that_the_encoder_is_given_is_believed(class_tokens):
     model, ids = MaskedText(class_tokens).eval(), torch.tensor([[3, 4, 0, 0, 0], [5, 6, 7, 8, 0]])
     expected = model.encoder(model.embedding(torch.tensor([[1] * class_tokens + [3, 4]]))).mean(dim=1)
     assert_close(tapped(model, ids, ids == 0)(ids, ids == 0)[0][-1][:1], expected)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda z: z.sigmoid()[:, 0], lambda z: z.sigmoid().ravel(), lambda z: torch.cat([0 * z, z], 1).softmax(1)[:, 1]],
+)
+def test_one_probability_is_never_taken_for_a_logit(ending):
+    class Binary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 1)
+
+        def forward(self, x):
+            return ending(self.layer(x))
+
+    model, x = Binary(), torch.randn(4, 3)
+    assert_close(tapped(model, x)(x)[1].softmax(dim=1)[:, 1], model(x))
