@@ -53,12 +53,15 @@ def export_verified(
             "give CalibratedModel and an example to torch.export yourself."
         )
     network = working_copy(model.module).cpu()
-    traced, *others = (_made_up(origin, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8)))
+    axes = _dynamic_axes(origin)
+    if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
+        axes = {name: {0: "batch"} for name in axes}
+    traced, *others = (_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8)))
     metadata = {"class_names": served.class_names, "preprocessing": origin["preprocessing"]}
     reference = tapped_network(network, origin)
     with written_whole(path) as temporary, torch.no_grad():
         with _quietly():
-            run = writers[path.suffix.lower()](served, traced, _dynamic_axes(origin), metadata, temporary)
+            run = writers[path.suffix.lower()](served, traced, axes, metadata, temporary)
         trials = [traced, *others] if example is None else [traced, *others, example]
         return max(_difference(run(inputs), _expected(calibrator, reference, inputs)) for inputs in trials)
 
@@ -84,16 +87,30 @@ def _dynamic_axes(origin: dict[str, Any]) -> dict[str, dict[int, str]]:
     }
 
 
-def _made_up(origin: dict[str, Any], model: nn.Module, n_rows: int, seed: int) -> Inputs:
+def _takes_any_length(origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module) -> bool:
+    """A model that adds a whole table of positions to its tokens does not."""
+    try:
+        with torch.no_grad(), _quietly():
+            for inputs in (_made_up(origin, axes, model, 2, seed) for seed in range(2)):
+                model(*inputs.args, **inputs.kwargs)
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+    return True
+
+
+def _made_up(
+    origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module, n_rows: int, seed: int
+) -> Inputs:
     """Seeded inputs of the recorded shapes. Texts get another length for each seed, and some padding."""
     random, args, kwargs = torch.Generator().manual_seed(seed), [], {}
     vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 2)
-    for entry in origin["inputs"]:
+    for entry, dynamic in zip(origin["inputs"], axes.values(), strict=True):
         name, shape, dtype = entry["name"] or "", [n_rows, *entry["shape"]], getattr(torch, entry["dtype"])
-        if _has_tokens(origin, entry):
+        if 1 in dynamic:
             shape[1] = min(max(shape[1], 7), 16) - seed
         if len(shape) == 2 and (name.endswith("mask") or dtype == torch.bool):
-            real = torch.arange(shape[1]) < (shape[1] - torch.arange(n_rows)[:, None]).clamp(min=1)
+            # Every row has both values, so it has real tokens whichever of them marks the padding.
+            real = torch.arange(shape[1]) < (shape[1] - 1 - torch.arange(n_rows)[:, None]).clamp(min=1)
             tensor = ~real if "pad" in name else real
         elif dtype.is_floating_point:
             tensor = torch.rand(shape, generator=random) if seed % 2 else torch.randn(shape, generator=random)

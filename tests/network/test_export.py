@@ -5,6 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy.special import softmax
+from torch.utils.data import TensorDataset
 
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator
@@ -13,6 +14,7 @@ from skprobe.network.export import export_verified
 from skprobe.network.loading import LoadedModel
 from skprobe.network.serving import _WithModelSignature
 from tests.exported import run_exported
+from tests.network.test_tapping import MaskedText
 from tests.synthetic import images, trained_cnn
 
 FORMATS = pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
@@ -94,3 +96,18 @@ def test_torch_export_sees_the_models_own_arguments():
     served, X = CalibratedModel(model, ProbeScalingCalibrator().fit(*activations(model, X, y))), torch.tensor(X)
     program = torch.export.export(served, (X[:2],), dynamic_shapes={"input": {0: torch.export.Dim("batch")}})
     assert_allclose(program.module()(X[:7]), served(X[:7]), atol=1e-5)
+
+
+@pytest.mark.parametrize("fixed_length", [False, True])
+def test_text_with_a_positional_mask_of_the_padding(fixed_length, tmp_path):
+    torch.manual_seed(0)
+    model, ids = MaskedText().eval(), torch.randint(1, 9, (40, 10))
+    ids[torch.arange(10) >= torch.randint(2, 10, (40, 1))] = 0
+    if fixed_length:
+        model.embedding = torch.nn.Sequential(model.embedding, torch.nn.LayerNorm((10, 8)))
+    X, y = extract_activations(model, TensorDataset(ids, ids == 0, ids[:, 0] % 2), dtype="float32", device="cpu")
+    calibrator, path = with_all_probes(X, y), tmp_path / "model.pt2"
+    export_verified(calibrator, LoadedModel(model), path)
+    ids = ids if fixed_length else ids[:, :9]
+    logits = torch.export.load(path).module()(ids, ids == 0)
+    assert_allclose(logits.detach().softmax(dim=1), calibrator.predict_proba(X), atol=1e-5)
