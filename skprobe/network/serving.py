@@ -83,7 +83,8 @@ class CalibratedModel(nn.Module):
             origin = {**_LOGITS_ALONE, **origin, "pooling": []}
         self.network = tapped_network(own, origin, list(head.blocks))
         self.head = head.to(next((tensor.device for tensor in own.parameters()), torch.device("cpu")))
-        self.class_names = final.schema_.class_names or final.column_labels_.tolist()
+        labels = final.column_labels_.tolist()
+        self.class_names = (final.schema_.class_names or labels) if labels == list(range(len(labels))) else labels
         self._signature = _bare_signature(own)
         self.eval()
 

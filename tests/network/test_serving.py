@@ -124,3 +124,10 @@ def test_what_a_network_cannot_give_is_refused():
             CalibratedModel(MODEL, fitted)
     bare = TemperatureCalibrator().fit(X.logits, y)
     assert_allclose(probabilities(CalibratedModel(MODEL, bare)), bare.predict_proba(MODEL(INPUTS)), atol=1e-6)
+
+
+def test_the_calibrators_own_classes_name_the_served_columns():
+    X, y = activations(IMAGES, LABELS, classes=["LABEL_0", "LABEL_1", "LABEL_2"])
+    names = ["top", "middle", "bottom"]
+    assert CalibratedModel(MODEL, TemperatureCalibrator(classes=names).fit(X, np.array(names)[y])).class_names == names
+    assert CalibratedModel(MODEL, TemperatureCalibrator().fit(X, y)).class_names == X.class_names
