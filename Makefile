@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.base
 	$(BIN)/python docs/examples/digits.py
@@ -13,6 +13,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: .venv/.dev
+	$(BIN)/pytest -m gpu tests benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

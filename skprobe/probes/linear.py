@@ -12,10 +12,10 @@ from skprobe.probes.base import BaseProbes, Parameters
 from skprobe.probes.feed import Feed
 from skprobe.probes.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.lbfgs import lbfgs
-from skprobe.probes.solvers import Problem, paper_sgd, preconditioned_sgd
+from skprobe.probes.solvers import Problem, default_schedule, paper_sgd, preconditioned_sgd
 from skprobe.validation import check_count, check_penalty
 
-_PASSES = {"auto": 6, "lbfgs": 1000, "sgd": 50}
+_PASSES = {"lbfgs": 1000, "sgd": 50}
 _FLOAT64_VALUES = 2**22  # A larger block converges in float32.
 
 
@@ -73,12 +73,13 @@ class LinearProbes(BaseProbes):
 
     def _check_options(self) -> None:
         check_penalty(self.alpha)
-        check_choice("solver", self.solver, _PASSES)
+        check_choice("solver", self.solver, ["auto", *_PASSES])
         if self.max_iter is not None:
             check_count("max_iter", self.max_iter)
 
     def _fit_block(self, feed: Feed) -> list[Parameters]:
-        passes, alpha = self.max_iter or _PASSES[self.solver], self._penalty(feed.n_rows)
+        passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed.data.seen.shape[1])[1]
+        alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
             shared = Standardiser(torch.zeros(feed.width), torch.ones(feed.width)).to_numpy()
             feed.open(lambda rows: rows, feed.take(np.arange(1)).dtype)

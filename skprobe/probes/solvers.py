@@ -19,10 +19,14 @@ from skprobe.ranks import current_ranks
 Solution = tuple[torch.Tensor, torch.Tensor]
 
 # Chosen by the NLL of calibrated hold-out rows, which is flat around these values.
-_BATCH = 1024
-_LEAST_STEPS = 30  # However few the rows.
-_RATE, _WARM_UP = 2.0, 10
-_DAMPING = 0.3
+_STRIDE = 10.0  # The rate over (1 - momentum): how far a steady gradient moves the weights.
+_TOP_RATE, _WARM_UP, _DAMPING = 2.0, 10, 0.3
+_LEAST_BATCHES = 5  # An epoch of very few rows is repeated until it has this many steps.
+
+
+def default_schedule(n_classes: int) -> tuple[int, int]:
+    """The batch size and the epochs. Many classes need larger batches to show them all, and overfit sooner."""
+    return (512, 6) if n_classes <= 32 else (1024, 4)
 
 
 class Problem:
@@ -60,16 +64,17 @@ class Problem:
 def preconditioned_sgd(problem: Problem, spectrum: Spectrum, epochs: int) -> Solution:
     """Momentum SGD in whitened coordinates. It stops short of the optimum, which calibration hardly minds."""
     feed, damping = problem.feed, _DAMPING + 2 * problem.alpha
-    epochs = max(epochs, math.ceil(_LEAST_STEPS / feed.n_batches(_BATCH)))
-    steps = epochs * feed.n_batches(_BATCH)
-    momentum = min(0.9, 1 - 12 / steps)  # Its swings must die down within the run.
+    size = default_schedule(feed.data.seen.shape[1])[0]
+    epochs = max(epochs, math.ceil(epochs * _LEAST_BATCHES / feed.n_batches(size)))
+    steps = epochs * feed.n_batches(size)
+    momentum = min(0.9, max(0.0, 1 - 12 / steps))  # Its swings must die down within the run.
     # Many directions of equal variance make a batch's gradient noisy, and call for smaller steps.
-    peak = _RATE * min(1.0, _BATCH / 2 / max(spectrum.whitened_variance(damping), 1))
+    peak = min(_TOP_RATE, _STRIDE * (1 - momentum)) * min(1.0, size / max(spectrum.whitened_variance(damping), 1))
     whiten = spectrum.whitener(damping, fast_dtype(feed))
     (W, b), (velocity_W, velocity_b) = problem.zeros(), problem.zeros()
-    for step, batch in enumerate(feed.shuffled(_BATCH, epochs)):
+    for step, batch in enumerate(feed.shuffled(size, epochs)):
         of_W, of_b = problem.gradient(W, b, batch)
-        rate = peak * min((step + 1) / _WARM_UP, 1 - step / steps)
+        rate = peak * min((step + 1) / min(_WARM_UP, steps / 5), 1 - step / steps)
         W.sub_(velocity_W.mul_(momentum).add_(whiten(of_W)), alpha=rate)
         b.sub_(velocity_b.mul_(momentum).add_(of_b), alpha=rate)
     return W, b
