@@ -69,6 +69,8 @@ def check_labels(y: Any, n_rows: int) -> np.ndarray:
             raise ValueError(f"y holds {values[min(missing)]!r} in row {min(missing)}. Label that row, or drop it.")
         if all(isinstance(value, str) for value in values):
             return labels
+        if all(isinstance(value, Integral | np.bool_) for value in values):
+            return np.array(values)
     elif labels.dtype.kind == "f" and not np.isfinite(labels).all():
         row = int(np.argmin(np.isfinite(labels)))
         raise ValueError(

@@ -227,3 +227,8 @@ def test_probes_and_calibrator_must_agree_on_renumbered_columns():
         make_pipeline(LinearProbes(), ProbeScalingCalibrator(classes=classes)).fit(X, y)
     agreed = make_pipeline(LinearProbes(classes=classes), ProbeScalingCalibrator(classes=classes)).fit(X, y)
     assert_allclose(agreed[-1].weights_, ProbeScalingCalibrator().fit(X, columns).weights_)
+
+
+def test_integer_labels_held_as_objects():
+    X, y = network_activations(200)
+    assert nll(TemperatureCalibrator().fit(X, y.astype(object)), X, y) == nll(TemperatureCalibrator().fit(X, y), X, y)
