@@ -30,6 +30,11 @@ def check_activations(
             estimator.n_features_in_ = X.shape[1]
             vars(estimator).pop("feature_names_in_", None)
     else:
+        if plain == "block" and not reset and not estimator.schema_.block_sizes:
+            raise ValueError(
+                "X is a plain array, which is read as one block, but the fit had only logits. "
+                "Pass Activations(logits=X)."
+            )
         # A calibrator of logits that was fitted on Activations also takes the bare logits.
         is_bare = plain == "logits" and not reset and bool(estimator.schema_.block_sizes)
         array = validate_data(

@@ -232,3 +232,9 @@ def test_probes_and_calibrator_must_agree_on_renumbered_columns():
 def test_integer_labels_held_as_objects():
     X, y = network_activations(200)
     assert nll(TemperatureCalibrator().fit(X, y.astype(object)), X, y) == nll(TemperatureCalibrator().fit(X, y), X, y)
+
+
+def test_bare_logits_at_prediction_are_told_how_to_be_passed():
+    X, y = network_activations(100)
+    with pytest.raises(ValueError, match=r"Pass Activations\(logits=X\)"):
+        ProbeScalingCalibrator().fit(Activations(logits=X.logits), y).predict(X.logits)
