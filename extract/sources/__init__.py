@@ -44,6 +44,11 @@ def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
 def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple | str):
         return _as_asked(_open_pair(data[0], data[1], model, options), options)
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and not isinstance(data[1], tuple):
+        raise TypeError(
+            "The inputs are a tuple. Give one array, or for a model of several arguments a dict of their names to "
+            "arrays, or a TensorDataset with the labels last."
+        )
     if hasattr(data, "__array__"):
         return _open_pair(data, None, model, options)
     is_dataset = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, dict)

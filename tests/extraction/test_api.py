@@ -93,3 +93,9 @@ def test_bad_input_names_the_cause(change, cause):
     X, y = images(10)
     with pytest.raises(ValueError, match=cause):
         extract_activations(**{"model": small_cnn(), "data": (X, y), **change(X, y)})
+
+
+def test_a_tuple_of_inputs_is_not_taken_for_a_dataset():
+    X, y = images(10)
+    with pytest.raises(TypeError, match="a dict of their names to arrays"):
+        extract_activations(small_cnn(), ((X, X), y))
