@@ -23,6 +23,7 @@ def test_nll(name, protocol, report):
     calibrator = ProbeScalingCalibrator(probes=probes).fit(*holdout)
     ours, baseline = nll(calibrator, *test), nll(TemperatureCalibrator().fit(*holdout), *test)
     report(f"NLL {ours:.4f}, accuracy {calibrator.score(*test):.4f}; temperature scaling {baseline:.4f}")
+    report(f"NLL {nll(ProbeScalingCalibrator(probes=probes, fade=False).fit(*holdout), *test):.4f} with fade=False")
     assert ours <= TARGETS[name, protocol]
 
 

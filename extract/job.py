@@ -114,8 +114,8 @@ class Job:
         on_cuda = self.device.type == "cuda"
         if on_cuda:
             inputs = batch.inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
-        else:  # The batch is digested later, and a model may write to its input.
-            inputs = batch.inputs.map(torch.clone) if self.source.identity is None else batch.inputs
+        else:  # A model may write to its input, which may be the user's own array.
+            inputs = batch.inputs.map(torch.clone)
         outputs = self._forward_in_pieces(inputs)
         if not on_cuda:
             return Pending(start, batch, [output.cpu() for output in outputs], None)

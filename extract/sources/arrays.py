@@ -35,16 +35,15 @@ class ArraySource(Source):
         for name, values in self._arrays.items():
             digest.update(repr((name, values.shape, values.dtype.str)).encode())
             for rows in row_chunks(len(values), values[:1].nbytes):
-                digest.update(values[rows].tobytes())
+                digest.update(np.ascontiguousarray(values[rows]).reshape(-1).view(np.uint8).data)
         self.identity = digest.hexdigest()
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         assert stop is not None
         for first in range(start, stop, size):
             rows = slice(first, min(first + size, stop))
-            # A copy, because a model may write to its input.
             tensors = {
-                name: torch.from_numpy(np.array(values[rows], values.dtype.newbyteorder("="), order="C"))
+                name: torch.from_numpy(np.require(values[rows], values.dtype.newbyteorder("="), ["C", "W"]))
                 for name, values in self._arrays.items()
             }
             yield Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))

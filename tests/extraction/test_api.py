@@ -99,3 +99,9 @@ def test_a_tuple_of_inputs_is_not_taken_for_a_dataset():
     X, y = images(10)
     with pytest.raises(TypeError, match="a dict of their names to arrays"):
         extract_activations(small_cnn(), ((X, X), y))
+
+
+def test_a_model_that_writes_to_its_input_leaves_the_users_array_alone():
+    X, y = images(10)
+    extract_activations(nn.Sequential(nn.ReLU(inplace=True), small_cnn()), (X, y))
+    assert_array_equal(X, images(10)[0])
