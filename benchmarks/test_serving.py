@@ -41,10 +41,11 @@ def model_and_data(name):
         )
     spec, n_rows = ("timm:resnet18.a1_in1k", 128) if name == "resnet18" else ("hf:google/vit-base-patch16-224", 48)
     model, X = load_model(spec).module.eval(), enlarged(n_rows)
-    with torch.no_grad():  # These are not ImageNet's pictures, so labels are drawn from the model's own beliefs.
+    with torch.no_grad():
         output = model(torch.tensor(X))
-    logits = getattr(output, "logits", output).numpy()
-    return model, X, (2 * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(axis=1)
+    # These are not ImageNet's pictures, so each kind of garment is labelled with the class that suits it best.
+    beliefs, garments = softmax(getattr(output, "logits", output).numpy(), axis=1), images("vgg", "holdout")[1][:n_rows]
+    return model, X, (np.eye(10)[garments].T @ beliefs).argmax(axis=1)[garments]
 
 
 @pytest.mark.parametrize("name", ["vgg", "resnet18", "vit", "distilbert"])

@@ -2,7 +2,15 @@
 
 import os
 
+import numpy as np
 import torch
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """A contiguous tensor of any array. It shares the array's memory where torch can, so never write to it."""
+    array = np.require(values, values.dtype.newbyteorder("="), ["C", "W"])
+    # A reversed axis of length one counts as contiguous, and keeps its negative stride.
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
 def resolve_device(device: str | torch.device) -> torch.device:

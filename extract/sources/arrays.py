@@ -14,6 +14,7 @@ import xxhash
 
 from extract.sources.base import Batch, Source
 from skprobe.activations import row_chunks
+from skprobe.devices import as_tensor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 
@@ -42,10 +43,7 @@ class ArraySource(Source):
         assert stop is not None
         for first in range(start, stop, size):
             rows = slice(first, min(first + size, stop))
-            tensors = {
-                name: torch.from_numpy(np.require(values[rows], values.dtype.newbyteorder("="), ["C", "W"]))
-                for name, values in self._arrays.items()
-            }
+            tensors = {name: as_tensor(values[rows]) for name, values in self._arrays.items()}
             yield Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from skprobe.activations import Activations, ArrayStore, row_chunks
+from skprobe.devices import as_tensor
 from skprobe.ranks import current_ranks
 
 # On a CPU a block is kept in memory only when both it and all of X are modest. Otherwise it is read in every
@@ -139,15 +140,15 @@ class Feed:
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    tensor = as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def read_block(X: Activations, block: str, rows: slice | np.ndarray, device: torch.device) -> torch.Tensor:
     """Rows of a block on the device, as stored, and known to be finite. Never write to them."""
-    values = np.require(X._read(block, rows), requirements=["C", "W"])
+    values = X._read(block, rows)
     if isinstance(X._store, ArrayStore) and values.size:  # Extraction has checked what is in a cache.
-        low, high = torch.aminmax(torch.from_numpy(values))
+        low, high = torch.aminmax(as_tensor(values))
         if not (low.isfinite() and high.isfinite()):
             X._refuse_non_finite(block, values, rows)
     return to_device(values, device)

@@ -111,3 +111,9 @@ def test_the_users_arrays_are_left_alone(solver, dtype, train):
     before = features.copy()
     LinearProbes(solver=solver).fit_transform(features, train[1])
     assert np.array_equal(features, before)
+
+
+def test_one_row_of_a_reversed_array(train):
+    features = train[0].block("block0")
+    probes = LinearProbes().fit(features, train[1])
+    assert_allclose(first_probe(probes.transform(features[::-1][:1])), first_probe(probes.transform(features[-1:])))
