@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from skprobe.activations import row_chunks
 from skprobe.devices import as_tensor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
+
+_HASHED_BYTES = 2**24
 
 
 class ArraySource(Source):
@@ -35,8 +38,9 @@ class ArraySource(Source):
         digest = xxhash.xxh3_128()
         for name, values in self._arrays.items():
             digest.update(repr((name, values.shape, values.dtype.str)).encode())
-            for rows in row_chunks(len(values), values[:1].nbytes):
-                digest.update(np.ascontiguousarray(values[rows]).reshape(-1).view(np.uint8).data)
+            chunks = (values[rows] for rows in row_chunks(len(values), values[:1].nbytes, _HASHED_BYTES))
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # One core hashes slower than a GPU infers.
+                digest.update(b"".join(pool.map(_digest, chunks)))
         self.identity = digest.hexdigest()
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
@@ -82,6 +86,10 @@ def as_column(values: Any, title: str) -> np.ndarray | None:
             "For one-hot labels, pass labels.argmax(axis=1)."
         )
     return column
+
+
+def _digest(values: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 def _numeric(values: Any) -> np.ndarray:
