@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -95,23 +96,20 @@ def with_every_probe(model, inputs, n_classes, probes=None):
     store.n_rows = n_rows
     calibrator = ProbeScalingCalibrator(probes=probes).fit(X, np.arange(n_rows) % n_classes)
     calibrator.weights_[:] = 0.1
+    assert calibrator.fade_ is not None
     return CalibratedModel(model, calibrator)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["resnet18-10", "resnet18-1000", "distilbert"])
-def test_latency(name, device, benchmark, report):
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_latency(name, n_rows, device, benchmark, report):
     model, inputs, n_classes = untrained(name, 32)
     served = with_every_probe(model, {key: value[:2] for key, value in inputs.items()}, n_classes).to(device)
-    model.to(device)
-    jobs = {}
-    for n_rows, repeats in ((1, 8), (32, 1)):
-        batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
-        for label, module in (("bare", model), ("served", served)):
-            jobs[f"{label} {n_rows}"] = lambda m=module, b=batch, r=repeats: [m(**b) for _ in range(r)]
+    batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
+    jobs = {"bare": partial(model.to(device), **batch), "served": partial(served, **batch)}
     with torch.inference_mode():
-        seconds = side_by_side(benchmark, jobs, rounds=15 if device == "cpu" else 100)
-    ratios = {n_rows: seconds[f"served {n_rows}"] / seconds[f"bare {n_rows}"] for n_rows in (1, 32)}
-    bare = f"{seconds['bare 1'] / 8 * 1e3:.1f} and {seconds['bare 32'] * 1e3:.1f} ms"
-    report(f"{ratios[1]:.3f}x at batch 1 and {ratios[32]:.3f}x at 32; the bare model takes {bare}")
-    assert max(ratios.values()) <= 1.05 or n_classes == 1000 or device == "cuda"  # Those are only reported.
+        seconds = side_by_side(benchmark, jobs, rounds=20 if (device, n_rows) == ("cpu", 32) else 200)
+    ratio = seconds["served"] / seconds["bare"]
+    report(f"{ratio:.3f}x the bare model's {seconds['bare'] * 1e3:.1f} ms")
+    assert ratio <= 1.05 or n_classes == 1000 or device == "cuda"  # Those are only reported.

@@ -38,7 +38,7 @@ class Head(nn.Module):
 def checked_logits(logits: Tensor) -> Tensor:
     """As the estimators read them: each row's largest is zero, and -inf is very small."""
     logits = logits - logits.amax(dim=1, keepdim=True)
-    lowest = torch.where(logits > -torch.inf, logits, 0.0).amin(dim=1, keepdim=True)
+    lowest = logits.nan_to_num(neginf=0.0).amin(dim=1, keepdim=True)
     return torch.maximum(logits, (lowest - 1).clamp(max=LOG_OF_ZERO))
 
 

@@ -45,6 +45,8 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def main_tensor(output: Any) -> torch.Tensor | None:
     """The features or logits in what a module returned: a tensor, a tuple or a dict."""
+    if isinstance(output, torch.Tensor):
+        return output if output.is_floating_point() and output.dim() > 0 else None
     if isinstance(output, torch.nn.utils.rnn.PackedSequence):
         return None
     if isinstance(output, Mapping):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,6 +11,7 @@ import torch
 from torch.nn import functional
 
 _LARGEST_MATRIX = 2**20
+_SEPARABLE_POSITIONS = 2**10  # A larger image is quicker to pool one axis at a time.
 _MOST_PREFIX_TOKENS = 8  # A class token, a distillation token, registers.
 
 
@@ -52,19 +54,32 @@ class Pooling:
             return x.sum(1 if self.channels_last else 2) / mask.sum(1, keepdim=True).clamp(min=1)
         if self.grid is None:
             return x.reshape(x.shape[0], -1).to(torch.float32, copy=True)
-        if math.prod(self.grid) == 1:
-            axes = range(1, x.dim() - 1) if self.channels_last else range(2, x.dim())
-            return x.mean(tuple(axes), dtype=torch.float32)
-        x, space = x.float(), tuple(x.shape[1:-1] if self.channels_last else x.shape[2:])
-        if self.prefix is None and math.prod(space) * math.prod(self.grid) > _LARGEST_MATRIX:
-            pool = getattr(functional, f"adaptive_avg_pool{len(space)}d")
-            if self.channels_last:
-                return pool(x.movedim(-1, 1), self.grid).movedim(1, -1).flatten(1)
-            return pool(x, self.grid).flatten(1)
-        # One product is several times quicker than adaptive_avg_pool on a CPU, and exports to ONNX.
-        build = _averaging.__wrapped__ if torch.compiler.is_compiling() else _averaging
-        matrix = build(space, self.grid, self.prefix, x.device)
-        return (matrix.T @ x.flatten(1, -2) if self.channels_last else x.flatten(2) @ matrix).flatten(1)
+        choose = _averager.__wrapped__ if torch.compiler.is_compiling() else _averager
+        return choose(x.shape[1:], self.channels_last, self.grid, self.prefix, x.device)(x)
+
+
+@lru_cache(maxsize=256)
+def _averager(
+    shape: tuple[int, ...], channels_last: bool, grid: tuple[int, ...], prefix: int | None, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The quickest way to pool rows of this shape. It is chosen once, as a served row has little time to spare."""
+    space = tuple(shape[:-1] if channels_last else shape[1:])
+    if math.prod(grid) == 1:
+        axes = tuple(range(1, len(shape)) if channels_last else range(2, len(shape) + 1))
+        return lambda x: x.mean(axes, dtype=torch.float32)
+    # Products are several times quicker than adaptive_avg_pool on a CPU, and export to ONNX.
+    if not channels_last and len(space) == 2 and math.prod(space) > _SEPARABLE_POSITIONS:
+        down, across = _averaging(space[:1], grid[:1], None, device).T, _averaging(space[1:], grid[1:], None, device)
+        return lambda x: (down @ x.float() @ across).flatten(1)
+    if prefix is None and math.prod(space) * math.prod(grid) > _LARGEST_MATRIX:
+        pool = getattr(functional, f"adaptive_avg_pool{len(space)}d")
+        if channels_last:
+            return lambda x: pool(x.float().movedim(-1, 1), grid).movedim(1, -1).flatten(1)
+        return lambda x: pool(x.float(), grid).flatten(1)
+    matrix = _averaging(space, grid, prefix, device)
+    if channels_last:
+        return lambda x: (matrix.T @ x.float().flatten(1, -2)).flatten(1)
+    return lambda x: (x.float().flatten(2) @ matrix).flatten(1)
 
 
 def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
@@ -75,7 +90,6 @@ def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
     return tuple(min(side, size) for size in space)
 
 
-@lru_cache(maxsize=256)
 def _averaging(space: tuple[int, ...], grid: tuple[int, ...], prefix: int | None, device: torch.device) -> torch.Tensor:
     """The (positions, cells) matrix of adaptive average pooling. Prefix tokens share a cell of their own."""
     if prefix is not None:

@@ -52,12 +52,13 @@ class _Probe(Head):
             self.keep(torch.float32 if probe[name].dtype.kind == "f" else torch.int64, **{name: probe[name]})
         weight = np.vstack(weights) / probe["scale"]
         self.keep(mean=probe["mean"], folded_weight=weight, folded_bias=np.pad(biases, (0, len(weight) - len(biases))))
-        self.n_folded = len(biases)
+        self.columns = [len(biases), len(weight) - len(biases)]
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         folded = functional.linear(features - self.mean, self.folded_weight, self.folded_bias)
         if self.scores is None:
-            return folded[:, : self.n_folded], folded[:, self.n_folded :]
+            scores, projections = folded.split_with_sizes(self.columns, 1)
+            return scores, projections
         return self.scores({name: getattr(self, name) for name in self.names}, features) * self.factor, folded
 
 
@@ -66,7 +67,7 @@ class ProbeHead(Head):
     seen: Tensor
     places: Tensor
     novelty_weights: Tensor
-    usual_novelty: Tensor
+    allowances: Tensor
 
     def __init__(self, calibrator: ProbeScalingCalibrator, kinds: list[BaseProbes]) -> None:
         super().__init__()
@@ -87,12 +88,13 @@ class ProbeHead(Head):
         self.keep(torch.int64, places=np.maximum(np.cumsum(seen, axis=1) - 1, 0))
         self.fades = fade is not None
         if fade is not None:
-            self.threshold, self.inverse_temperature = fade["threshold"], fade["inverse_temperature"]
-            scale = fade["novelty_scale"]
-            self.keep(novelty_weights=scale * beta[:, None], usual_novelty=scale * fade["usual_novelty"][:, None])
+            self.inverse_temperature, scale = fade["inverse_temperature"], fade["novelty_scale"]
+            allowances = scale * fade["usual_novelty"][:, None] + fade["threshold"]  # Beliefs sum to one.
+            self.keep(novelty_weights=scale * beta[:, None], allowances=allowances)
 
     def forward(self, features: list[Tensor], logits: Tensor) -> Tensor:
-        scores, projections = zip(*(p(features[i]) for p, i in zip(self.probes, self.inputs, strict=True)), strict=True)
+        outputs = [probe.forward(features[i]) for probe, i in zip(self.probes, self.inputs, strict=True)]
+        scores, projections = zip(*outputs, strict=True)
         if self.abstains:
             spread = torch.stack([values.index_select(1, self.places[i]) for i, values in enumerate(scores)])
             weighted = abstaining(spread, logits, self.seen) * self.beta
@@ -106,7 +108,9 @@ class ProbeHead(Head):
         tempered = (logits * self.inverse_temperature).log_softmax(dim=1)
         beliefs = tempered.exp()
         disagreement = (beliefs * (tempered - probed)).sum(dim=1, keepdim=True).clamp(min=0.0)
-        novelty = log_novelty(torch.stack(projections, dim=1)) @ self.novelty_weights - beliefs @ self.usual_novelty
-        share = (((disagreement + LEAST_DISAGREEMENT).log() + novelty - self.threshold) / RAMP).clamp(0.0, 1.0)
-        shares = torch.stack([1 - share, share]).clamp(min=1e-30).log()
-        return torch.where(share > 0, (torch.stack([probed, tempered]) + shares).logsumexp(dim=0), probed)
+        novelty = log_novelty(torch.stack(projections, dim=1))
+        doubt = torch.addmm((disagreement + LEAST_DISAGREEMENT).log(), novelty, self.novelty_weights)
+        share = torch.addmm(doubt, beliefs, self.allowances, beta=1 / RAMP, alpha=-1 / RAMP).clamp(0.0, 1.0)
+        kept, faded = probed + (1 - share).clamp(min=1e-30).log(), tempered + share.log()
+        larger = torch.maximum(kept, faded)  # ONNX spells logaddexp in a way that underflows.
+        return larger + torch.log1p((torch.minimum(kept, faded) - larger).exp())

@@ -96,7 +96,7 @@ class CalibratedModel(nn.Module):
         features, logits = self.network(*args, **kwargs)
         if logits.shape[1] != len(self.class_names):
             raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
-        with full_precision(logits.device):
+        with full_precision(logits):
             return self.head(features, checked_logits(logits))
 
     forward = _WithModelSignature(_serve)

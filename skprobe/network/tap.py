@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
@@ -58,12 +57,13 @@ class _Pass:
     taps: dict[str, Tap]
     mask: torch.Tensor | None = None
     mask_is_certain: bool = False
-    calls: Counter[str] = field(default_factory=Counter)
+    calls: dict[str, int] = field(default_factory=dict)
     features: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 # The hooks hold no state and refer to no model, so a tapped network can be copied, pickled and shared.
 _thread = threading.local()
+_AS_IT_IS = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,12 @@ class _PoolHook:
         current: _Pass | None = getattr(_thread, "current", None)
         if current is None:
             return
-        current.calls[self.module_name] += 1
-        number = current.calls[self.module_name]
+        number = current.calls[self.module_name] = current.calls.get(self.module_name, 0) + 1
         tap = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
         tensor = main_tensor(output)
         if tap is not None and tensor is not None:
             # Pool now: an in-place operation may overwrite the output as soon as this returns.
-            with full_precision(tensor.device):
+            with full_precision(tensor):
                 if tap.activation is not None:
                     tensor = getattr(functional, tap.activation)(tensor)
                 current.features[tap.name] = tap.pooling(tensor, current.mask)
@@ -106,11 +105,10 @@ class _MaskHook:
                 return
 
 
-def full_precision(device: torch.device) -> Any:
-    """Suspend autocast, if it is on."""
-    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
+def full_precision(tensor: torch.Tensor) -> Any:
+    """Suspend autocast on its device, if it is on."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else _AS_IT_IS
 
 
 class TappedNetwork(nn.Module):

@@ -16,6 +16,8 @@ from skprobe.network.pooling import Pooling
         ((30,), 12, (3,)),
         ((4, 5, 6), 40, (2, 2, 2)),
         ((130, 130), 400, (10, 10)),
+        ((600, 2), 32, (4, 2)),
+        ((9000,), 800, (200,)),
     ],
 )
 def test_it_equals_adaptive_average_pooling(space, budget, grid, channels_last):

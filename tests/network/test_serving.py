@@ -54,6 +54,17 @@ def test_half_precision_caches_mc_dropout_and_pipelines(options, tolerance):
     assert_allclose(probabilities(CalibratedModel(model, pipeline)), expected, atol=tolerance)
 
 
+def test_rows_that_fade_a_little_or_wholly_agree(calibrator):
+    inputs = torch.cat([INPUTS * scale for scale in (1, 2, -4)])
+    X = activations(inputs)[0]
+    expected, plain = calibrator.predict_proba(X), copy.deepcopy(calibrator)
+    plain.fade_ = None
+    tempered = TemperatureCalibrator().fit(*activations(IMAGES, LABELS)).predict_proba(X)
+    not_at_all, wholly = (np.abs(expected - end).max(axis=1) < 1e-8 for end in (plain.predict_proba(X), tempered))
+    assert all(rows.any() for rows in (not_at_all & ~wholly, wholly & ~not_at_all, ~wholly & ~not_at_all))
+    assert_allclose(probabilities(CalibratedModel(MODEL, calibrator), inputs), expected, atol=1e-5)
+
+
 def test_one_pass_and_no_tap_on_a_block_of_weight_zero(calibrator):
     model, passes, fitted = copy.deepcopy(MODEL), [], copy.deepcopy(calibrator)
     model.register_forward_hook(lambda *args: passes.append(1))
