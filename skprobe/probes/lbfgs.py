@@ -1,22 +1,18 @@
-"""The converged solver for linear probes: L-BFGS whose first guess of the Hessian is a Kronecker product."""
+"""The converged solver for linear probes: L-BFGS that starts from a measured guess of the Hessian."""
 
 from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.probes.geometry import Spectrum
+from skprobe.probes.curvature import preconditioner
 from skprobe.probes.solvers import Problem, Solution
 
 _HISTORY = 30
-_DENSE_WIDTH = 2048  # No features-by-features matrix is built for a wider block.
 _REFRESH = (0, 8, 24)  # The passes at which the curvature is measured.
-
-Preconditioner = Callable[[torch.Tensor], torch.Tensor]
 
 
 def lbfgs(problem: Problem, sample: torch.Tensor, max_iter: int) -> Solution:
@@ -35,7 +31,7 @@ def lbfgs(problem: Problem, sample: torch.Tensor, max_iter: int) -> Solution:
         if not active.any():
             break
         if iteration in _REFRESH:
-            precondition, gain = _preconditioner(problem, sample, point[0]), torch.ones_like(gain)
+            precondition, gain = preconditioner(problem, sample, point[0]), torch.ones_like(gain)
         direction, coefficients = gradient.clone(), []
         for s, y, rho in reversed(history):
             coefficients.append(rho * _dot(s, direction))
@@ -63,31 +59,6 @@ def lbfgs(problem: Problem, sample: torch.Tensor, max_iter: int) -> Solution:
             stacklevel=2,
         )
     return point[..., :-1], point[..., -1]
-
-
-def _preconditioner(problem: Problem, sample: torch.Tensor, point: torch.Tensor) -> Preconditioner:
-    """The inverse of (curvature among classes) x (covariance of the rows that are still in doubt) + alpha."""
-    x = torch.cat([sample, torch.ones_like(sample[:, :1])], dim=1)
-    p = (x @ point.T).log_softmax(dim=1).clamp_(min=-20).exp_()
-    doubt = (1 - p.square().sum(dim=1)).clamp_(min=0) + 1e-3
-    x *= (doubt / doubt.mean()).sqrt()[:, None]
-    # No probability depends on the direction that moves all logits alike. It gets an average curvature.
-    of_classes, by_class = torch.linalg.eigh(p.mean(dim=0).diag() - p.T @ p / len(p) + doubt.mean() / p.shape[1] ** 2)
-    of_classes = of_classes.clamp(min=0) + 1e-2 * doubt.mean() / p.shape[1]
-    dense = x.shape[1] <= min(_DENSE_WIDTH + 1, len(x))
-    if dense:
-        of_features, by_feature = torch.linalg.eigh(x.T @ x / len(x))
-    else:
-        spectrum = Spectrum.of(x, problem.feed.data.seed)
-        of_features, by_feature = spectrum.variances.flip(0), spectrum.directions.flip(0).T
-    gains = 1 / (of_classes[:, None] * (of_features.clamp(min=0) + 1e-3) + problem.alpha)
-    rest = torch.zeros_like(gains[:, :1]) if dense else gains[:, :1]
-
-    def precondition(gradient: torch.Tensor) -> torch.Tensor:
-        turned = by_class.T @ gradient
-        return by_class @ (turned * rest + (turned @ by_feature * (gains - rest)) @ by_feature.T)
-
-    return precondition
 
 
 def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -47,7 +47,7 @@ class Problem:
         for positions, features in pieces:
             if features.dtype != torch.bfloat16:
                 features = features.to(W.dtype)
-            log_p = self.loss.log_probabilities(W.flatten(0, 1).to(features.dtype) @ features.T, b)
+            log_p = self.loss.log_probabilities(_scores(W.flatten(0, 1).to(features.dtype), features), b)
             if losses is not None:
                 losses += self.loss.losses(log_p, positions)
             slopes, weight = self.loss.slopes(log_p, positions)
@@ -59,6 +59,13 @@ class Problem:
         if losses is not None:
             losses *= share
         return of_W.mul_(share[:, None, None]).add_(W, alpha=self.alpha), of_b.mul_(share[:, None])
+
+
+def _scores(W: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """W @ features.T. For few classes, a CPU's BLAS is up to twice as quick the other way round."""
+    if len(W) <= 32 and W.is_cpu and W.dtype != torch.bfloat16:
+        return (features @ W.T).T.contiguous()
+    return W @ features.T
 
 
 def preconditioned_sgd(problem: Problem, spectrum: Spectrum, epochs: int) -> Solution:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold, ShuffleSplit
@@ -29,6 +30,21 @@ def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha):
     oracle.fit(features, y, sample_weight=weights)
     tolerance = 1e-5 if n_rows < 1000 else 2e-3  # A large problem is solved in float32.
     assert_allclose(np.exp(first_probe(probes.transform(X))), oracle.predict_proba(features), atol=tolerance)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("alpha", [0, 1e-4])
+@pytest.mark.parametrize("case", ["plain", "copied columns", "constant", "separable"])
+def test_many_rows_converge_in_few_passes(case, alpha):
+    X, y = network_activations(6000, widths=(20,))
+    x = X.block("block0")
+    x = {"copied columns": np.tile(x[:, :2], 10), "constant": 0 * x, "separable": x + 30 * np.eye(20)[y]}.get(case, x)
+    probes = LinearProbes(solver="lbfgs", alpha=alpha, max_iter=60)
+    probes.fit_transform(Activations({"block0": x}), y)
+    fitted = probes.probes_["block0"]
+    features = (x.astype(np.float64) - fitted["mean"]) / fitted["scale"]
+    errors = softmax(features @ fitted["weight"].T + fitted["bias"], axis=1) - np.eye(4)[y]
+    assert np.abs(errors.T @ features / len(y) + alpha * fitted["weight"]).max() < 1e-6
 
 
 def test_an_unconverged_probe_warns(train):
