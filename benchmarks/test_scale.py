@@ -69,7 +69,7 @@ result = float(ProbeScalingCalibrator(probes=probes).fit(*load_cache("holdout.h5
 
 
 def test_a_cache_four_times_the_memory_cap(make_cache, tmp_path, report):
-    cap, n_rows = 1_500_000_000, 38_000
+    cap, n_rows = 1_550_000_000, 38_000  # Importing a CUDA build of torch claims nearly 1 GB of it.
     make_cache("holdout.h5", 5000, 8, 1024, 10, seed=1)
     make_cache("small.h5", n_rows, 8, 1024, 10, seed=2)
     size = make_cache("large.h5", 10 * n_rows, 8, 1024, 10, seed=3)

@@ -20,6 +20,7 @@ _BUFFER_VALUES = 2**24  # The rows that are shuffled together while streaming.
 _RUN_VALUES = 2**14  # Streaming reads runs of neighbouring rows this long, which a disk does quickly.
 
 Piece = tuple[torch.Tensor, torch.Tensor]  # Positions in the training set, and those rows' features.
+Prepare = Callable[[torch.Tensor, torch.Tensor], object]  # Fills its first argument from stored rows.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Feed:
         """A few rows, as stored, whichever rank they belong to."""
         return read_block(self.data.X, self.block, self.data.rows[positions], self.device)
 
-    def open(self, prepare: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, keep: bool = True) -> None:
+    def open(self, prepare: Prepare, dtype: torch.dtype, keep: bool = True) -> None:
         """From here on, rows come through `prepare`, as `dtype`. With `keep`, they stay if they fit."""
         self._prepare, self._dtype = prepare, dtype
         fits = self._modest
@@ -66,7 +67,7 @@ class Feed:
         if keep and fits and not self.squeeze:
             self._kept = self._load(np.asarray(self._own))
 
-    def in_order(self, values: int = 2**19) -> Iterator[Piece]:
+    def in_order(self, values: int = 2**21) -> Iterator[Piece]:
         """Every row of this rank once."""
         values = (values if self.device.type == "cpu" else 2**25) >> self.squeeze
         own = np.asarray(self._own)
@@ -91,16 +92,8 @@ class Feed:
                 order, edges = order[is_own], np.r_[0, np.cumsum(is_own)][edges].tolist()
                 if self.squeeze:
                     yield from (self._pieces(order[a:b], max(1, size >> self.squeeze)) for a, b in pairwise(edges))
-                    continue
-                if self._kept is None:
-                    held = np.sort(order)
-                    source, places = self._load(held), np.searchsorted(held, order)
                 else:
-                    source, places = self._kept, order - self._own.start
-                positions, index = self.on_device(self._file_order[order]), self.on_device(places)
-                for a, b in pairwise(edges):
-                    features = torch.index_select(source, 0, index[a:b], out=batch[: b - a])
-                    yield iter([(positions[a:b], features)] if b > a else [])
+                    yield from self._batches(order, edges, batch)
 
     def on_device(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)
@@ -119,6 +112,22 @@ class Feed:
             edges = bounds[batches.start : batches.stop + 1]
             yield self._random.permutation(order[edges[0] : edges[-1]]), edges - edges[0]
 
+    def _batches(self, order: np.ndarray, edges: list[int], batch: torch.Tensor) -> Iterator[Iterator[Piece]]:
+        """A streamed buffer stays as stored, and each batch is prepared while it is in the processor's cache."""
+        if self._kept is None:
+            held = np.sort(order)
+            source, places = self.take(self._file_order[held]), np.searchsorted(held, order)
+        else:
+            source, places = self._kept, order - self._own.start
+        positions, index = self.on_device(self._file_order[order]), self.on_device(places)
+        for a, b in pairwise(edges):
+            features = batch[: b - a]
+            if self._kept is None:
+                self._prepare(features, source.index_select(0, index[a:b]))
+            else:
+                torch.index_select(source, 0, index[a:b], out=features)
+            yield iter([(positions[a:b], features)] if b > a else [])
+
     def _pieces(self, places: np.ndarray, size: int) -> Iterator[Piece]:
         for part in row_chunks(len(places), 1, size):
             yield self.on_device(self._file_order[places[part]]), self._load(places[part])
@@ -135,7 +144,7 @@ class Feed:
             stored, target = self.take(self._file_order[places[outer]]), result[outer]
             # On a CPU, few enough values at a time to stay in its cache.
             for rows in row_chunks(len(stored), self.width, 2**17 if self.device.type == "cpu" else 2**24):
-                target[rows] = self._prepare(stored[rows])
+                self._prepare(target[rows], stored[rows])
         return result
 
 

@@ -34,6 +34,12 @@ class Standardiser:
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         return features.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.scale)
 
+    def fill(self, target: torch.Tensor, features: torch.Tensor) -> None:
+        if target.dtype == self.mean.dtype:
+            target.copy_(features).sub_(self.mean).div_(self.scale)
+        else:
+            target.copy_(self(features))
+
     def to_numpy(self) -> dict[str, np.ndarray]:
         return {"mean": self.mean.cpu().numpy(), "scale": self.scale.cpu().numpy()}
 
@@ -62,10 +68,10 @@ def standardise(feed: Feed, dtype: torch.dtype, keep: bool = True) -> tuple[Stan
     deviation = (moments[1] - moments[0] ** 2).clamp_(min=0).sqrt_()
     scale = deviation + 0.1 * deviation.mean()
     standardiser = Standardiser((first + moments[0]).to(exact), torch.where(scale > 0, scale, 1.0).to(exact))
-    feed.open(standardiser, dtype, keep)
+    feed.open(standardiser.fill, dtype, keep)
     sample = torch.empty_like(stored, dtype=dtype)
     for rows in row_chunks(len(stored), feed.width, 2**17 if feed.device.type == "cpu" else 2**22):
-        sample[rows] = standardiser(stored[rows])
+        standardiser.fill(sample[rows], stored[rows])
     return standardiser, sample
 
 

@@ -82,7 +82,7 @@ class LinearProbes(BaseProbes):
         alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
             shared = Standardiser(torch.zeros(feed.width), torch.ones(feed.width)).to_numpy()
-            feed.open(lambda rows: rows, feed.take(np.arange(1)).dtype)
+            feed.open(torch.Tensor.copy_, feed.take(np.arange(1)).dtype)
             W, b = paper_sgd(Problem(feed, alpha), passes)
         else:
             exact = torch.float64 if feed.n_rows * feed.width <= _FLOAT64_VALUES else torch.float32
