@@ -12,7 +12,7 @@ from torch import nn
 
 from skprobe.network.blocks import choose_blocks
 from skprobe.network.inputs import Inputs
-from skprobe.network.pooling import Pooling
+from skprobe.network.pooling import Pooling, TokenMask
 from skprobe.network.tap import Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
 
@@ -58,7 +58,7 @@ def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], bu
             )
         row = call.shape[:axis] + call.shape[axis + 1 :]
         last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
-        masked = mask is not None and len(row) == 2 and row[0 if last else 1] == mask.shape[1]
+        masked = mask is not None and len(row) == 2 and row[0 if last else 1] == mask.real.shape[1]
         taps.append(Tap(call.label, Pooling.fitting(row, axis, last and len(row) > 1, masked, budget), activation))
         shapes.append(row)
     return Plan(taps, shapes, *_output_kind(two))
@@ -82,7 +82,7 @@ def _batch_axis(call: Call, larger: tuple[int, ...] | None) -> int | None:
     return grown[0] if len(grown) == 1 and (call.shape[grown[0]], larger[grown[0]]) == (2, 3) else None
 
 
-def _padding_mask(model: nn.Module, inputs: Inputs) -> torch.Tensor | None:
+def _padding_mask(model: nn.Module, inputs: Inputs) -> TokenMask | None:
     network = TappedNetwork(model, [])
     try:
         with torch.no_grad():

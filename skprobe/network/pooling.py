@@ -11,8 +11,16 @@ import torch
 from torch.nn import functional
 
 _LARGEST_MATRIX = 2**20
-_SEPARABLE_POSITIONS = 2**10  # A larger image is quicker to pool one axis at a time.
+_SEPARABLE_POSITIONS = 2**9  # A larger image is quicker to pool one axis at a time.
 _MOST_PREFIX_TOKENS = 8  # A class token, a distillation token, registers.
+
+
+class TokenMask:
+    """Which of (n_rows, n_tokens) are real, in the forms that every block of a pass needs."""
+
+    def __init__(self, real: torch.Tensor) -> None:
+        self.real, self.keep = real, real.unsqueeze(2)
+        self.shares = (real.float() / real.sum(1, keepdim=True).clamp(min=1)).unsqueeze(1)
 
 
 @dataclass(frozen=True)
@@ -40,18 +48,17 @@ class Pooling:
                     return cls(batch_axis, channels_last, masked, grid, prefix)
         return cls(batch_axis, channels_last, masked, _grid(space, cells))
 
-    def __call__(self, output: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, output: torch.Tensor, mask: TokenMask | None) -> torch.Tensor:
         """Features of shape (n_rows, n_features) in float32. They never share memory with `output`."""
         if output.is_nested:  # nn.TransformerEncoder has dropped the padding itself.
             output = torch.nested.to_padded_tensor(output, 0.0)
-            mask = None if mask is None else mask[:, : output.shape[1]]
+            mask = None if mask is None else TokenMask(mask.real[:, : output.shape[1]])
         x = output if self.batch_axis == 0 else output.movedim(self.batch_axis, 0)
         if self.masked and mask is not None:
-            keep = mask.unsqueeze(2 if self.channels_last else 1)
-            x = torch.where(keep, x.float(), 0.0)
+            x = torch.where(mask.keep if self.channels_last else mask.keep.mT, x.float(), 0.0)
             if self.grid is None:
                 return x.flatten(1)
-            return x.sum(1 if self.channels_last else 2) / mask.sum(1, keepdim=True).clamp(min=1)
+            return mask.shares.bmm(x if self.channels_last else x.mT).flatten(1)
         if self.grid is None:
             return x.reshape(x.shape[0], -1).to(torch.float32, copy=True)
         choose = _averager.__wrapped__ if torch.compiler.is_compiling() else _averager
@@ -67,19 +74,26 @@ def _averager(
     if math.prod(grid) == 1:
         axes = tuple(range(1, len(shape)) if channels_last else range(2, len(shape) + 1))
         return lambda x: x.mean(axes, dtype=torch.float32)
-    # Products are several times quicker than adaptive_avg_pool on a CPU, and export to ONNX.
-    if not channels_last and len(space) == 2 and math.prod(space) > _SEPARABLE_POSITIONS:
-        down, across = _averaging(space[:1], grid[:1], None, device).T, _averaging(space[1:], grid[1:], None, device)
-        return lambda x: (down @ x.float() @ across).flatten(1)
-    if prefix is None and math.prod(space) * math.prod(grid) > _LARGEST_MATRIX:
+    separable = not channels_last and len(space) == 2 and math.prod(space) > _SEPARABLE_POSITIONS
+    if prefix is None and (space[0] * grid[1] if separable else math.prod(space)) * math.prod(grid) > _LARGEST_MATRIX:
         pool = getattr(functional, f"adaptive_avg_pool{len(space)}d")
         if channels_last:
             return lambda x: pool(x.float().movedim(-1, 1), grid).movedim(1, -1).flatten(1)
         return lambda x: pool(x.float(), grid).flatten(1)
-    matrix = _averaging(space, grid, prefix, device)
+    # Products are several times quicker than adaptive_avg_pool on a CPU, and export to ONNX.
     if channels_last:
+        matrix = _averaging(space, grid, prefix, device)
         return lambda x: (matrix.T @ x.float().flatten(1, -2)).flatten(1)
-    return lambda x: (x.float().flatten(2) @ matrix).flatten(1)
+    stages = [(space[1:], grid[1:]), ((space[0], grid[1]), grid)] if separable else [(space, grid)]
+    steps = [(math.prod(sizes), _averaging(sizes, cells, None, device)) for sizes, cells in stages]
+    width = shape[0] * math.prod(grid)
+
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        for positions, matrix in steps:
+            x = x.float().reshape(-1, positions).mm(matrix)
+        return x.view(-1, width)
+
+    return multiply
 
 
 def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from skprobe.network.blocks import ACTIVATIONS
 from skprobe.network.inputs import main_tensor, tensors_in
-from skprobe.network.pooling import Pooling
+from skprobe.network.pooling import Pooling, TokenMask
 
 # Argument names of padding masks, and the value that marks a real token in each.
 _MASKS = {
@@ -55,7 +55,7 @@ class _Pass:
     """What one forward pass has seen so far."""
 
     taps: dict[str, Tap]
-    mask: torch.Tensor | None = None
+    mask: TokenMask | None = None
     mask_is_certain: bool = False
     calls: dict[str, int] = field(default_factory=dict)
     features: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -99,7 +99,7 @@ class _MaskHook:
         for name, real in _MASKS.items():
             mask = given.get(name)
             if isinstance(mask, torch.Tensor) and mask.dim() == 2:
-                current.mask = mask != 0 if real else mask == 0
+                current.mask = TokenMask(mask != 0 if real else mask == 0)
                 # A model's own "mask" may mark either kind of token, or omit a class token. torch's cannot.
                 current.mask_is_certain = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
                 return

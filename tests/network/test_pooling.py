@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from skprobe.network.pooling import Pooling
+from skprobe.network.pooling import Pooling, TokenMask
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -52,7 +52,8 @@ def test_padding_is_left_out_even_if_it_is_nan():
     x, mask = torch.randn(2, 4, 3), torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]]).bool()
     expected = torch.stack([x[0, 2:].mean(0), x[1, :3].mean(0)])
     x[~mask] = torch.nan
-    torch.testing.assert_close(Pooling.fitting((4, 3), 0, True, True, 99)(x, mask), expected)
+    torch.testing.assert_close(Pooling.fitting((4, 3), 0, True, True, 99)(x, TokenMask(mask)), expected)
+    torch.testing.assert_close(Pooling.fitting((3, 4), 0, False, True, 99)(x.mT, TokenMask(mask)), expected)
 
 
 def test_half_precision_is_summed_in_float32():
