@@ -158,7 +158,7 @@ def test_extraction_beside_a_bare_forward_pass(device, tmp_path, benchmark, repo
             model, (X, None), tmp_path / "cache.h5", batch_size=size, device=device, force=True, progress=False
         )
 
-    seconds = side_by_side(benchmark, {"bare": bare, "extract": extract}, rounds=3)
+    seconds = side_by_side(benchmark, {"bare": bare, "extract": extract}, rounds=5 if device == "cpu" else 3)
     ratio = seconds["extract"] / seconds["bare"]
     report(f"{ratio:.3f}x: {n_rows / seconds['extract']:,.0f} images a second against {n_rows / seconds['bare']:,.0f}")
     assert ratio <= 1.10
