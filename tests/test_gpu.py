@@ -67,6 +67,10 @@ def test_linear_probes(solver, train):
     assert_allclose(*on_both(LinearProbes, *train, solver=solver), atol=1e-4)
 
 
+def test_a_converged_probe_on_many_rows():
+    assert_allclose(*on_both(LinearProbes, *network_activations(6000, widths=(20,)), solver="lbfgs"), atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", PROBES.values())
 @pytest.mark.parametrize("kept", [True, False])
 def test_every_kind_of_probe_kept_or_streamed(kind, kept, monkeypatch):
