@@ -73,7 +73,8 @@ def test_a_cache_four_times_the_memory_cap(make_cache, tmp_path, report):
     make_cache("holdout.h5", 5000, 8, 1024, 10, seed=1)
     make_cache("small.h5", n_rows, 8, 1024, 10, seed=2)
     size = make_cache("large.h5", 10 * n_rows, 8, 1024, 10, seed=3)
-    small, large = (measure(FIT.format(name), tmp_path, cap) for name in ("small.h5", "large.h5"))
+    small = sorted(measure(FIT.format("small.h5"), tmp_path, cap) for _ in range(3))[1]  # A short run is noisy.
+    large = measure(FIT.format("large.h5"), tmp_path, cap)
     report(
         f"a cache of {size_text(size)} under a cap of {size_text(cap)}: {large[0]:.1f} s, peak {size_text(large[1])}; "
         f"a tenth of the rows: {small[0]:.1f} s, peak {size_text(small[1])}; time grows {large[0] / small[0]:.1f}x"

@@ -78,7 +78,7 @@ class LinearProbes(BaseProbes):
             check_count("max_iter", self.max_iter)
 
     def _fit_block(self, feed: Feed) -> list[Parameters]:
-        passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed.data.seen.shape[1])[1]
+        passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed)[1]
         alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
             shared = Standardiser(torch.zeros(feed.width), torch.ones(feed.width)).to_numpy()

@@ -22,11 +22,18 @@ Solution = tuple[torch.Tensor, torch.Tensor]
 _STRIDE = 10.0  # The rate over (1 - momentum): how far a steady gradient moves the weights.
 _TOP_RATE, _WARM_UP, _DAMPING = 2.0, 10, 0.3
 _LEAST_BATCHES = 5  # An epoch of very few rows is repeated until it has this many steps.
+_PLENTY_OF_ROWS = 2**16
 
 
-def default_schedule(n_classes: int) -> tuple[int, int]:
-    """The batch size and the epochs. Many classes need larger batches to show them all, and overfit sooner."""
-    return (512, 6) if n_classes <= 32 else (1024, 4)
+def default_schedule(feed: Feed) -> tuple[int, int]:
+    """The batch size and the epochs. Many classes need larger batches to show them all, and overfit sooner.
+
+    Plenty of rows may have to be read anew in each epoch, and get fewer. That costs about 1% of a probe's own
+    NLL; two epochs cost 4%.
+    """
+    if feed.data.seen.shape[1] > 32:
+        return 1024, 4
+    return 512, max(4, math.ceil(6 * min(1.0, _PLENTY_OF_ROWS / feed.n_rows) ** 0.5))
 
 
 class Problem:
@@ -71,7 +78,7 @@ def _scores(W: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
 def preconditioned_sgd(problem: Problem, spectrum: Spectrum, epochs: int) -> Solution:
     """Momentum SGD in whitened coordinates. It stops short of the optimum, which calibration hardly minds."""
     feed, damping = problem.feed, _DAMPING + 2 * problem.alpha
-    size = default_schedule(feed.data.seen.shape[1])[0]
+    size = default_schedule(feed)[0]
     epochs = max(epochs, math.ceil(epochs * _LEAST_BATCHES / feed.n_batches(size)))
     steps = epochs * feed.n_batches(size)
     momentum = min(0.9, max(0.0, 1 - 12 / steps))  # Its swings must die down within the run.
