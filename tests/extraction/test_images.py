@@ -158,9 +158,11 @@ def test_a_factory_of_an_image_folder_is_matched_by_name(photos, tmp_path):
 
 
 BUSY = """
-import os, sys, time
+import os, signal, sys, time
 from filelock import FileLock
 from extract.sources.workers import read_batches
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with Ctrl-C ignored.
 
 def read(rows):
     os.write(1, b"busy\\n")
