@@ -289,6 +289,11 @@ def row_chunks(n_rows: int, width: int, values: int = 2**22) -> Iterator[slice]:
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
+def raw_bytes(values: np.ndarray) -> memoryview:
+    """An array's bytes in C order, copied only if they are not laid out so."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
 def row_max(values: np.ndarray) -> np.ndarray:
     """The maximum of each row, as a column. numpy is slow along a short last axis, and quick across it."""
     if values.shape[1] <= 32:

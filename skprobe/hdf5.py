@@ -12,13 +12,15 @@ import h5py
 import numpy as np
 import xxhash
 
+from skprobe.activations import raw_bytes
+
 _OPENERS = {"cache": "load_cache", "calibrator": "skprobe.load"}
 
 
 def checksum(data: Any) -> int:
     """The XXH3-64 of bytes, or of an array's bytes in C order."""
     if isinstance(data, np.ndarray):
-        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        data = raw_bytes(data)
     return xxhash.xxh3_64_intdigest(data)
 
 

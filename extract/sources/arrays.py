@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from extract.sources.base import Batch, Source
-from skprobe.activations import row_chunks
+from skprobe.activations import raw_bytes, row_chunks
 from skprobe.devices import as_tensor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
@@ -40,7 +40,7 @@ class ArraySource(Source):
             digest.update(repr((name, values.shape, values.dtype.str)).encode())
             chunks = (values[rows] for rows in row_chunks(len(values), values[:1].nbytes, _HASHED_BYTES))
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # One core hashes slower than a GPU infers.
-                digest.update(b"".join(pool.map(_digest, chunks)))
+                digest.update(b"".join(pool.map(lambda chunk: xxhash.xxh3_128_digest(raw_bytes(chunk)), chunks)))
         self.identity = digest.hexdigest()
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
@@ -86,10 +86,6 @@ def as_column(values: Any, title: str) -> np.ndarray | None:
             "For one-hot labels, pass labels.argmax(axis=1)."
         )
     return column
-
-
-def _digest(values: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 def _numeric(values: Any) -> np.ndarray:

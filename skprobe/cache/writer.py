@@ -20,7 +20,7 @@ import h5py
 import numpy as np
 
 from skprobe import hdf5
-from skprobe.activations import row_chunks
+from skprobe.activations import raw_bytes, row_chunks
 from skprobe.cache import layout
 from skprobe.cache.layout import KIND, STRIPE, VERSION
 from skprobe.messages import size_text
@@ -123,7 +123,7 @@ class CacheWriter:
     def _write(self, key: str, start: int, values: np.ndarray) -> None:
         extent = self._extents[key]
         self._file.seek(extent.offset + start * extent.row_bytes)
-        self._file.write(np.ascontiguousarray(values, extent.dtype).reshape(-1).view(np.uint8).data)
+        self._file.write(raw_bytes(np.asarray(values, extent.dtype)))
 
     def _spans(self, key: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Cut rows into short runs of whole stripes."""

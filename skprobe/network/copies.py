@@ -6,10 +6,11 @@ import sys
 import types
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch import nn
+
+from skprobe.activations import raw_bytes
 
 # Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
@@ -69,5 +70,5 @@ def fingerprint(model: nn.Module) -> str:
             tensor = value.detach().cpu()
             tensor = tensor.float() if tensor.is_floating_point() else tensor
             digest.update(repr(tuple(tensor.shape)).encode())
-            digest.update(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
+            digest.update(raw_bytes(tensor.numpy()))
     return digest.hexdigest()

@@ -67,9 +67,9 @@ class Feed:
         if keep and fits and not self.squeeze:
             self._kept = self._load(np.asarray(self._own))
 
-    def in_order(self, values: int = 2**21) -> Iterator[Piece]:
+    def in_order(self) -> Iterator[Piece]:
         """Every row of this rank once."""
-        values = (values if self.device.type == "cpu" else 2**25) >> self.squeeze
+        values = (2**21 if self.device.type == "cpu" else 2**25) >> self.squeeze
         own = np.asarray(self._own)
         for buffer in row_chunks(len(own), self.width, max(values, _BUFFER_VALUES >> self.squeeze)):
             positions = self.on_device(self._file_order[own[buffer]])
