@@ -11,7 +11,7 @@ import pytest
 from sklearn.frozen import FrozenEstimator
 
 from extract import extract_activations
-from skprobe.methods import make_probes
+from skprobe.calibrators.catalogue import make_probes
 from skprobe.metrics import scorer
 
 REFERENCE = Path(os.environ.get("SKPROBE_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from skprobe.activations import Schema, row_chunks
-from skprobe.cache.layout import block_key, schema_to_json
-from skprobe.cache.writer import CacheWriter
+from skprobe.activations import Schema
+from skprobe.common.arrays import row_chunks
 from skprobe.messages import size_text
+from skprobe.storage.cache.layout import block_key, schema_to_json
+from skprobe.storage.cache.writer import CacheWriter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 

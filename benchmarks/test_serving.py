@@ -13,8 +13,8 @@ from benchmarks.reference import DEVICES, images, network
 from benchmarks.timing import side_by_side
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator, save
-from skprobe.network.export import export_verified
 from skprobe.network.loading import LoadedModel, load_model
+from skprobe.serving.export import export_verified
 from tests.exported import run_exported
 from tests.synthetic import SHARED
 
@@ -91,7 +91,7 @@ def with_every_probe(model, inputs, n_classes, probes=None):
     """The dearest case: every class was seen, and every probe has weight."""
     X, _ = extract_activations(model, (inputs, None), progress=False)
     random, n_rows = np.random.default_rng(0), max(2 * n_classes, 1000)
-    store = X._store
+    store = X.store
     store.arrays = {key: random.standard_normal((n_rows, a.shape[1]), np.float32) for key, a in store.arrays.items()}
     store.n_rows = n_rows
     calibrator = ProbeScalingCalibrator(probes=probes).fit(X, np.arange(n_rows) % n_classes)

@@ -46,7 +46,7 @@ def papers_recipe(name, device):
     def flattened(block, split):
         options = {"blocks": [block], "max_features": None, "batch_size": 256, "progress": False, "device": device}
         X = extract_activations(network(name), images(name, split), **options)[0]
-        return torch.from_numpy(X._read(block)).to(device).float()
+        return torch.from_numpy(X.stored(block)).to(device).float()
 
     def train_probe(block):
         x, y = flattened(block, "train"), labels["train"]

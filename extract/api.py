@@ -16,8 +16,8 @@ from extract.run import run_in_memory
 from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
-from skprobe.cache.reader import load_cache
 from skprobe.network.loading import load_model
+from skprobe.storage.cache.reader import load_cache
 
 
 def extract_activations(

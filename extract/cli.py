@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from extract.options import MAX_FEATURES, Options
-from skprobe.ranks import joined
-from skprobe.terminal import plain_errors, show_version
+from skprobe.cli.terminal import plain_errors, show_version
+from skprobe.common.ranks import joined
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

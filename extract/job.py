@@ -18,14 +18,15 @@ from extract.labels import LabelMap
 from extract.options import BATCH_SIZE, Options
 from extract.sources import open_source
 from extract.sources.base import Batch
-from skprobe.activations import Schema, row_chunks
-from skprobe.cache.layout import block_key, schema_to_json
-from skprobe.devices import resolve_device
+from skprobe.activations import Schema
+from skprobe.common.arrays import row_chunks
+from skprobe.common.devices import resolve_device
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.plan import make_plan
+from skprobe.storage.cache.layout import block_key, schema_to_json
 
 # Flattened, the first block of VGG-16 at 512 px has 2**24 features.
 MAX_BLOCK_WIDTH = 2**25

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from extract.sources.base import Source
+from skprobe.files.tables import folded
+from skprobe.files.tables.text_file import TextFile
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
-from skprobe.tables import folded
-from skprobe.tables.text_file import TextFile
 
 _NAME_THEM = "name every logit column, in the network's order, with --classes (classes=)"
 

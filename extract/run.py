@@ -10,10 +10,10 @@ import numpy as np
 
 from extract.job import Job, Pending, Rows
 from skprobe.activations import Activations, ArrayStore
-from skprobe.cache.layout import block_key
-from skprobe.cache.reader import decoded
-from skprobe.ranks import current_ranks
-from skprobe.terminal import progress_bar
+from skprobe.cli.terminal import progress_bar
+from skprobe.common.ranks import current_ranks
+from skprobe.storage.cache.layout import block_key
+from skprobe.storage.cache.reader import decoded
 
 _IN_FLIGHT = 3  # Batches launched but not yet stored. It bounds the memory.
 
@@ -56,4 +56,4 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None]:
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
     columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
-    return Activations._over(ArrayStore(job.schema, len(whole["logits"]), arrays, columns)), whole.get("labels")
+    return Activations.from_store(ArrayStore(job.schema, len(whole["logits"]), arrays, columns)), whole.get("labels")

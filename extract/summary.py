@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from extract.job import Job
-from skprobe.activations import Activations, row_chunks
-from skprobe.cache.reader import left_out
-from skprobe.cache.writer import cache_bytes
+from skprobe.activations import Activations
+from skprobe.common.arrays import row_chunks
+from skprobe.common.ranks import current_ranks
 from skprobe.messages import size_text, warn
-from skprobe.ranks import current_ranks
+from skprobe.storage.cache.reader import left_out
+from skprobe.storage.cache.writer import cache_bytes
 
 
 def describe_plan(job: Job) -> str:
@@ -32,12 +33,12 @@ def describe_plan(job: Job) -> str:
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     score = "no labels" if y is None else f"the network's accuracy is {accuracy(X, y):.4f}"
-    return f"{len(X):,} rows, {len(X.block_names)} blocks, {X._schema.n_classes} classes; {score}"
+    return f"{len(X):,} rows, {len(X.block_names)} blocks, {X.schema.n_classes} classes; {score}"
 
 
 def accuracy(X: Activations, y: np.ndarray) -> float:
-    chunks = row_chunks(len(X), X._schema.n_logits or 1)
-    return sum(int((X._read(None, rows).argmax(axis=1) == y[rows]).sum()) for rows in chunks) / len(X)
+    chunks = row_chunks(len(X), X.schema.n_logits or 1)
+    return sum(int((X.stored(None, rows).argmax(axis=1) == y[rows]).sum()) for rows in chunks) / len(X)
 
 
 def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
@@ -49,7 +50,7 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
     if y is not None:
-        score, chance = accuracy(X, y), 1 / (X._schema.n_classes or 1)
+        score, chance = accuracy(X, y), 1 / (X.schema.n_classes or 1)
         luck = min(2 * math.sqrt(chance * (1 - chance) / len(y)), 0.2)
         if score <= chance + max(luck, min(0.03 + chance / 2, 0.1)):
             warn(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skprobe.common.arrays import row_max
 from skprobe.messages import listing
 
 Rows = slice | np.ndarray
@@ -165,32 +166,34 @@ class Activations:
             return cls(logits=_lift_minus_infinity(np.log(p)), class_names=class_names)
 
     @classmethod
-    def _over(cls, store: Store, rows: np.ndarray | None = None) -> Activations:
+    def from_store(cls, store: Store, rows: np.ndarray | None = None) -> Activations:
+        """A view of some rows of a store, or of all."""
         view = cls.__new__(cls)
-        view._store, view._rows = store, rows
+        view._store = store
+        view._rows = rows
         return view
 
     @property
     def block_names(self) -> list[str]:
-        return list(self._schema.block_sizes)
+        return list(self.schema.block_sizes)
 
     @property
     def block_sizes(self) -> list[int]:
         """The number of features of each block, in the order of `block_names`."""
-        return list(self._schema.block_sizes.values())
+        return list(self.schema.block_sizes.values())
 
     @property
     def class_names(self) -> list[Any] | None:
-        names = self._schema.class_names
+        names = self.schema.class_names
         return None if names is None else list(names)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self), sum(self.block_sizes) + (self._schema.n_logits or 0)
+        return len(self), sum(self.block_sizes) + (self.schema.n_logits or 0)
 
     @property
     def logits(self) -> np.ndarray | None:
-        return None if self._schema.n_logits is None else _widened(self._read(None))
+        return None if self.schema.n_logits is None else _widened(self.stored(None))
 
     @property
     def row_ids(self) -> np.ndarray:
@@ -205,9 +208,9 @@ class Activations:
 
     def block(self, name: str) -> np.ndarray:
         """One block's features, of shape (n_rows, n_features), in float32 or wider."""
-        if name not in self._schema.block_sizes:
+        if name not in self.schema.block_sizes:
             raise KeyError(f"There is no block {name!r}; the blocks are {listing(self.block_names, 30)}.")
-        return _widened(self._read(name))
+        return _widened(self.stored(name))
 
     def to_numpy(self) -> np.ndarray:
         """Read everything into one array: the blocks in order, then the logits."""
@@ -220,7 +223,7 @@ class Activations:
 
     def __getitem__(self, key: Any) -> Activations:
         rows = select_rows(key, len(self))
-        return self._over(self._store, rows if self._rows is None else self._rows[rows])
+        return self.from_store(self._store, rows if self._rows is None else self._rows[rows])
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -229,33 +232,50 @@ class Activations:
         )
 
     def __repr__(self) -> str:
-        schema = self._schema
+        schema = self.schema
         return f"Activations({len(self):,} rows, blocks={schema.block_sizes}, logits={schema.n_logits})"
 
+    # The rest is for skprobe's and extract's own code, and is no part of the public interface.
+
     @property
-    def _schema(self) -> Schema:
+    def schema(self) -> Schema:
         return self._store.schema
 
-    def _locate(self, rows: Rows) -> Rows:
-        return rows if self._rows is None else self._rows[rows]
+    @property
+    def store(self) -> Store:
+        return self._store
 
-    def _read(self, block: str | None, rows: Rows = slice(None), columns: np.ndarray | None = None) -> np.ndarray:
-        """Rows as they are stored. The result may share memory with the user's array: never write to it."""
+    def stored(self, block: str | None, rows: Rows = slice(None), columns: np.ndarray | None = None) -> np.ndarray:
+        """Rows of a block, or of the logits (None), as stored. They may be the user's own: never write to them."""
         return self._store.read(block, self._locate(rows), columns)
 
-    def _checked_logits(self, rows: Rows = slice(None)) -> np.ndarray:
+    def shifted_logits(self, rows: Rows = slice(None)) -> np.ndarray:
         """Finite float64 logits of at least two columns, with each row's largest at zero."""
-        given = self._read(None, rows)
+        given = self.stored(None, rows)
         if given.shape[1] == 1:
-            self._refuse_non_finite(None, given, rows)
+            self.refuse_non_finite(None, given, rows)
             given = np.hstack([np.zeros_like(given), given])
         top = row_max(given)
         if not np.isfinite(top).all():
             allowed = np.isneginf(given) & (top != -np.inf)
-            self._refuse_non_finite(None, np.where(allowed, 0, given), rows)
+            self.refuse_non_finite(None, np.where(allowed, 0, given), rows)
         return _lift_minus_infinity(np.subtract(given, top, dtype=np.float64))
 
-    def _refuse_non_finite(self, block: str | None, values: np.ndarray, rows: Rows) -> None:
+    def with_blocks(self, blocks: Mapping[str, ArrayLike], made_by: str) -> Activations:
+        """The same rows with other features, marked so that they are never taken for the network's own."""
+        arrays = {name: _as_matrix(values, _title(name)) for name, values in blocks.items()}
+        sizes = {name: values.shape[1] for name, values in arrays.items()}
+        schema = replace(self.schema, block_sizes=sizes, origin={**self.schema.origin, "pooling": made_by})
+        store = ArrayStore(schema, len(self), {}, {"row_ids": self.row_ids})
+        store.arrays.update(arrays.items())
+        if (logits := self.logits) is not None:
+            store.arrays[None] = logits
+        if (groups := self.groups) is not None:
+            store.columns["groups"] = groups
+        return self.from_store(store)
+
+    def refuse_non_finite(self, block: str | None, values: np.ndarray, rows: Rows) -> None:
+        """Name the first NaN or infinity in `values`, which are these rows of that block."""
         bad = np.argwhere(~np.isfinite(values))
         if len(bad):
             row, column = bad[0]
@@ -264,6 +284,9 @@ class Activations:
                 f"X contains {value} in row {np.arange(len(self))[rows][row]}, column {column} of "
                 f"{_title(block)}. Remove that row, or find why the network gave it."
             )
+
+    def _locate(self, rows: Rows) -> Rows:
+        return rows if self._rows is None else self._rows[rows]
 
 
 def select_rows(key: Any, n_rows: int) -> np.ndarray:
@@ -281,24 +304,6 @@ def select_rows(key: Any, n_rows: int) -> np.ndarray:
     if rows.ndim != 1:
         raise IndexError(f"Row numbers must be one-dimensional; got the shape {rows.shape}.")
     return rows
-
-
-def row_chunks(n_rows: int, width: int, values: int = 2**22) -> Iterator[slice]:
-    """Cut rows of `width` values each into slices of about `values` values."""
-    step = max(1, values // max(width, 1))
-    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
-
-
-def raw_bytes(values: np.ndarray) -> memoryview:
-    """An array's bytes in C order, copied only if they are not laid out so."""
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-
-
-def row_max(values: np.ndarray) -> np.ndarray:
-    """The maximum of each row, as a column. numpy is slow along a short last axis, and quick across it."""
-    if values.shape[1] <= 32:
-        return np.ascontiguousarray(values.T).max(axis=0)[:, None]
-    return values.max(axis=1, keepdims=True)
 
 
 def as_distributions(values: np.ndarray) -> np.ndarray:

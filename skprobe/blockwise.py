@@ -1,6 +1,5 @@
 """Blockwise: a scikit-learn transformer, applied to each block."""
 
-from dataclasses import replace
 from typing import Any, Self
 
 from scipy import sparse
@@ -8,7 +7,7 @@ from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
-from skprobe.validation import PLAIN_BLOCK, check_activations
+from skprobe.rows.validation import PLAIN_BLOCK, check_activations
 
 
 class Blockwise(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -45,9 +44,4 @@ class Blockwise(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
             blocks[name] = values.toarray() if sparse.issparse(values) else values
         if not isinstance(X, Activations):
             return blocks[PLAIN_BLOCK]
-        result = Activations(blocks, given.logits, given.class_names)
-        # The mark stops these features from being mixed up with the network's own, as in serving.
-        origin = {**given._schema.origin, "pooling": f"Blockwise({type(self.transformer).__name__})"}
-        columns = {"row_ids": given.row_ids} | ({} if given.groups is None else {"groups": given.groups})
-        result._store = replace(result._store, schema=replace(result._schema, origin=origin), columns=columns)  # type: ignore[type-var]
-        return result
+        return given.with_blocks(blocks, made_by=f"Blockwise({type(self.transformer).__name__})")

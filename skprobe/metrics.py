@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from skprobe.evaluation.predictions import Predictions
 from skprobe.messages import check_choice
+from skprobe.scoring.predictions import Predictions
 
 __all__ = [
     "accuracy",

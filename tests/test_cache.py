@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from extract import extract_activations
 from skprobe import TemperatureCalibrator, load_cache
-from skprobe.cache import reader
+from skprobe.storage.cache import reader
 from tests.synthetic import images, small_cnn, trained_cnn
 
 

@@ -11,8 +11,8 @@ from torch import nn
 import skprobe
 from extract import extract_activations
 from skprobe import CalibratedModel, LinearProbes, ProbeScalingCalibrator, save
-from skprobe.methods import METHODS, PROBES, make_calibrator
-from skprobe.probes import feed
+from skprobe.calibrators.catalogue import METHODS, PROBES, make_calibrator
+from skprobe.probes.training import feed
 from tests.commands import python, torchrun, write_job
 from tests.synthetic import images, network_activations, trained_cnn
 

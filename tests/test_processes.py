@@ -23,7 +23,7 @@ from tests.synthetic import images, trained_cnn
 WATCHED = """
 import os, signal, atexit
 from skprobe.cli import app
-from skprobe.probes.objective import CrossEntropy
+from skprobe.probes.training.objective import CrossEntropy
 sizes, slopes = [], CrossEntropy.slopes
 def watched(self, log_p, positions):
     sizes.append(len(positions))

@@ -12,8 +12,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from extract import extract_activations
-from skprobe import Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator, hdf5, load, load_cache, save
-from skprobe.methods import METHODS, make_calibrator
+from skprobe import Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator, load, load_cache, save
+from skprobe.calibrators.catalogue import METHODS, make_calibrator
+from skprobe.storage import hdf5
 from tests.synthetic import images, margin_rows, rebuilt, trained_cnn
 
 ANIMALS = np.array(["dog", "cät", "owl", "ant"])
@@ -64,7 +65,7 @@ def test_what_json_lacks(holdout, path):
 def test_it_keeps_where_the_activations_came_from(path):
     X, y = extract_activations(trained_cnn(), images(200), classes=["a", "b", "c"])
     loaded = round_trip(ProbeScalingCalibrator().fit(X, y), path, X)
-    assert loaded.schema_ == X._schema
+    assert loaded.schema_ == X.schema
     with pytest.raises(ValueError, match="class names"):
         loaded.predict(rebuilt(X, class_names=["b", "a", "c"]))
 

@@ -17,13 +17,13 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import skprobe
 from extract import extract_activations
 from skprobe import Activations, Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
-from skprobe.cache.reader import CacheFile
 from skprobe.calibrators.base import LogitCalibrator
 from skprobe.metrics import scorer
 from skprobe.probes.base import BaseProbes
+from skprobe.storage.cache.reader import CacheFile
 from tests.synthetic import images, nll, rebuilt, trained_cnn
 
-PUBLIC = [getattr(skprobe, name) for name in skprobe.__all__]
+PUBLIC = [getattr(skprobe, name) for name in skprobe.__all__ if not name.startswith("Base")]
 ESTIMATORS = [
     kind(StandardScaler()) if kind is Blockwise else kind()
     for kind in PUBLIC

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from skprobe.files.tables import MAX_CELL_LENGTH, folded, read_table
 from skprobe.messages import CalibrationWarning
-from skprobe.tables import MAX_CELL_LENGTH, folded, read_table
 
 ROWS = [["Café, très bon", "None"], ["NA", "01"], ['she said "no"; twice', "1"], ["two\nlines", "null"]]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]

@@ -14,8 +14,8 @@ import torch
 import xxhash
 
 from extract.sources.base import Batch, Source
-from skprobe.activations import raw_bytes, row_chunks
-from skprobe.devices import as_tensor
+from skprobe.common.arrays import raw_bytes, row_chunks
+from skprobe.common.devices import as_tensor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 

@@ -1,8 +1,8 @@
 """Which column of a table holds what: as the options say, or else by its usual name."""
 
 from extract.options import Options
+from skprobe.files.tables import Table
 from skprobe.messages import listing
-from skprobe.tables import Table
 
 # For each role, tiers of names. A later tier counts only where the table has no name of an earlier one.
 _USUAL: dict[str, list[tuple[str, ...]]] = {

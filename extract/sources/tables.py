@@ -9,9 +9,9 @@ from extract.sources.base import Source
 from extract.sources.columns import assign_columns, expected_names
 from extract.sources.images import ImageSource
 from extract.sources.texts import TextSource
+from skprobe.files.tables import read_table
 from skprobe.messages import listing, warn
 from skprobe.network.loading import LoadedModel
-from skprobe.tables import read_table
 
 _MAX_NAME_LENGTH = 4096  # Every row's label, id, group or path is stored at the width of the longest.
 

@@ -19,7 +19,7 @@ from torch.utils import data
 
 from extract.options import Options
 from extract.sources.base import Batch
-from skprobe.devices import resolve_device
+from skprobe.common.devices import resolve_device
 
 _MOST_WORKERS = 16
 _SHARED_BYTES = 2**28  # What a worker's waiting batches take of /dev/shm: two of 64 images at 384 px.
@@ -72,7 +72,7 @@ class _Reader(data.Dataset):
 
     def __getitem__(self, rows: range) -> Batch | Exception:
         try:
-            return self._read(rows)
+            return self.stored(rows)
         except Exception as error:
             try:
                 return pickle.loads(pickle.dumps(error))

@@ -1,1 +1,1 @@
-"""The HDF5 activation cache: its format, its writer and its reader."""
+"""Only for joblib files, which name the module that a class was in when they were written."""

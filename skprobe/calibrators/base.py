@@ -10,20 +10,15 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from skprobe.activations import Activations, row_chunks, row_max
-from skprobe.classes import check_numbering, resolve_classes
-from skprobe.identity import counted_rows
+from skprobe.activations import Activations
+from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
-from skprobe.validation import check_activations, check_labels, check_weights
+from skprobe.rows.classes import check_numbering, resolve_classes
+from skprobe.rows.identity import counted_rows
+from skprobe.rows.validation import check_activations, check_labels, check_weights
 
 _FEW_ROWS = 20
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - row_max(logits)
-    shifted -= np.log(np.exp(shifted) @ np.ones(logits.shape[1]))[:, None]
-    return shifted
 
 
 class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
@@ -64,15 +59,15 @@ class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
         X = self._checked(X)
         order = np.argsort(self.column_labels_, kind="stable")
         source = X.source if isinstance(X, ProbeLogits) else X
-        for rows in row_chunks(len(X), len(order)) if source._schema.n_logits else ():
-            source._checked_logits(rows)  # Here a bad row is still known by its number in X.
+        for rows in row_chunks(len(X), len(order)) if source.schema.n_logits else ():
+            source.shifted_logits(rows)  # Here a bad row is still known by its number in X.
         chunks = row_chunks(len(X), len(order) * (len(source.block_names) + 1), 2**24)
         return len(X), ((rows, log_softmax(self._calibrated_logits(X[rows]))[:, order]) for rows in chunks)
 
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
         """Set `column_labels_`, and give each row's column. Probes that named the columns are believed."""
         source, classes = (X.source if isinstance(X, ProbeLogits) else X), self.classes
-        names, n_classes = source.class_names, source._schema.n_classes
+        names, n_classes = source.class_names, source.schema.n_classes
         if isinstance(X, ProbeLogits):
             theirs, n_classes = X.column_labels, len(X.column_labels)
             numbered = theirs.tolist() == list(range(n_classes)) and theirs.dtype != bool
@@ -129,7 +124,7 @@ class LogitCalibrator(BaseCalibrator):
         """Fit on hold-out rows. X is Activations, or an array of logits of shape (n_rows, n_classes)."""
         self.__dict__.pop("classes_", None)
         source = check_activations(self, X, reset=True, plain="logits")
-        logits = source._checked_logits()
+        logits = source.shifted_logits()
         y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
         columns = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
         self._review(source, y, columns, weights, logits)
@@ -142,7 +137,7 @@ class LogitCalibrator(BaseCalibrator):
         return check_activations(self, X, reset=False, plain="logits")
 
     def _calibrated_logits(self, X: Activations) -> np.ndarray:
-        return self._calibrate(X._checked_logits())
+        return self._calibrate(X.shifted_logits())
 
 
 def as_probabilities(log_proba: np.ndarray) -> np.ndarray:

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.activations import row_chunks
-from skprobe.calibrators.base import log_softmax
+from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.probes.logits import ProbeLogits
 
 _KEPT_VALUES = 2**24  # A stack up to this size is converted once. A larger one is read in every pass.

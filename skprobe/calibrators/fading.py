@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.activations import row_chunks
-from skprobe.calibrators.base import log_softmax
-from skprobe.identity import effective_rows
+from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.probes.logits import ProbeLogits
+from skprobe.rows.identity import effective_rows
 
 # Chosen on clean and corrupted hold-out images, trading the clean gain against the worst loss.
 _UNTOUCHED = 0.97  # The share of hold-out rows that keep exactly softmax(R(x) beta).
@@ -38,7 +37,7 @@ def fit_fade(
     mean = np.average(novelty, weights=weights)
 
     def beliefs(rows: slice) -> np.ndarray:
-        return np.exp(log_softmax(R.source._checked_logits(rows) * inverse_temperature))
+        return np.exp(log_softmax(R.source.shifted_logits(rows) * inverse_temperature))
 
     terms = np.array([counts, counts * (novelty - mean)])
     masses, excesses = np.sum([terms[:, rows] @ beliefs(rows) for rows in chunks], axis=0)

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.activations import row_chunks
-from skprobe.calibrators.base import LogitCalibrator, log_softmax
+from skprobe.calibrators.base import LogitCalibrator
 from skprobe.calibrators.temperature import inverse_temperature
-from skprobe.identity import effective_rows, logit_keys
+from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import check_choice
+from skprobe.rows.identity import effective_rows, logit_keys
 
 # Beyond this, a matrix costs several times what a vector does, and its penalty leaves little off the diagonal.
 _MOST_CLASSES_FOR_A_MATRIX = 200

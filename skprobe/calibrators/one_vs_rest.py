@@ -4,9 +4,9 @@ from abc import abstractmethod
 
 import numpy as np
 
-from skprobe.activations import row_chunks
-from skprobe.calibrators.base import LogitCalibrator, log_softmax
-from skprobe.identity import effective_rows, logit_keys
+from skprobe.calibrators.base import LogitCalibrator
+from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.rows.identity import effective_rows, logit_keys
 
 
 class CurveCalibrator(LogitCalibrator):

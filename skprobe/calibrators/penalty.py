@@ -7,7 +7,7 @@ result close to temperature scaling.
 import numpy as np
 
 from skprobe.calibrators.beta import Point, Score, newton, penalties
-from skprobe.identity import effective_rows
+from skprobe.rows.identity import effective_rows
 
 # The weights of well-scaled probes sum to under a half, however many there are. A precision in proportion to
 # their number also keeps the harm of useless probes from growing with it. Chosen on draws of hold-out rows.

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.special import expit, log_expit, logit
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.activations import row_chunks, row_max
 from skprobe.calibrators.base import LogitCalibrator
-from skprobe.identity import effective_rows, logit_keys
+from skprobe.common.arrays import row_chunks, row_max
+from skprobe.rows.identity import effective_rows, logit_keys
 
 _MAX_STEPS = 100  # Newton's method takes about ten.
 _SAME_SCORE = 1e-12  # A relative spread this small is rounding, and gives no slope.

@@ -8,17 +8,18 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
-from skprobe.activations import Activations, row_max
+from skprobe.activations import Activations
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.beta import Score, newton, projected_sgd
 from skprobe.calibrators.fading import faded_logits, fit_fade
 from skprobe.calibrators.penalty import choose_penalty
 from skprobe.calibrators.probing import fit_probes, logits_alone, refuse_fitted, rows_for_beta, transformed
 from skprobe.calibrators.temperature import inverse_temperature
-from skprobe.folds import find_clusters
+from skprobe.common.arrays import row_max
 from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
-from skprobe.validation import check_activations, check_groups, check_labels, check_penalty, check_weights
+from skprobe.rows.folds import find_clusters
+from skprobe.rows.validation import check_activations, check_groups, check_labels, check_penalty, check_weights
 
 
 class ProbeScalingCalibrator(BaseCalibrator):
@@ -94,9 +95,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.__dict__.pop("classes_", None)
         source = check_activations(self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block")
         y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
-        has_logits = source._schema.n_logits is not None
+        has_logits = source.schema.n_logits is not None
         if has_logits:
-            logits = source._checked_logits()
+            logits = source.shifted_logits()
         else:
             warn(
                 "X has no logits, so this is a classifier on its features, not a calibration of a network. Pass "

@@ -12,9 +12,9 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
-from skprobe.classes import resolve_classes
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits, joined
+from skprobe.rows.classes import resolve_classes
 
 if TYPE_CHECKING:
     from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
@@ -33,7 +33,7 @@ def fit_probes(
         return None, X
     refuse_fitted(probes)
     if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in _listed(probes)):
-        return None, logits_alone(X, resolve_classes(y, X._schema.n_classes, X.class_names, calibrator.classes)[0])
+        return None, logits_alone(X, resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)[0])
     given = {name: value for name, value in (("sample_weight", sample_weight), ("groups", groups)) if value is not None}
     kinds = ready_probes(calibrator)
     parts = [k.transform(X) if isinstance(k, FrozenEstimator) else k.fit_transform(X, y, **given) for k in kinds]

@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.activations import row_chunks
 from skprobe.calibrators.base import LogitCalibrator
-from skprobe.identity import counted_rows
+from skprobe.common.arrays import row_chunks
+from skprobe.rows.identity import counted_rows
 
 
 class TemperatureCalibrator(LogitCalibrator):

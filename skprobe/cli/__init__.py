@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from skprobe.cli import compare, export, fit, info, predict
-from skprobe.terminal import show_version
+from skprobe.cli.terminal import show_version
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Option
 
+from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
+from skprobe.cli.terminal import plain_errors, progress_bar, say
 from skprobe.messages import check_choice
-from skprobe.methods import METHODS, make_calibrator, make_probes
-from skprobe.terminal import plain_errors, progress_bar, say
 
 
 def compare(
@@ -59,7 +59,7 @@ def compare(
             inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
             check_output(report, inputs, suffixes=(".html", ".htm"), overwrite=True)
         from skprobe.cli.inputs import read_labelled, read_training
-        from skprobe.score_files import ScoreOptions
+        from skprobe.files.scores import ScoreOptions
 
         options = ScoreOptions(
             logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding

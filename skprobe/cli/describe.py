@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.activations import Activations, Schema, row_chunks
-from skprobe.cache.layout import STRIPE
-from skprobe.cache.reader import CacheStore, left_out
+from skprobe.activations import Activations, Schema
+from skprobe.calibrators.catalogue import METHODS
+from skprobe.cli.terminal import progress_bar
+from skprobe.common.arrays import row_chunks
 from skprobe.messages import listing, size_text
-from skprobe.methods import METHODS
-from skprobe.terminal import progress_bar
+from skprobe.storage.cache.layout import STRIPE
+from skprobe.storage.cache.reader import CacheStore, left_out
 
 _SLOW_BYTES = 2**28
 
@@ -35,7 +36,7 @@ def describe_cache(path: Path) -> dict[str, Any]:
         "n_rows": store.n_rows,
         **_describe_schema(store.schema),
         "accuracy": right / store.n_rows if "labels" in keys else None,
-        "left_out": left_out(Activations._over(store)),
+        "left_out": left_out(Activations.from_store(store)),
         "n_bytes": n_bytes,
     }
 

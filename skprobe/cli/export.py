@@ -8,8 +8,8 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
+from skprobe.cli.terminal import plain_errors, say
 from skprobe.messages import size_text
-from skprobe.terminal import plain_errors, say
 
 
 def export(
@@ -34,8 +34,8 @@ def export(
     with plain_errors():
         check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
         fitted = skprobe.load(calibrator)
-        from skprobe.network.export import export_verified
         from skprobe.network.loading import load_model
+        from skprobe.serving.export import export_verified
 
         loaded = load_model(model, weights)
         say(f"Exporting {model}, then running the exported file.")

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Option
 
 import skprobe
+from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes, with_trained_probes
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
+from skprobe.cli.terminal import plain_errors, progress_bar
+from skprobe.common.ranks import joined
 from skprobe.messages import check_choice, warn
-from skprobe.methods import METHODS, make_calibrator, make_probes, with_trained_probes
-from skprobe.ranks import joined
-from skprobe.terminal import plain_errors, progress_bar
 
 
 def fit(
@@ -49,7 +49,7 @@ def fit(
         kinds = None if probes is None else make_probes(probes)
         from skprobe.cli.describe import as_text, describe_calibrator
         from skprobe.cli.inputs import read_labelled, read_training
-        from skprobe.score_files import ScoreOptions, labels_beside
+        from skprobe.files.scores import ScoreOptions, labels_beside
 
         check_output(out, [holdout, train, labels, labels_beside(holdout), classes], overwrite=force)
         options = ScoreOptions(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from skprobe.methods import PROBES
+from skprobe.calibrators.catalogue import PROBES
 
 Holdout = Annotated[Path, Argument(help="Labelled rows that the network never trained on: a cache, or a score file.")]
 Calibrator = Annotated[Path, Argument(help="A calibrator from skprobe fit or skprobe.save.")]

@@ -9,7 +9,7 @@ from typer import Argument
 
 import skprobe
 from skprobe.cli import flags
-from skprobe.terminal import plain_errors
+from skprobe.cli.terminal import plain_errors
 
 
 def info(file: Annotated[Path, Argument(help="A cache or a calibrator.")], as_json: flags.Json = False) -> None:

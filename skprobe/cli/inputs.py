@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.cache.reader import load_cache
-from skprobe.score_files import ScoreOptions, labels_beside, read_scores
-from skprobe.terminal import say
+from skprobe.cli.terminal import say
+from skprobe.files.scores import ScoreOptions, labels_beside, read_scores
+from skprobe.storage.cache.reader import load_cache
 
 Labelled = tuple[Activations, np.ndarray]
 
@@ -39,7 +39,7 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
         if is_cache(path):
             sets.append(_labelled_cache(path))
             continue
-        sets.append(read_scores(path, options, next(remaining, None), sets[0][0]._schema if sets else None))
+        sets.append(read_scores(path, options, next(remaining, None), sets[0][0].schema if sets else None))
         if not labels and labels_beside(path):
             say(f"The labels of {path} are read from {labels_beside(path)}.")
     return sets
@@ -50,7 +50,7 @@ def read_training(path: Path, holdout: Activations) -> Labelled:
         raise ValueError("--train is for the probes, so it and the hold-out set must be caches with blocks.")
     X, y = _labelled_cache(path)
     try:
-        holdout._schema.check(X._schema)
+        holdout.schema.check(X.schema)
     except ValueError as error:
         raise ValueError(f"The training set {path} does not match the hold-out set. {error}") from None
     return X, y

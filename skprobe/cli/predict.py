@@ -8,7 +8,7 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.terminal import plain_errors, progress_bar
+from skprobe.cli.terminal import plain_errors, progress_bar
 
 
 def predict(
@@ -35,8 +35,8 @@ def predict(
         check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
         from skprobe.cli.describe import class_names
         from skprobe.cli.streams import open_stream
-        from skprobe.prediction_files import write_predictions
-        from skprobe.score_files import ScoreOptions
+        from skprobe.files.predictions import write_predictions
+        from skprobe.files.scores import ScoreOptions
 
         options = ScoreOptions(
             logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.cache.reader import CacheStore
 from skprobe.cli.describe import class_names, last_step
 from skprobe.cli.inputs import check_options_apply, is_cache
+from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
+from skprobe.files.scores.base import chunk_rows
 from skprobe.messages import listing
-from skprobe.score_files import ScoreOptions, arrange, logit_chunks, open_scores
-from skprobe.score_files.base import chunk_rows
+from skprobe.storage.cache.reader import CacheStore
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ def open_stream(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
 
 def _of_cache(path: Path) -> Stream:
     store = CacheStore(path)
-    X, step = Activations._over(store), chunk_rows(store.schema.n_logits or 1)
+    X, step = Activations.from_store(store), chunk_rows(store.schema.n_logits or 1)
 
     def ids() -> Iterator[np.ndarray]:
         for rows in _row_numbers(len(X), step):
             recorded = store.column("row_ids", rows)
             yield rows if recorded is None else recorded
 
-    return Stream(path, len(X), ids, (Activations._over(store, rows) for rows in _row_numbers(len(X), step)))
+    return Stream(path, len(X), ids, (Activations.from_store(store, rows) for rows in _row_numbers(len(X), step)))
 
 
 def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:

@@ -14,15 +14,15 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from skprobe.calibrators.catalogue import METHODS, make_calibrator, with_trained_probes
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.classes import columns_of
 from skprobe.evaluation.comparison import BASELINE, Comparison, Outcome, conclude
-from skprobe.evaluation.contributions import measure_contributions
-from skprobe.evaluation.predictions import Predictions
 from skprobe.evaluation.splits import Split
-from skprobe.folds import deal_folds
 from skprobe.messages import listing
-from skprobe.methods import METHODS, make_calibrator, with_trained_probes
+from skprobe.rows.classes import columns_of
+from skprobe.rows.folds import deal_folds
+from skprobe.scoring.contributions import measure_contributions
+from skprobe.scoring.predictions import Predictions
 
 _OUTER_FOLDS = 5
 
@@ -117,10 +117,10 @@ def run_comparison(
         "n_holdout": len(holdout.X),
         "n_train": len(training.X) if training and judged else 0,
         "n_folds": len(folds),
-        "n_classes": holdout.X._schema.n_classes,
+        "n_classes": holdout.X.schema.n_classes,
         "class_names": holdout.X.class_names,
         "blocks": holdout.X.block_names,
-        "model": holdout.X._schema.origin.get("model"),
+        "model": holdout.X.schema.origin.get("model"),
         "judged": judged,
     }
     return conclude(outcomes, seconds, judged, setup, contributions)
@@ -167,7 +167,7 @@ def _parts(estimator: Any) -> Iterator[Any]:
 
 def _column_labels(method: str, estimator: Any, holdout: Split) -> np.ndarray:
     """What a method calls each column: its number, unless classes= or frozen probes name it."""
-    numbers = np.arange(holdout.X._schema.n_classes or 0)
+    numbers = np.arange(holdout.X.schema.n_classes or 0)
     for part in _parts(estimator):
         own = getattr(part, "column_labels_" if isinstance(part, FrozenEstimator) else "classes", None)
         if own is None or (own := np.asarray(own)).tolist() == numbers.tolist():

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.activations import row_chunks
-from skprobe.evaluation import table
-from skprobe.evaluation.calibration_error import noise_floor
-from skprobe.evaluation.contributions import Contributions
-from skprobe.evaluation.predictions import Predictions
+from skprobe.common.arrays import row_chunks
 from skprobe.evaluation.significance import paired_interval
 from skprobe.evaluation.splits import Split
+from skprobe.reporting import tables as table
+from skprobe.scoring.calibration_error import noise_floor
+from skprobe.scoring.contributions import Contributions
+from skprobe.scoring.predictions import Predictions
 
 BASELINE = "temperature"
 
@@ -30,8 +30,8 @@ class Outcome:
 
     def __init__(self, split: Split) -> None:
         self.n_rows, self.clusters = len(split.X), split.clusters
-        chunks = row_chunks(len(split.X), split.X._schema.n_logits or 1)
-        self._network = np.concatenate([split.X._checked_logits(rows).argmax(axis=1) for rows in chunks])
+        chunks = row_chunks(len(split.X), split.X.schema.n_logits or 1)
+        self._network = np.concatenate([split.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
         self._metrics: dict[str, dict[str, Any]] = {}
         self._losses: dict[str, dict[str, np.ndarray]] = {}
         self.confidence: dict[str, np.ndarray] = {}
@@ -103,7 +103,7 @@ class Comparison:
 
     def save_report(self, path: str | os.PathLike[str], title: str = "Calibration report") -> None:
         """Write one self-contained HTML page with the verdict, the tables and the plots."""
-        from skprobe.evaluation.report import write_report  # Here, because it loads matplotlib.
+        from skprobe.reporting.report import write_report  # Here, because it loads matplotlib.
 
         write_report(self, path, title)
 

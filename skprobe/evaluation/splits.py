@@ -11,11 +11,11 @@ import numpy as np
 from skprobe.activations import Activations
 from skprobe.calibrators.probing import stray_rows
 from skprobe.calibrators.uncalibrated import Uncalibrated
-from skprobe.classes import resolve_classes
-from skprobe.folds import find_clusters
-from skprobe.identity import content_keys
 from skprobe.messages import listing, warn
-from skprobe.validation import check_activations, check_groups, check_labels
+from skprobe.rows.classes import resolve_classes
+from skprobe.rows.folds import find_clusters
+from skprobe.rows.identity import content_keys
+from skprobe.rows.validation import check_activations, check_groups, check_labels
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Split:
             headers = list(getattr(checker, "feature_names_in_", []))
             y = check_labels(data[1], len(X))
             if like is not None:
-                like.X._schema.check(X._schema)
+                like.X.schema.check(X.schema)
                 if headers and like.headers and headers != like.headers:
                     raise ValueError(
                         f"X has the columns {listing(headers)}, but the {like.title} has {listing(like.headers)}. "
                         "Give both the same columns, in the same order."
                     )
                 classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
-            labels, columns = resolve_classes(y, X._schema.n_classes, X.class_names, classes)
+            labels, columns = resolve_classes(y, X.schema.n_classes, X.class_names, classes)
             named = classes is not None or y.dtype.kind in "USO"
             return cls(title, X, columns, check_groups(groups, X), labels if named else None, headers)
         except ValueError as error:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import nn
 
-from skprobe.activations import raw_bytes
+from skprobe.common.arrays import raw_bytes
 
 # Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)

@@ -13,15 +13,16 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from skprobe.activations import Activations, row_chunks
-from skprobe.classes import resolve_classes
-from skprobe.devices import resolve_device
-from skprobe.folds import check_cv, deal_folds, find_clusters, given_folds
-from skprobe.identity import content_keys
-from skprobe.probes.feed import Feed, TrainingSet, read_block, to_device
+from skprobe.activations import Activations
+from skprobe.common.arrays import row_chunks
+from skprobe.common.devices import resolve_device
 from skprobe.probes.logits import LogitTable, ProbeLogits
-from skprobe.probes.scheduling import for_each_block
-from skprobe.validation import check_activations, check_groups, check_labels, check_weights
+from skprobe.probes.training.feed import Feed, TrainingSet, read_block, to_device
+from skprobe.probes.training.scheduling import for_each_block
+from skprobe.rows.classes import resolve_classes
+from skprobe.rows.folds import check_cv, deal_folds, find_clusters, given_folds
+from skprobe.rows.identity import content_keys
+from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
 
 Parameters = dict[str, np.ndarray]  # Of one probe on one block.
 Output = tuple[LogitTable, np.ndarray | None]  # Its logits for some rows, and their novelty.
@@ -90,7 +91,7 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
         self.__dict__.pop("probes_", None)
         X = check_activations(self, X, reset=True, plain="block")
         y, weights, groups = (check_labels(y, len(X)), check_weights(sample_weight, len(X)), check_groups(groups, X))
-        self.column_labels_, columns = resolve_classes(y, X._schema.n_classes, X.class_names, self.classes)
+        self.column_labels_, columns = resolve_classes(y, X.schema.n_classes, X.class_names, self.classes)
         if len(self.column_labels_) < 2:
             raise ValueError("y holds one class, and X has no logits to tell of others. Give two or more classes.")
         self.classes_ = np.sort(self.column_labels_)
@@ -138,13 +139,13 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
     ) -> Output:
         """Each row's log-probabilities from the model of its fold, and its novelty."""
         device, n_classes = resolve_device(self.device), len(self.seen_)
-        wide = X._read(block, slice(1)).dtype == np.float64
+        wide = X.stored(block, slice(1)).dtype == np.float64
         dtype = torch.float64 if wide else torch.float32
         table = LogitTable(len(X), n_classes, np.float64 if wide else np.float32, len(X.block_names))
         on_device = [as_tensors(model, device, dtype) for model in models]
         novelty = np.empty(len(X)) if "novelty" in models[0] else None
         present = to_device(np.flatnonzero(self.seen_), device)
-        width = max(X._schema.block_sizes[block], n_classes, self._row_values(models[0]))
+        width = max(X.schema.block_sizes[block], n_classes, self._row_values(models[0]))
         for rows in row_chunks(len(X), width, 2**21 >> squeeze):
             features = read_block(X, block, rows, device).to(dtype)
             if novelty is not None:
@@ -195,9 +196,9 @@ def abstaining(scores: torch.Tensor, network: torch.Tensor, seen: torch.Tensor) 
 
 
 def _network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
-    if X._schema.n_logits is None:
+    if X.schema.n_logits is None:
         return np.zeros((rows.stop - rows.start, n_classes))
-    return X._checked_logits(rows)
+    return X.shifted_logits(rows)
 
 
 def _merge_copies(keys: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,11 +9,11 @@ import torch
 
 from skprobe.messages import check_choice
 from skprobe.probes.base import BaseProbes, Parameters
-from skprobe.probes.feed import Feed
-from skprobe.probes.geometry import Spectrum, Standardiser, fast_dtype, standardise
-from skprobe.probes.lbfgs import lbfgs
-from skprobe.probes.solvers import Problem, default_schedule, paper_sgd, preconditioned_sgd
-from skprobe.validation import check_count, check_penalty
+from skprobe.probes.training.feed import Feed
+from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
+from skprobe.probes.training.lbfgs import lbfgs
+from skprobe.probes.training.solvers import Problem, default_schedule, paper_sgd, preconditioned_sgd
+from skprobe.rows.validation import check_count, check_penalty
 
 _PASSES = {"lbfgs": 1000, "sgd": 50}
 _FLOAT64_VALUES = 2**22  # A larger block converges in float32.

@@ -69,7 +69,7 @@ class ProbeLogits:
     @property
     def depth(self) -> int:
         """The paper's d: the probes, and the network if it has logits."""
-        return len(self.tables) + (self.source._schema.n_logits is not None)
+        return len(self.tables) + (self.source.schema.n_logits is not None)
 
     def stack(self, rows: Rows) -> np.ndarray:
         """R(x) for some rows, in float64, of shape (d, n_rows, n_classes), with the network last."""
@@ -79,7 +79,7 @@ class ProbeLogits:
         for index, table in enumerate(self.tables):
             stack[index] = table.read(located)
         if self.depth > len(self.tables):
-            stack[-1] = self.source._checked_logits(rows)
+            stack[-1] = self.source.shifted_logits(rows)
         return stack
 
     def __len__(self) -> int:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from skprobe.common.ranks import current_ranks
 from skprobe.probes.base import BaseProbes, Parameters
-from skprobe.probes.feed import Feed, Piece
-from skprobe.probes.geometry import Spectrum, fast_dtype, standardise
-from skprobe.probes.objective import CrossEntropy
-from skprobe.ranks import current_ranks
-from skprobe.validation import check_count
+from skprobe.probes.training.feed import Feed, Piece
+from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
+from skprobe.probes.training.objective import CrossEntropy
+from skprobe.rows.validation import check_count
 
 # Chosen by the NLL of calibrated hold-out rows.
 _BATCH, _RATE, _WEIGHT_DECAY = 512, 5e-3, 0.05

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from skprobe.activations import row_chunks
+from skprobe.common.arrays import row_chunks
+from skprobe.common.ranks import current_ranks
 from skprobe.probes.base import BaseProbes, Parameters
-from skprobe.probes.feed import Feed
-from skprobe.probes.geometry import Spectrum, fast_dtype, standardise
-from skprobe.ranks import current_ranks
-from skprobe.validation import check_count
+from skprobe.probes.training.feed import Feed
+from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
+from skprobe.rows.validation import check_count
 
 # Chosen by the NLL of calibrated hold-out rows.
 _WHITENING = 0.35  # Of the variance's power: 0 leaves the components alone, and 0.5 makes them equal.

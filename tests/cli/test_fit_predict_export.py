@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import skprobe
-from skprobe.methods import METHODS, make_calibrator
-from skprobe.prediction_files import spreadsheet_text
+from skprobe.calibrators.catalogue import METHODS, make_calibrator
+from skprobe.files.predictions import spreadsheet_text
 from tests.synthetic import images
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from skprobe.files.scores import ScoreOptions, read_scores
 from skprobe.messages import CalibrationWarning
-from skprobe.score_files import ScoreOptions, read_scores
 
 LOGITS = np.array([[2.5, -1.25, 0.5], [0.25, 1.5, -0.5], [-0.75, 0.5, 3.5]])
 ROWS = ["2.5,-1.25,0.5", "0.25,1.5,-0.5", "-0.75,0.5,3.5"]
@@ -105,7 +105,7 @@ def test_one_column_is_binary_and_its_header_is_heeded(read, title, labels, seco
 
 @pytest.mark.parametrize("classes", [None, "a,b,c"])
 def test_a_test_file_may_order_its_columns_otherwise(read, classes):
-    like = read(table("dog,cat,fox,label", [0, 1, 2]), classes=classes)[0]._schema
+    like = read(table("dog,cat,fox,label", [0, 1, 2]), classes=classes)[0].schema
     text = "Fox,label,dog,cat\n0.5,{},2.5,-1.25\n-0.5,{},0.25,1.5\n3.5,{},-0.75,0.5"
     for labels in (NAMES, [0, 1, 2]):
         X, y = read(text.format(*labels), like, classes=classes)

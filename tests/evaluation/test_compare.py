@@ -16,9 +16,9 @@ from skprobe import (
     compare,
     wilcoxon_holm,
 )
-from skprobe.evaluation.contributions import measure_contributions
+from skprobe.calibrators.catalogue import METHODS
 from skprobe.evaluation.significance import paired_interval
-from skprobe.methods import METHODS
+from skprobe.scoring.contributions import measure_contributions
 from tests.synthetic import SHARED, needs_shared, network_activations, nll, rebuilt
 
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from skprobe import TemperatureCalibrator, metrics
-from skprobe.evaluation.calibration_error import noise_floor
+from skprobe.scoring.calibration_error import noise_floor
 from tests.synthetic import SHARED, needs_shared
 
 ECE_OPTIONS = {"quantile": {"strategy": "quantile"}, "classwise": {"classwise": True}, "debiased": {"debiased": True}}

@@ -12,7 +12,7 @@ import pytest
 from matplotlib import pyplot
 
 from skprobe import compare
-from skprobe.evaluation import report
+from skprobe.reporting import report
 from tests.synthetic import network_activations, rebuilt
 
 CLASSES = ["<script>document.title='ran'</script>", "<img src=x onerror=\"document.title='ran'\">", "a&amp;b", "猫"]

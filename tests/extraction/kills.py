@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from extract import extract_activations
 from skprobe import load_cache
-from skprobe.cache import writer
+from skprobe.storage.cache import writer
 from tests.synthetic import images, small_cnn
 
 

@@ -9,10 +9,10 @@ from torch.utils.data import TensorDataset
 
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator
-from skprobe.methods import METHODS, make_calibrator
-from skprobe.network.export import export_verified
+from skprobe.calibrators.catalogue import METHODS, make_calibrator
 from skprobe.network.loading import LoadedModel
-from skprobe.network.serving import _WithModelSignature
+from skprobe.serving.export import export_verified
+from skprobe.serving.model import _WithModelSignature
 from tests.exported import run_exported
 from tests.network.test_tapping import MaskedText
 from tests.synthetic import images, trained_cnn

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from extract import extract_activations
 from skprobe import Blockwise, CalibratedModel, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
-from skprobe.methods import METHODS, make_calibrator
+from skprobe.calibrators.catalogue import METHODS, make_calibrator
 from tests.synthetic import images, rebuilt, small_cnn, trained_cnn
 
 MODEL, (IMAGES, LABELS) = trained_cnn(), images(400)

@@ -18,9 +18,9 @@ from skprobe import (
     load,
     save,
 )
-from skprobe.network.export import export_verified
 from skprobe.network.loading import LoadedModel
-from skprobe.probes import feed
+from skprobe.probes.training import feed
+from skprobe.serving.export import export_verified
 from tests.synthetic import images, network_activations, trained_cnn
 
 KINDS = [LinearProbes, MLPProbes, NeighborProbes]

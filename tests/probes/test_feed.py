@@ -7,8 +7,8 @@ from torch.overrides import TorchFunctionMode
 from extract import extract_activations
 from skprobe import LinearProbes
 from skprobe.network.tap import TappedNetwork
-from skprobe.probes import feed, geometry
-from skprobe.probes.objective import CrossEntropy
+from skprobe.probes.training import feed, geometry
+from skprobe.probes.training.objective import CrossEntropy
 from tests.synthetic import images, network_activations, trained_cnn
 
 

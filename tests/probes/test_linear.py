@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold, ShuffleSplit
 
 from skprobe import Activations, LinearProbes
-from skprobe.probes import feed
+from skprobe.probes.training import feed
 from tests.synthetic import network_activations, rebuilt
 
 

@@ -1,0 +1,1 @@
+"""Users' files: tables, score files and predictions."""

@@ -1,0 +1,1 @@
+"""How probes are trained: feeds of rows, and solvers."""

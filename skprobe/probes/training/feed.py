@@ -1,0 +1,164 @@
+"""The rows that probes train on, and the feed that brings one block of them to the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from skprobe.activations import Activations, ArrayStore
+from skprobe.common.arrays import row_chunks
+from skprobe.common.devices import as_tensor
+from skprobe.common.ranks import current_ranks
+
+# On a CPU a block is kept in memory only when both it and all of X are modest. Otherwise it is read in every
+# epoch, and memory does not grow with the rows.
+_KEPT_VALUES, _MODEST_VALUES = 2**27, 2**30
+_BUFFER_VALUES = 2**24  # The rows that are shuffled together while streaming.
+_RUN_VALUES = 2**14  # Streaming reads runs of neighbouring rows this long, which a disk does quickly.
+
+Piece = tuple[torch.Tensor, torch.Tensor]  # Positions in the training set, and those rows' features.
+Prepare = Callable[[torch.Tensor, torch.Tensor], object]  # Fills its first argument from stored rows.
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Distinct rows, each with the total weight of its copies, for several models trained side by side.
+
+    Model 0 trains on all rows. With folds, model f + 1 trains on those outside fold f.
+    """
+
+    X: Activations
+    rows: np.ndarray  # Of X, in the order of their content, so that the order they came in does not matter.
+    targets: np.ndarray  # Numbered among the classes that occur.
+    weights: np.ndarray  # (n_models, n_rows)
+    seen: np.ndarray  # (n_models, n_targets): whether the model trains on that class.
+    seed: int
+
+
+class Feed:
+    """One block's training rows. Each rank gets its share of every batch.
+
+    The batches depend on the data and the seed alone: not on the device, the ranks or `squeeze`, which counts
+    the times that the device has run out of memory. Then nothing is kept there, and batches come in pieces.
+    """
+
+    def __init__(self, data: TrainingSet, block: str, device: torch.device, squeeze: int = 0) -> None:
+        self.data, self.block, self.device, self.squeeze = data, block, device, squeeze
+        self.n_rows, self.width = len(data.rows), data.X.schema.block_sizes[block]
+        self._random, self._file_order = np.random.default_rng(data.seed), np.argsort(data.rows)
+        ranks = current_ranks()
+        self._own = range(self.n_rows * ranks.rank // ranks.size, self.n_rows * (ranks.rank + 1) // ranks.size)
+        self._modest = self.n_rows * self.width <= _KEPT_VALUES and self.n_rows * data.X.shape[1] <= _MODEST_VALUES
+        self._kept: torch.Tensor | None = None
+
+    def take(self, positions: np.ndarray) -> torch.Tensor:
+        """A few rows, as stored, whichever rank they belong to."""
+        return read_block(self.data.X, self.block, self.data.rows[positions], self.device)
+
+    def open(self, prepare: Prepare, dtype: torch.dtype, keep: bool = True) -> None:
+        """From here on, rows come through `prepare`, as `dtype`. With `keep`, they stay if they fit."""
+        self._prepare, self._dtype = prepare, dtype
+        fits = self._modest
+        if self.device.type == "cuda":
+            fits = len(self._own) * self.width * dtype.itemsize < torch.cuda.mem_get_info(self.device)[0] / 2
+        if keep and fits and not self.squeeze:
+            self._kept = self._load(np.asarray(self._own))
+
+    def in_order(self) -> Iterator[Piece]:
+        """Every row of this rank once."""
+        values = (2**21 if self.device.type == "cpu" else 2**25) >> self.squeeze
+        own = np.asarray(self._own)
+        for buffer in row_chunks(len(own), self.width, max(values, _BUFFER_VALUES >> self.squeeze)):
+            positions = self.on_device(self._file_order[own[buffer]])
+            features = self._load(own[buffer]) if self._kept is None else self._kept[buffer]
+            for part in row_chunks(len(positions), self.width, values):
+                yield positions[part], features[part]
+
+    def n_batches(self, size: int) -> int:
+        return -(-self.n_rows // size)
+
+    def shuffled(self, size: int, epochs: int) -> Iterator[Iterator[Piece]]:
+        """`n_batches(size)` batches of nearly equal size for each epoch, each as its pieces.
+
+        A batch's memory is used again for the next.
+        """
+        batch = self._empty(0 if self.squeeze else min(size, self.n_rows))
+        for _ in range(epochs):
+            for order, edges in self._buffers(size):
+                is_own = (order >= self._own.start) & (order < self._own.stop)
+                order, edges = order[is_own], np.r_[0, np.cumsum(is_own)][edges].tolist()
+                if self.squeeze:
+                    yield from (self._pieces(order[a:b], max(1, size >> self.squeeze)) for a, b in pairwise(edges))
+                else:
+                    yield from self._batches(order, edges, batch)
+
+    def on_device(self, values: np.ndarray) -> torch.Tensor:
+        return to_device(values, self.device)
+
+    def _buffers(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """One epoch as shuffled places in the file's order, with the edges of the batches among them."""
+        count = self.n_batches(size)
+        bounds = np.arange(count + 1) * self.n_rows // count
+        if self._modest:
+            yield np.argsort(self._file_order)[self._random.permutation(self.n_rows)], bounds
+            return
+        run = max(1, _RUN_VALUES // self.width)
+        order = (self._random.permutation(-(-self.n_rows // run))[:, None] * run + np.arange(run)).ravel()
+        order = order[order < self.n_rows]
+        for batches in row_chunks(count, size * self.width, _BUFFER_VALUES):
+            edges = bounds[batches.start : batches.stop + 1]
+            yield self._random.permutation(order[edges[0] : edges[-1]]), edges - edges[0]
+
+    def _batches(self, order: np.ndarray, edges: list[int], batch: torch.Tensor) -> Iterator[Iterator[Piece]]:
+        """A streamed buffer stays as stored, and each batch is prepared while it is in the processor's cache."""
+        if self._kept is None:
+            held = np.sort(order)
+            source, places = self.take(self._file_order[held]), np.searchsorted(held, order)
+        else:
+            source, places = self._kept, order - self._own.start
+        positions, index = self.on_device(self._file_order[order]), self.on_device(places)
+        for a, b in pairwise(edges):
+            features = batch[: b - a]
+            if self._kept is None:
+                self._prepare(features, source.index_select(0, index[a:b]))
+            else:
+                torch.index_select(source, 0, index[a:b], out=features)
+            yield iter([(positions[a:b], features)] if b > a else [])
+
+    def _pieces(self, places: np.ndarray, size: int) -> Iterator[Piece]:
+        for part in row_chunks(len(places), 1, size):
+            yield self.on_device(self._file_order[places[part]]), self._load(places[part])
+
+    def _empty(self, n_rows: int) -> torch.Tensor:
+        if self.device.type != "cpu" or not n_rows:
+            return torch.empty(n_rows, self.width, dtype=self._dtype, device=self.device)
+        # numpy asks Linux for huge pages, which makes both filling and shuffling much quicker.
+        return torch.from_numpy(np.empty((n_rows, self.width * self._dtype.itemsize), np.uint8)).view(self._dtype)
+
+    def _load(self, places: np.ndarray) -> torch.Tensor:
+        result = self._empty(len(places))
+        for outer in row_chunks(len(places), self.width, 2**22 if self.device.type == "cpu" else 2**24):
+            stored, target = self.take(self._file_order[places[outer]]), result[outer]
+            # On a CPU, few enough values at a time to stay in its cache.
+            for rows in row_chunks(len(stored), self.width, 2**17 if self.device.type == "cpu" else 2**24):
+                self._prepare(target[rows], stored[rows])
+        return result
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def read_block(X: Activations, block: str, rows: slice | np.ndarray, device: torch.device) -> torch.Tensor:
+    """Rows of a block on the device, as stored, and known to be finite. Never write to them."""
+    values = X.stored(block, rows)
+    if isinstance(X.store, ArrayStore) and values.size:  # Extraction has checked what is in a cache.
+        low, high = torch.aminmax(as_tensor(values))
+        if not (low.isfinite() and high.isfinite()):
+            X.refuse_non_finite(block, values, rows)
+    return to_device(values, device)

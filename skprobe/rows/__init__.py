@@ -1,0 +1,1 @@
+"""What estimators know of labelled rows: their classes, validity, identity and folds."""

@@ -1,0 +1,1 @@
+"""Measurements of predictions, which the metrics, the plots and the comparison share."""

@@ -1,0 +1,1 @@
+"""A network and its calibrator as one module, or one exported file."""

@@ -1,0 +1,207 @@
+"""Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import log_softmax
+from torch import nn
+
+from skprobe.activations import Activations
+from skprobe.common.atomic import written_whole
+from skprobe.network.copies import working_copy
+from skprobe.network.dropout import tapped_network
+from skprobe.network.inputs import Inputs
+from skprobe.network.loading import LoadedModel
+from skprobe.network.loading.extras import require
+from skprobe.serving.model import CalibratedModel, split_pipeline
+
+TOLERANCE = 1e-3
+_TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
+
+Runner = Callable[[Inputs], np.ndarray]
+
+
+def export_verified(
+    calibrator: Any,
+    model: LoadedModel,
+    path: str | os.PathLike[str],
+    example: Inputs | None = None,
+    allow_other_weights: bool = False,
+) -> float:
+    """Write a .onnx or .pt2 file, and give the largest difference of its probabilities from `predict_proba`."""
+    path = Path(path)
+    writers = {".onnx": _write_onnx, ".pt2": _write_program}
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"The format of {path.name} is not known. End the name in .onnx, or in .pt2 for torch.export.")
+    for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix.lower() == ".onnx" else ():
+        require(library)
+    served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
+    origin = split_pipeline(calibrator)[1].schema_.origin
+    if "inputs" not in origin:
+        raise ValueError(
+            "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on one, or "
+            "give CalibratedModel and an example to torch.export yourself."
+        )
+    network = working_copy(model.module).cpu()
+    axes = _dynamic_axes(origin)
+    if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
+        axes = {name: {0: "batch"} for name in axes}
+    traced, *others = (_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8)))
+    metadata = {"class_names": served.class_names, "preprocessing": origin["preprocessing"]}
+    reference = tapped_network(network, origin)
+    with written_whole(path) as temporary, torch.no_grad():
+        with _quietly():
+            run = writers[path.suffix.lower()](served, traced, axes, metadata, temporary)
+        trials = [traced, *others] if example is None else [traced, *others, example]
+        return max(_difference(run(inputs), _expected(calibrator, reference, inputs)) for inputs in trials)
+
+
+def _has_tokens(origin: dict[str, Any], entry: dict[str, Any]) -> bool:
+    """Whether this argument's second axis is a length that varies."""
+    if entry["name"] in _TOKEN_ARGUMENTS:
+        return all(tap["grid"] is not None or not tap["masked"] for tap in origin["pooling"])
+    masked = [tap for tap in origin["pooling"] if tap["masked"] and tap["grid"] is not None]
+    lengths = {
+        other["shape"][0] for other in origin["inputs"] if len(other["shape"]) == 1 and "float" not in other["dtype"]
+    }
+    return bool(masked) and bool(entry["shape"]) and entry["shape"][0] in lengths
+
+
+def _dynamic_axes(origin: dict[str, Any]) -> dict[str, dict[int, str]]:
+    """By the name of each input, in order."""
+    unnamed = sum(entry["name"] is None for entry in origin["inputs"])
+    return {
+        entry["name"] or ("input" if unnamed == 1 else f"input{place}"): {0: "batch"}
+        | ({1: "length"} if _has_tokens(origin, entry) else {})
+        for place, entry in enumerate(origin["inputs"])
+    }
+
+
+def _takes_any_length(origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module) -> bool:
+    """A model that adds a whole table of positions to its tokens does not."""
+    try:
+        with torch.no_grad(), _quietly():
+            for inputs in (_made_up(origin, axes, model, 2, seed) for seed in range(2)):
+                model(*inputs.args, **inputs.kwargs)
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+    return True
+
+
+def _made_up(
+    origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module, n_rows: int, seed: int
+) -> Inputs:
+    """Seeded inputs of the recorded shapes. Texts get another length for each seed, and some padding."""
+    random, args, kwargs = torch.Generator().manual_seed(seed), [], {}
+    vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 2)
+    for entry, dynamic in zip(origin["inputs"], axes.values(), strict=True):
+        name, shape, dtype = entry["name"] or "", [n_rows, *entry["shape"]], getattr(torch, entry["dtype"])
+        if 1 in dynamic:
+            shape[1] = min(max(shape[1], 7), 16) - seed
+        if len(shape) == 2 and (name.endswith("mask") or dtype == torch.bool):
+            # Every row has both values, so it has real tokens whichever of them marks the padding.
+            real = torch.arange(shape[1]) < (shape[1] - 1 - torch.arange(n_rows)[:, None]).clamp(min=1)
+            tensor = ~real if "pad" in name else real
+        elif dtype.is_floating_point:
+            tensor = torch.rand(shape, generator=random) if seed % 2 else torch.randn(shape, generator=random)
+        elif name == "token_type_ids":
+            tensor = torch.zeros(shape)
+        else:
+            tensor = torch.randint(vocabulary // 2, vocabulary, shape, generator=random)
+        if name:
+            kwargs[name] = tensor.to(dtype)
+        else:
+            args.append(tensor.to(dtype))
+    return Inputs(tuple(args), kwargs)
+
+
+def _program(served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]]) -> torch.export.ExportedProgram:
+    shapes = torch.export.ShapesCollection()
+    for tensor, dynamic in zip(example.tensors(), axes.values(), strict=True):
+        shapes[tensor] = dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)
+    try:
+        return torch.export.export(served, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise ValueError(
+            f"torch.export cannot trace this model with a varying batch size ({str(error).strip():.300}). "
+            "Serve it from Python with skprobe.CalibratedModel."
+        ) from error
+
+
+def _write_program(
+    served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]], metadata: dict[str, Any], path: Path
+) -> Runner:
+    with path.open("wb") as file:
+        extras = {name: json.dumps(value) for name, value in metadata.items()}
+        torch.export.save(_program(served, example, axes), file, extra_files=extras)
+    with path.open("rb") as saved:
+        module = torch.export.load(saved).module()
+    return lambda inputs: module(*inputs.args, **inputs.kwargs).numpy()
+
+
+def _write_onnx(
+    served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]], metadata: dict[str, Any], path: Path
+) -> Runner:
+    program = torch.onnx.export(
+        _program(served, example, axes), input_names=list(axes), output_names=["logits"], dynamo=True, verbose=False
+    )
+    assert program is not None
+    proto = program.model_proto
+    for value in (*proto.graph.input, *proto.graph.output):
+        for axis, name in axes.get(value.name, {0: "batch"}).items():
+            value.type.tensor_type.shape.dim[axis].dim_param = name
+    for node in proto.graph.node:  # Stack traces, with this computer's paths in them.
+        del node.metadata_props[:]
+    require("onnx").helper.set_model_props(proto, {name: json.dumps(value) for name, value in metadata.items()})
+    path.write_bytes(proto.SerializeToString())
+    session = require("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    taken = {entry.name for entry in session.get_inputs()}
+
+    def run(inputs: Inputs) -> np.ndarray:
+        feed = {name: tensor.numpy() for name, tensor in zip(axes, inputs.tensors(), strict=True) if name in taken}
+        return np.asarray(session.run(None, feed)[0])
+
+    return run
+
+
+def _expected(calibrator: Any, reference: nn.Module, inputs: Inputs) -> np.ndarray:
+    """The estimator's own log-probabilities, in the network's order."""
+    final = split_pipeline(calibrator)[1]
+    features, logits = reference(*inputs.args, **inputs.kwargs)
+    X = Activations(dict(zip(final.schema_.block_sizes, features, strict=True)), logits)
+    return np.asarray(calibrator.predict_log_proba(X))[:, np.searchsorted(final.classes_, final.column_labels_)]
+
+
+def _difference(logits: np.ndarray, expected: np.ndarray) -> float:
+    found = log_softmax(logits.astype(np.float64), axis=1)
+    gap = float(np.abs(np.exp(found) - np.exp(expected)).max())
+    # Made-up inputs can saturate the probabilities, which would hide a fault. Their logarithms cannot.
+    if not (gap <= TOLERANCE and np.allclose(found, expected, rtol=TOLERANCE, atol=20 * TOLERANCE)):
+        raise ValueError(
+            f"The exported model differs from predict_proba: by {gap:.2g} in probability, and "
+            f"{np.abs(found - expected).max():.2g} in its logarithm. No file was kept. Try the other format, or "
+            "serve it from Python with skprobe.CalibratedModel."
+        )
+    return gap
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn and log at length about their own internals. The check afterwards is what counts."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,1 @@
+"""skprobe's own files: the activation cache, and saved calibrators."""

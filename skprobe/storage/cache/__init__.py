@@ -1,0 +1,1 @@
+"""The HDF5 activation cache: its format, its writer and its reader."""
