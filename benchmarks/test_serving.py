@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from benchmarks.reference import DEVICES, images, network
+from benchmarks.reference import images, network
 from benchmarks.timing import side_by_side
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator, save
@@ -100,10 +100,8 @@ def with_every_probe(model, inputs, n_classes, probes=None):
     return CalibratedModel(model, calibrator)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["resnet18-10", "resnet18-1000", "distilbert"])
-@pytest.mark.parametrize("n_rows", [1, 32])
-def test_latency(name, n_rows, device, benchmark, report):
+def relative_latency(name, n_rows, device, benchmark, report):
+    """The calibrated model's time over the bare model's."""
     model, inputs, n_classes = untrained(name, 32)
     served = with_every_probe(model, {key: value[:2] for key, value in inputs.items()}, n_classes).to(device)
     batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
@@ -112,4 +110,23 @@ def test_latency(name, n_rows, device, benchmark, report):
         seconds = side_by_side(benchmark, jobs, rounds=20 if (device, n_rows) == ("cpu", 32) else 200)
     ratio = seconds["served"] / seconds["bare"]
     report(f"{ratio:.3f}x the bare model's {seconds['bare'] * 1e3:.1f} ms")
-    assert ratio <= 1.05 or n_classes == 1000 or device == "cuda"  # Those are only reported.
+    return ratio
+
+
+@pytest.mark.parametrize("name", ["resnet18-10", "distilbert"])
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_latency_on_a_cpu(name, n_rows, benchmark, report):
+    assert relative_latency(name, n_rows, "cpu", benchmark, report) <= 1.05
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("resnet18-1000", "cpu"),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ["resnet18-10", "resnet18-1000", "distilbert"]),
+    ],
+)
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_report_latency(name, n_rows, device, benchmark, report):
+    """A measurement for docs/results.md. There is no target with 1,000 classes, or on a GPU."""
+    relative_latency(name, n_rows, device, benchmark, report)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from extract.options import MAX_FEATURES, Options
 from skprobe.cli.terminal import plain_errors, show_version
-from skprobe.common.ranks import joined
+from skprobe.common.ranks import sharing_work
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -103,7 +103,7 @@ def main(
         from extract.api import execute, plan
         from extract.summary import describe_outcome, describe_plan
 
-        with joined() as ranks:
+        with sharing_work() as ranks:
             job = plan(model, data, options)
             text = describe_plan(job) if dry_run else f"{out}: {describe_outcome(*execute(job, out))}"
             if ranks.rank == 0:

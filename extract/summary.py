@@ -8,6 +8,7 @@ from extract.job import Job
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
+from skprobe.common.text_table import text_table
 from skprobe.messages import size_text, warn
 from skprobe.storage.cache.reader import left_out
 from skprobe.storage.cache.writer import cache_bytes
@@ -21,8 +22,7 @@ def describe_plan(job: Job) -> str:
             sides[0 if tap.pooling.channels_last else 1] = "tokens"
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"{name:{first}}  {shape:>{second}}  {width:>10}" for name, shape, width in rows]
+    lines = text_table(rows, align="<>>", least=[0, 0, 10])
     n_rows, each = job.source.n_rows, size_text(cache_bytes(1, job.datasets))
     if n_rows is None:
         return "\n".join([*lines, f"The cache takes {each} a row."])

@@ -67,16 +67,18 @@ def compare(
         data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
         training = None if train is None else read_training(train, data[0])
         from skprobe.evaluation.compare import run_comparison
+        from skprobe.evaluation.methods import default_methods
+        from skprobe.evaluation.splits import Splits
 
         has_blocks = bool(data[0].block_names)
-        chosen = {name: make_calibrator(name) for name in names or METHODS if has_blocks or names or name != "probe"}
+        chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
         if kinds is not None:
             if not has_blocks:
                 raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
             chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
         with progress_bar("Fitting", None) as bar:
-            sets = dict(zip(tests, others, strict=True))
-            result = run_comparison(data, training, sets, chosen, None, jobs, None, bar.show)
+            splits = Splits.checked(data, train=training, test=dict(zip(tests, others, strict=True)))
+            result = run_comparison(splits, chosen, n_jobs=jobs, on_progress=bar.show)
         print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
         if report is not None:
             result.save_report(report, f"Calibration report: {holdout.name}")
@@ -89,7 +91,8 @@ def _named_paths(tests: list[str]) -> dict[str, Path]:
     for test in tests:
         name, _, path = test.partition("=")
         if os.path.exists(test) or not (name and path):
-            name, path = Path(test).stem, test
+            name = Path(test).stem
+            path = test
         if name in paths:
             raise ValueError(f"Two test sets are called {name!r}. Name them apart, as in --test NAME={path}.")
         paths[name] = Path(path).expanduser()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from skprobe.activations import Activations, Schema
 from skprobe.calibrators.catalogue import METHODS
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
+from skprobe.common.text_table import text_table
 from skprobe.messages import listing, size_text
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
@@ -23,7 +25,8 @@ def describe_cache(path: Path) -> dict[str, Any]:
     store = CacheStore(path)
     parts = store.parts()
     n_bytes = sum(file.stat().st_size for file in {store.path, *(part.path for part in parts)})
-    keys, right = list(parts[0].header["datasets"]), 0
+    keys = list(parts[0].header["datasets"])
+    right = 0
     with progress_bar("Verifying", store.n_rows, shown=n_bytes > _SLOW_BYTES) as advance:
         for stripes in row_chunks(-(-store.n_rows // STRIPE), STRIPE * n_bytes // max(store.n_rows, 1), 2**25):
             rows = slice(stripes.start * STRIPE, min(stripes.stop * STRIPE, store.n_rows))
@@ -66,12 +69,12 @@ def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
 
 
 def as_text(path: Path, facts: dict[str, Any]) -> str:
-    names, model = facts["class_names"], facts["model"]
+    names = facts["class_names"]
     lines = {
         "method": facts.get("method"),
         "rows": f"{facts['n_rows']:,}" if "n_rows" in facts else None,
         "classes": f"{facts['n_classes']:,}" + (f": {listing(names)}" if names else ""),
-        "model": model,
+        "model": facts["model"],
         "fingerprint": facts["fingerprint"],
         "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
         "MC dropout": facts["mc_dropout"] and json.dumps(facts["mc_dropout"]),
@@ -82,21 +85,16 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
     if facts["kind"] == "cache":
         lines["accuracy"] = "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
         lines["checksums"] = "all verified"
-    text = [f"{path}: a {facts['kind']}", *(f"  {name:14} {value}" for name, value in lines.items() if value)]
-    if facts["kind"] == "cache":
-        text += _listed("block", "features", {name: f"{size:,}" for name, size in facts["blocks"].items()})
-    elif "weights" in facts:
-        text += _listed("probe", "weight", {name: f"{weight:.4g}" for name, weight in facts["weights"].items()})
-    return "\n".join(text)
+        lines["blocks"] = None if facts["blocks"] else "none"
+        listed = [("block", "features"), *((name, f"{size:,}") for name, size in facts["blocks"].items())]
+    else:
+        listed = [("probe", "weight"), *((name, f"{weight:.4g}") for name, weight in facts.get("weights", {}).items())]
+    text = text_table([(name, str(value)) for name, value in lines.items() if value], "<<", least=[14], gap=" ")
+    if len(listed) > 1:
+        text += ["", *text_table(listed, "<>", least=[14, 9], gap=" ")]
+    return f"{path}: a {facts['kind']}\n" + textwrap.indent("\n".join(text), "  ")
 
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:
     origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
     return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}
-
-
-def _listed(first: str, second: str, values: dict[str, str]) -> list[str]:
-    if not values:
-        return [f"  {first + 's':14} none"]
-    width = max(14, *map(len, values))
-    return ["", *(f"  {name:{width}} {value:>9}" for name, value in [(first, second), *values.items()])]

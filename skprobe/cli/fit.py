@@ -10,7 +10,7 @@ from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes,
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import plain_errors, progress_bar
-from skprobe.common.ranks import joined
+from skprobe.common.ranks import sharing_work
 from skprobe.messages import check_choice, warn
 
 
@@ -64,7 +64,7 @@ def fit(
             warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
         if method == "probe" and not X.block_names:
             warn(f"{holdout} has no hidden layers, so probe scaling is temperature scaling. See --method for others.")
-        with joined() as ranks:
+        with sharing_work() as ranks:
             with progress_bar("Fitting", 1 if training is None else 2, shown=ranks.rank == 0) as advance:
                 if training is not None:
                     calibrator = with_trained_probes(calibrator, *training)

@@ -17,7 +17,7 @@ def publish(temporary: Path, path: Path) -> None:
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """A temporary path to write to. It becomes `path` if all goes well, and is removed if not."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}")  # The name may be as long as names go.
     try:
         yield temporary
         publish(temporary, path)

@@ -1,4 +1,4 @@
-"""The processes that torchrun started for one command. Outside `joined`, there is only this one."""
+"""The processes that torchrun started for one command. Outside `sharing_work`, there is only this one."""
 
 import os
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def current_ranks() -> Ranks:
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def sharing_work() -> Iterator[Ranks]:
     """Share the work done inside with the other ranks, if torchrun started this process.
 
     Only the commands join. A library call inside somebody's training job must not wait for its other ranks.

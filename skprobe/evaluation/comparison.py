@@ -12,7 +12,7 @@ import numpy as np
 from skprobe.common.arrays import row_chunks
 from skprobe.evaluation.significance import paired_interval
 from skprobe.evaluation.splits import Split
-from skprobe.reporting import tables as table
+from skprobe.reporting.tables import as_html, as_text
 from skprobe.scoring.calibration_error import noise_floor
 from skprobe.scoring.contributions import Contributions
 from skprobe.scoring.predictions import Predictions
@@ -29,17 +29,19 @@ class Outcome:
     """Every method's results on one set of rows."""
 
     def __init__(self, split: Split) -> None:
-        self.n_rows, self.clusters = len(split.X), split.clusters
+        self.n_rows = len(split.X)
+        self.clusters = split.clusters
         chunks = row_chunks(len(split.X), split.X.schema.n_logits or 1)
         self._network = np.concatenate([split.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
         self._metrics: dict[str, dict[str, Any]] = {}
         self._losses: dict[str, dict[str, np.ndarray]] = {}
-        self.confidence: dict[str, np.ndarray] = {}
-        self.hits: dict[str, np.ndarray] = {}
+        self._seconds: dict[str, float] = {}
+        self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence and hit, for the plots.
 
-    def add(self, method: str, predictions: Predictions) -> None:
+    def add(self, method: str, predictions: Predictions, seconds: float) -> None:
         names = ("nll", "brier", "accuracy", "auc", "ece", "smooth_ece", "ks", "aurc")
-        right, was_right = predictions.hits == 1, self._network == predictions.columns
+        right = predictions.hits == 1
+        was_right = self._network == predictions.columns
         self._metrics[method] = {name: getattr(predictions, name)() for name in names} | {
             "ece_floor": noise_floor(predictions.confidence),
             "changed": int((predictions.proba.argmax(axis=1) != self._network).sum()),
@@ -49,16 +51,17 @@ class Outcome:
         self._losses[method] = {
             "nll": predictions.log_losses,
             "brier": predictions.brier_losses,
-            "accuracy": right * 1.0,
+            "accuracy": predictions.hits,
         }
-        self.confidence[method], self.hits[method] = predictions.confidence, predictions.hits
+        self._seconds[method] = seconds
+        self.answers[method] = predictions.confidence, predictions.hits
 
     def scores(self, method: str) -> dict[str, Any]:
         scores = dict(self._metrics[method])
         for name, losses in self._losses[method].items():
             mean, low, high = paired_interval(losses - self._losses[BASELINE][name], self.clusters)
             scores |= {f"{name}_difference": mean, f"{name}_interval": [low, high]}
-        return scores
+        return scores | {"fit_seconds": self._seconds[method]}
 
     def verdict(self, method: str | None) -> str:
         if method is not None and self.clusters.max() + 1 >= _LEAST_UNITS:
@@ -93,54 +96,50 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as plain values that JSON can hold. A figure that is not finite is None."""
-        sets = {
-            name: {"n_rows": self._outcomes[name].n_rows, "verdict": self.verdicts[name], "methods": scores}
-            for name, scores in self.scores.items()
-        }
-        probes = None if self._contributions is None else asdict(self._contributions)
-        result = {"verdict": self.verdict, "advice": self.advice, "setup": self._setup, "tests": sets, "probes": probes}
-        return dict(_plain(result))
+        return dict(_plain(self._summary()))
 
     def save_report(self, path: str | os.PathLike[str], title: str = "Calibration report") -> None:
         """Write one self-contained HTML page with the verdict, the tables and the plots."""
         from skprobe.reporting.report import write_report  # Here, because it loads matplotlib.
 
-        write_report(self, path, title)
+        write_report(self._summary(), {name: outcome.answers for name, outcome in self._outcomes.items()}, path, title)
 
     def __repr__(self) -> str:
-        return table.as_text(self)
+        return as_text(self._summary())
 
     def _repr_html_(self) -> str:
-        return table.as_html(self)
+        return as_html(self._summary(), "notebook.html")
+
+    def _summary(self) -> dict[str, Any]:
+        """What the JSON, the tables and the report are all made from."""
+        tests = {
+            name: {"n_rows": self._outcomes[name].n_rows, "verdict": self.verdicts[name], "methods": scores}
+            for name, scores in self.scores.items()
+        }
+        probes = None if self._contributions is None else asdict(self._contributions)
+        return {"verdict": self.verdict, "advice": self.advice, "setup": self._setup, "tests": tests, "probes": probes}
 
 
-def conclude(
-    outcomes: dict[str, Outcome],
-    seconds: dict[str, float],
-    judged: str | None,
-    setup: dict[str, Any],
-    contributions: Contributions | None,
-) -> Comparison:
+def conclude(outcomes: dict[str, Outcome], setup: dict[str, Any], contributions: Contributions | None) -> Comparison:
     scores = {
-        name: {method: outcome.scores(method) | {"fit_seconds": taken} for method, taken in seconds.items()}
-        for name, outcome in outcomes.items()
+        name: {method: outcome.scores(method) for method in outcome.answers} for name, outcome in outcomes.items()
     }
-    verdicts = {name: outcome.verdict(judged) for name, outcome in outcomes.items()}
+    verdicts = {name: outcome.verdict(setup["judged"]) for name, outcome in outcomes.items()}
     first = next(iter(outcomes))
-    advice = _advice(outcomes[first], scores[first], verdicts, judged, setup)
+    advice = _advice(outcomes[first], scores[first], verdicts, setup)
     return Comparison(verdicts[first], advice, verdicts, scores, setup, contributions, outcomes)
 
 
-def _advice(
-    outcome: Outcome, scores: dict[str, Any], verdicts: dict[str, str], judged: str | None, setup: dict[str, Any]
-) -> str:
+def _advice(outcome: Outcome, scores: dict[str, Any], verdicts: dict[str, str], setup: dict[str, Any]) -> str:
+    judged = setup["judged"]
     if judged is None:
         best = min(scores, key=lambda method: scores[method]["nll"])
         others = (
             f"{best} has the lowest NLL here" if outcome.verdict(best) == "better" else "no baseline clearly beats it"
         )
         return f"With no hidden layers probe scaling is temperature scaling, and {others}."
-    verdict, baseline = next(iter(verdicts.values())), scores[BASELINE]["nll"]
+    verdict = next(iter(verdicts.values()))
+    baseline = scores[BASELINE]["nll"]
     change = abs(scores[judged]["nll_difference"]) / baseline if baseline else 0.0
     if verdict == "better":
         worse = ", ".join(name for name, found in verdicts.items() if found == "worse")

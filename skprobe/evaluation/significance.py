@@ -11,7 +11,8 @@ from skprobe.messages import listing
 
 def paired_interval(differences: np.ndarray, clusters: np.ndarray) -> tuple[float, float, float]:
     """The mean of row-by-row differences, and the ends of its 95% t interval. Rows of a cluster count as one."""
-    mean, count = float(differences.mean()), int(clusters.max()) + 1
+    mean = float(differences.mean())
+    count = int(clusters.max()) + 1
     if count < 2 or not np.isfinite(mean):
         return mean, -np.inf, np.inf
     error = np.sqrt(np.square(np.bincount(clusters, differences - mean)).sum() * count / (count - 1)) / len(differences)
@@ -58,5 +59,6 @@ def wilcoxon_holm(scores: Mapping[str, ArrayLike], baseline: str = "temperature"
         results[name] = {"median_difference": float(np.median(differences)), "p_value": p_value}
     adjusted = 0.0
     for rank, result in enumerate(sorted(results.values(), key=lambda result: result["p_value"])):
-        adjusted = result["p_holm"] = min(1.0, max(adjusted, (len(results) - rank) * result["p_value"]))
+        adjusted = min(1.0, max(adjusted, (len(results) - rank) * result["p_value"]))
+        result["p_holm"] = adjusted
     return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,11 @@ from skprobe.calibrators.probing import stray_rows
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.messages import listing, warn
 from skprobe.rows.classes import resolve_classes
-from skprobe.rows.folds import find_clusters
+from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
 from skprobe.rows.validation import check_activations, check_groups, check_labels
+
+_OUTER_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,14 @@ class Split:
         """Copies of a row, and rows of a group, are one unit. Equal logits alone do not make a copy."""
         return find_clusters(self.keys if self.X.block_names else np.arange(len(self.X)), self.groups)
 
+    def take(self, rows: np.ndarray | slice, labels: np.ndarray) -> tuple[Activations, np.ndarray, np.ndarray | None]:
+        """X, y and the groups of some rows, with `labels` for the columns."""
+        return self.X[rows], labels[self.columns[rows]], None if self.groups is None else self.groups[rows]
+
     def check_apart(self, other: Split) -> None:
         """Refuse more than a stray few of `other`'s rows in this set."""
-        shared, allowed = int(np.isin(self.keys, other.keys).sum()), stray_rows(min(len(self.X), len(other.X)))
+        shared = int(np.isin(self.keys, other.keys).sum())
+        allowed = stray_rows(min(len(self.X), len(other.X)))
         if not self.X.block_names:  # Rounded or saturated logits repeat by chance, as often as within one set.
             counts = np.unique(other.keys, return_counts=True)[1]
             by_chance = len(self.X) * counts[counts > 1].sum() / len(other.X)
@@ -80,3 +88,44 @@ class Split:
                 f"The frozen probes were trained on {shared:,} of the {len(self.X):,} rows of the {self.title}. "
                 "That overlap would flatter them. Use separate rows."
             )
+
+
+@dataclass(frozen=True)
+class Splits:
+    holdout: Split
+    tests: dict[str, Split]
+    training: Split | None
+
+    @classmethod
+    def checked(cls, data: Any, *, train: Any, test: Any, groups: Any = None, classes: Any = None) -> Splits:
+        """From the hold-out pair, and the arguments of `compare`."""
+        holdout = Split.checked("hold-out set", data, classes, groups)
+        if not isinstance(test, Mapping):
+            test = {} if test is None else {"test": test}
+        tests = {str(name): Split.checked(f"test set {name!r}", test[name], classes, like=holdout) for name in test}
+        training = None if train is None else Split.checked("training set", train, classes, like=holdout)
+        return cls(holdout, tests, training)
+
+    @property
+    def scored(self) -> dict[str, Split]:
+        return self.tests or {"cross-validation": self.holdout}
+
+    @cached_property
+    def folds(self) -> list[np.ndarray]:
+        """A mask of the hold-out rows that each fold scores. With a test set there are no folds."""
+        if self.tests:
+            return []
+        rows = np.arange(len(self.holdout.X))
+        fold_of = deal_folds(self.holdout.clusters, self.holdout.columns, rows, _OUTER_FOLDS, seed=0)
+        if fold_of.max() == 0:
+            raise ValueError(
+                "The hold-out set is one row or one group, so it cannot be split. Give more, or a test set."
+            )
+        return [fold_of == fold for fold in range(fold_of.max() + 1)]
+
+    def check_apart(self) -> None:
+        for split in self.tests.values():
+            split.check_apart(self.holdout)
+        if self.training is not None:
+            for split in (self.holdout, *self.tests.values()):
+                split.check_apart(self.training)

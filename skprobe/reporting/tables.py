@@ -1,88 +1,57 @@
-"""A comparison as tables, in text and in HTML."""
+"""A comparison as tables, for a terminal and for a notebook.
 
-from __future__ import annotations
+A `summary` has the keys of `Comparison.to_dict()`, with the figures that are not finite left as they are.
+"""
 
-from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from skprobe.evaluation.comparison import Comparison
-    from skprobe.scoring.contributions import Contributions
+import jinja2
+
+from skprobe.common.text_table import text_table
 
 HEADINGS = ("method", "NLL", "vs temperature [95%]", "Brier", "ECE (floor)", "accuracy", "fixed/broken", "fit s")
 LEGEND = (
-    "floor: the ECE that perfect calibration would show on this many rows. "
-    "fixed/broken: predictions changed for better and for worse."
+    "floor: the ECE that perfect calibration would show on this many rows.",
+    "fixed/broken: predictions changed for better and for worse.",
 )
-_FURTHER = {"auc": "AUC", "smooth_ece": "smooth ECE", "ks": "KS error", "aurc": "AURC"}
 
 
-def cells(scores: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    for method, s in scores.items():
-        low, high = s["nll_interval"]
-        rows.append(
-            (
-                method,
-                f"{s['nll']:.4f}",
-                "" if method == "temperature" else f"{s['nll_difference']:+.4f} [{low:+.4f}, {high:+.4f}]",
-                f"{s['brier']:.4f}",
-                f"{s['ece']:.3f} ({s['ece_floor']:.3f})",
-                f"{s['accuracy']:.4f}",
-                f"{s['changed_for_better']}/{s['changed_for_worse']}",
-                f"{s['fit_seconds']:.2f}",
-            )
-        )
-    return rows
+def as_text(summary: dict[str, Any]) -> str:
+    lines = []
+    for name, test in summary["tests"].items():
+        rows = [HEADINGS, *(cells(method, scores) for method, scores in test["methods"].items())]
+        lines += [caption(summary, name), *text_table(rows, align="<>>>>>>>"), ""]
+    return "\n".join([*lines, *LEGEND, "", f"Verdict: {summary['verdict']}. {summary['advice']}"])
 
 
-def caption(comparison: Comparison, name: str) -> str:
-    setup, n_rows = comparison._setup, comparison._outcomes[name].n_rows
+def as_html(summary: dict[str, Any], template: str, **values: Any) -> str:
+    """Fill one of the templates. Every value is escaped, so the names that users give stay text."""
+    loader = jinja2.PackageLoader("skprobe.reporting")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.globals.update(HEADINGS=HEADINGS, LEGEND=LEGEND, cells=cells, caption=caption)
+    return environment.get_template(template).render(summary=summary, **values)
+
+
+def caption(summary: dict[str, Any], name: str) -> str:
+    setup = summary["setup"]
+    test = summary["tests"][name]
     probes = f", probes on {setup['n_train']:,} training rows" if setup["n_train"] else ""
     if setup["n_folds"]:
-        return f"{setup['n_folds']}-fold cross-validation of {n_rows:,} hold-out rows{probes}"
-    verdict = f": {comparison.verdicts[name]}" if len(comparison.verdicts) > 1 else ""
-    return f"{name} ({n_rows:,} rows), fitted on {setup['n_holdout']:,} hold-out rows{probes}{verdict}"
+        return f"{setup['n_folds']}-fold cross-validation of {test['n_rows']:,} hold-out rows{probes}"
+    verdict = f": {test['verdict']}" if len(summary["tests"]) > 1 else ""
+    return f"{name} ({test['n_rows']:,} rows), fitted on {setup['n_holdout']:,} hold-out rows{probes}{verdict}"
 
 
-def as_text(comparison: Comparison) -> str:
-    lines = []
-    for name, scores in comparison.scores.items():
-        rows = [HEADINGS, *cells(scores)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines.append(caption(comparison, name))
-        for first, *others in rows:
-            lines.append("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
-        lines.append("")
-    return "\n".join([*lines, LEGEND.replace(". ", ".\n"), "", f"Verdict: {comparison.verdict}. {comparison.advice}"])
-
-
-def html_table(comparison: Comparison, name: str) -> str:
-    return _html(caption(comparison, name), HEADINGS, cells(comparison.scores[name]))
-
-
-def further_html_table(comparison: Comparison, name: str) -> str:
-    rows = [(method, *(f"{s[key]:.4f}" for key in _FURTHER)) for method, s in comparison.scores[name].items()]
-    return _html("Further metrics", ("method", *_FURTHER.values()), rows)
-
-
-def probe_html_table(found: Contributions) -> str:
-    columns = zip(found.names, found.depths, found.weights, found.contributions, found.accuracies, strict=True)
-    rows = [(name, *(f"{value:.3f}" for value in values)) for name, *values in columns]
-    return _html("Each probe, then the network", ("probe", "depth", "weight", "contribution", "accuracy"), rows)
-
-
-def _html(title: str, headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    head = "".join(f'<th scope="col">{escape(heading)}</th>' for heading in headings)
-    body = "".join(
-        f'<tr><th scope="row">{escape(first)}</th>{"".join(f"<td>{escape(cell)}</td>" for cell in others)}</tr>'
-        for first, *others in rows
+def cells(method: str, scores: dict[str, Any]) -> tuple[str, ...]:
+    """A method's row, under HEADINGS."""
+    low, high = scores["nll_interval"]
+    return (
+        method,
+        f"{scores['nll']:.4f}",
+        "" if method == "temperature" else f"{scores['nll_difference']:+.4f} [{low:+.4f}, {high:+.4f}]",
+        f"{scores['brier']:.4f}",
+        f"{scores['ece']:.3f} ({scores['ece_floor']:.3f})",
+        f"{scores['accuracy']:.4f}",
+        f"{scores['changed_for_better']}/{scores['changed_for_worse']}",
+        f"{scores['fit_seconds']:.2f}",
     )
-    top = f"<caption><span>{escape(title)}</span></caption><thead><tr>{head}</tr></thead>"
-    return f"<table>{top}<tbody>{body}</tbody></table>"
-
-
-def as_html(comparison: Comparison) -> str:
-    tables = "".join(html_table(comparison, name) for name in comparison.scores)
-    verdict = f"<p><b>Verdict: {comparison.verdict}.</b> {escape(comparison.advice)}</p>"
-    return f"<div>{verdict}{tables}<p><small>{LEGEND}</small></p></div>"

@@ -12,7 +12,7 @@ import pytest
 from matplotlib import pyplot
 
 from skprobe import compare
-from skprobe.reporting import report
+from skprobe.common import atomic
 from tests.synthetic import network_activations, rebuilt
 
 CLASSES = ["<script>document.title='ran'</script>", "<img src=x onerror=\"document.title='ran'\">", "a&amp;b", "猫"]
@@ -77,7 +77,7 @@ def test_a_failed_write_keeps_the_old_page(no_blocks, tmp_path, monkeypatch):
 
     path = tmp_path / "report.html"
     path.write_text("old")
-    monkeypatch.setattr(report, "publish", full_disk)
+    monkeypatch.setattr(atomic, "publish", full_disk)
     with pytest.raises(OSError, match="report.html: No space left"):
         no_blocks.save_report(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
