@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from skprobe import CalibratedModel, ProbeScalingCalibrator, load, load_cache
 from tests.synthetic import small_cnn
 
-FOLDER = Path(__file__).parent / "released" / "version1"
+FOLDER = Path(__file__).parent / "version1"
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
 CALIBRATORS = ["uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "probe", "kinds", "pipeline"]
 

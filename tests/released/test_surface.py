@@ -1,0 +1,92 @@
+"""The release's names, parameters, attributes, flags and keys. More may be added; none may go or change."""
+
+import json
+
+import matplotlib.pyplot as plt
+import pytest
+from sklearn.base import clone
+
+import skprobe
+from tests.released import examples, surface
+
+RELEASED = json.loads((examples.RECORDS / "surface.json").read_text())
+
+
+def breaks(released, today, place=""):
+    """Each way in which `today` fails a program written for `released`."""
+    if not (isinstance(released, dict) and isinstance(today, dict)):
+        return [] if released == today else [f"{place} was {released!r}, and is {today!r}"]
+    found = []
+    for key, value in released.items():
+        if key not in today:
+            found.append(f"{place}/{key} is gone")
+        elif key == "required":
+            found += [f"{place} now requires {name}" for name in today[key] if name not in value]
+        else:
+            found += breaks(value, today[key], f"{place}/{key}")
+    return found
+
+
+@pytest.mark.parametrize("part", ["names", "signatures", "flags", "descriptions"])
+def test_declarations_are_kept(part):
+    assert breaks(RELEASED[part], getattr(surface, part)()) == []
+
+
+@pytest.mark.slow
+def test_documented_attributes_are_kept():
+    found = surface.attributes()
+    plt.close("all")
+    assert breaks(RELEASED["attributes"], found) == []
+
+
+def test_fade_is_a_dict_or_none():
+    calibrator = skprobe.ProbeScalingCalibrator(alpha=0.01).fit(*examples.all_rows())
+    assert isinstance(calibrator.fade_, dict)
+    assert clone(calibrator).set_params(fade=False).fit(*examples.all_rows()).fade_ is None
+
+
+@pytest.mark.slow
+def test_the_keys_of_a_comparison_are_kept():
+    assert breaks(RELEASED["comparisons"], surface.comparisons()) == []
+
+
+def test_the_columns_of_predictions_are_kept(tmp_path):
+    assert breaks(RELEASED["predictions"], surface.predictions(tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_pt2_metadata_is_kept(tmp_path):
+    assert breaks(RELEASED["pt2_metadata"], surface.pt2_metadata(tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_onnx_metadata_is_kept(tmp_path):
+    pytest.importorskip("onnxruntime")
+    assert breaks(RELEASED["onnx_metadata"], surface.onnx_metadata(tmp_path)) == []
+
+
+def test_the_warning_keeps_its_import():
+    from skprobe.messages import CalibrationWarning
+
+    X, y = examples.all_rows()
+    with pytest.warns(CalibrationWarning):
+        skprobe.ProbeScalingCalibrator().fit(X.block("0"), y)
+
+
+@pytest.mark.parametrize(
+    ("changed", "allowed"),
+    [
+        pytest.param(lambda a, b=1, d=0, *, c=2, e=0: None, True, id="additions"),
+        pytest.param(lambda a=0, b=1, c=2: None, True, id="loosened"),
+        pytest.param(lambda a, b=1: None, False, id="removed"),
+        pytest.param(lambda x, b=1, *, c=2: None, False, id="renamed"),
+        pytest.param(lambda a, b=3, *, c=2: None, False, id="other default"),
+        pytest.param(lambda a, d=0, b=1, *, c=2: None, False, id="moved"),
+        pytest.param(lambda a, *, b=1, c=2: None, False, id="keyword only"),
+        pytest.param(lambda a, /, b=1, *, c=2: None, False, id="positional only"),
+        pytest.param(lambda a, b=1, *, c=2, d: None, False, id="newly required"),
+    ],
+)
+def test_only_changes_that_break_a_call_are_reported(changed, allowed):
+    released = surface.signature(lambda a, b=1, *, c=2: None)
+    assert (breaks(released, surface.signature(changed)) == []) == allowed
