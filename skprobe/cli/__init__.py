@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from skprobe.cli import compare, export, fit, info, predict
-from skprobe.cli.terminal import show_version
+from skprobe.cli.terminal import plain_errors, show_version
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
@@ -28,4 +28,4 @@ def main(
 
 
 for command in (info.info, compare.compare, fit.fit, predict.predict, export.export):
-    app.command(no_args_is_help=True)(command)
+    app.command(no_args_is_help=True)(plain_errors()(command))

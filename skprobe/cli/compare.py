@@ -10,7 +10,7 @@ from typer import Option
 from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import plain_errors, progress_bar, say
+from skprobe.cli.terminal import progress_bar, say
 from skprobe.messages import check_choice
 
 
@@ -47,42 +47,39 @@ def compare(
       skprobe compare scores.csv --logits
       skprobe compare p.npy --probabilities --labels y.npy --methods platt,isotonic
     """
-    with plain_errors():
-        names = [name.strip().lower() for part in methods or () for name in part.split(",")]
-        for name in names:
-            check_choice("Each of --methods", name, METHODS)
-        if jobs == 0:
-            raise ValueError("--jobs cannot be 0. Give a number of processes, or -1 for every core.")
-        kinds = None if probes is None else make_probes(probes)
-        tests = _named_paths(test or [])
-        if report is not None:
-            inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
-            check_output(report, inputs, suffixes=(".html", ".htm"), overwrite=True)
-        from skprobe.cli.inputs import read_labelled, read_training
-        from skprobe.files.scores import ScoreOptions
+    names = [name.strip().lower() for part in methods or () for name in part.split(",")]
+    for name in names:
+        check_choice("Each of --methods", name, METHODS)
+    if jobs == 0:
+        raise ValueError("--jobs cannot be 0. Give a number of processes, or -1 for every core.")
+    kinds = None if probes is None else make_probes(probes)
+    tests = _named_paths(test or [])
+    if report is not None:
+        inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
+        check_output(report, inputs, suffixes=(".html", ".htm"), overwrite=True)
+    from skprobe.cli.inputs import read_labelled, read_training
+    from skprobe.files.scores import ScoreOptions
 
-        options = ScoreOptions(
-            logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding
-        )
-        data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
-        training = None if train is None else read_training(train, data[0])
-        from skprobe.evaluation.compare import run_comparison
-        from skprobe.evaluation.methods import default_methods
-        from skprobe.evaluation.splits import Splits
+    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
+    data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
+    training = None if train is None else read_training(train, data[0])
+    from skprobe.evaluation.compare import run_comparison
+    from skprobe.evaluation.methods import default_methods
+    from skprobe.evaluation.splits import Splits
 
-        has_blocks = bool(data[0].block_names)
-        chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
-        if kinds is not None:
-            if not has_blocks:
-                raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
-            chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
-        with progress_bar("Fitting", None) as bar:
-            splits = Splits.checked(data, train=training, test=dict(zip(tests, others, strict=True)))
-            result = run_comparison(splits, chosen, n_jobs=jobs, on_progress=bar.show)
-        print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
-        if report is not None:
-            result.save_report(report, f"Calibration report: {holdout.name}")
-            say(f"The report is in {report}.")
+    has_blocks = bool(data[0].block_names)
+    chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
+    if kinds is not None:
+        if not has_blocks:
+            raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
+        chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
+    with progress_bar("Fitting", None) as bar:
+        splits = Splits.checked(data, train=training, test=dict(zip(tests, others, strict=True)))
+        result = run_comparison(splits, chosen, n_jobs=jobs, on_progress=bar.show)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
+    if report is not None:
+        result.save_report(report, f"Calibration report: {holdout.name}")
+        say(f"The report is in {report}.")
 
 
 def _named_paths(tests: list[str]) -> dict[str, Path]:

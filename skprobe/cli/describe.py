@@ -57,7 +57,8 @@ def class_names(calibrator: Any) -> list[Any]:
 
 def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
     step = last_step(calibrator)
-    kind, names = type(step).__name__, class_names(calibrator)
+    kind = type(step).__name__
+    names = class_names(calibrator)
     facts = {"kind": "calibrator", "method": {v: k for k, v in METHODS.items()}.get(kind, kind)}
     facts |= _describe_schema(step.schema_)
     fitted: dict[str, Any] = {"n_classes": len(names), "class_names": None if names == [*range(len(names))] else names}

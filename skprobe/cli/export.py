@@ -8,7 +8,7 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import plain_errors, say
+from skprobe.cli.terminal import say
 from skprobe.messages import size_text
 
 
@@ -31,13 +31,12 @@ def export(
       skprobe export calibrator.h5 timm:resnet18.a1_in1k -o calibrated.onnx
       skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2
     """
-    with plain_errors():
-        check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
-        fitted = skprobe.load(calibrator)
-        from skprobe.network.loading import load_model
-        from skprobe.serving.export import export_verified
+    check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
+    fitted = skprobe.load(calibrator)
+    from skprobe.network.loading import load_model
+    from skprobe.serving.export import export_verified
 
-        loaded = load_model(model, weights)
-        say(f"Exporting {model}, then running the exported file.")
-        difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
-        print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")
+    loaded = load_model(model, weights)
+    say(f"Exporting {model}, then running the exported file.")
+    difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
+    print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

@@ -9,7 +9,6 @@ from typer import Argument
 
 import skprobe
 from skprobe.cli import flags
-from skprobe.cli.terminal import plain_errors
 
 
 def info(file: Annotated[Path, Argument(help="A cache or a calibrator.")], as_json: flags.Json = False) -> None:
@@ -20,11 +19,10 @@ def info(file: Annotated[Path, Argument(help="A cache or a calibrator.")], as_js
       skprobe info holdout.h5
       skprobe info calibrator.h5 --json
     """
-    with plain_errors():
-        from skprobe.cli.describe import as_text, describe_cache, describe_calibrator
+    from skprobe.cli.describe import as_text, describe_cache, describe_calibrator
 
-        facts = describe_calibrator(skprobe.load(file), file) if _is_calibrator(file) else describe_cache(file)
-        print(json.dumps(facts, indent=2) if as_json else as_text(file, facts))
+    facts = describe_calibrator(skprobe.load(file), file) if _is_calibrator(file) else describe_cache(file)
+    print(json.dumps(facts, indent=2) if as_json else as_text(file, facts))
 
 
 def _is_calibrator(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import plain_errors, progress_bar
+from skprobe.cli.terminal import progress_bar
 
 
 def predict(
@@ -31,18 +31,15 @@ def predict(
       skprobe predict calibrator.h5 new.h5 -o probabilities.csv
       skprobe predict calibrator.h5 scores.csv --logits -o probabilities.npz
     """
-    with plain_errors():
-        check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
-        from skprobe.cli.describe import class_names
-        from skprobe.cli.streams import open_stream
-        from skprobe.files.predictions import write_predictions
-        from skprobe.files.scores import ScoreOptions
+    check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
+    from skprobe.cli.describe import class_names
+    from skprobe.cli.streams import open_stream
+    from skprobe.files.predictions import write_predictions
+    from skprobe.files.scores import ScoreOptions
 
-        options = ScoreOptions(
-            logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding
-        )
-        fitted = skprobe.load(calibrator)
-        stream = open_stream(new, options, fitted)
-        with progress_bar("Predicting", stream.n_rows) as advance:
-            write_predictions(out, class_names(fitted), stream.ids, stream.predicted(fitted, advance))
-        print(f"{out}: {stream.n_rows:,} rows, {len(fitted.classes_):,} classes")
+    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
+    fitted = skprobe.load(calibrator)
+    stream = open_stream(new, options, fitted)
+    with progress_bar("Predicting", stream.n_rows) as advance:
+        write_predictions(out, class_names(fitted), stream.ids, stream.predicted(fitted, advance))
+    print(f"{out}: {stream.n_rows:,} rows, {len(fitted.classes_):,} classes")

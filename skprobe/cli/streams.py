@@ -25,7 +25,8 @@ class Stream:
 
     def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Row ids, and probabilities in the network's order."""
-        step, start = last_step(calibrator), 0
+        step = last_step(calibrator)
+        start = 0
         order = np.searchsorted(step.classes_, step.column_labels_)
         for X, ids in zip(self.chunks, self.ids(), strict=True):
             try:
@@ -45,18 +46,20 @@ def open_stream(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
 
 def _of_cache(path: Path) -> Stream:
     store = CacheStore(path)
-    X, step = Activations.from_store(store), chunk_rows(store.schema.n_logits or 1)
+    chunk_size = chunk_rows(store.schema.n_logits or 1)
 
     def ids() -> Iterator[np.ndarray]:
-        for rows in _row_numbers(len(X), step):
+        for rows in _row_numbers(store.n_rows, chunk_size):
             recorded = store.column("row_ids", rows)
             yield rows if recorded is None else recorded
 
-    return Stream(path, len(X), ids, (Activations.from_store(store, rows) for rows in _row_numbers(len(X), step)))
+    chunks = (Activations.from_store(store, rows) for rows in _row_numbers(store.n_rows, chunk_size))
+    return Stream(path, store.n_rows, ids, chunks)
 
 
 def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
-    step, names = last_step(calibrator), class_names(calibrator)
+    step = last_step(calibrator)
+    names = class_names(calibrator)
     if getattr(step, "probe_names_", None):
         raise ValueError(
             f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
@@ -71,5 +74,5 @@ def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
     return Stream(path, file.n_rows, file.ids or (lambda: _row_numbers(file.n_rows, chunk_rows(file.width))), chunks)
 
 
-def _row_numbers(n_rows: int, step: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+def _row_numbers(n_rows: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))

@@ -1,8 +1,6 @@
 """The result of `compare`: scores, paired intervals, and the verdict that follows from them."""
 
-from __future__ import annotations
-
-import math
+import json
 import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -96,7 +94,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as plain values that JSON can hold. A figure that is not finite is None."""
-        return dict(_plain(self._summary()))
+        return json.loads(json.dumps(self._summary(), default=str), parse_constant=lambda constant: None)
 
     def save_report(self, path: str | os.PathLike[str], title: str = "Calibration report") -> None:
         """Write one self-contained HTML page with the verdict, the tables and the plots."""
@@ -151,11 +149,3 @@ def _advice(outcome: Outcome, scores: dict[str, Any], verdicts: dict[str, str], 
         return f"Keep temperature scaling for now: it takes at least {_LEAST_UNITS} separate rows or groups to tell."
     more = "more rows" if setup["n_train"] else "more rows, or the training set for the probes,"
     return f"Keep temperature scaling, which is simpler; {more} may yet show a gain."
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -41,7 +41,8 @@ def binned_error(
 
 def noise_floor(scores: np.ndarray, n_bins: int = 15) -> float:
     """The mean ECE that these scores would show if they were perfectly calibrated, from 100 seeded draws."""
-    random, bins = np.random.default_rng(0), assign_bins(scores, np.ones(len(scores)), n_bins, "uniform")[0]
+    random = np.random.default_rng(0)
+    bins = assign_bins(scores, np.ones(len(scores)), n_bins, "uniform")[0]
     draws = (np.bincount(bins, (random.random(len(scores)) < scores) - scores) for _ in range(100))
     return float(np.mean([np.abs(gaps).sum() for gaps in draws]) / len(scores))
 

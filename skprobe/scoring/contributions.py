@@ -1,7 +1,5 @@
 """What each probe adds to a fitted probe scaling calibrator."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +32,19 @@ class Contributions:
 def measure_contributions(estimator: Any, X: Any, y: Any) -> Contributions:
     """`estimator` is a fitted ProbeScalingCalibrator, or a Pipeline that ends in one."""
     if isinstance(estimator, Pipeline):
-        estimator, X = estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X
+        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        estimator = estimator[-1]
     if not isinstance(estimator, ProbeScalingCalibrator):
         raise TypeError(f"Only a ProbeScalingCalibrator has probes, and this is a {type(estimator).__name__}.")
     X = estimator._checked(X)
     columns = columns_of(check_labels(y, len(X)), estimator.column_labels_, "classes", "Use the labels of the fit.")
-    beta, width = estimator.weights_, len(estimator.weights_) * len(estimator.classes_)
+    beta = estimator.weights_
+    width = len(beta) * len(estimator.classes_)
     stride = -(-len(X) * width // _MOST_VALUES)
-    X, columns = X[::stride], columns[::stride]
-    variances, right = np.zeros(len(beta)), np.zeros(len(beta))
+    X = X[::stride]
+    columns = columns[::stride]
+    variances = np.zeros(len(beta))
+    right = np.zeros(len(beta))
     for rows in row_chunks(len(X), width):
         stack = estimator._probe_logits(X[rows]).stack(slice(None))
         right += (stack.argmax(axis=2) == columns[rows]).sum(axis=1)
@@ -50,9 +52,9 @@ def measure_contributions(estimator: Any, X: Any, y: Any) -> Contributions:
         p = np.exp(log_softmax(stack.sum(axis=0)))
         stack -= np.einsum("dnk,nk->dn", stack, p)[..., None]
         variances += np.einsum("dnk,dnk,nk->d", stack, stack, p)
-    spreads, blocks = np.sqrt(variances), estimator.schema_.block_sizes
+    spreads = np.sqrt(variances)
     names = [*estimator.probe_names_, "logits"][: len(beta)]
-    places = {block: place for place, block in enumerate(blocks, 1)}
-    depths = [places[block] / (len(blocks) + 1) for block in estimator.probe_blocks_]
+    places = {block: place for place, block in enumerate(estimator.schema_.block_sizes, 1)}
+    depths = [places[block] / (len(places) + 1) for block in estimator.probe_blocks_]
     shares = spreads / spreads.sum() if spreads.any() else spreads
     return Contributions(names, [*depths, 1.0][: len(beta)], beta.tolist(), shares.tolist(), (right / len(X)).tolist())

@@ -51,7 +51,8 @@ class Predictions:
         with np.errstate(divide="ignore"):
             has_logs = hasattr(estimator, "predict_log_proba")
             log_proba = estimator.predict_log_proba(X) if has_logs else np.log(estimator.predict_proba(X))
-        labels, log_proba = check_labels(y, len(log_proba)), np.require(log_proba, np.float64, "W")
+        labels = check_labels(y, len(log_proba))
+        log_proba = np.require(log_proba, np.float64, "W")
         places = {label: place for place, label in enumerate(np.asarray(estimator.classes_).tolist())}
         columns = np.array([places.get(label, len(places)) for label in labels.tolist()])
         if columns.min() == len(places):

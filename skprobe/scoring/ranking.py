@@ -9,8 +9,10 @@ def exact_auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> 
     Only the positives are sorted, which at 1,000 classes is many times quicker than `roc_auc_score`.
     """
     order = np.argsort(scores[positive])
-    ranked, mass = scores[positive][order], np.r_[0.0, np.cumsum(weights[positive][order])]
-    negatives, their_weights = scores[~positive], weights[~positive]
+    ranked = scores[positive][order]
+    mass = np.r_[0.0, np.cumsum(weights[positive][order])]
+    negatives = scores[~positive]
+    their_weights = weights[~positive]
     beaten = mass[np.searchsorted(ranked, negatives, "left")] + mass[np.searchsorted(ranked, negatives, "right")]
     return 1 - float(their_weights @ beaten / (2 * mass[-1] * their_weights.sum()))
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from html import unescape
 
@@ -13,6 +14,7 @@ from matplotlib import pyplot
 
 from skprobe import compare
 from skprobe.common import atomic
+from skprobe.common.text_table import text_table
 from tests.synthetic import network_activations, rebuilt
 
 CLASSES = ["<script>document.title='ran'</script>", "<img src=x onerror=\"document.title='ran'\">", "a&amp;b", "猫"]
@@ -99,3 +101,33 @@ def test_in_a_browser_names_stay_text_and_plots_load(hostile, tmp_path):
     assert [name for name in [*CLASSES, f"Results: {FILE}", MODEL] if name not in seen["text"]] == []
     assert seen["foreign"] == seen["overflow"] == 0
     assert seen["drawn"] == [True] * 9
+
+
+def test_the_longest_file_name_can_be_written(no_blocks, tmp_path):
+    path = tmp_path / f"{'r' * 250}.html"
+    no_blocks.save_report(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_figure_that_is_not_finite_is_shown_but_is_none_in_json(no_blocks):
+    scores = no_blocks.scores["cross-validation"]["temperature"] | {"nll": float("inf")}
+    result = replace(no_blocks, scores={"cross-validation": {"temperature": scores}})
+    assert "<td>inf</td>" in result._repr_html_()
+    assert result.to_dict()["tests"]["cross-validation"]["methods"]["temperature"]["nll"] is None
+
+
+def test_text_tables_line_up():
+    rows = [("block", "features"), ("a long name", "7"), ("b", "")]
+    assert text_table(rows, "<>") == ["block        features", "a long name         7", "b"]
+    assert text_table(rows[:1], "<>", least=[7, 9], gap=" ") == ["block    features"]
+
+
+@pytest.mark.slow
+def test_comparing_logits_and_showing_the_result_loads_neither_torch_nor_matplotlib():
+    code = (
+        "import sys, skprobe\n"
+        "result = skprobe.compare([[1., 0.]] * 40, [0, 0, 0, 1] * 10, methods=[])\n"
+        "str(result), result._repr_html_()\n"
+        "print(*{'torch', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,22 +1,22 @@
 """Each probe's contribution and accuracy against its depth in the network."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from skprobe.reporting.plots.drawing import LITERAL, add_legend, axes_for, matching_arrays, short_name
+from skprobe.reporting.plots.drawing import LITERAL, Display, add_legend, matching_arrays, short_name
 from skprobe.scoring.contributions import measure_contributions
 
 _MOST_NAMES = 18  # More would overlap along the top of a small figure.
 _HEADROOM = 1.25  # For the legend.
 
 
-class ProbeContributionDisplay:
+@dataclass(eq=False, repr=False)
+class ProbeContributionDisplay(Display):
     """Bars for each probe's contribution, and lines for its own accuracy, against relative depth.
 
     A contribution is the spread of a probe's weighted logits as a share of all such spreads, so the scale of
@@ -35,13 +35,10 @@ class ProbeContributionDisplay:
     bars_, lines_ : dicts of kind to its bars and its line
     """
 
-    def __init__(
-        self, names: Sequence[str], depths: ArrayLike, contributions: ArrayLike, accuracies: ArrayLike
-    ) -> None:
-        self.names = names
-        self.depths = depths
-        self.contributions = contributions
-        self.accuracies = accuracies
+    names: Sequence[str]
+    depths: ArrayLike
+    contributions: ArrayLike
+    accuracies: ArrayLike
 
     @classmethod
     def from_estimator(cls, estimator: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Self:
@@ -56,18 +53,22 @@ class ProbeContributionDisplay:
         )
         if len(self.names) != len(depths):
             raise ValueError(f"There are {len(self.names)} names for {len(depths)} depths. Give a name for each.")
-        self.ax_ = ax = axes_for(ax)
-        self.figure_, self.accuracy_ax_ = ax.figure, ax.twinx()
-        self.bars_, self.lines_ = {}, {}
+        ax = self._use_axes(ax)
+        self.accuracy_ax_ = ax.twinx()
+        self.bars_ = {}
+        self.lines_ = {}
         places, levels = np.unique(depths, return_inverse=True)
         blocks, kinds = _blocks_and_kinds(self.names, depths)
-        width, totals, bottoms = 0.75 * np.diff(places).min(initial=0.2), np.zeros(len(places)), []
+        width = 0.75 * np.diff(places).min(initial=0.2)
+        totals = np.zeros(len(places))
+        bottoms = []
         for level, share in zip(levels, shares, strict=True):
             bottoms.append(totals[level])
             totals[level] += share
         for number, kind in enumerate(dict.fromkeys(kinds.tolist())):
             own = np.flatnonzero(kinds == kind)
-            own, colour = own[np.argsort(depths[own])], "0.3" if kind == "network" else f"C{number}"
+            own = own[np.argsort(depths[own])]
+            colour = "0.3" if kind == "network" else f"C{number}"
             self.bars_[kind] = ax.bar(
                 depths[own], shares[own], width, np.take(bottoms, own), color=colour, alpha=0.5, label=short_name(kind)
             )
@@ -87,7 +88,9 @@ class ProbeContributionDisplay:
 
 def _blocks_and_kinds(names: Sequence[str], depths: np.ndarray) -> tuple[list[str], np.ndarray]:
     """A colon marks a kind only where probes share a depth, since a block's own name may hold one."""
-    has_kinds, blocks, kinds = len(set(depths)) < len(depths), [], []
+    has_kinds = len(set(depths)) < len(depths)
+    blocks = []
+    kinds = []
     for name, depth in zip(map(str, names), depths, strict=True):
         block, kind = name.rsplit(":", 1) if has_kinds and ":" in name else (name, "probes")
         blocks.append(block)

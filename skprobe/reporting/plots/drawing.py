@@ -8,14 +8,18 @@ from matplotlib.axes import Axes
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def axes_for(ax: Axes | None) -> Axes:
-    if ax is None:
-        from matplotlib import pyplot
+class Display:
+    def _use_axes(self, ax: Axes | None) -> Axes:
+        """Keep the axes to draw on, which are a new figure's if none are given."""
+        if ax is None:
+            from matplotlib import pyplot
 
-        return pyplot.subplots(layout="constrained")[1]
-    if not isinstance(ax, Axes):
-        raise TypeError(f"ax must be one matplotlib Axes, or None for a new figure; got {type(ax).__name__}.")
-    return ax
+            ax = pyplot.subplots(layout="constrained")[1]
+        if not isinstance(ax, Axes):
+            raise TypeError(f"ax must be one matplotlib Axes, or None for a new figure; got {type(ax).__name__}.")
+        self.ax_ = ax
+        self.figure_ = ax.figure
+        return ax
 
 
 def matching_arrays(**values: Any) -> list[np.ndarray]:

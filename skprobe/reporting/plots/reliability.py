@@ -1,7 +1,6 @@
 """The reliability diagram: accuracy against confidence, bin by bin."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +10,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 from numpy.typing import ArrayLike
 
-from skprobe.reporting.plots.drawing import LITERAL, add_legend, axes_for, matching_arrays, short_name
+from skprobe.reporting.plots.drawing import LITERAL, Display, add_legend, matching_arrays, short_name
 from skprobe.scoring.calibration_error import assign_bins
 from skprobe.scoring.predictions import Predictions
 
 _Z = 1.959964  # For 95% bands.
 
 
-class ReliabilityDisplay:
+@dataclass(eq=False, repr=False)
+class ReliabilityDisplay(Display):
     """The top label's accuracy against its confidence, with 95% Wilson bands, above each bin's count of rows.
 
     Parameters
@@ -39,20 +39,11 @@ class ReliabilityDisplay:
     bands_ : a bar for each bin that has rows
     """
 
-    def __init__(
-        self,
-        edges: ArrayLike,
-        confidence: ArrayLike,
-        accuracy: ArrayLike,
-        counts: ArrayLike,
-        *,
-        name: str | None = None,
-    ) -> None:
-        self.edges = edges
-        self.confidence = confidence
-        self.accuracy = accuracy
-        self.counts = counts
-        self.name = name
+    edges: ArrayLike
+    confidence: ArrayLike
+    accuracy: ArrayLike
+    counts: ArrayLike
+    name: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_estimator(
@@ -96,11 +87,11 @@ class ReliabilityDisplay:
         confidence, accuracy, counts = matching_arrays(
             confidence=self.confidence, accuracy=self.accuracy, counts=self.counts
         )
-        edges, filled = np.asarray(self.edges, np.float64), counts > 0
+        edges = np.asarray(self.edges, np.float64)
+        filled = counts > 0
         if edges.shape != (len(counts) + 1,):
             raise ValueError(f"{len(counts)} bins need {len(counts) + 1} edges; edges has shape {edges.shape}.")
-        self.ax_ = ax = axes_for(ax)
-        self.figure_ = ax.figure
+        ax = self._use_axes(ax)
         ax.plot([0, 1], [0, 1], color="0.45", linestyle=":", linewidth=1, label="ideal")
         style: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 1.2}
         style |= normalize_kwargs(line_options, Line2D)
@@ -113,12 +104,13 @@ class ReliabilityDisplay:
         # The counts take a strip inside the axes, so that they fit whatever layout the figure has.
         ax.set(xlim=(0, 1), ylim=(-0.32, 1.02), yticks=np.linspace(0, 1, 6), xlabel="confidence")
         ax.set_ylabel("accuracy", y=0.61)
-        self.count_ax_ = strip = ax.inset_axes((0, 0, 1, 0.19))
+        strip = ax.inset_axes((0, 0, 1, 0.19))
         strip.bar(**bars, height=counts[filled], color="0.65", edgecolor="white", linewidth=0.3, log=True)
         strip.set(xlim=(0, 1), xticks=[], ylabel="rows")
         strip.set_ylim(0.5 * counts[filled].min(initial=1), 2 * counts.max(initial=1))
         strip.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
         strip.yaxis.set_major_formatter(EngFormatter(sep=""))
+        self.count_ax_ = strip
         add_legend(ax, loc="lower right", bbox_to_anchor=(1, 0.19), handlelength=1.2)
         if (name := self.name if name is None else name) is not None:
             ax.set_title(short_name(name), **LITERAL)

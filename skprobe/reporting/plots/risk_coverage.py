@@ -1,7 +1,6 @@
 """Risk against coverage: the error rate that remains when the least confident rows are set aside."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +9,15 @@ from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from skprobe.reporting.plots.drawing import add_legend, axes_for, matching_arrays, short_name
+from skprobe.reporting.plots.drawing import Display, add_legend, matching_arrays, short_name
 from skprobe.scoring.predictions import Predictions
 from skprobe.scoring.ranking import area_under
 
 _SETTLED = 0.05  # Below this coverage one early error gives a spike, which must not set the scale.
 
 
-class RiskCoverageDisplay:
+@dataclass(eq=False, repr=False)
+class RiskCoverageDisplay(Display):
     """The error rate among the most confident rows, against their share. Pass one `ax` to compare methods.
 
     Parameters
@@ -34,10 +34,9 @@ class RiskCoverageDisplay:
     line_ : the curve
     """
 
-    def __init__(self, coverage: ArrayLike, risk: ArrayLike, *, name: str | None = None) -> None:
-        self.coverage = coverage
-        self.risk = risk
-        self.name = name
+    coverage: ArrayLike
+    risk: ArrayLike
+    name: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_estimator(
@@ -74,9 +73,9 @@ class RiskCoverageDisplay:
     def plot(self, ax: Axes | None = None, *, name: str | None = None, **line_options: Any) -> Self:
         """Draw on `ax`, or on a new figure. `line_options` go to matplotlib's `plot`."""
         coverage, risk = matching_arrays(coverage=self.coverage, risk=self.risk)
-        self.ax_ = ax = axes_for(ax)
-        self.figure_ = ax.figure
-        name, area = self.name if name is None else name, f"AURC {area_under(coverage, risk):.4f}"
+        ax = self._use_axes(ax)
+        name = self.name if name is None else name
+        area = f"AURC {area_under(coverage, risk):.4f}"
         label = area if name is None else f"{short_name(name)} ({area})"
         style: dict[str, Any] = {"drawstyle": "steps-pre", "linewidth": 1.2, "label": label}
         style |= normalize_kwargs(line_options, Line2D)
