@@ -3,6 +3,8 @@ import io
 import json
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from skprobe.files.tables import MAX_CELL_LENGTH, folded, read_table
 from skprobe.messages import CalibrationWarning
@@ -32,6 +34,7 @@ SAVED = {
     "bom": written().encode("utf-8-sig"),
     "utf-16": written("\t").encode("utf-16"),
     "utf-16 without a mark": written().encode("utf-16-be"),
+    "utf-32": written().encode("utf-32"),
     "crlf": written().replace("\n", "\r\n"),
     "cr": written().replace("\n", "\r"),
     "title": "Reviews of May\n\n" + written(),
@@ -49,6 +52,23 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_reads_the_same_however_it_was_saved(form, expected, tmp_path):
     assert read(tmp_path, SAVED[form], expected=expected) == (["text", "label"], ROWS)
+
+
+CELLS = st.lists(st.sampled_from([*'x,;|\t "\né', ', " ', '" ,'])).map("".join).map(str.strip)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    rows=st.lists(st.lists(CELLS, min_size=2, max_size=2).filter(any), max_size=4),
+    delimiter=st.sampled_from(",;|\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@example(rows=[['x, " \nx', "x"]], delimiter=",", quoting=csv.QUOTE_MINIMAL)
+def test_what_csv_writer_writes_is_what_is_read(rows, delimiter, quoting, tmp_path_factory):
+    if delimiter == "\t":  # A cell with both tabs and line breaks cannot be told from stray quotes in two rows.
+        rows = [[cell.replace("\t", " ") if "\n" in "".join(row) else cell for cell in row] for row in rows]
+    content = written(delimiter, rows=rows, quoting=quoting)
+    assert read(tmp_path_factory.getbasetemp(), content) == (["text", "label"], rows)
 
 
 @pytest.mark.parametrize("content", ["\n\n".join(map(json.dumps, RECORDS)), json.dumps(RECORDS, indent=2)])
@@ -70,9 +90,14 @@ def test_guesses_are_told(tmp_path):
         assert read(tmp_path, 'text\n"a\nb"\nc', "table.tsv")[1] == [["a\nb"], ["c"]]
 
 
+def test_utf8_is_never_taken_for_another_encoding(tmp_path):
+    rows = [[f"−{row}.25", "−1.5"] for row in range(30)]
+    assert read(tmp_path, written(rows=rows))[1] == rows
+
+
 def test_another_alphabet_needs_its_encoding(tmp_path):
     content = "text,label\nхороший фильм,1\n".encode("cp1251")
-    with pytest.raises(ValueError, match="line 2.*--encoding"):
+    with pytest.raises(ValueError, match="not UTF-8.*--encoding"):
         read(tmp_path, content)
     assert read(tmp_path, content, encoding="cp1251")[1] == [["хороший фильм", "1"]]
 
@@ -106,7 +131,7 @@ def test_rows_know_their_lines(tmp_path):
         ("a.csv", "text,label,\nfine,1,\ngood, really,1\n", "line 3: it has 3 cells"),
         ("a.csv", "text\nfine\ngood, really\n", "line 3: it has 2 cells"),
         ("a.csv", 'text,label\nfine,1\n"open,1\nnext,0\n', "line 3: a quoted cell is not closed"),
-        ("a.csv", "text,label\nnaïve café,1\n".encode() + b"\xe9,0\n", "line 3.*--encoding"),
+        ("a.csv", "text,label\nnaïve café,1\n".encode() + b"\x81,0\n", "not UTF-8.*--encoding"),
         ("a.xlsx", b"PK\x03\x04....", "workbook"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: it is not JSON"),
         ("a.json", '[{"text": "a"},\n', "cut short"),

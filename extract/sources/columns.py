@@ -1,20 +1,11 @@
 """Which column of a table holds what: as the options say, or else by its usual name."""
 
 from extract.options import Options
+from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
 from skprobe.files.tables import Table
 from skprobe.messages import listing
 
-# For each role, tiers of names. A later tier counts only where the table has no name of an earlier one.
-_USUAL: dict[str, list[tuple[str, ...]]] = {
-    "text": [("text", "texts", "sentence", "review"), ("content", "comment", "tweet", "message", "document", "body")],
-    "image": [
-        ("path", "image", "file", "filename", "file_name", "filepath", "file_path", "image_path", "img", "img_path")
-    ],
-    "label": [("label", "labels", "class", "target", "gold_label"), ("y", "category", "sentiment", "class_name")],
-    "group": [("group", "groups", "group_id")],
-    "id": [("id", "row_id"), ("idx", "uid", "guid")],
-}
-_PAIRS: list[tuple[str, ...]] = [
+_PAIRS: Tiers = [
     ("sentence1", "sentence2"),
     ("sentence_1", "sentence_2"),
     ("premise", "hypothesis"),
@@ -27,22 +18,24 @@ _PAIRS: list[tuple[str, ...]] = [
 
 
 def named_columns(options: Options) -> dict[str, str]:
-    given = {role: getattr(options, f"{role}_column") for role in (*_USUAL, "pair")}
+    given = {role: getattr(options, f"{role}_column") for role in (*INPUT_ROLES, "pair")}
     return {role: name for role, name in given.items() if name is not None}
 
 
 def expected_names(options: Options) -> list[str]:
-    usual = [name for tiers in (*_USUAL.values(), _PAIRS) for tier in tiers for name in tier]
-    return [*usual, *named_columns(options).values()]
+    return [*names_in(*INPUT_ROLES.values(), _PAIRS), *named_columns(options).values()]
 
 
 def assign_columns(table: Table, kind: str, options: Options) -> dict[str, int]:
     """The column of each role that the table has. `kind` is the role of the inputs, "text" or "image"."""
-    roles = {role: _named(table, role, name) for role, name in named_columns(options).items()}
+    roles = {role: find_named(table, name, _flag(role)) for role, name in named_columns(options).items()}
     if kind == "text" and not {"text", "pair"} & set(roles):
         roles |= _pair(table, roles)
     for role in (kind, "group", "id") if options.no_labels else (kind, "label", "group", "id"):
-        if role not in roles and (place := _usual(table, role, roles)) is not None:
+        if role in roles:
+            continue
+        place = find_usual(table, role, INPUT_ROLES[role], roles.values(), _flag(role))
+        if place is not None:
             roles[role] = place
     if kind not in roles:
         raise ValueError(
@@ -58,22 +51,12 @@ def assign_columns(table: Table, kind: str, options: Options) -> dict[str, int]:
     return roles
 
 
-def _named(table: Table, role: str, name: str) -> int:
-    places = [place for place, title in enumerate(table.header) if title == name] or table.find([name])
-    if len(places) != 1:
-        raise ValueError(
-            f"{table.path} has {len(places) or 'no'} columns called {name!r}: its header is "
-            f"{listing(table.header, 20)}. Correct the header, or {_flag(role)}."
-        )
-    return places[0]
-
-
 def _pair(table: Table, taken: dict[str, int]) -> dict[str, int]:
     found = [[place for name in pair for place in table.find([name])] for pair in _PAIRS]
     pairs = [places for places in found if len(places) > 1 and not set(places) & set(taken.values())]
     if not pairs:
         return {}
-    candidates = {place for places in pairs for place in places} | set(table.find(_USUAL["text"][0]))
+    candidates = {place for places in pairs for place in places} | set(table.find(INPUT_ROLES["text"][0]))
     if len(candidates) > 2:
         raise ValueError(
             f"{table.path} has several columns that may hold the texts: "
@@ -81,19 +64,6 @@ def _pair(table: Table, taken: dict[str, int]) -> dict[str, int]:
             f"for pairs, {_flag('pair')}."
         )
     return {"text": pairs[0][0], "pair": pairs[0][1]}
-
-
-def _usual(table: Table, role: str, taken: dict[str, int]) -> int | None:
-    for tier in _USUAL[role]:
-        places = [place for place in table.find(tier) if place not in taken.values()]
-        if len(places) > 1:
-            raise ValueError(
-                f"{table.path} has several columns that may hold the {role}: "
-                f"{listing(table.header[place] for place in places)}. Choose one with {_flag(role)}."
-            )
-        if places:
-            return places[0]
-    return None
 
 
 def _flag(role: str) -> str:

@@ -72,7 +72,7 @@ class _Reader(data.Dataset):
 
     def __getitem__(self, rows: range) -> Batch | Exception:
         try:
-            return self.stored(rows)
+            return self._read(rows)
         except Exception as error:
             try:
                 return pickle.loads(pickle.dumps(error))

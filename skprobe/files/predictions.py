@@ -4,7 +4,6 @@ import re
 import shutil
 import tempfile
 import unicodedata
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from skprobe.common import atomic
+from skprobe.common.atomic import written_whole
 
 Chunks = Iterable[tuple[np.ndarray, np.ndarray]]  # Row ids, and probabilities of shape (n_rows, n_classes).
 
@@ -29,12 +28,9 @@ _VALUE = re.compile(rf"(?=.*\d)(?:[\d\s.,:/%$€£()+-]|(?<=\d)[et](?=[\d+-])|[a
 
 def write_predictions(path: Path, classes: list[Any], ids: Callable[[], Iterator[np.ndarray]], chunks: Chunks) -> None:
     """`ids` gives the row ids ahead of `chunks`: a file's first bytes depend on all of them."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        (_write_npz if path.suffix.lower() == ".npz" else _write_csv)(temporary, classes, ids(), chunks)
-        atomic.publish(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write = _write_npz if path.suffix.lower() == ".npz" else _write_csv
+    with written_whole(path) as temporary:
+        write(temporary, classes, ids(), chunks)
 
 
 def spreadsheet_text(value: Any) -> str:

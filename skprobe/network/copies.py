@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 import types
 from typing import Any
 
@@ -11,6 +10,7 @@ import xxhash
 from torch import nn
 
 from skprobe.common.arrays import raw_bytes
+from skprobe.network.keras_network import KerasNetwork, is_keras
 
 # Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
@@ -29,9 +29,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def working_copy(model: nn.Module) -> nn.Module:
     """An unwrapped copy in eval mode. Its parameters share the original's memory until it is moved."""
-    if isinstance(model, getattr(sys.modules.get("keras"), "Model", ())):
-        from skprobe.network.loading.keras_network import KerasNetwork  # The loaders import this module.
-
+    if is_keras(model):
         return KerasNetwork(model).eval()
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")

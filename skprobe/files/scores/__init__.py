@@ -53,7 +53,7 @@ def logit_chunks(file: ScoreFile, columns: Columns, options: ScoreOptions) -> It
             raise ValueError(f"{file.path}, {file.locate(start + fault[0])}: {fault[1]}")
         like_probabilities = like_probabilities and not _fault_of_probabilities(scores)
         if options.probabilities:
-            scores = Activations.from_probabilities(scores)._read(None)
+            scores = Activations.from_probabilities(scores).stored(None)
         elif file.width == 1:
             scores = np.hstack([np.zeros_like(scores), scores])
         yield scores[:, columns.order]

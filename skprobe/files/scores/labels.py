@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from skprobe.files.roles import SCORE_ROLES, names_in
 from skprobe.files.scores.arrays import StoredArray
-from skprobe.files.scores.base import USUAL, ScoreFile, ScoreOptions, find_role
+from skprobe.files.scores.base import ScoreFile, ScoreOptions, find_role
 from skprobe.files.scores.tables import filled_column
 from skprobe.files.tables import Table, read_table
 from skprobe.messages import listing
@@ -44,7 +45,7 @@ def _read_file(path: Path, file: ScoreFile, options: ScoreOptions) -> np.ndarray
         raise FileNotFoundError(f"There is no file of labels at {path}. Check --labels.")
     if path.suffix.lower() == ".npy":
         return StoredArray(path).whole()
-    expected = [options.label_column] if options.label_column else [name for tier in USUAL["label"] for name in tier]
+    expected = [options.label_column] if options.label_column else names_in(SCORE_ROLES["label"])
     table = read_table(path, expected=expected, encoding=options.encoding)
     place = find_role(table, "label", options, [])
     if place is None and len(table.header) > 1:
@@ -53,15 +54,15 @@ def _read_file(path: Path, file: ScoreFile, options: ScoreOptions) -> np.ndarray
             "Name one with --label-column."
         )
     if place is None:
-        table, place = read_table(path, encoding=options.encoding, header=False), 0
-    elif file.ids is not None:
+        return filled_column(read_table(path, encoding=options.encoding, header=False), 0)
+    if file.ids is not None:
         _check_ids(table, np.concatenate(list(file.ids())).astype(str), file, options)
     return filled_column(table, place)
 
 
 def _check_ids(table: Table, ids: np.ndarray, file: ScoreFile, options: ScoreOptions) -> None:
     """Labels go by position, so the same ids in another order would pair them with the wrong rows."""
-    names = [options.id_column] if options.id_column else [name for tier in USUAL["id"] for name in tier]
+    names = [options.id_column] if options.id_column else names_in(SCORE_ROLES["id"])
     for theirs in table.columns(table.find(names))[1].values():
         if theirs != ids.tolist() and sorted(theirs) == sorted(ids.tolist()):
             raise ValueError(f"{table.path} has the ids of {file.path} in another order. Sort both files alike.")

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from skprobe.files.scores.base import USUAL, ScoreFile, ScoreOptions, chosen_scores, chunk_rows, find_role
-from skprobe.files.scores.numbers import parse_number
+from skprobe.files.numbers import parse_number
+from skprobe.files.roles import SCORE_ROLES, names_in
+from skprobe.files.scores.base import ScoreFile, ScoreOptions, chosen_scores, chunk_rows, find_role
 from skprobe.files.scores.titles import odd_ones_out
 from skprobe.files.tables import Table, folded, read_table
 from skprobe.messages import listing, warn
@@ -43,7 +44,7 @@ class _Content:
 def open_table(path: Path, options: ScoreOptions) -> ScoreFile:
     table, has_header = read_any_table(path, options)
     chosen = chosen_scores(table, options)
-    roles = {role: find_role(table, role, options, chosen) for role in ("label", "id", "group")}
+    roles = {role: find_role(table, role, options, chosen) for role in SCORE_ROLES}
     for role, place in roles.items():
         if place in chosen:
             raise ValueError(f"{path}: {table.header[place]!r} cannot be both the {role} and one of --score-columns.")
@@ -54,7 +55,7 @@ def open_table(path: Path, options: ScoreOptions) -> ScoreFile:
             raise ValueError(f"{path}: column {place + 1} has no name, and is no index. Name it. {_CHOOSE}.")
     if roles["id"] is None and indexes:
         roles["id"] = indexes[0]
-    id_like = [place for tier in USUAL["id"] for place in table.find(tier) if not contents[place].fractions]
+    id_like = [place for place in table.find(names_in(SCORE_ROLES["id"])) if not contents[place].fractions]
     for role in ("id", "group"):
         place = roles[role]
         is_named = bool(chosen) or (role == "id" and options.id_column is not None)
@@ -78,7 +79,7 @@ def open_table(path: Path, options: ScoreOptions) -> ScoreFile:
 
 def read_any_table(path: Path, options: ScoreOptions) -> tuple[Table, bool]:
     """The table, and whether it has a header. No class is called 0.25, so such a first row is data."""
-    expected = [name for tiers in USUAL.values() for tier in tiers for name in tier]
+    expected = names_in(*SCORE_ROLES.values())
     expected += [name for name in (options.label_column, options.id_column) if name]
     read = partial(read_table, path, delimiter=options.delimiter, encoding=options.encoding)
     table = read(expected=expected)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from skprobe.files.scores.numbers import whole_number
+from skprobe.files.numbers import whole_number
 
 _WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|pred|class|p)"
 _AFFIXED = (

@@ -83,8 +83,9 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
     """The rows that are not empty."""
     raw: list[str] = []  # The lines of the row that is being read.
     escaped = re.escape(dialect.delimiter)
-    # A whole quoted cell, then spaces. The csv module takes spaces only before one.
-    padded = re.compile(rf'((?:^|{escaped}) *"(?:[^"]|"")*+") +(?={escaped}|$)')
+    # A quoted cell, then spaces: the csv module takes spaces only before one. Every quoted cell matches, even one
+    # that goes on in the next line, so that nothing inside it is taken for the start of another.
+    padded = re.compile(rf'((?:^|{escaped}) *"(?:[^"]|"")*+"?)(?: +(?={escaped}|$))?')
 
     def lines() -> Iterator[str]:
         for text in file.lines():

@@ -14,11 +14,11 @@ from PIL import Image
 from torch import nn
 
 from skprobe.network.copies import unwrapped
+from skprobe.network.keras_network import is_keras
 from skprobe.network.loading.factories import call_factory
 from skprobe.network.loading.from_keras import load_keras_weights
 from skprobe.network.loading.from_object import from_object
 from skprobe.network.loading.images import ProcessedImage
-from skprobe.network.loading.keras_network import is_keras
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.texts import Tokenize
 from skprobe.network.loading.weights import load_state, read_state, without_prefixes

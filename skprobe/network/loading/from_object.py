@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from skprobe.network.copies import unwrapped
+from skprobe.network.keras_network import is_keras
 from skprobe.network.loading.from_keras import described_by_keras
 from skprobe.network.loading.from_timm import described_by_timm
 from skprobe.network.loading.from_transformers import described_by_transformers
 from skprobe.network.loading.images import PlainImage
-from skprobe.network.loading.keras_network import is_keras
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
 

@@ -25,4 +25,4 @@ def whole_number(text: str) -> int | None:
     value = parse_number(text)
     if value is None or not value.is_integer() or re.search(r"[%_]|^[1-9]\d*,\d{3}$", text):
         return None
-    return int(value)
+    return int(text) if re.fullmatch(r"[+-]?[0-9]{1,18}", text) else int(value)  # A float keeps only 15 digits.

@@ -1,0 +1,1 @@
+from .api import extract_activations as extract_activations

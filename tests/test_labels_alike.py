@@ -1,0 +1,81 @@
+"""Extraction and score files read labels and their column in one way."""
+
+import pytest
+from torch import nn
+
+from extract.labels import LabelMap
+from extract.options import Options
+from extract.sources.tables import read_table_source
+from skprobe.files.scores import ScoreOptions, read_scores
+from skprobe.network.loading import LoadedModel
+
+
+def extracted(path, header, cells, n_classes, classes):
+    path.write_text("\n".join([f"text;{header}", *(f"fine;{cell}" for cell in cells)]), "utf-8")
+    model = LoadedModel(nn.Identity(), tokenize=dict)
+    source = read_table_source(path, model, Options())
+    return LabelMap(source, model, classes, n_classes).columns(source.labels).tolist()
+
+
+def scored(path, header, cells, n_classes, classes):
+    titles = "".join(f"z{column};" for column in range(n_classes))
+    path.write_text("\n".join([titles + header, *("2.5;" * n_classes + cell for cell in cells)]), "utf-8")
+    return read_scores(path, ScoreOptions(logits=True, classes=classes))[1].tolist()
+
+
+@pytest.fixture(params=[extracted, scored])
+def read(request, tmp_path):
+    def read(cells, header="label", n_classes=3, classes=None):
+        return request.param(tmp_path / "rows.csv", header, cells, n_classes, classes)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("cells", "setting", "columns"),
+    [
+        (["1.000000000000000000e+01", "0.000000000000000000e+00", "10"], {"n_classes": 11}, [10, 0, 10]),
+        (["1,0", "2.00", "+1", "'2", "０"], {}, [1, 2, 1, 2, 0]),
+        (["02", "01", "00"], {}, [2, 1, 0]),
+        (["−1", "1.0", "0"], {"classes": "-1,0,1"}, [0, 2, 1]),
+        (["01", "1"], {"classes": "1,01,2"}, [1, 0]),
+        (["Great_Dane", "CAT", "2"], {"classes": "cat,great dane,owl"}, [1, 0, 2]),
+        (["owl", "cat", "Cat", "dog"], {}, [2, 0, 0, 1]),
+        (["TRUE", "FALSE"], {"n_classes": 2}, [1, 0]),
+        *((["2", "0"], {"header": name}, [2, 0]) for name in ("y_true", "True Label", "ground_truth", "y", "class")),
+        (["2;1", "0;1"], {"header": "label;id"}, [2, 0]),
+    ],
+)
+def test_labels_find_the_same_columns(read, cells, setting, columns):
+    assert read(cells, **setting) == columns
+
+
+@pytest.mark.parametrize(
+    ("cells", "setting", "cause"),
+    [
+        (["01", "1"], {}, "'01' and '1' would be the same class"),
+        (["CAT"], {"classes": "cat,Cat,dog"}, "ambiguous.*column 0.*column 1"),
+        (["0"], {"classes": "1,2,3"}, "'0'.*--classes"),
+        (["1,000"], {"classes": "0,1,2"}, "'1,000'.*--classes"),
+        (["90071992547409931"], {"classes": "1,2,90071992547409930"}, "'90071992547409931'.*--classes"),
+        (["cat", "Cat", "dog"], {}, "2 different labels"),
+        (["Zebra", "ant", "cat"], {}, "another order"),
+        (["cat"], {"classes": "cat,dog"}, "each of the 3"),
+        (["0;1"], {"header": "label;target"}, "'label', 'target'.*--label-column"),
+    ],
+)
+def test_the_same_labels_are_refused(read, cells, setting, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(cells, **setting)
+
+
+def test_a_file_of_classes_may_be_utf16(read, tmp_path):
+    (tmp_path / "classes.txt").write_text("owl\r\nbäse\r\ncat\r\n", "utf-16")
+    assert read(["bäse", "owl"], classes=str(tmp_path / "classes.txt")) == [1, 0]
+
+
+def test_label_outranks_y_true_only_where_it_cannot_be_a_prediction(tmp_path):
+    table = (tmp_path / "rows.csv", "y_true;label", ["0;1"], 2, None)
+    assert extracted(*table) == [1]
+    with pytest.raises(ValueError, match="--label-column"):
+        scored(*table)
