@@ -100,31 +100,7 @@ def extract_activations(
     y : array of shape (n_rows,), or None for unlabelled data
         Each label as the number of its logit column.
     """
-    options = Options(
-        blocks=blocks,
-        max_features=max_features,
-        batch_size=batch_size,
-        device=device,
-        dtype=dtype,
-        classes=classes,
-        weights=weights,
-        mc_dropout=mc_dropout,
-        seed=seed,
-        amp=amp,
-        skip_bad=skip_bad,
-        workers=workers,
-        no_labels=no_labels,
-        text_column=text_column,
-        pair_column=pair_column,
-        image_column=image_column,
-        label_column=label_column,
-        group_column=group_column,
-        id_column=id_column,
-        delimiter=delimiter,
-        encoding=encoding,
-        force=force,
-        progress=progress,
-    )
+    options = Options.among(locals())
     return execute(plan(model, data, options), out)
 
 

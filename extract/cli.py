@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 @app.command(no_args_is_help=True)
 def main(
+    context: typer.Context,
     model: Annotated[
         str, Argument(help="timm:NAME, torchvision:NAME, hf:NAME, a folder, keras:FILE or FILE.py:FACTORY.")
     ],
@@ -76,30 +77,9 @@ def main(
         if max_features.lower() != "none" and not max_features.isdecimal():
             raise ValueError(f"--max-features must be a whole number or 'none'; got {max_features!r}.")
         names = [name.strip() for part in blocks or ["auto"] for name in part.split(",")]
-        options = Options(
-            blocks="auto" if names == ["auto"] else names,
-            max_features=int(max_features) if max_features.isdecimal() else None,
-            batch_size=batch_size,
-            device=device,
-            dtype=dtype,
-            weights=weights,
-            mc_dropout=mc_dropout,
-            seed=seed,
-            amp=amp,
-            classes=classes,
-            skip_bad=skip_bad,
-            workers=workers,
-            no_labels=no_labels,
-            text_column=text_column,
-            pair_column=pair_column,
-            image_column=image_column,
-            label_column=label_column,
-            group_column=group_column,
-            id_column=id_column,
-            delimiter=delimiter,
-            encoding=encoding,
-            force=force,
-        )
+        width = int(max_features) if max_features.isdecimal() else None
+        parsed = {"blocks": "auto" if names == ["auto"] else names, "max_features": width}
+        options = Options.among(context.params | parsed)
         from extract.api import execute, plan
         from extract.summary import describe_outcome, describe_plan
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,53 +47,32 @@ class Pending:
 
 class Job:
     def __init__(self, model: LoadedModel, data: Any, options: Options) -> None:
-        self.options, self.device = options, resolve_device(options.device)
+        self.options = options
+        self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
         self.source = open_source(data, model, options)
         self.batch_size = options.batch_size or self.source.batch_size or BATCH_SIZE
-        weights, structure = fingerprint(self._model), _structure(self._model)
-        self._model.to(self.device)
+        self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
         self._most_rows = sys.maxsize
-
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
-        self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
-        first = self._first_readable()
-        assert first.inputs is not None
-        example = first.inputs.take([0, len(first.inputs) - 1]).suited_to(self._model, self.device)
+
+        model_fingerprint = fingerprint(self._model)
+        structure = _structure(self._model)  # Before a forward pass can change it.
+        self._model.to(self.device)
+        example = self._read_example()
         self.plan = make_plan(self._model, example, options.blocks, options.max_features)
-        origin = {
-            "model": model.spec,
-            "fingerprint": weights,
-            "preprocessing": self.source.preprocessing,
-            "max_features": options.max_features,
-            "mc_dropout": options.mc_dropout and {"passes": options.mc_dropout, "seed": options.seed},
-            "inputs": _describe(example),
-            **self.plan.to_json(),
-        }
-        origin = json.loads(json.dumps(origin))
+        origin = self._origin(model.spec, model_fingerprint, example)
         self._network = tapped_network(self._model, origin)
+
         *features, logits = self._forward(example)
-        sizes = {tap.name: block.shape[1] for tap, block in zip(self.plan.taps, features, strict=True)}
-        for name, size in sizes.items():
-            if size > MAX_BLOCK_WIDTH:
-                raise ValueError(
-                    f"The block {name!r} has {size:,} features, over the limit of {MAX_BLOCK_WIDTH:,}. "
-                    "Set max_features (--max-features) to pool it."
-                )
+        block_sizes = self._block_sizes(features)
         self._labels = LabelMap(self.source, model, options.classes, logits.shape[1])
-        self.schema = Schema(sizes, logits.shape[1], self._labels.class_names, origin)
+        self.schema = Schema(block_sizes, logits.shape[1], self._labels.class_names, origin)
         self._columns = self._known_columns()
-        self.datasets = self._datasets(labelled=first.labels is not None)
-        known = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
-        recipe: list[Any] = [
-            schema_to_json(dataclasses.replace(self.schema, origin={**origin, "model": None})),
-            self.datasets,
-        ]
-        recipe += [structure, model.source_digest, self.source.identity, self.source.n_rows, known, self.batch_size]
-        recipe += [options.amp]
-        self.identity = xxhash.xxh3_128_hexdigest(json.dumps(recipe).encode())
+        self.datasets = self._datasets(labelled=self._read_ahead[-1].labels is not None)
+        self.identity = self._identity(structure, model.source_digest)
 
     def header(self, n_rows: int) -> dict[str, Any]:
         return {**schema_to_json(self.schema), "n_rows": n_rows, "datasets": self.datasets, "job": self.identity}
@@ -100,8 +80,8 @@ class Job:
     def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
         """Each batch from `start` on, with the number of its first row."""
         if stop is None and start == 0 and self._read_ahead:
-            ahead, self._read_ahead = self._read_ahead, []
-            stream: Iterator[Batch] = (batch for part in (ahead, self._stream) for batch in part)
+            stream: Iterator[Batch] = chain(self._read_ahead, self._stream)
+            self._read_ahead = []
         else:
             stream = self.source.batches(start, stop, self.batch_size)
         for batch in stream:
@@ -127,18 +107,19 @@ class Job:
         """The rows to store for a launched batch. Skipped ones are zeros, until the end removes them."""
         if pending.arrived is not None:
             pending.arrived.synchronize()
-        start, batch = pending.start, pending.batch
+        batch = pending.batch
         read = np.array([place for place in range(len(batch)) if place not in batch.skipped], np.int64)
-        rows = self.bookkeeping(start, batch)
+        rows = self.bookkeeping(pending.start, batch)
         for index, block in enumerate([*self.schema.block_sizes, None]):
             key = block_key(block)
             (width,), dtype = self.datasets[key]
             values = pending.outputs[index].numpy() if len(read) else np.zeros((0, width), np.float32)
-            values = self._storable(values, block, start + read, width, np.dtype(dtype))
+            values = self._storable(values, block, pending.start + read, width, np.dtype(dtype))
             if batch.skipped:
-                values, readable = np.zeros((len(batch), width), values.dtype), values
-                values[read] = readable
-            rows[key] = values
+                rows[key] = np.zeros((len(batch), width), values.dtype)
+                rows[key][read] = values
+            else:
+                rows[key] = values
         return rows
 
     def bookkeeping(self, start: int, batch: Batch) -> Rows:
@@ -161,12 +142,45 @@ class Job:
         stops = (min(start + self.batch_size, starts.stop) for start in starts)
         return (b for a, z in zip(starts, stops, strict=True) for b in self.source.batches(a, z, self.batch_size))
 
-    def _first_readable(self) -> Batch:
+    def _read_example(self) -> Inputs:
+        """Two rows of the first batch that can be read."""
         for batch in self._stream:
             self._read_ahead.append(batch)
             if batch.inputs is not None and len(batch.inputs):
-                return batch
+                return batch.inputs.take([0, len(batch.inputs) - 1]).suited_to(self._model, self.device)
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
+
+    def _origin(self, spec: str | None, model_fingerprint: str, example: Inputs) -> dict[str, Any]:
+        """How the features are made, as it reads back from a cache."""
+        options = self.options
+        origin = {
+            "model": spec,
+            "fingerprint": model_fingerprint,
+            "preprocessing": self.source.preprocessing,
+            "max_features": options.max_features,
+            "mc_dropout": options.mc_dropout and {"passes": options.mc_dropout, "seed": options.seed},
+            "inputs": _describe(example),
+            **self.plan.to_json(),
+        }
+        return json.loads(json.dumps(origin))
+
+    def _block_sizes(self, features: list[torch.Tensor]) -> dict[str, int]:
+        sizes = {tap.name: block.shape[1] for tap, block in zip(self.plan.taps, features, strict=True)}
+        for name, size in sizes.items():
+            if size > MAX_BLOCK_WIDTH:
+                raise ValueError(
+                    f"The block {name!r} has {size:,} features, over the limit of {MAX_BLOCK_WIDTH:,}. "
+                    "Set max_features (--max-features) to pool it."
+                )
+        return sizes
+
+    def _identity(self, structure: list[str], code_digest: str | None) -> str:
+        """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
+        unnamed = dataclasses.replace(self.schema, origin={**self.schema.origin, "model": None})
+        columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
+        network = [schema_to_json(unnamed), self.datasets, structure, code_digest]
+        data = [self.source.identity, self.source.n_rows, columns]
+        return xxhash.xxh3_128_hexdigest(json.dumps([*network, *data, self.batch_size, self.options.amp]).encode())
 
     def _forward_in_pieces(self, inputs: Inputs) -> list[torch.Tensor]:
         """Halve the rows in a pass for as long as the device runs out of memory, and keep to that size."""
@@ -220,7 +234,8 @@ class Job:
                 f"From row {rows[0]} on, {title} has the shape {values.shape}, not {(len(rows), width)}. Give "
                 "all inputs one size, or set max_features (--max-features) so that blocks are pooled."
             )
-        high, low = values.max(initial=0), values.min(initial=0)
+        high = values.max(initial=0)
+        low = values.min(initial=0)
         largest = max(high, -low)
         if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
             row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]

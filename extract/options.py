@@ -1,25 +1,15 @@
 """The options of an extraction, with their defaults."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from skprobe.messages import check_choice
 
 MAX_FEATURES = 2048
 BATCH_SIZE = 64
-TABLE_OPTIONS = (
-    "text_column",
-    "pair_column",
-    "image_column",
-    "label_column",
-    "group_column",
-    "id_column",
-    "delimiter",
-    "encoding",
-)
 
 
 @dataclass(frozen=True)
@@ -50,6 +40,11 @@ class Options:
     force: bool = False
     progress: bool = True
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options that a function or a command was called with."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ["float16", "float32"])
         if self.no_labels and self.label_column is not None:
@@ -61,3 +56,6 @@ class Options:
             if value is not None and (not isinstance(value, Integral) or int(value) < least):
                 raise ValueError(f"{name} must be a whole number of at least {least}, or None; got {value!r}.")
             object.__setattr__(self, name, None if value is None else int(value))
+
+
+TABLE_OPTIONS = [*(field.name for field in fields(Options) if field.name.endswith("_column")), "delimiter", "encoding"]

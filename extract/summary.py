@@ -23,7 +23,8 @@ def describe_plan(job: Job) -> str:
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
     lines = text_table(rows, align="<>>", least=[0, 0, 10])
-    n_rows, each = job.source.n_rows, size_text(cache_bytes(1, job.datasets))
+    n_rows = job.source.n_rows
+    each = size_text(cache_bytes(1, job.datasets))
     if n_rows is None:
         return "\n".join([*lines, f"The cache takes {each} a row."])
     return "\n".join(
@@ -50,7 +51,8 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
     if y is not None:
-        score, chance = accuracy(X, y), 1 / (X.schema.n_classes or 1)
+        score = accuracy(X, y)
+        chance = 1 / (X.schema.n_classes or 1)
         luck = min(2 * math.sqrt(chance * (1 - chance) / len(y)), 0.2)
         if score <= chance + max(luck, min(0.03 + chance / 2, 0.1)):
             warn(

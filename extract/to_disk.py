@@ -99,7 +99,7 @@ def _agreed_rows(job: Job, read: Reader, start: int, stored: int, whole: bool = 
     The identity cannot see code that the model imports, so the first batch is run again. Nor can it see
     inside a Dataset, so there every stored row's input is read again.
     """
-    replay, n_rows = job.source.identity is None, job.source.n_rows
+    n_rows = job.source.n_rows
     stop = None if n_rows is None else min(n_rows, start + stored + (-stored % job.batch_size))
     agreed = 0
     for first, batch in job.batches(start, stop):
@@ -109,7 +109,7 @@ def _agreed_rows(job: Job, read: Reader, start: int, stored: int, whole: bool = 
         if not all(_same(values, read(key, agreed, agreed + len(batch))) for key, values in rows.items()):
             return None
         agreed += len(batch)
-        if not replay:
+        if job.source.identity is not None:
             return stored if whole else stored - stored % job.batch_size
     return agreed
 
@@ -160,7 +160,8 @@ def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> N
 
 
 def _fill_shards(job: Job, path: Path) -> None:
-    ranks, n_rows = current_ranks(), job.source.n_rows
+    ranks = current_ranks()
+    n_rows = job.source.n_rows
     if n_rows is None:
         raise ValueError("Ranks share rows by number, so under torchrun the data needs a length and indexing.")
     if len(set(ranks.gather(job.identity))) > 1:

@@ -28,7 +28,8 @@ class ArraySource(Source):
     def __init__(self, inputs: Any, labels: Any = None, groups: Any = None) -> None:
         named: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {None: inputs}
         self._arrays = {name: _numeric(values) for name, values in named.items()}
-        self.labels, self.groups = as_column(labels, "labels"), as_column(groups, "groups")
+        self.labels = as_column(labels, "labels")
+        self.groups = as_column(groups, "groups")
         lengths = {name or "inputs": len(values) for name, values in self._arrays.items()}
         lengths |= {name: len(v) for name, v in (("labels", self.labels), ("groups", self.groups)) if v is not None}
         if len(set(lengths.values())) > 1:

@@ -30,7 +30,8 @@ class DatasetSource(Source):
         indices: Sequence[Any] | None = None,
         loader: data.DataLoader[Any] | None = None,
     ) -> None:
-        self._dataset, self._no_labels = dataset, options.no_labels
+        self._dataset = dataset
+        self._no_labels = options.no_labels
         self._indices = range(len(dataset)) if indices is None else indices
         self.n_rows = len(self._indices)
         self._collate: Callable[..., Any] = data.default_collate if loader is None else loader.collate_fn
@@ -38,7 +39,8 @@ class DatasetSource(Source):
         if has_preprocessing and self._collate is data.default_collate and self.n_rows:
             example = dataset[self._indices[0]]
             if is_raw(example):
-                self._collate, self.preprocessing = RawCollator(example, model), model.preprocessing
+                self._collate = RawCollator(example, model)
+                self.preprocessing = model.preprocessing
         while isinstance(dataset, data.Subset):
             dataset = dataset.dataset
         if not self._no_labels and getattr(dataset, "target_transform", None) is None:  # That one renumbers.
@@ -65,7 +67,8 @@ class StreamSource(Source):
     """Batches that can only be read in order, from the first."""
 
     def __init__(self, stream: Callable[[int], Iterable[Any]], no_labels: bool) -> None:
-        self._stream, self._no_labels = stream, no_labels
+        self._stream = stream
+        self._no_labels = no_labels
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         passed = 0
@@ -83,14 +86,14 @@ def from_torch(source: Any, model: LoadedModel, options: Options) -> Source:
         return DatasetSource(source, model, options)
     if isinstance(source.dataset, data.IterableDataset) or source.batch_sampler is None:
         return StreamSource(lambda size: source, options.no_labels)
-    indices: list[Any] | None
+    indices: list[Any] | None = None
+    size = source.batch_size
     if source.batch_size is None:
         batches = [list(batch) for batch in source.batch_sampler]
-        indices, size = [index for batch in batches for index in batch], max(map(len, batches), default=1)
-    elif isinstance(source.sampler, _TRAINING_SAMPLERS):
-        indices, size = None, source.batch_size
-    else:
-        indices, size = list(source.sampler), source.batch_size
+        indices = [index for batch in batches for index in batch]
+        size = max(map(len, batches), default=1)
+    elif not isinstance(source.sampler, _TRAINING_SAMPLERS):
+        indices = list(source.sampler)
         if isinstance(source.sampler, data.SubsetRandomSampler):
             indices.sort()
     rows = DatasetSource(source.dataset, model, options, indices, source)
@@ -106,7 +109,8 @@ def split_batch(batch: Any, no_labels: bool) -> Batch:
         kwargs = dict(parts[0])
         key = next((key for key in LABEL_KEYS if key in kwargs), None)
         own = None if key is None else kwargs.pop(key)
-        inputs, labels = Inputs((), kwargs), own if labels is None else labels
+        inputs = Inputs((), kwargs)
+        labels = own if labels is None else labels
     else:
         inputs = Inputs(tuple(torch.as_tensor(part) if isinstance(part, np.ndarray) else part for part in parts))
     if next(inputs.tensors(), None) is None:

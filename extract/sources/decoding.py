@@ -29,7 +29,8 @@ def decode(path: str) -> Image.Image:
 def as_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        values = np.asarray(image, np.float32)
+        white = 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values lie outside 0 to {white}, so they have no known brightness")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
@@ -42,7 +43,8 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def _strict_pillow() -> Iterator[None]:
     """Other libraries set Pillow to fill truncated files with grey, and its own limit refuses real photos."""
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+    Image.MAX_IMAGE_PIXELS = None
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # Of damaged metadata.

@@ -54,11 +54,16 @@ class ImageSource(Source):
     may_skip = True  # With or without the option, so that adding it resumes a run that a bad file stopped.
 
     def __init__(self, folder: Path, names: Sequence[str], model: LoadedModel, options: Options) -> None:
-        self._preparer, self._workers = ImagePreparer.of(model), count_workers(options)
-        self._folder, self._names = folder, names
-        self.n_rows, self.row_ids = len(names), np.array(names, str)
-        self.preprocessing, self._skip_bad = model.preprocessing, options.skip_bad
-        digest, missing = xxhash.xxh3_128(), []
+        self._preparer = ImagePreparer.of(model)
+        self._workers = count_workers(options)
+        self._folder = folder
+        self._names = names
+        self.n_rows = len(names)
+        self.row_ids = np.array(names, str)
+        self.preprocessing = model.preprocessing
+        self._skip_bad = options.skip_bad
+        digest = xxhash.xxh3_128()
+        missing = []
         for name in names:
             try:
                 status = os.stat(os.path.join(folder, name))
@@ -77,7 +82,8 @@ class ImageSource(Source):
         return read_batches(self._read, range(len(self._names))[start:stop], size, self._workers)
 
     def _read(self, rows: range) -> Batch:
-        prepared, skipped = [], {}
+        prepared = []
+        skipped = {}
         for place, row in enumerate(rows):
             path = os.path.join(self._folder, self._names[row])
             try:

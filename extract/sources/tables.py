@@ -32,7 +32,8 @@ def read_table_source(path: Path, model: LoadedModel, options: Options) -> Sourc
     else:
         source = ImageSource(path.parent, [_portable(path.parent, name) for name in cells["image"]], model, options)
     source.from_files = True
-    source.labels, source.groups = (np.array(cells[role]) if role in cells else None for role in ("label", "group"))
+    source.labels = np.array(cells["label"]) if "label" in cells else None
+    source.groups = np.array(cells["group"]) if "group" in cells else None
     if "id" in cells:
         source.row_ids = np.array(cells["id"])
     return source

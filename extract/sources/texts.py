@@ -27,11 +27,14 @@ def tokenizer_of(model: LoadedModel) -> Tokenize:
 
 class TextSource(Source):
     def __init__(self, texts: list[str], pairs: list[str] | None, model: LoadedModel, options: Options) -> None:
-        self._tokenize, self._texts, self._pairs = tokenizer_of(model), texts, pairs
+        self._tokenize = tokenizer_of(model)
+        self._texts = texts
+        self._pairs = pairs
         self._workers = count_workers(options)
         if options.workers is None:
             self._workers = min(self._workers, 2)  # Tokenising is far quicker than any network.
-        self.n_rows, self.preprocessing = len(texts), model.preprocessing
+        self.n_rows = len(texts)
+        self.preprocessing = model.preprocessing
         digest = xxhash.xxh3_128()
         for text in (*texts, *(pairs or ())):
             digest.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))

@@ -92,7 +92,8 @@ def _start_worker(number: int) -> None:
 
 def _exit_with_parent() -> None:
     """At once, since a forked worker holds the cache's lock. torch's own watch takes seconds."""
-    parent, first = multiprocessing.parent_process(), os.getppid()
+    parent = multiprocessing.parent_process()
+    first = os.getppid()
     assert parent is not None
     while not connection.wait([parent.sentinel], timeout=0.05) and os.getppid() == first:
         pass

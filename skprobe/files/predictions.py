@@ -58,9 +58,10 @@ def _write_csv(path: Path, classes: list[Any], ids: Iterator[np.ndarray], chunks
 
 
 def _write_npz(path: Path, classes: list[Any], ids: Iterator[np.ndarray], chunks: Chunks) -> None:
-    n_rows, id_type, names = 0, np.dtype(bool), np.array(classes)
-    for part in ids:
-        n_rows, id_type = n_rows + len(part), np.result_type(id_type, part.dtype) if n_rows else part.dtype
+    names = np.array(classes)
+    parts = [(len(part), part.dtype) for part in ids]
+    n_rows = sum(length for length, _ in parts)
+    id_type = np.result_type(*{dtype for _, dtype in parts} or {np.dtype(bool)})
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path, "w"))
         # An archive takes one member at a time, so the small ones wait in files beside it.

@@ -8,11 +8,13 @@ A network that is not made of such blocks is probed at each layer, after its act
 from __future__ import annotations
 
 import difflib
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from itertools import accumulate
+from itertools import pairwise
 
+import numpy as np
 from torch import nn
 
 from skprobe.messages import listing
@@ -52,31 +54,42 @@ def _named(trace: Trace, patterns: Sequence[str]) -> list[Choice]:
 def _matches(call: Call, pattern: str) -> bool:
     """A name means every call of that module, and "name#2" its second."""
     wanted, _, number = pattern.partition("#")
-    parts, wanted_parts = call.name.split("."), wanted.split(".")
+    parts = call.name.split(".")
+    wanted_parts = wanted.split(".")
     return number in ("", str(call.number)) and (
         wanted == call.name or (len(parts) == len(wanted_parts) and all(map(fnmatchcase, parts, wanted_parts)))
     )
 
 
+def _last_uses(trace: Trace) -> dict[int, int]:
+    """The last step to need each step's result. Steps that never reach the logits, as in auxiliary heads, have none."""
+    last = len(trace.steps) - 1 if trace.root.producer is None else trace.root.producer
+    last_use = {last: len(trace.steps)}
+    for index in range(last, -1, -1):
+        if index in last_use:
+            for source in trace.steps[index].sources:
+                last_use.setdefault(source, index)
+    return last_use
+
+
+def _count_alive(last_use: dict[int, int], n_steps: int) -> np.ndarray:
+    """How many earlier results are still needed at each step."""
+    alive = np.zeros(n_steps + 1, int)
+    for index, use in last_use.items():
+        alive[index + 1 : use + 1] += 1
+    return alive
+
+
 class _Graph:
+    """A *layer* is a step with parameters. A *unit* is a cut of two or more layers, before the last layer."""
+
     def __init__(self, trace: Trace) -> None:
-        self.root, self.steps = trace.root, trace.steps
-        # Only steps that reach the logits count, which leaves out auxiliary heads.
-        last = len(self.steps) - 1 if self.root.producer is None else self.root.producer
-        self.last_use = {last: len(self.steps)}
-        for index in range(last, -1, -1):
-            if index in self.last_use:
-                for source in self.steps[index].sources:
-                    self.last_use.setdefault(source, index)
-        is_layer = [step.weighted and index in self.last_use for index, step in enumerate(self.steps)]
-        self.layers = [index for index, flag in enumerate(is_layer) if flag]
-        self.layers_before = [0, *accumulate(is_layer)]
-        changes = [0] * (len(self.steps) + 2)
-        for index, use in self.last_use.items():
-            changes[index + 1] += 1
-            changes[use + 1] -= 1
-        self.alive = list(accumulate(changes))  # How many earlier results are still needed at each step.
-        units = [call for call in self.root.walk() if self._is_unit(call)]
+        self.root = trace.root
+        self.steps = trace.steps
+        self.last_use = _last_uses(trace)
+        self.alive = _count_alive(self.last_use, len(self.steps))
+        self.layers = [index for index in sorted(self.last_use) if self.steps[index].weighted]
+        units = self._units_in(self.root)
         self.repeats = Counter(type(call.module) for call in units)
         self.stages = {type(call.module) for call in units if self._holds_repeats(call)}
         # A list of blocks may hold only one, as a transformer of one layer does.
@@ -85,14 +98,18 @@ class _Graph:
     def automatic(self) -> list[Choice]:
         blocks = list(self._blocks_in(self.root))
         choices: list[Choice] = [(call, None) for call in blocks]
-        if len(blocks) < 2 or 3 * sum(map(self._n_layers, blocks)) < 2 * (len(self.layers) - 1):
-            for layer, following in zip(self.layers, self.layers[1:], strict=False):
+        hold_most_layers = 3 * sum(map(self._n_layers, blocks)) >= 2 * (len(self.layers) - 1)
+        if len(blocks) < 2 or not hold_most_layers:
+            for layer, following in pairwise(self.layers):
                 if not any(call.start <= layer < call.stop for call in blocks):
                     choices.extend(self._after_activation(layer, following))
         return sorted(choices, key=lambda choice: choice[0].stop)
 
     def _n_layers(self, call: Call) -> int:
-        return self.layers_before[call.stop] - self.layers_before[call.start]
+        return self._n_layers_between(call.start, call.stop)
+
+    def _n_layers_between(self, start: int, stop: int) -> int:
+        return bisect_left(self.layers, stop) - bisect_left(self.layers, start)
 
     def _is_cut(self, call: Call) -> bool:
         return self.last_use.get(call.producer or 0, -1) >= call.stop and self.alive[call.stop] == 1
@@ -100,43 +117,51 @@ class _Graph:
     def _is_unit(self, call: Call) -> bool:
         return self._n_layers(call) >= 2 and self._is_cut(call) and call.stop <= self.layers[-1]
 
-    def _holds_repeats(self, call: Call) -> bool:
-        inside = [c for c in call.walk() if self._is_unit(c) and type(c.module) is not nn.Sequential]
-        return max(Counter(type(c.module) for c in inside).values(), default=0) >= 2
+    def _units_in(self, call: Call) -> list[Call]:
+        return [inner for inner in call.walk() if self._is_unit(inner)]
 
-    def _divides(self, call: Call) -> bool:
-        """Whether a cut inside it has layers on both sides."""
-        before, after = self.layers_before[call.start], self.layers_before[call.stop]
-        return any(self._is_cut(c) and before < self.layers_before[c.stop] < after for c in call.walk())
+    def _holds_repeats(self, call: Call) -> bool:
+        kinds = [type(unit.module) for unit in self._units_in(call) if type(unit.module) is not nn.Sequential]
+        return len(set(kinds)) < len(kinds)
+
+    def _is_repeated(self, call: Call, parent: Call) -> bool:
+        """Whether it is one of a series, and no mere container of a series."""
+        kind = type(call.module)
+        if kind is nn.Sequential or kind in self.stages:
+            return False
+        is_small_member = isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers)
+        return is_small_member or self.repeats[kind] >= 2 or call.module in self.lone
+
+    def _has_parts(self, call: Call) -> bool:
+        """Whether it only wraps another unit, or a cut inside it has layers on both sides."""
+        n_layers = self._n_layers(call)
+        wraps = any(self._n_layers(unit) == n_layers for unit in self._units_in(call))
+        cuts = filter(self._is_cut, call.walk())
+        return wraps or any(0 < self._n_layers_between(call.start, cut.stop) < n_layers for cut in cuts)
 
     def _blocks_in(self, parent: Call) -> Iterator[Call]:
         for call in parent.children:
-            kind = type(call.module)
-            member = isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers)
-            repeated = self.repeats[kind] >= 2 or call.module in self.lone
-            whole = (member or repeated) and kind is not nn.Sequential and kind not in self.stages
-            wraps = any(self._is_unit(c) and self._n_layers(c) == self._n_layers(call) for c in call.walk())
-            if self._is_unit(call) and (whole or not (wraps or self._divides(call))):
+            if self._is_unit(call) and (self._is_repeated(call, parent) or not self._has_parts(call)):
                 yield call
             else:
                 yield from self._blocks_in(call)
 
+    def _end_of_layer(self, between: list[int]) -> int:
+        """Its activation. Without one, stop short of pooling and reshaping, but after any normalisation."""
+        activations = [index for index in between if self.steps[index].name in ACTIVATIONS]
+        norms = [index for index in between if self.steps[index].name.endswith("_norm")]
+        return activations[0] if activations else max(norms, default=between[0])
+
     def _after_activation(self, layer: int, following: int) -> Iterator[Choice]:
         between = [index for index in range(layer, following) if index in self.last_use]
-        activation = next((index for index in between if self.steps[index].name in ACTIVATIONS), None)
-        if activation is None:  # Stop short of pooling and reshaping, but after any normalisation.
-            end = max(i for i in between if i == layer or self.steps[i].name.endswith("_norm"))
-        else:
-            end = activation
+        end = self._end_of_layer(between)
         calls = [c for c in self.root.walk() if c.producer in between and c.stop <= following]
         calls = [c for c in calls if self._n_layers(c) <= 1]
-        # The outermost call that holds both the layer and its activation names the block best.
-        whole = [c for c in calls if c.start <= layer and c.stop > end]
-        exact = [c for c in calls if c.start <= end < c.stop]
+        holding_end = [c for c in calls if c.start <= end < c.stop]
         earlier = [c for c in calls if c.stop <= end]
-        if whole or exact:
-            candidates = whole or exact
+        # The outermost call that holds both the layer and its activation names the block best.
+        if candidates := [c for c in holding_end if c.start <= layer] or holding_end:
             yield [c for c in candidates if c.stop == candidates[0].stop][-1], None
         elif earlier:
-            name = None if activation is None else self.steps[activation].name
-            yield earlier[-1], None if name == "prelu" else name
+            name = self.steps[end].name
+            yield earlier[-1], name if name in ACTIVATIONS - {"prelu"} else None

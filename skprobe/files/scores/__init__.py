@@ -46,7 +46,8 @@ def read_scores(
 
 def logit_chunks(file: ScoreFile, columns: Columns, options: ScoreOptions) -> Iterator[np.ndarray]:
     """Checked logits, with one column a class."""
-    start, like_probabilities = 0, options.logits
+    start = 0
+    like_probabilities = options.logits
     for scores in file.scores():
         fault = _fault_of_logits(scores) if options.logits else _fault_of_probabilities(scores)
         if fault:

@@ -110,7 +110,9 @@ def _score_file(scores: StoredArray, others: dict[str, StoredArray]) -> ScoreFil
             raise ValueError(
                 f"{array} has the shape {array.shape}, but scores of shape {shape} need {wanted:,} values."
             )
-    step, ids, classes = chunk_rows(width), others.get("id"), others.get("classes")
+    step = chunk_rows(width)
+    ids = others.get("id")
+    classes = others.get("classes")
     return ScoreFile(
         scores.path,
         shape[0],

@@ -36,9 +36,11 @@ class _Content:
     def add(self, cell: str) -> None:
         value = parse_number(cell)
         if value is not None:
-            self.numbers, self.fractions = True, not value.is_integer()
+            self.numbers = True
+            self.fractions = not value.is_integer()
             self.beyond_one |= value not in (0, 1)
-            self.rising, self.last = self.rising and value > self.last, value
+            self.rising = self.rising and value > self.last
+            self.last = value
 
 
 def open_table(path: Path, options: ScoreOptions) -> ScoreFile:
@@ -64,7 +66,8 @@ def open_table(path: Path, options: ScoreOptions) -> ScoreFile:
     aside = {*roles.values(), *indexes, *id_like}
     free = {place: content for place, content in enumerate(contents) if place not in aside}
     places = chosen or _score_places(table, free, n_rows, options)
-    step, ids = chunk_rows(len(places)), roles["id"]
+    step = chunk_rows(len(places))
+    ids = roles["id"]
     return ScoreFile(
         path,
         n_rows,
@@ -105,7 +108,8 @@ def filled_column(table: Table, place: int | None) -> np.ndarray | None:
 
 def _survey(table: Table) -> tuple[int, list[_Content]]:
     contents = [_Content() for _ in table.header]
-    n_rows, open_places = 0, list(range(len(contents)))
+    n_rows = 0
+    open_places = list(range(len(contents)))
     for _, cells in table.rows():
         n_rows += 1
         for place in open_places:
@@ -118,7 +122,8 @@ def _survey(table: Table) -> tuple[int, list[_Content]]:
 
 def _score_places(table: Table, free: dict[int, _Content], n_rows: int, options: ScoreOptions) -> list[int]:
     """Every column of numbers, unless one of them may be something else."""
-    header, path = table.header, table.path
+    header = table.header
+    path = table.path
     decisions = [p for p, content in free.items() if _DECISION.fullmatch(folded(header[p])) and not content.fractions]
     places = [place for place, content in free.items() if content.numbers and place not in decisions]
     texts = [header[place] for place, content in free.items() if not content.numbers and place not in decisions]

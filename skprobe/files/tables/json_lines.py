@@ -55,7 +55,8 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _members(file: TextFile, text: str, line: int) -> Iterator[tuple[int, Any]]:
-    start, end = 0, 1
+    start = 0
+    end = 1
     while (found := _NEXT_MEMBER.search(text, end)) and found[0] != "]":
         line += text.count("\n", start, found.start())
         start = found.start()

@@ -26,20 +26,21 @@ def load_model(spec: str | os.PathLike[str] | nn.Module, weights: str | os.PathL
         if weights is not None:
             raise ValueError("weights is for a model given by name. Load them into your model before you pass it.")
         return from_object(spec)
-    spec, checkpoint = os.fspath(spec), None if weights is None else Path(weights).expanduser()
+    spec = os.fspath(spec)
+    checkpoint = None if weights is None else Path(weights).expanduser()
     if checkpoint is not None and not checkpoint.is_file():
         raise FileNotFoundError(f"The weights {weights} are not a file. Give the path of the checkpoint itself.")
     return dataclasses.replace(_load(spec, checkpoint), spec=spec)
 
 
-def _load(spec: str, weights: Path | None) -> LoadedModel:
+def _load(spec: str, checkpoint: Path | None) -> LoadedModel:
     kind, _, name = spec.partition(":")
     if kind in _LOADERS and name:
-        return _LOADERS[kind](name, weights)
+        return _LOADERS[kind](name, checkpoint)
     if spec and os.path.isdir(os.path.expanduser(spec)):
-        return from_transformers(spec, weights)
+        return from_transformers(spec, checkpoint)
     if ".py:" in spec or spec.endswith(".py"):
-        return from_factory(spec, weights)
+        return from_factory(spec, checkpoint)
     hint = ""
     if spec.endswith(".keras"):
         hint = f" Try keras:{spec}."

@@ -28,7 +28,8 @@ def call_factory(spec: str) -> tuple[Any, str]:
     module_name = path.stem if is_free else f"_factory_{digest[:16]}"
     module_spec = importlib.util.spec_from_file_location(module_name, path)
     assert module_spec is not None
-    module = sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
+    module = importlib.util.module_from_spec(module_spec)
+    sys.modules[module_name] = module
     exec(compile(source, path, "exec"), vars(module))  # Not from bytecode, which a quick edit leaves stale.
     factory = getattr(module, function, None)
     if not callable(factory):

@@ -27,7 +27,7 @@ from skprobe.network.loading.weights import load_state, read_state, without_pref
 _UNSTABLE = re.compile(r" at 0x[0-9a-fA-F]+|(?<=<)(?:\w+\.)+|(?<=['\"])(?:[A-Za-z]:)?[/\\][^'\"]*")
 
 
-def from_factory(spec: str, weights: Path | None) -> LoadedModel:
+def from_factory(spec: str, checkpoint: Path | None) -> LoadedModel:
     result, digest = call_factory(spec)
     model, prepare = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not (isinstance(model, nn.Module) or is_keras(model)) or not (prepare is None or callable(prepare)):
@@ -36,10 +36,10 @@ def from_factory(spec: str, weights: Path | None) -> LoadedModel:
             f"{spec} returned {', '.join(type(part).__name__ for part in parts)}; it must return a "
             "torch.nn.Module, or that and its transform or tokenizer."
         )
-    if weights is not None and is_keras(model):
-        load_keras_weights(model, weights)
-    elif weights is not None:
-        load_state(unwrapped(model), without_prefixes(read_state(weights), unwrapped(model)), weights)
+    if checkpoint is not None and is_keras(model):
+        load_keras_weights(model, checkpoint)
+    elif checkpoint is not None:
+        load_state(unwrapped(model), without_prefixes(read_state(checkpoint), unwrapped(model)), checkpoint)
     loaded = from_object(model)
     loaded.source_digest = digest
     if prepare is not None:
@@ -53,17 +53,18 @@ def _add_preprocessing(loaded: LoadedModel, prepare: Any, spec: str) -> None:
     kinds = {type(module) for module in loaded.module.modules()}
     loaded.prepare_image = None
     if hasattr(prepare, "pad_token"):
-        loaded.tokenize = tokenize = Tokenize.suiting(prepare, loaded.module)
-        loaded.preprocessing = tokenize.describe()
+        loaded.tokenize = Tokenize.suiting(prepare, loaded.module)
+        loaded.preprocessing = loaded.tokenize.describe()
     elif hasattr(prepare, "to_json_string"):
-        loaded.prepare_image = processed = ProcessedImage(getattr(prepare, "image_processor", prepare))
-        loaded.preprocessing = processed.describe()
+        loaded.prepare_image = ProcessedImage(getattr(prepare, "image_processor", prepare))
+        loaded.preprocessing = loaded.prepare_image.describe()
     elif kinds & {nn.Embedding, nn.EmbeddingBag} and nn.Conv2d not in kinds:
         loaded.tokenize = _OwnTokenizer(own, next(iter(inspect.signature(loaded.module.forward).parameters)))
         loaded.preprocessing = {"kind": "tokenizer function", "function": _title(prepare)}
     else:
-        loaded.prepare_image = transform = _OwnTransform(own)
-        loaded.preprocessing = {"kind": "transform", "transform": _title(prepare), **_effect(transform, spec)}
+        loaded.prepare_image = _OwnTransform(own)
+        effect = _effect(loaded.prepare_image, spec)
+        loaded.preprocessing = {"kind": "transform", "transform": _title(prepare), **effect}
 
 
 def _title(function: Any) -> str:

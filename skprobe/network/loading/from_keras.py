@@ -11,7 +11,7 @@ from skprobe.network.loading.images import PlainImage
 from skprobe.network.loading.loaded import LoadedModel
 
 
-def from_keras(name: str, weights: Path | None) -> LoadedModel:
+def from_keras(name: str, checkpoint: Path | None) -> LoadedModel:
     path = Path(name).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"The file {name} does not exist. Give the path that model.save wrote.")
@@ -31,18 +31,18 @@ def from_keras(name: str, weights: Path | None) -> LoadedModel:
             f"Keras could not load {name} in safe mode ({cause[0][:200]}). If it has Lambda or custom layers, load "
             "it in a FILE.py:FACTORY; otherwise save it again with Keras 3."
         ) from error
-    if weights is not None:
-        load_keras_weights(model, weights)
+    if checkpoint is not None:
+        load_keras_weights(model, checkpoint)
     return described_by_keras(model)
 
 
-def load_keras_weights(model: Any, weights: Path) -> None:
-    if not weights.name.endswith((".weights.h5", ".keras")):
-        raise ValueError(f"A Keras model takes its weights from a .weights.h5 or .keras file, not {weights}.")
+def load_keras_weights(model: Any, checkpoint: Path) -> None:
+    if not checkpoint.name.endswith((".weights.h5", ".keras")):
+        raise ValueError(f"A Keras model takes its weights from a .weights.h5 or .keras file, not {checkpoint}.")
     try:
-        model.load_weights(weights)
+        model.load_weights(checkpoint)
     except (ValueError, OSError) as error:
-        raise ValueError(f"The checkpoint {weights} does not fit the model: {str(error)[:300]}") from error
+        raise ValueError(f"The checkpoint {checkpoint} does not fit the model: {str(error)[:300]}") from error
 
 
 def described_by_keras(model: Any) -> LoadedModel:

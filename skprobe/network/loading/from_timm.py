@@ -12,24 +12,24 @@ from skprobe.network.loading.names import Names, imagenet_names, own_names
 from skprobe.network.loading.weights import load_state, read_state, without_prefixes
 
 
-def from_timm(name: str, weights: Path | None) -> LoadedModel:
+def from_timm(name: str, checkpoint: Path | None) -> LoadedModel:
     timm = require("timm")
     if ":" not in name and "/" in name:
         name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}"
     if ":" not in name and not timm.is_model(name):
         close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=5)
         raise ValueError(f"timm has no model {name!r}. The nearest are: {listing(close)}.")
-    if weights is None:
+    if checkpoint is None:
         model = _create(name, pretrained=True)
     else:
         model = _create(name)
-        state = without_prefixes(read_state(weights), model)
+        state = without_prefixes(read_state(checkpoint), model)
         heads = model.pretrained_cfg.get("classifier") or ()
         keys = [f"{head}.weight" for head in ([heads] if isinstance(heads, str) else heads)]
         n_classes = next((len(state[key]) for key in keys if key in state), model.num_classes)
         if n_classes != model.num_classes:
             model = _create(name, num_classes=n_classes)
-        load_state(model, state, weights)
+        load_state(model, state, checkpoint)
     if not model.num_classes:
         raise ValueError(f"timm:{name} has no classification head. Name a classifier, or give one with --weights.")
     return described_by_timm(model.eval())

@@ -14,13 +14,13 @@ from skprobe.network.loading.names import own_names
 from skprobe.network.loading.weights import State, load_state, read_state, resize_heads, without_prefixes
 
 
-def from_torchvision(name: str, weights: Path | None) -> LoadedModel:
+def from_torchvision(name: str, checkpoint: Path | None) -> LoadedModel:
     models = require("torchvision").models
     architecture, _, version = name.lower().partition(".")
     published = _published(models, architecture, version.upper() or "DEFAULT")
     categories = published.meta["categories"]
     n_classes = len(categories)
-    if weights is None:
+    if checkpoint is None:
         try:
             with redirect_stdout(sys.stderr):
                 model = models.get_model(architecture, weights=published)
@@ -30,11 +30,11 @@ def from_torchvision(name: str, weights: Path | None) -> LoadedModel:
                 f"fetch {published.url} and give that file with --weights."
             ) from error
     else:
-        state = read_state(weights)
+        state = read_state(checkpoint)
         model = models.get_model(architecture, weights=None, **_options(architecture, published, state))
         state = without_prefixes(state, model)
         n_classes = resize_heads(model, state, n_classes)
-        load_state(model, state, weights)
+        load_state(model, state, checkpoint)
     names, aliases = own_names(categories) if n_classes == len(categories) else (None, None)
     transform = published.transforms()
     settings = {key: getattr(transform, key) for key in ("resize_size", "crop_size", "mean", "std")}

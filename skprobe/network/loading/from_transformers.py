@@ -21,21 +21,21 @@ from skprobe.network.loading.weights import check_fit, read_state, resize_heads,
 _FINE_TUNED = "Name a fine-tuned classifier, or give the checkpoint of one with --weights."
 
 
-def from_transformers(name: str, weights: Path | None) -> LoadedModel:
+def from_transformers(name: str, checkpoint: Path | None) -> LoadedModel:
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder)
         if "pretrained_cfg" in _folder_config(folder):
-            return from_timm(f"local-dir:{name}", weights)
+            return from_timm(f"local-dir:{name}", checkpoint)
     transformers = require("transformers")
     with _quiet(transformers):
         with _loading(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type == "timm_wrapper":
-            return from_timm(f"hf-hub:{name}", weights)
-        takes_images = _takes_images(transformers, name, config, has_weights=weights is not None)
+            return from_timm(f"hf-hub:{name}", checkpoint)
+        takes_images = _takes_images(transformers, name, config, has_checkpoint=checkpoint is not None)
         auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
-        model = _published(auto, name, config) if weights is None else _fine_tuned(auto, config, weights)
+        model = _published(auto, name, config) if checkpoint is None else _fine_tuned(auto, config, checkpoint)
         loaded = described_by_transformers(model.eval())
         (_add_processor if takes_images else _add_tokenizer)(loaded, transformers, name)
     return loaded
@@ -59,11 +59,12 @@ def _folder_config(folder: Path) -> dict[str, Any]:
         ) from error
 
 
-def _takes_images(transformers: Any, name: str, config: Any, has_weights: bool) -> bool:
+def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: bool) -> bool:
     architecture = (config.architectures or [""])[0]
-    of_images, of_texts = "ForImageClassification" in architecture, "ForSequenceClassification" in architecture
+    of_images = "ForImageClassification" in architecture
+    of_texts = "ForSequenceClassification" in architecture
     # A token classifier's head has the right names and shapes, so loading alone would not show the mistake.
-    if architecture and not (of_images or of_texts or has_weights):
+    if architecture and not (of_images or of_texts or has_checkpoint):
         raise ValueError(f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}")
     if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
         raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
@@ -83,17 +84,17 @@ def _published(auto: Any, name: str, config: Any) -> Any:
     return model
 
 
-def _fine_tuned(auto: Any, config: Any, weights: Path) -> Any:
+def _fine_tuned(auto: Any, config: Any, checkpoint: Path) -> Any:
     with torch.device("meta"):
         skeleton = auto.from_config(config, trust_remote_code=False)
-    state = without_prefixes(read_state(weights), skeleton)
+    state = without_prefixes(read_state(checkpoint), skeleton)
     n_classes = resize_heads(skeleton, state, config.num_labels)
     if n_classes != config.num_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
     # transformers renames the keys of checkpoints that its earlier releases wrote.
     model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_load_options())
-    check_fit(weights, report["missing_keys"], report["unexpected_keys"], _reshaped(report))
+    check_fit(checkpoint, report["missing_keys"], report["unexpected_keys"], _reshaped(report))
     return model
 
 
@@ -124,8 +125,8 @@ def _add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
         fix = "Save it beside the model, with processor.save_pretrained(FOLDER)."
         loaded.prepare_image = _Absent(f"{name} has no usable image processor ({_gist(error)}). {fix}")
     else:
-        loaded.prepare_image = prepare = ProcessedImage(processor)
-        loaded.preprocessing = prepare.describe()
+        loaded.prepare_image = ProcessedImage(processor)
+        loaded.preprocessing = loaded.prepare_image.describe()
 
 
 def _add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
@@ -138,8 +139,8 @@ def _add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
         fix = "Save it beside the model, with tokenizer.save_pretrained(FOLDER)."
         loaded.tokenize = _Absent(f"{name} has no usable tokenizer ({_gist(error)}). {fix}")
     else:
-        loaded.tokenize = tokenize = Tokenize.suiting(tokenizer, loaded.module)
-        loaded.preprocessing = tokenize.describe()
+        loaded.tokenize = Tokenize.suiting(tokenizer, loaded.module)
+        loaded.preprocessing = loaded.tokenize.describe()
 
 
 def _gist(error: Exception) -> str:
@@ -162,7 +163,8 @@ def _loading(name: str) -> Iterator[None]:
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
     logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
