@@ -21,6 +21,7 @@ from .reporting.plots import RiskCoverageDisplay as RiskCoverageDisplay
 from .serving.model import CalibratedModel as CalibratedModel
 from .storage.cache.reader import load_cache as load_cache
 from .storage.saving import load as load
+from .storage.saving import register as register
 from .storage.saving import save as save
 
 __version__: str

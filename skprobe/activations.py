@@ -63,7 +63,7 @@ class Schema:
         for key, meaning in _MEANING.items():
             if key in self.origin and key in other.origin and (blocks or key != "pooling"):
                 expected, found = self.origin[key], other.origin[key]
-                if expected != found:
+                if _settings(expected) != _settings(found):
                     raise ValueError(
                         f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
                         f"{expected!s:.200}). Extract both from the same model with the same options."
@@ -332,6 +332,13 @@ def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
         return logits
     lowest = np.where(np.isneginf(logits), 0, logits).min(axis=1, keepdims=True)
     return np.maximum(logits, np.minimum(lowest - 1, LOG_OF_ZERO))
+
+
+def _settings(value: Any) -> Any:
+    """A record without the fields that are off. A field that a later version adds is off for the old behaviour."""
+    if isinstance(value, dict):
+        return {key: _settings(item) for key, item in value.items() if item is not None and item is not False}
+    return [_settings(item) for item in value] if isinstance(value, list) else value
 
 
 def _title(block: str | None) -> str:

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import skprobe
 from extract import extract_activations
 from skprobe import Activations, Blockwise, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
-from skprobe.calibrators.base import LogitCalibrator
+from skprobe.calibrators.base import BaseCalibrator
 from skprobe.metrics import scorer
 from skprobe.probes.base import BaseProbes
 from skprobe.storage.cache.reader import CacheFile
@@ -47,7 +47,7 @@ OUT_OF_FOLD = ["check_transformer_general", "check_transformer_data_not_an_array
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, LogitCalibrator):
+    if isinstance(estimator, BaseCalibrator) and not isinstance(estimator, ProbeScalingCalibrator):
         return dict.fromkeys(NOT_K_WIDE, "its X is not one logit for each class")
     if isinstance(estimator, BaseProbes):
         return dict.fromkeys(OUT_OF_FOLD, "fit_transform is out of fold, so differs from transform")

@@ -2,37 +2,85 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Self
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.common.state import StoredEstimator, defining_class, stored_names
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.classes import check_numbering, resolve_classes
 from skprobe.rows.identity import counted_rows
-from skprobe.rows.validation import check_activations, check_labels, check_weights
+from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from skprobe.network.head import Constants, Head
 
 _FEW_ROWS = 20
 
 
-class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
-    """`classes_` is sorted, as scikit-learn assumes. `column_labels_` is in the network's order."""
+class BaseCalibrator(ClassifierMixin, StoredEstimator):
+    """The base of every calibrator; see docs/extending.md.
 
-    classes: Any
+    A new method defines `fit_logits`, `calibrate` and, to be served, `calibrate_torch`. All three work in the
+    network's column order, on finite logits whose largest in each row is zero.
 
-    @abstractmethod
-    def _checked(self, X: Any) -> Activations | ProbeLogits:
-        """X at prediction, if it matches the fit."""
+    Parameters
+    ----------
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
 
-    @abstractmethod
-    def _calibrated_logits(self, X: Any) -> np.ndarray:
-        """For a chunk of checked rows, in the network's column order."""
+    Attributes
+    ----------
+    classes_ : array of shape (n_classes,)
+        Sorted, as scikit-learn assumes.
+    column_labels_ : array of shape (n_classes,)
+        The same labels, in the network's order.
+    """
+
+    classes: Any = None  # For a subclass whose constructor does not take it.
+    __metadata_request__fit = {"sample_weight": True}
+
+    def __init__(self, *, classes: Any = None) -> None:
+        self.classes = classes
+
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        """Set the fitted attributes that `stored` lists.
+
+        `logits` has the shape (n_rows, n_classes). `targets` and `weights` have the shape (n_rows,), and hold the
+        column of each row's label, and weights above zero.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define fit_logits.")
+
+    def calibrate(self, logits: np.ndarray) -> np.ndarray:
+        """Calibrated logits of the same shape, up to a constant for each row."""
+        raise NotImplementedError(f"{type(self).__name__} must define calibrate.")
+
+    def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """The same on a float32 tensor. `state` holds the stored arrays of numbers, as tensors on its device."""
+        raise NotImplementedError(f"{type(self).__name__} must define calibrate_torch.")
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit on hold-out rows. X is Activations, or an array of logits of shape (n_rows, n_classes)."""
+        self.__dict__.pop("classes_", None)
+        source = check_activations(self, X, reset=True, plain="logits")
+        logits = source.shifted_logits()
+        y = check_labels(y, len(source))
+        weights = check_weights(sample_weight, len(source))
+        targets = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
+        self._review(source, y, targets, weights, logits)
+        used = slice(None) if weights.all() else weights > 0
+        self.fit_logits(logits[used], targets[used], weights[used])
+        self.classes_ = np.sort(self.column_labels_)
+        return self
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Log-probabilities of shape (n_rows, n_classes), in the order of `classes_`. They are not clipped."""
@@ -54,42 +102,61 @@ class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
 
+    def head(self, probes: Any = None) -> Head:
+        """The prediction as a torch module, for skprobe's own serving. `probes` is the step before, in a Pipeline."""
+        from skprobe.network.head import Head  # Here, so that logits alone never load torch.
+
+        if not issubclass(defining_class(self, "calibrate_torch"), defining_class(self, "calibrate")):
+            raise TypeError(f"{type(self).__name__} cannot be served: define calibrate_torch beside its calibrate.")
+        own = deepcopy(self)
+        return Head(own.calibrate_torch, own._constants())
+
+    def _constants(self) -> Constants:
+        """What `calibrate_torch` is given as its state."""
+        from skprobe.network.head import Constants
+
+        values = {name: getattr(self, name, None) for name in stored_names(type(self))}
+        arrays = {name: array for name, array in values.items() if isinstance(array, np.ndarray)}
+        return Constants({name: array for name, array in arrays.items() if array.dtype.kind in "bif"})
+
+    def checked(self, X: Any) -> Activations | ProbeLogits:
+        """X at prediction, if it matches the fit. This is for skprobe's own use."""
+        return check_activations(self, X, reset=False, plain="logits")
+
+    def _calibrated_logits(self, X: Any) -> np.ndarray:
+        """For a chunk of checked rows, in the network's column order."""
+        return self.calibrate(X.shifted_logits())
+
     def _log_proba_chunks(self, X: Any) -> tuple[int, Iterator[tuple[slice, np.ndarray]]]:
         check_is_fitted(self)
-        X = self._checked(X)
+        X = self.checked(X)
         order = np.argsort(self.column_labels_, kind="stable")
-        source = X.source if isinstance(X, ProbeLogits) else X
+        source = source_of(X)
         for rows in row_chunks(len(X), len(order)) if source.schema.n_logits else ():
             source.shifted_logits(rows)  # Here a bad row is still known by its number in X.
         chunks = row_chunks(len(X), len(order) * (len(source.block_names) + 1), 2**24)
         return len(X), ((rows, log_softmax(self._calibrated_logits(X[rows]))[:, order]) for rows in chunks)
 
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
-        """Set `column_labels_`, and give each row's column. Probes that named the columns are believed."""
-        source, classes = (X.source if isinstance(X, ProbeLogits) else X), self.classes
-        names, n_classes = source.class_names, source.schema.n_classes
+        """Set `column_labels_`, and give each row's column."""
+        schema = source_of(X).schema
         if isinstance(X, ProbeLogits):
-            theirs, n_classes = X.column_labels, len(X.column_labels)
-            numbered = theirs.tolist() == list(range(n_classes)) and theirs.dtype != bool
-            ours = theirs.tolist() if classes is None else np.ravel(classes).tolist()
-            # Numbered columns may be given names, but not each other's numbers.
-            if ours != theirs.tolist() and (not numbered or set(ours) == set(theirs.tolist())):
-                raise ValueError(
-                    f"The probes took the columns to be {theirs.tolist()}, which is not what classes= says. "
-                    "Give the probes the same classes=."
-                )
-            if classes is None and not numbered and theirs.tolist() != names:
-                classes = theirs
-        self.column_labels_, columns = resolve_classes(y, n_classes, names, classes)
-        return columns
+            n_classes = len(X.column_labels)
+            classes = X.agreed_classes(self.classes)
+        else:
+            n_classes = schema.n_classes or 0
+            classes = self.classes
+        self.column_labels_, targets = resolve_classes(y, n_classes, schema.class_names, classes)
+        return targets
 
     def _review(
-        self, X: Activations, y: np.ndarray, columns: np.ndarray, weights: np.ndarray, logits: np.ndarray
+        self, X: Activations, y: np.ndarray, targets: np.ndarray, weights: np.ndarray, logits: np.ndarray
     ) -> None:
         """Warn of a hold-out set that cannot support a calibration."""
-        check_numbering(y, columns, logits.argmax(axis=1), X.class_names if self.classes is None else None)
-        right = logits[np.arange(len(y)), columns] == 0
-        accuracy, chance = np.average(right, weights=weights), 1 / logits.shape[1]
+        check_numbering(y, targets, logits.argmax(axis=1), X.class_names if self.classes is None else None)
+        right = logits[np.arange(len(y)), targets] == 0
+        accuracy = np.average(right, weights=weights)
+        chance = 1 / logits.shape[1]
         if counted_rows(weights) < _FEW_ROWS:
             warn(f"Only {np.count_nonzero(weights)} hold-out rows: too few to calibrate reliably. Use a few hundred.")
         if accuracy <= chance:
@@ -102,42 +169,6 @@ class BaseCalibrator(ClassifierMixin, BaseEstimator, ABC):
                 "The network makes no errors on the hold-out set, so its confidence cannot be measured, only "
                 "bounded. Use more rows, and none that it was trained on."
             )
-
-
-class LogitCalibrator(BaseCalibrator):
-    """A calibrator that sees only the network's logits."""
-
-    __metadata_request__fit = {"sample_weight": True}
-
-    def __init__(self, *, classes: Any = None) -> None:
-        self.classes = classes
-
-    @abstractmethod
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
-        """Each row's largest logit is zero, and every weight is above zero."""
-
-    @abstractmethod
-    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
-        """Calibrated logits, up to a constant for each row."""
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit on hold-out rows. X is Activations, or an array of logits of shape (n_rows, n_classes)."""
-        self.__dict__.pop("classes_", None)
-        source = check_activations(self, X, reset=True, plain="logits")
-        logits = source.shifted_logits()
-        y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
-        columns = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
-        self._review(source, y, columns, weights, logits)
-        used = slice(None) if weights.all() else weights > 0
-        self._fit_logits(logits[used], columns[used], weights[used])
-        self.classes_ = np.sort(self.column_labels_)
-        return self
-
-    def _checked(self, X: Any) -> Activations:
-        return check_activations(self, X, reset=False, plain="logits")
-
-    def _calibrated_logits(self, X: Activations) -> np.ndarray:
-        return self._calibrate(X.shifted_logits())
 
 
 def as_probabilities(log_proba: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
+from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.probes.logits import ProbeLogits
 
@@ -30,8 +31,8 @@ class Point:
 class Score:
     """The weighted mean log loss or Brier score on the hold-out set, as a function of beta."""
 
-    def __init__(self, R: ProbeLogits, columns: np.ndarray, weights: np.ndarray, loss: str) -> None:
-        self.R, self.columns, self.shares, self.loss = R, columns, weights / weights.sum(), loss
+    def __init__(self, R: ProbeLogits, targets: np.ndarray, weights: np.ndarray, loss: str) -> None:
+        self.R, self.targets, self.shares, self.loss = R, targets, weights / weights.sum(), loss
         self._kept: list[tuple[slice, np.ndarray]] | None = None
         if R.shape[0] * R.shape[1] <= _KEPT_VALUES:
             self._kept = list(self._chunks())
@@ -39,17 +40,22 @@ class Score:
     def __call__(self, beta: np.ndarray) -> Point:
         loss, hessian, gradients = 0.0, np.zeros((len(beta), len(beta))), np.empty((len(beta), len(self.R)))
         for rows, stack in self._chunks():
-            part, gradients[:, rows], curvature = self.terms(beta, stack, self.columns[rows], self.shares[rows])
+            part, gradients[:, rows], curvature = self._terms(beta, stack, self.targets[rows], self.shares[rows])
             loss += part
             hessian += curvature
         return Point(beta, loss, gradients.sum(axis=1), hessian, gradients)
 
-    def terms(
-        self, beta: np.ndarray, stack: np.ndarray, columns: np.ndarray, shares: np.ndarray
+    def batch_gradient(self, beta: np.ndarray, stack: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Of the mean score on some rows, whose R(x) is `stack`."""
+        shares = self.shares[rows] / self.shares[rows].sum()
+        return self._terms(beta, stack, self.targets[rows], shares)[1].sum(axis=1)
+
+    def _terms(
+        self, beta: np.ndarray, stack: np.ndarray, targets: np.ndarray, shares: np.ndarray
     ) -> tuple[float, np.ndarray, np.ndarray]:
         """The loss, each row's gradient, and the Hessian, on a stack of shape (d, n_rows, n_classes)."""
-        log_p = log_softmax((beta @ stack.reshape(len(beta), -1)).reshape(stack.shape[1:]))
-        p, label = np.exp(np.maximum(log_p, -300)), (np.arange(len(columns)), columns)
+        log_p = log_softmax(combined_logits(stack, beta))
+        p, label = np.exp(np.maximum(log_p, -300)), (np.arange(len(targets)), targets)
         centred = stack - np.einsum("dnk,nk->dn", stack, p)[..., None]
         if self.loss == "log":
             losses, gradients, curvature = -log_p[label], -centred[:, *label], p
@@ -118,20 +124,3 @@ def _bounded_minimum(beta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray
     factor = roots[:, None] * vectors.T
     target = factor @ (beta * scale) - vectors.T @ (gradient / scale) / roots
     return nnls(factor, target, maxiter=100 * len(beta))[0] / scale
-
-
-def projected_sgd(score: Score, alpha: float, seed: int) -> np.ndarray:
-    """The paper's Algorithm 1: from (0, ..., 0, 1), 50 epochs at rate 0.005, clipping at zero after each step."""
-    random, depth = np.random.default_rng(seed), score.R.depth
-    beta, ridge = np.r_[np.zeros(depth - 1), 1.0], penalties(alpha, depth)
-    batch = 128
-    for _ in range(50):
-        order = random.permutation(len(score.R))
-        for batches in row_chunks(-(-len(order) // batch), batch * score.R.shape[1]):
-            held = order[batches.start * batch : batches.stop * batch]
-            stack = score.R.stack(held)
-            for part in row_chunks(len(held), 1, batch):
-                shares = score.shares[held[part]]
-                gradients = score.terms(beta, stack[:, part], score.columns[held[part]], shares / shares.sum())[1]
-                beta = np.maximum(beta - 0.005 * gradients.sum(axis=1), 0) / (1 + 0.005 * ridge)
-    return beta

@@ -1,17 +1,22 @@
 """Structured matrix scaling and its vector form (Berta et al. 2026)."""
 
+from __future__ import annotations
+
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.calibrators.base import LogitCalibrator
+from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.temperature import inverse_temperature
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import check_choice
 from skprobe.rows.identity import effective_rows, logit_keys
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Beyond this, a matrix costs several times what a vector does, and its penalty leaves little off the diagonal.
 _MOST_CLASSES_FOR_A_MATRIX = 200
@@ -19,7 +24,7 @@ _MAX_STEPS = 1000  # A guard against a stalled search: the penalty makes the pro
 _CHUNK = 2**17  # Values at a time: few enough to stay in the processor's cache.
 
 
-class MatrixScalingCalibrator(LogitCalibrator):
+class MatrixScalingCalibrator(BaseCalibrator):
     """Temperature scaling, then a penalised linear map of its log-probabilities.
 
     The penalties grow with the number of parameters and shrink with the number of rows, so there is nothing
@@ -47,20 +52,22 @@ class MatrixScalingCalibrator(LogitCalibrator):
     array([[0.75, 0.25]])
     """
 
+    stored = ("inverse_temperature_", "floor_", "coef_", "intercept_")
+
     def __init__(self, *, structure: str = "auto", classes: Any = None) -> None:
         self.structure = structure
         self.classes = classes
 
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         check_choice("structure", self.structure, ("auto", "matrix", "vector"))
         n_classes = logits.shape[1]
         full = n_classes <= _MOST_CLASSES_FOR_A_MATRIX if self.structure == "auto" else self.structure == "matrix"
-        n_rows = effective_rows(logit_keys(logits) + columns.astype(np.uint64), weights)
-        self.inverse_temperature_ = inverse_temperature(logits, columns, weights)
+        n_rows = effective_rows(logit_keys(logits) + targets.astype(np.uint64), weights)
+        self.inverse_temperature_ = inverse_temperature(logits, targets, weights)
         # The paper mixes in this much of every class. A floor bounds z as well, and biases no other value.
         self.floor_ = 1 / ((n_rows + 1) * n_classes)
 
-        seen, labels = np.unique(columns, return_inverse=True)
+        seen, labels = np.unique(targets, return_inverse=True)
         z = np.empty((len(logits), len(seen)))
         for rows in row_chunks(len(logits), n_classes, _CHUNK):
             z[rows] = self._tempered(logits[rows])[:, seen]
@@ -69,7 +76,8 @@ class MatrixScalingCalibrator(LogitCalibrator):
             penalty[:, :-1] *= np.where(np.eye(len(seen)), 1, n_classes - 1)
         change = _fit_change(z, labels, weights / weights.sum(), penalty)
 
-        self.coef_, self.intercept_ = np.eye(n_classes) if full else np.ones(n_classes), np.zeros(n_classes)
+        self.coef_ = np.eye(n_classes) if full else np.ones(n_classes)
+        self.intercept_ = np.zeros(n_classes)
         if full:
             self.coef_[np.ix_(seen, seen)] += change[:, :-1]
         else:
@@ -79,9 +87,13 @@ class MatrixScalingCalibrator(LogitCalibrator):
     def _tempered(self, logits: np.ndarray) -> np.ndarray:
         return np.maximum(log_softmax(logits * self.inverse_temperature_), np.log(self.floor_))
 
-    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+    def calibrate(self, logits: np.ndarray) -> np.ndarray:
         z = self._tempered(logits)
         return (z @ self.coef_.T if self.coef_.ndim == 2 else z * self.coef_) + self.intercept_
+
+    def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+        z = (logits * self.inverse_temperature_).log_softmax(dim=1).clamp(min=float(np.log(self.floor_)))
+        return (z @ state["coef_"].T if self.coef_.ndim == 2 else z * state["coef_"]) + state["intercept_"]
 
 
 def _fit_change(z: np.ndarray, labels: np.ndarray, shares: np.ndarray, penalty: np.ndarray) -> np.ndarray:

@@ -1,20 +1,26 @@
 """Platt scaling (Platt 1999), one class against the rest."""
 
+from __future__ import annotations
+
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import expit, log_expit, logit
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.calibrators.base import LogitCalibrator
+from skprobe.calibrators.base import BaseCalibrator
 from skprobe.common.arrays import row_chunks, row_max
 from skprobe.rows.identity import effective_rows, logit_keys
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAX_STEPS = 100  # Newton's method takes about ten.
 _SAME_SCORE = 1e-12  # A relative spread this small is rounding, and gives no slope.
 
 
-class PlattCalibrator(LogitCalibrator):
+class PlattCalibrator(BaseCalibrator):
     """A sigmoid of each class's log-odds under the network's softmax; the results are renormalised.
 
     Parameters
@@ -35,9 +41,12 @@ class PlattCalibrator(LogitCalibrator):
     array([[0.75, 0.25]])
     """
 
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
-        keys, shares = logit_keys(logits), weights / weights.sum()
-        n_rows = effective_rows(keys + columns.astype(np.uint64), weights)
+    stored = ("coef_", "intercept_")
+
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        keys = logit_keys(logits)
+        shares = weights / weights.sum()
+        n_rows = effective_rows(keys + targets.astype(np.uint64), weights)
         _, first, groups = np.unique(keys, return_index=True, return_inverse=True)
         totals = np.bincount(groups, shares)
         scores = np.empty((logits.shape[1], len(first)))
@@ -45,15 +54,19 @@ class PlattCalibrator(LogitCalibrator):
             scores[:, rows] = log_odds(logits[first[rows]]).T
 
         self.coef_, self.intercept_ = np.ones(len(scores)), np.zeros(len(scores))
-        for k in np.unique(columns):
-            hits = np.bincount(groups, shares * (columns == k))
+        for k in np.unique(targets):
+            hits = np.bincount(groups, shares * (targets == k))
             n_hits = n_rows * hits.sum()
             # Platt's targets in place of 0 and 1. Equal rows whose labels disagree already lie between them.
-            targets = np.clip(hits / totals, 1 / (n_rows - n_hits + 2), (n_hits + 1) / (n_hits + 2))
-            self.coef_[k], self.intercept_[k] = _fit_sigmoid(scores[k], targets, totals)
+            smoothed = np.clip(hits / totals, 1 / (n_rows - n_hits + 2), (n_hits + 1) / (n_hits + 2))
+            self.coef_[k], self.intercept_[k] = _fit_sigmoid(scores[k], smoothed, totals)
 
-    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+    def calibrate(self, logits: np.ndarray) -> np.ndarray:
         return log_expit(log_odds(logits) * self.coef_ + self.intercept_)
+
+    def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+        z = _log_odds_torch(logits) * state["coef_"] + state["intercept_"]
+        return z.clamp(max=0.0) - (-z.abs()).exp().log1p()  # ONNX spells logsigmoid in a way that underflows.
 
 
 def log_odds(logits: np.ndarray) -> np.ndarray:
@@ -68,9 +81,18 @@ def log_odds(logits: np.ndarray) -> np.ndarray:
     return result
 
 
-def _fit_sigmoid(scores: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+def _log_odds_torch(logits: Tensor) -> Tensor:
+    import torch
+
+    is_best = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(dim=1, keepdim=True)
+    others = torch.where(is_best, -torch.inf, logits)
+    log_rest = others.logsumexp(dim=1, keepdim=True)
+    return torch.where(is_best, -log_rest, logits - torch.log1p(log_rest.exp() - others.exp()))
+
+
+def _fit_sigmoid(scores: np.ndarray, smoothed: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
     """The slope and intercept of least cross-entropy, by Newton's method with backtracking."""
-    line = np.array([0, logit(shares @ targets)])
+    line = np.array([0, logit(shares @ smoothed)])
     centre, spread = shares @ scores, np.ptp(scores)
     if spread <= _SAME_SCORE * abs(centre):
         return 0.0, line[1]
@@ -78,12 +100,12 @@ def _fit_sigmoid(scores: np.ndarray, targets: np.ndarray, shares: np.ndarray) ->
 
     def loss(line: np.ndarray) -> float:
         z = line @ design
-        return shares @ (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - targets * z)
+        return shares @ (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - smoothed * z)
 
     current = loss(line)
     for _ in range(_MAX_STEPS):
         p = expit(line @ design)
-        gradient = design @ (shares * (p - targets))
+        gradient = design @ (shares * (p - smoothed))
         step = np.linalg.lstsq((design * (shares * p * (1 - p))) @ design.T, gradient, rcond=None)[0]
         if gradient @ step <= 1e-12 * current:  # The loss can hardly show a smaller gain.
             line -= step

@@ -3,23 +3,43 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.utils import check_random_state
 
 from skprobe.activations import Activations
+from skprobe.calibrators.algorithm1 import combined_logits, combined_logits_torch, projected_sgd
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.beta import Score, newton, projected_sgd
-from skprobe.calibrators.fading import faded_logits, fit_fade
+from skprobe.calibrators.beta import Score, newton, penalties
+from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fit_fade
 from skprobe.calibrators.penalty import choose_penalty
-from skprobe.calibrators.probing import fit_probes, logits_alone, refuse_fitted, rows_for_beta, transformed
+from skprobe.calibrators.probing import (
+    fit_probes,
+    logits_alone,
+    refuse_fitted,
+    rows_for_beta,
+    served_probes,
+    transformed,
+)
 from skprobe.calibrators.temperature import inverse_temperature
 from skprobe.common.arrays import row_max
 from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import find_clusters
-from skprobe.rows.validation import check_activations, check_groups, check_labels, check_penalty, check_weights
+from skprobe.rows.validation import (
+    check_activations,
+    check_groups,
+    check_labels,
+    check_penalty,
+    check_weights,
+    source_of,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from skprobe.network.head import Head
 
 
 class ProbeScalingCalibrator(BaseCalibrator):
@@ -60,6 +80,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
     classes_ : array of shape (n_classes,)
     """
 
+    stored = ("probes_", "probe_names_", "probe_blocks_", "probes_id_", "alpha_", "weights_", "fade_")
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
     def __init__(
@@ -93,8 +114,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
         if self.fade not in (True, False):
             raise ValueError(f"fade must be True or False; got {self.fade!r}.")
         self.__dict__.pop("classes_", None)
-        source = check_activations(self, X.source if isinstance(X, ProbeLogits) else X, reset=True, plain="block")
-        y, weights = check_labels(y, len(source)), check_weights(sample_weight, len(source))
+        source = check_activations(self, source_of(X), reset=True, plain="block")
+        y = check_labels(y, len(source))
+        weights = check_weights(sample_weight, len(source))
         has_logits = source.schema.n_logits is not None
         if has_logits:
             logits = source.shifted_logits()
@@ -105,21 +127,23 @@ class ProbeScalingCalibrator(BaseCalibrator):
             )
 
         self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups)
-        self.probe_names_, self.probe_blocks_, self.probes_id_ = R.names, R.blocks, R.fit_id
-        columns = self._resolve_labels(R, y)
+        self.probe_names_ = R.names
+        self.probe_blocks_ = R.blocks
+        self.probes_id_ = R.fit_id
+        targets = self._resolve_labels(R, y)
         if has_logits:
-            self._review(source, y, columns, weights, logits)
+            self._review(source, y, targets, weights, logits)
         else:  # The last probe stands in for the network.
             logits = R.stack(slice(None))[-1]
             logits -= row_max(logits)
         groups = R.groups if groups is None else check_groups(groups, source)
         used = rows_for_beta(R, weights)
         if len(used) < len(R):
-            R, logits, columns, weights = R[used], logits[used], columns[used], weights[used]
+            R, logits, targets, weights = R[used], logits[used], targets[used], weights[used]
         clusters = find_clusters(R.keys, None if groups is None else groups[used])
-        tempering = inverse_temperature(logits, columns, weights)
-        has_errors = bool(logits[np.arange(len(R)), columns].any())
-        self.alpha_, self.weights_ = self._fit_beta(R, tempering, has_errors, columns, weights, clusters)
+        tempering = inverse_temperature(logits, targets, weights)
+        has_errors = bool(logits[np.arange(len(R)), targets].any())
+        self.alpha_, self.weights_ = self._fit_beta(R, tempering, has_errors, targets, weights, clusters)
         fades = self.fade and has_logits and self.solver != "sgd"
         self.fade_ = fit_fade(R, self.weights_, tempering, weights) if fades else None
         self.classes_ = np.sort(self.column_labels_)
@@ -134,7 +158,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         R: ProbeLogits,
         tempering: float,
         has_errors: bool,
-        columns: np.ndarray,
+        targets: np.ndarray,
         weights: np.ndarray,
         clusters: np.ndarray,
     ) -> tuple[float, np.ndarray]:
@@ -142,16 +166,17 @@ class ProbeScalingCalibrator(BaseCalibrator):
         beta = np.r_[np.zeros(R.depth - 1), tempering]
         if self.solver == "auto" and (not has_errors or (R.depth == 1 and self.loss == "log")):
             return math.inf, beta  # With no errors, any other optimum lies at infinity.
-        score = Score(R, columns, weights, self.loss)
+        score = Score(R, targets, weights, self.loss)
         if self.solver == "auto" or self.alpha == "auto":
             point = newton(score, score(beta), math.inf)
             if self.alpha == "auto" and R.depth > 1:
                 alpha, point = choose_penalty(score, point, weights, R.keys, clusters)
         if self.solver == "sgd":
-            return alpha, projected_sgd(score, alpha, check_random_state(self.random_state).randint(2**31 - 1))
+            seed = check_random_state(self.random_state).randint(2**31 - 1)
+            return alpha, projected_sgd(R, score.batch_gradient, penalties(alpha, R.depth), seed)
         return alpha, newton(score, point, alpha).beta
 
-    def _checked(self, X: Any) -> Activations | ProbeLogits:
+    def checked(self, X: Any) -> Activations | ProbeLogits:
         if isinstance(X, ProbeLogits):
             if X.fit_id != self.probes_id_:
                 raise ValueError("X comes from other probes than the ones fitted on. Refit the calibrator with these.")
@@ -163,13 +188,40 @@ class ProbeScalingCalibrator(BaseCalibrator):
             )
         return check_activations(self, X, reset=False, plain="block")
 
-    def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
-        R = self._probe_logits(X)
-        if self.fade_ is None:
-            return np.tensordot(self.weights_, R.stack(slice(None)), axes=1)
-        return faded_logits(R, self.weights_, self.fade_)
-
-    def _probe_logits(self, X: Activations | ProbeLogits) -> ProbeLogits:
+    def probe_logits(self, X: Any) -> ProbeLogits:
+        """R(x) for new rows, for skprobe's own use."""
+        X = self.checked(X)
         if isinstance(X, ProbeLogits):
             return X
         return logits_alone(X, self.column_labels_) if self.probes_ is None else transformed(self.probes_, X)
+
+    def head(self, probes: Any = None) -> Head:
+        from skprobe.network.head import Constants, Head
+
+        if self.schema_.n_logits is None:
+            raise ValueError("The calibrator was fitted without logits, so it has no network. Fit it on a cache.")
+        of_probes = self.weights_[:-1]
+        beta = np.r_[of_probes[of_probes != 0], self.weights_[-1]]
+        if len(beta) == 1:
+            return Head(_calibrated_logits_torch, Constants({"beta": beta}))
+        fade = {} if self.fade_ is None else fade_constants(beta, self.fade_)
+        readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, with_novelty=bool(fade))
+        return Head(_calibrated_logits_torch, Constants({"beta": beta, **fade}), readers)
+
+    def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
+        R = self.probe_logits(X)
+        if self.fade_ is None:
+            return combined_logits(R.stack(slice(None)), self.weights_)
+        return faded_logits(R, self.weights_, self.fade_)
+
+
+def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *kinds: tuple[list[Tensor], Any]) -> Tensor:
+    """Each of `kinds` is some probes' logits, and their novelty."""
+    import torch
+
+    of_probes = [part for parts, _ in kinds for part in parts]
+    combined = combined_logits_torch([*of_probes, logits], state["beta"])
+    if "allowances" not in state:
+        return combined
+    novelty = kinds[0][1] if len(kinds) == 1 else torch.cat([novelty for _, novelty in kinds], dim=1)
+    return faded_logits_torch(combined, logits, novelty, state)

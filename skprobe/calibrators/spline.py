@@ -32,12 +32,11 @@ class SplineCalibrator(CurveCalibrator):
         The calibrated values are clipped to [floor_, 1], then renormalised.
     """
 
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
-        self.inverse_temperature_ = inverse_temperature(logits, columns, weights)
-        super()._fit_logits(logits, columns, weights)
+    stored = ("inverse_temperature_",)
 
-    def _scores(self, logits: np.ndarray) -> np.ndarray:
-        return super()._scores(logits * self.inverse_temperature_)
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        self.inverse_temperature_ = inverse_temperature(logits, targets, weights)
+        super().fit_logits(logits, targets, weights)
 
     def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray:
         # Each distinct score spans ranks in proportion to its weight, so the order of tied rows cannot matter.

@@ -1,17 +1,23 @@
 """Temperature scaling (Guo et al. 2017)."""
 
+from __future__ import annotations
+
 import math
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.calibrators.base import LogitCalibrator
+from skprobe.calibrators.base import BaseCalibrator
 from skprobe.common.arrays import row_chunks
 from skprobe.rows.identity import counted_rows
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-class TemperatureCalibrator(LogitCalibrator):
+
+class TemperatureCalibrator(BaseCalibrator):
     """Divide the logits by the one temperature that minimises the hold-out NLL.
 
     Parameters
@@ -33,21 +39,27 @@ class TemperatureCalibrator(LogitCalibrator):
     array([[0.75, 0.25]])
     """
 
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
-        weight = inverse_temperature(logits, columns, weights)
-        self.weights_, self.temperature_ = np.array([weight]), 1 / weight if weight else math.inf
+    stored = ("temperature_", "weights_")
 
-    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        inverse = inverse_temperature(logits, targets, weights)
+        self.weights_ = np.array([inverse])
+        self.temperature_ = 1 / inverse if inverse else math.inf
+
+    def calibrate(self, logits: np.ndarray) -> np.ndarray:
         return logits * self.weights_[0]
 
+    def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+        return logits * state["weights_"]
 
-def inverse_temperature(logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> float:
+
+def inverse_temperature(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
     """The 1 / T >= 0 of least NLL, for logits whose largest in each row is zero.
 
     At the optimum the expected logit equals the label's mean logit. That is one increasing equation.
     """
     shares = weights / weights.sum()
-    of_label = logits[np.arange(len(logits)), columns]
+    of_label = logits[np.arange(len(logits)), targets]
     if not (shares @ of_label) < 0:
         # With no errors the optimum is infinite. By the rule of succession, expect one in n + 2 rows.
         runner_up = np.concatenate(
@@ -63,29 +75,29 @@ def inverse_temperature(logits: np.ndarray, columns: np.ndarray, weights: np.nda
     return _solve(logits, shares, target, start)
 
 
-def _solve(logits: np.ndarray, shares: np.ndarray, target: float, weight: float) -> float:
+def _solve(logits: np.ndarray, shares: np.ndarray, target: float, inverse: float) -> float:
     """Newton's method on the logarithm of both sides, kept inside a bracket of the root."""
     low, high = 0.0, math.inf
     for _ in range(200):
-        mean, variance = _moments(logits, shares, weight)
-        low, high = (weight, high) if mean < target else (low, weight)
+        mean, variance = _moments(logits, shares, inverse)
+        low, high = (inverse, high) if mean < target else (low, inverse)
         step = -mean / variance * math.log(mean / target) if mean < 0 < variance else -math.inf
-        if abs(step) <= 1e-5 * weight:  # The error after this step is about its square.
-            return weight + step
-        weight = min(max(weight + step, weight / 8), weight * 8)
-        if not low < weight < high:
-            weight = math.sqrt(low * high)
+        if abs(step) <= 1e-5 * inverse:  # The error after this step is about its square.
+            return inverse + step
+        inverse = min(max(inverse + step, inverse / 8), inverse * 8)
+        if not low < inverse < high:
+            inverse = math.sqrt(low * high)
     warnings.warn("The temperature did not converge. Look for extreme logits.", ConvergenceWarning, stacklevel=2)
-    return weight
+    return inverse
 
 
-def _moments(logits: np.ndarray, shares: np.ndarray, weight: float) -> tuple[float, float]:
-    """The mean and variance of a row's logits under softmax(weight * logits), averaged over the rows."""
+def _moments(logits: np.ndarray, shares: np.ndarray, inverse: float) -> tuple[float, float]:
+    """The mean and variance of a row's logits under softmax(inverse * logits), averaged over the rows."""
     mean = variance = 0.0
     ones = np.ones(logits.shape[1])
     for rows in row_chunks(len(logits), len(ones), 2**15):  # Small enough to stay in the processor's cache.
         z = logits[rows]
-        terms = np.maximum(z * weight, -700)  # numpy's exp is slow where it underflows.
+        terms = np.maximum(z * inverse, -700)  # numpy's exp is slow where it underflows.
         total = np.exp(terms, out=terms) @ ones
         first = np.multiply(terms, z, out=terms) @ ones / total
         second = np.multiply(terms, z, out=terms) @ ones / total

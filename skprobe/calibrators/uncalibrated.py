@@ -1,11 +1,18 @@
 """The network as it is."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from skprobe.calibrators.base import LogitCalibrator
+from skprobe.calibrators.base import BaseCalibrator
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Uncalibrated(LogitCalibrator):
+class Uncalibrated(BaseCalibrator):
     """The softmax of the network's own logits, as an estimator, for comparisons.
 
     Parameters
@@ -14,8 +21,11 @@ class Uncalibrated(LogitCalibrator):
         The label of each logit column, in the network's order.
     """
 
-    def _fit_logits(self, logits: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> None:
+    def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         """There is nothing to learn but the labels."""
 
-    def _calibrate(self, logits: np.ndarray) -> np.ndarray:
+    def calibrate(self, logits: np.ndarray) -> np.ndarray:
+        return logits
+
+    def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
         return logits

@@ -10,6 +10,7 @@ import numpy as np
 
 from skprobe.activations import Activations, Schema
 from skprobe.calibrators.catalogue import METHODS
+from skprobe.calibrators.pipelines import class_names, last_step
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
@@ -42,17 +43,6 @@ def describe_cache(path: Path) -> dict[str, Any]:
         "left_out": left_out(Activations.from_store(store)),
         "n_bytes": n_bytes,
     }
-
-
-def last_step(calibrator: Any) -> Any:
-    return calibrator.steps[-1][1] if hasattr(calibrator, "steps") else calibrator
-
-
-def class_names(calibrator: Any) -> list[Any]:
-    """In the network's order: the names if they are known, else the labels that it was fitted on."""
-    step = last_step(calibrator)
-    labels = step.column_labels_.tolist()
-    return list(step.schema_.class_names or labels) if labels == list(range(len(labels))) else labels
 
 
 def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:

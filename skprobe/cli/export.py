@@ -32,11 +32,11 @@ def export(
       skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2
     """
     check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
-    fitted = skprobe.load(calibrator)
     from skprobe.network.loading import load_model
     from skprobe.serving.export import export_verified
 
     loaded = load_model(model, weights)
+    fitted = skprobe.load(calibrator)  # Only now, as the model's own file may register its class.
     say(f"Exporting {model}, then running the exported file.")
     difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
     print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import skprobe
-from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes, with_trained_probes
+from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar
@@ -46,6 +46,7 @@ def fit(
     if method != "probe" and (flag := "--train" if train else probes and "--probes"):
         raise ValueError(f"{flag} is for the probes, and --method {method} has none. Leave out one or the other.")
     kinds = None if probes is None else make_probes(probes)
+    from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
     from skprobe.cli.inputs import read_labelled, read_training
     from skprobe.files.scores import ScoreOptions, labels_beside

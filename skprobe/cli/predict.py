@@ -32,7 +32,7 @@ def predict(
       skprobe predict calibrator.h5 scores.csv --logits -o probabilities.npz
     """
     check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
-    from skprobe.cli.describe import class_names
+    from skprobe.calibrators.pipelines import class_names
     from skprobe.cli.streams import open_stream
     from skprobe.files.predictions import write_predictions
     from skprobe.files.scores import ScoreOptions

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.cli.describe import class_names, last_step
+from skprobe.calibrators.pipelines import class_names, last_step, network_order
 from skprobe.cli.inputs import check_options_apply, is_cache
 from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
 from skprobe.files.scores.base import chunk_rows
@@ -25,9 +25,8 @@ class Stream:
 
     def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Row ids, and probabilities in the network's order."""
-        step = last_step(calibrator)
+        order = network_order(calibrator)
         start = 0
-        order = np.searchsorted(step.classes_, step.column_labels_)
         for X, ids in zip(self.chunks, self.ids(), strict=True):
             try:
                 proba = calibrator.predict_proba(X)

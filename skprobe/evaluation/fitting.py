@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from skprobe.calibrators.catalogue import with_trained_probes
+from skprobe.calibrators.probing import with_trained_probes
 from skprobe.evaluation.methods import Method, scales_probes
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.rows.classes import columns_of

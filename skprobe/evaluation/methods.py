@@ -1,6 +1,6 @@
 """The methods of a comparison: their names, the one to judge, and what each calls the columns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from skprobe.calibrators.catalogue import METHODS, make_calibrator
+from skprobe.calibrators.pipelines import parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.evaluation.comparison import BASELINE
 from skprobe.evaluation.splits import Split, Splits
@@ -60,24 +61,16 @@ def _named_estimators(methods: Any) -> dict[str, Any]:
 
 
 def _check_tests_unseen(estimator: Any, splits: Splits) -> None:
-    for part in _parts(estimator):
+    for part in parts_of(estimator):
         if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_"):
             for test in splits.tests.values():
                 test.check_unseen(part.training_keys_)
 
 
-def _parts(estimator: Any) -> Iterator[Any]:
-    """An estimator, and the steps and probes inside it."""
-    yield estimator
-    inside = getattr(estimator, "probes", None) or [step for _, step in getattr(estimator, "steps", [])]
-    for part in inside if isinstance(inside, list | tuple) else [inside]:
-        yield from _parts(part)
-
-
 def _column_labels(method: str, estimator: Any, holdout: Split) -> np.ndarray:
     """What a method calls each column: its number, unless classes= or frozen probes name it."""
     numbers = np.arange(holdout.X.schema.n_classes or 0)
-    for part in _parts(estimator):
+    for part in parts_of(estimator):
         own = getattr(part, "column_labels_" if isinstance(part, FrozenEstimator) else "classes", None)
         if own is None or (own := np.asarray(own)).tolist() == numbers.tolist():
             continue

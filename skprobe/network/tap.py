@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import torch
@@ -43,8 +43,13 @@ class Tap:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Tap:
-        options = {**entry, "grid": None if entry["grid"] is None else tuple(entry["grid"])}
-        name, activation = options.pop("name"), options.pop("activation")
+        options = {key: value for key, value in entry.items() if value is not None and value is not False}
+        name = options.pop("name")
+        activation = options.pop("activation", None)
+        if "grid" in options:
+            options["grid"] = tuple(options["grid"])
+        if unknown := sorted(options.keys() - {known.name for known in fields(Pooling)}):
+            raise ValueError(f"The block {name!r} is pooled by {unknown[0]!r}, which is not known. Upgrade skprobe.")
         if activation is not None and activation not in ACTIVATIONS:
             raise ValueError(f"The block {name!r} names an unknown activation, {activation!r}.")
         return cls(name, Pooling(**options), activation)

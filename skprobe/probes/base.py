@@ -1,79 +1,124 @@
-"""What every kind of probe shares: cross-fitting, abstention and the memory of its training rows."""
+"""What every kind of probe shares: cross-fitting, and the memory of its training rows."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 import xxhash
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import TransformerMixin, clone
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
-from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import resolve_device
-from skprobe.probes.logits import LogitTable, ProbeLogits
-from skprobe.probes.training.feed import Feed, TrainingSet, read_block, to_device
-from skprobe.probes.training.scheduling import for_each_block
+from skprobe.common.state import State, StoredEstimator
+from skprobe.probes.applying import Output, Parameters, Probe, apply_probe
+from skprobe.probes.logits import ProbeLogits
+from skprobe.probes.served import ServedProbe, ServedProbes
+from skprobe.probes.training.feed import Feed
+from skprobe.probes.training.geometry import Spectrum, standardise
+from skprobe.probes.training.scheduling import for_each_probe
+from skprobe.probes.training.training_set import TrainingSet
 from skprobe.rows.classes import resolve_classes
-from skprobe.rows.folds import check_cv, deal_folds, find_clusters, given_folds
+from skprobe.rows.folds import check_cv
 from skprobe.rows.identity import content_keys
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
 
-Parameters = dict[str, np.ndarray]  # Of one probe on one block.
-Output = tuple[LogitTable, np.ndarray | None]  # Its logits for some rows, and their novelty.
+
+def _name_the_inputs(state: State) -> None:
+    """In version 1, each probe read the block that it was named after."""
+    if "probes_" in state:
+        state["inputs_"] = {name: [name] for name in state["probes_"]}
 
 
-class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    _kind: str  # Its short name.
-    cv: Any
-    classes: Any
-    device: Any
-    random_state: Any
+class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """The base of every kind of probe. A new kind defines `fit_probe` and `probe_logits`; see docs/extending.md.
 
+    Parameters
+    ----------
+    cv : int, splitter or list of splits
+        The folds of `fit_transform`. Identical rows, and groups, stay in one fold.
+    classes : sequence, optional
+        The label of each logit column, in the network's order.
+    device : "auto" or a torch device
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    kind : str
+        A short name, which tells probes apart in a list of several kinds.
+    probes_ : dict of probe name to dict of arrays
+    inputs_ : dict of probe name to the blocks that it reads
+    seen_ : bool array of shape (n_classes,)
+        The columns that occurred in training. On the others, probes repeat the network.
+    """
+
+    kind: ClassVar[str] = "custom"
+    stored: ClassVar[tuple[str, ...]] = ("probes_", "inputs_", "seen_", "training_keys_", "fit_id_")
+    migrations = (_name_the_inputs,)
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
-    @abstractmethod
-    def _check_options(self) -> None: ...
+    # For a subclass whose constructor does not take them.
+    cv: Any = 5
+    classes: Any = None
+    device: Any = "auto"
+    random_state: Any = 0
 
-    @abstractmethod
-    def _fit_block(self, feed: Feed) -> list[Parameters]:
-        """Train every model of the training set on one block."""
+    def __init__(self, *, cv: Any = 5, classes: Any = None, device: Any = "auto", random_state: Any = 0) -> None:
+        self.cv = cv
+        self.classes = classes
+        self.device = device
+        self.random_state = random_state
 
-    @staticmethod
-    @abstractmethod
-    def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
-        """One probe's logits for the classes that occur in training."""
+    def choose_inputs(self, block_names: list[str]) -> dict[str, list[str]]:
+        """Each probe's name, and the blocks whose features it is given side by side. By default, one a block."""
+        return {name: [name] for name in block_names}
 
-    @staticmethod
-    def _row_values(parameters: Parameters) -> int:
-        """How much `_scores` holds for each row, if that is more than the features."""
-        return 0
+    def fit_probe(
+        self, features: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, n_classes: int
+    ) -> dict[str, torch.Tensor]:
+        """Train one probe, and give its parameters by name.
+
+        `features` has the shape (n_rows, n_features). `targets` and `weights` have the shape (n_rows,), and hold
+        class numbers below `n_classes` and weights above zero. A fold may lack a class, whose logit is then ignored.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define fit_probe.")
+
+    def probe_logits(self, parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
+        """One probe's logits, of shape (n_rows, n_classes). Prediction, serving and export all run this."""
+        raise NotImplementedError(f"{type(self).__name__} must define probe_logits.")
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train a probe on each block, on all rows. `groups` matters only to `fit_transform`."""
-        self._fit(X, y, sample_weight, groups, cross_fit=False)
+        """Train the probes on all rows. `groups` matters only to `fit_transform`."""
+        self._fit(self._training_set(X, y, sample_weight, groups, cross_fit=False))
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> ProbeLogits:
         """Fit, and give each row the logits of probes that never saw it, its copies or its group."""
-        return self._fit(X, y, sample_weight, groups, cross_fit=True)
+        data = self._training_set(X, y, sample_weight, groups, cross_fit=True)
+        outputs = self._fit(data)
+        return self._result(data.X, outputs, data.keys, np.zeros(len(data.X), bool), data.groups)
 
     def transform(self, X: Any) -> ProbeLogits:
         """The logits of the probes that were trained on all rows."""
-        check_is_fitted(self, "probes_")
+        check_is_fitted(self)
         X = check_activations(self, X, reset=False, plain="block")
+        device = resolve_device(self.device)
+
+        def job(name: str, retries: int) -> Output:
+            return apply_probe(self._probe(name, [self.probes_[name]], self.seen_[None]), X, None, device, retries)
+
+        outputs = for_each_probe(job, list(self.probes_), device, len(X) * X.shape[1])
         keys = content_keys(X)[1]
-
-        def job(block: str, squeeze: int) -> Output:
-            return self._table(X, block, [self.probes_[block]], self.seen_[None], None, squeeze)
-
-        outputs = for_each_block(job, list(self.probes_), resolve_device(self.device), len(X) * X.shape[1])
         return self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
+
+    def served(self, used: np.ndarray, with_novelty: bool) -> ServedProbes:
+        """The probes at the places `used`, as a torch module. This is for skprobe's own calibrators."""
+        names = [list(self.probes_)[place] for place in used]
+        probes = [self._served_probe(name, with_novelty) for name in names]
+        return ServedProbes(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -84,127 +129,97 @@ class BaseProbes(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=Non
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "probes_")
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, cross_fit: bool) -> ProbeLogits:
+    def _check_options(self) -> None:
+        """A kind with options of its own checks them here."""
+
+    def _row_values(self, parameters: Parameters) -> int:
+        """How much `probe_logits` holds for each row, if that is more than the features."""
+        return 0
+
+    def _served_probe(self, name: str, with_novelty: bool) -> torch.nn.Module:
+        # The clone has only the options, so that a served model does not hold the parameters twice.
+        return ServedProbe(self.probes_[name], clone(self).probe_logits, with_novelty)
+
+    def _fit_models(self, feed: Feed) -> list[Parameters]:
+        """Train one probe for each model of the training set. skprobe's own kinds do so side by side, streaming."""
+        standardiser, sample = standardise(feed, torch.float32, keep=False)
+        shared = standardiser.to_numpy() | {"novelty": Spectrum.of(sample, feed.data.seed).novelty_directions()}
+        models = []
+        for weights in feed.data.weights:
+            weights = weights if weights.any() else feed.data.weights[0]  # With no rows it abstains, whatever it is.
+            rows = np.flatnonzero(weights)
+            targets = feed.on_device(feed.data.targets[rows])
+            with torch.enable_grad():
+                tensors = self.fit_probe(
+                    feed.take(rows).float(), targets, feed.on_device(weights[rows]).float(), int(self.seen_.sum())
+                )
+            if taken := sorted(shared.keys() & tensors.keys()):
+                raise ValueError(f"skprobe keeps a parameter {taken[0]!r} for each probe. Give yours another name.")
+            models.append(shared | {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()})
+        return models
+
+    def _training_set(self, X: Any, y: Any, sample_weight: Any, groups: Any, cross_fit: bool) -> TrainingSet:
+        """Check the input, and record what it says of the classes and rows."""
         self._check_options()
         check_cv(self.cv)
-        device = resolve_device(self.device)
         self.__dict__.pop("probes_", None)
         X = check_activations(self, X, reset=True, plain="block")
-        y, weights, groups = (check_labels(y, len(X)), check_weights(sample_weight, len(X)), check_groups(groups, X))
-        self.column_labels_, columns = resolve_classes(y, X.schema.n_classes, X.class_names, self.classes)
+        y = check_labels(y, len(X))
+        weights = check_weights(sample_weight, len(X))
+        groups = check_groups(groups, X)
+        self.column_labels_, targets = resolve_classes(y, X.schema.n_classes, X.class_names, self.classes)
         if len(self.column_labels_) < 2:
             raise ValueError("y holds one class, and X has no logits to tell of others. Give two or more classes.")
         self.classes_ = np.sort(self.column_labels_)
-        feature_keys, keys = content_keys(X)
-        self.training_keys_ = np.unique(keys[weights > 0])
+        self.seen_ = np.bincount(targets, weights, len(self.classes_)) > 0
+        self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        data = TrainingSet.of(X, targets, weights, groups, self.cv if cross_fit else None, seed)
+        self.training_keys_ = np.unique(data.keys[weights > 0])
+        return data
 
-        rows, totals = _merge_copies(feature_keys, columns, weights)
-        present, targets = np.unique(columns[rows], return_inverse=True)
-        self.seen_ = np.isin(np.arange(len(self.column_labels_)), present)
-        folds, model_weights = None, totals[None]
-        if cross_fit:
-            clusters = find_clusters(feature_keys, groups)
-            if isinstance(self.cv, Integral):
-                folds = deal_folds(clusters, columns, rows, int(self.cv), seed)
-            else:
-                folds = given_folds(self.cv, clusters, columns, groups, weights)
-            held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
-            model_weights = np.vstack([totals, totals * ~held_out])
-        seen = np.array([np.bincount(columns[rows], w, len(self.seen_)) > 0 for w in model_weights])
-        data = TrainingSet(X, rows, targets, model_weights, seen[:, self.seen_], seed)
+    def _fit(self, data: TrainingSet) -> list[Output]:
+        """Train every probe, and give its out-of-fold output if there are folds."""
+        device = resolve_device(self.device)
+        seen_by_fold = np.zeros((len(data.seen) - 1, len(self.seen_)), bool)
+        seen_by_fold[:, self.seen_] = data.seen[1:]
 
-        def job(block: str, squeeze: int) -> tuple[Parameters, Output | None]:
-            probe, *of_folds = self._fit_block(Feed(data, block, device, squeeze))
-            return probe, self._table(X, block, of_folds, seen[1:], folds, squeeze) if cross_fit else None
+        def job(name: str, retries: int) -> tuple[Parameters, Output | None]:
+            on_all_rows, *on_folds = self._fit_models(Feed(data, self.inputs_[name], device, retries))
+            if not on_folds:
+                return on_all_rows, None
+            probe = self._probe(name, on_folds, seen_by_fold)
+            return on_all_rows, apply_probe(probe, data.X, data.folds, device, retries)
 
-        results = for_each_block(job, X.block_names, device, len(X) * X.shape[1])
-        self.probes_ = {block: probe for block, (probe, _) in zip(X.block_names, results, strict=True)}
-        outputs = [output for _, output in results if output is not None]
-        digest = xxhash.xxh3_64()
-        for parameters in self.probes_.values():
-            for values in parameters.values():
-                digest.update(values.tobytes())
-        self.fit_id_ = digest.hexdigest()
-        return self._result(X, outputs, keys, np.zeros(len(X), bool), groups)
+        results = for_each_probe(job, list(self.inputs_), device, len(data.X) * data.X.shape[1])
+        self.probes_ = {name: parameters for name, (parameters, _) in zip(self.inputs_, results, strict=True)}
+        self.fit_id_ = _digest(self.probes_)
+        return [output for _, output in results if output is not None]
 
-    def _table(
-        self,
-        X: Activations,
-        block: str,
-        models: list[Parameters],
-        seen: np.ndarray,
-        folds: np.ndarray | None,
-        squeeze: int,
-    ) -> Output:
-        """Each row's log-probabilities from the model of its fold, and its novelty."""
-        device, n_classes = resolve_device(self.device), len(self.seen_)
-        wide = X.stored(block, slice(1)).dtype == np.float64
-        dtype = torch.float64 if wide else torch.float32
-        table = LogitTable(len(X), n_classes, np.float64 if wide else np.float32, len(X.block_names))
-        on_device = [as_tensors(model, device, dtype) for model in models]
-        novelty = np.empty(len(X)) if "novelty" in models[0] else None
-        present = to_device(np.flatnonzero(self.seen_), device)
-        width = max(X.schema.block_sizes[block], n_classes, self._row_values(models[0]))
-        for rows in row_chunks(len(X), width, 2**21 >> squeeze):
-            features = read_block(X, block, rows, device).to(dtype)
-            if novelty is not None:
-                first = on_device[0]  # All folds share the mean, the scale and the directions.
-                projections = (features - first["mean"]) @ (first["novelty"] / first["scale"]).T
-                novelty[rows] = log_novelty(projections).cpu().numpy()
-            result = np.empty((len(features), n_classes), table.dtype)
-            network = None if seen.all() else to_device(_network_logits(X, rows, n_classes), device).to(dtype)
-            for fold, parameters in enumerate(on_device):
-                part = slice(None) if folds is None else np.flatnonzero(folds[rows] == fold)
-                index = part if isinstance(part, slice) else to_device(part, device)
-                scores = self._scores(parameters, features[index])
-                if network is None:
-                    scores = scores.log_softmax(dim=-1)
-                else:
-                    scores = scores.new_zeros(len(scores), n_classes).index_copy_(1, present, scores)
-                    scores = abstaining(scores, network[index], to_device(seen[fold], device))
-                result[part] = scores.cpu().numpy()
-            table.write(rows, result)
-        return table, novelty
+    def _probe(self, name: str, models: list[Parameters], seen: np.ndarray) -> Probe:
+        return Probe(name, self.inputs_[name], self.probe_logits, models, seen, self.seen_, self._row_values(models[0]))
 
     def _result(
         self, X: Activations, outputs: list[Output], keys: np.ndarray, trained_on: np.ndarray, groups: Any
     ) -> ProbeLogits:
-        names, tables = list(self.probes_), [table for table, _ in outputs]
-        novelties = [novelty for _, novelty in outputs if novelty is not None]
-        novelty, trained_on = np.array(novelties) if novelties else None, trained_on & bool(tables)
+        novelties = [output.novelty for output in outputs if output.novelty is not None]
         return ProbeLogits(
-            X, names, names, tables, self.column_labels_, self.fit_id_, trained_on, keys, groups, novelty
+            source=X,
+            names=list(self.probes_),
+            blocks=[max(blocks, key=X.block_names.index) for blocks in self.inputs_.values()],
+            tables=[output.table for output in outputs],
+            column_labels=self.column_labels_,
+            fit_id=self.fit_id_,
+            trained_on=trained_on & bool(outputs),
+            keys=keys,
+            groups=groups,
+            novelty=np.array(novelties) if novelties else None,
         )
 
 
-def as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    tensors = {name: to_device(values, device) for name, values in parameters.items()}
-    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
-
-
-def log_novelty(projections: torch.Tensor) -> torch.Tensor:
-    return (projections.square().sum(dim=-1) + 1e-2).log()
-
-
-def abstaining(scores: torch.Tensor, network: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-    """Log-probabilities in which each unseen class keeps the network's, and the seen ones share the rest."""
-    nothing = torch.finfo(scores.dtype).min / 4
-    network = network.log_softmax(dim=-1)
-    rest = torch.where(seen, network, nothing).logsumexp(dim=-1, keepdim=True)
-    return torch.where(seen, torch.where(seen, scores, nothing).log_softmax(dim=-1) + rest, network)
-
-
-def _network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
-    if X.schema.n_logits is None:
-        return np.zeros((rows.stop - rows.start, n_classes))
-    return X.shifted_logits(rows)
-
-
-def _merge_copies(keys: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One row for each distinct pair of features and label, in order of key, and the total weight of each."""
-    order = np.lexsort((columns, keys))
-    order = order[weights[order] > 0]
-    is_first = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(columns[order]) != 0)]
-    totals = np.add.reduceat(weights[order], np.flatnonzero(is_first))
-    return order[is_first], totals / totals.mean()
+def _digest(probes: dict[str, Parameters]) -> str:
+    digest = xxhash.xxh3_64()
+    for parameters in probes.values():
+        for values in parameters.values():
+            digest.update(values.tobytes())
+    return digest.hexdigest()

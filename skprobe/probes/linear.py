@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
-from skprobe.messages import check_choice
-from skprobe.probes.base import BaseProbes, Parameters
+from skprobe.common.state import defining_class
+from skprobe.messages import check_choice, listing
+from skprobe.network.head import Constants
+from skprobe.probes.applying import Parameters
+from skprobe.probes.base import BaseProbes
 from skprobe.probes.training.feed import Feed
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.lbfgs import lbfgs
@@ -50,7 +54,8 @@ class LinearProbes(BaseProbes):
     classes_ : array of shape (n_classes,)
     """
 
-    _kind = "linear"
+    kind = "linear"
+    stored = ("n_iter_",)
 
     def __init__(
         self,
@@ -66,10 +71,7 @@ class LinearProbes(BaseProbes):
         self.alpha = alpha
         self.solver = solver
         self.max_iter = max_iter
-        self.cv = cv
-        self.classes = classes
-        self.device = device
-        self.random_state = random_state
+        super().__init__(cv=cv, classes=classes, device=device, random_state=random_state)
 
     def _check_options(self) -> None:
         check_penalty(self.alpha)
@@ -77,7 +79,7 @@ class LinearProbes(BaseProbes):
         if self.max_iter is not None:
             check_count("max_iter", self.max_iter)
 
-    def _fit_block(self, feed: Feed) -> list[Parameters]:
+    def _fit_models(self, feed: Feed) -> list[Parameters]:
         passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed)[1]
         alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
@@ -94,7 +96,7 @@ class LinearProbes(BaseProbes):
             else:
                 W, b = preconditioned_sgd(Problem(feed, alpha), spectrum, passes)
         if not (W.isfinite().all() and b.isfinite().all()):
-            raise ValueError(f"The probe on {feed.block!r} diverged. Use solver='auto', or rescale the features.")
+            raise ValueError(f"The probe on {listing(feed.blocks)} diverged. Use solver='auto', or rescale its inputs.")
         self.n_iter_ = passes
         pairs = zip(W.cpu().numpy(), b.cpu().numpy(), strict=True)
         return [{**shared, "weight": np.array(weight), "bias": np.array(bias)} for weight, bias in pairs]
@@ -105,7 +107,25 @@ class LinearProbes(BaseProbes):
         # A normal prior of fixed width gives 1 / n. Once rows outnumber features, less does better.
         return 0.0 if self.solver == "sgd" else 50 / n_rows * min(1.0, 5000 / n_rows)
 
-    @staticmethod
-    def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
+    def probe_logits(self, parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
         weight = parameters["weight"] / parameters["scale"]
         return torch.addmm(parameters["bias"], features - parameters["mean"], weight.T)
+
+    def _served_probe(self, name: str, with_novelty: bool) -> torch.nn.Module:
+        if defining_class(self, "probe_logits") is not LinearProbes:
+            return super()._served_probe(name, with_novelty)
+        return _FoldedProbe(self.probes_[name], with_novelty)
+
+
+class _FoldedProbe(Constants):
+    """`LinearProbes.probe_logits` and the projections that measure novelty, in one product."""
+
+    def __init__(self, parameters: Parameters, with_novelty: bool) -> None:
+        weight = np.vstack([parameters["weight"], parameters["novelty"]]) if with_novelty else parameters["weight"]
+        self.widths = [len(parameters["bias"]), len(weight) - len(parameters["bias"])]
+        bias = np.pad(parameters["bias"], (0, self.widths[1]))
+        super().__init__({"mean": parameters["mean"], "weight": weight / parameters["scale"], "bias": bias})
+
+    def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        mean, weight, bias = self.tensors().values()
+        return functional.linear(features - mean, weight, bias).split_with_sizes(self.widths, 1)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skprobe.activations import Activations, Rows, select_rows
+from skprobe.rows.validation import DerivedRows
 
 _MEMORY_BYTES = 2**29  # For the tables of all blocks together.
 
@@ -45,12 +46,12 @@ class LogitTable:
 
 
 @dataclass(frozen=True, eq=False)
-class ProbeLogits:
+class ProbeLogits(DerivedRows):
     """Each probe's log-probabilities for the rows of `source`, in the network's column order."""
 
     source: Activations
     names: list[str]
-    blocks: list[str]  # The one that each probe reads.
+    blocks: list[str]  # The deepest that each probe reads.
     tables: list[LogitTable]
     column_labels: np.ndarray
     fit_id: str  # Tells one fit of the probes from another.
@@ -82,6 +83,20 @@ class ProbeLogits:
             stack[-1] = self.source.shifted_logits(rows)
         return stack
 
+    def agreed_classes(self, classes: Any) -> Any:
+        """The `classes` that a calibrator of these logits goes by. Probes that named the columns are believed."""
+        theirs = self.column_labels.tolist()
+        ours = theirs if classes is None else np.ravel(classes).tolist()
+        is_numbered = theirs == list(range(len(theirs))) and self.column_labels.dtype != bool
+        # Numbered columns may be given names, but not each other's numbers.
+        if ours != theirs and (not is_numbered or set(ours) == set(theirs)):
+            raise ValueError(
+                f"The probes took the columns to be {theirs}, which is not what classes= says. "
+                "Give the probes the same classes=."
+            )
+        is_named_by_probes = not is_numbered and theirs != self.source.class_names
+        return self.column_labels if classes is None and is_named_by_probes else classes
+
     def __len__(self) -> int:
         return len(self.source)
 
@@ -105,7 +120,7 @@ class ProbeLogits:
         return f"ProbeLogits({len(self):,} rows, probes={self.names})"
 
 
-def joined(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
+def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
     """The logits of several kinds of probe for the same rows, named as in "block3:mlp"."""
     if any(part.column_labels.tolist() != parts[0].column_labels.tolist() for part in parts):
         raise ValueError("The probes in the list name the logit columns differently. Give them the same classes=.")

@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 
 from skprobe.common.ranks import current_ranks
-from skprobe.probes.base import BaseProbes, Parameters
+from skprobe.probes.applying import Parameters
+from skprobe.probes.base import BaseProbes
 from skprobe.probes.training.feed import Feed, Piece
 from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
 from skprobe.probes.training.objective import CrossEntropy
@@ -39,7 +40,8 @@ class MLPProbes(BaseProbes):
         As for `LinearProbes`.
     """
 
-    _kind = "mlp"
+    kind = "mlp"
+    stored = ("n_iter_",)
 
     def __init__(
         self,
@@ -55,10 +57,7 @@ class MLPProbes(BaseProbes):
         self.hidden_units = hidden_units
         self.dropout = dropout
         self.max_iter = max_iter
-        self.cv = cv
-        self.classes = classes
-        self.device = device
-        self.random_state = random_state
+        super().__init__(cv=cv, classes=classes, device=device, random_state=random_state)
 
     def _check_options(self) -> None:
         check_count("hidden_units", self.hidden_units)
@@ -66,7 +65,7 @@ class MLPProbes(BaseProbes):
         if not (isinstance(self.dropout, Real) and 0 <= float(self.dropout) < 1):
             raise ValueError(f"dropout must be at least 0 and below 1; got {self.dropout!r}.")
 
-    def _fit_block(self, feed: Feed) -> list[Parameters]:
+    def _fit_models(self, feed: Feed) -> list[Parameters]:
         standardiser, sample = standardise(feed, fast_dtype(feed))
         networks = _Networks(feed, self.hidden_units, self.dropout)
         self.n_iter_ = max(self.max_iter, math.ceil(_LEAST_STEPS / feed.n_batches(_BATCH)))
@@ -80,8 +79,7 @@ class MLPProbes(BaseProbes):
         shared = standardiser.to_numpy() | {"novelty": Spectrum.of(sample, feed.data.seed).novelty_directions()}
         return [shared | {name: v[model].copy() for name, v in layers.items()} for model in range(len(layers["bias"]))]
 
-    @staticmethod
-    def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
+    def probe_logits(self, parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
         standardised = (features - parameters["mean"]) / parameters["scale"]
         hidden = functional.linear(standardised, parameters["hidden_weight"], parameters["hidden_bias"]).relu()
         return functional.linear(hidden, parameters["weight"], parameters["bias"])

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
-from skprobe.probes.base import BaseProbes, Parameters
+from skprobe.probes.applying import Parameters
+from skprobe.probes.base import BaseProbes
 from skprobe.probes.training.feed import Feed
 from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
 from skprobe.rows.validation import check_count
@@ -38,7 +39,7 @@ class NeighborProbes(BaseProbes):
         As for `LinearProbes`.
     """
 
-    _kind = "neighbors"
+    kind = "neighbors"
 
     def __init__(
         self,
@@ -54,16 +55,13 @@ class NeighborProbes(BaseProbes):
         self.n_neighbors = n_neighbors
         self.n_components = n_components
         self.max_rows = max_rows
-        self.cv = cv
-        self.classes = classes
-        self.device = device
-        self.random_state = random_state
+        super().__init__(cv=cv, classes=classes, device=device, random_state=random_state)
 
     def _check_options(self) -> None:
         for name in ("n_neighbors", "n_components", "max_rows"):
             check_count(name, getattr(self, name))
 
-    def _fit_block(self, feed: Feed) -> list[Parameters]:
+    def _fit_models(self, feed: Feed) -> list[Parameters]:
         standardiser, sample = standardise(feed, fast_dtype(feed), keep=False)
         spectrum = Spectrum.of(
             sample, feed.data.seed, max(256, 2 * self.n_components)
@@ -74,7 +72,7 @@ class NeighborProbes(BaseProbes):
         kept, ranks = np.arange(min(feed.n_rows, self.max_rows)), current_ranks()  # In order of hash, so at random.
         own = kept[np.argsort(feed.data.rows[kept])][ranks.rank :: ranks.size]
         references = projection.new_zeros(len(kept), len(projection))
-        for part in row_chunks(len(own), feed.width, 2**21 >> feed.squeeze):
+        for part in row_chunks(len(own), feed.width, 2**21 >> feed.retries):
             projected = standardiser(feed.take(own[part])).to(projection.dtype) @ projection.T
             references[feed.on_device(own[part])] = functional.normalize(projected, dim=1)
         ranks.add_up([references])
@@ -94,12 +92,10 @@ class NeighborProbes(BaseProbes):
             )
         return models
 
-    @staticmethod
-    def _row_values(parameters: Parameters) -> int:
+    def _row_values(self, parameters: Parameters) -> int:
         return len(parameters["references"]) // 8
 
-    @staticmethod
-    def _scores(parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
+    def probe_logits(self, parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
         projected = functional.linear((features - parameters["mean"]) / parameters["scale"], parameters["projection"])
         similarity = functional.linear(functional.normalize(projected, dim=1), parameters["references"])
         nearest, rows = similarity.topk(parameters["ranking"].shape[0], dim=1)

@@ -27,11 +27,11 @@ def check_cv(cv: Any) -> None:
         raise ValueError(f"cv must be a number of folds, a splitter or a list of splits; got {cv!r}.")
 
 
-def deal_folds(clusters: np.ndarray, columns: np.ndarray, rows: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+def deal_folds(clusters: np.ndarray, targets: np.ndarray, rows: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
     """The fold of each row, balanced over the distinct `rows`. With few clusters there are fewer folds."""
     present, members, sizes = np.unique(clusters[rows], return_inverse=True, return_counts=True)
-    label = np.full(len(sizes), columns.max())
-    np.minimum.at(label, members, columns[rows])
+    label = np.full(len(sizes), targets.max())
+    np.minimum.at(label, members, targets[rows])
     order = np.lexsort((np.random.default_rng(seed).permutation(len(sizes)), label, -sizes))
     folds = np.zeros(clusters.max() + 1, np.intp)  # A cluster of no weight may lie in any fold.
     loads = [(0, fold) for fold in range(n_folds)]
@@ -43,11 +43,11 @@ def deal_folds(clusters: np.ndarray, columns: np.ndarray, rows: np.ndarray, n_fo
 
 
 def given_folds(
-    cv: Any, clusters: np.ndarray, columns: np.ndarray, groups: np.ndarray | None, weights: np.ndarray
+    cv: Any, clusters: np.ndarray, targets: np.ndarray, groups: np.ndarray | None, weights: np.ndarray
 ) -> np.ndarray:
     """The fold of each row under the user's splitter. A cluster follows its first row of some weight."""
-    splits = cv.split(np.zeros((len(columns), 1)), columns, groups) if hasattr(cv, "split") else cv
-    folds, times = np.zeros(len(columns), np.intp), np.zeros(len(columns), np.intp)
+    splits = cv.split(np.zeros((len(targets), 1)), targets, groups) if hasattr(cv, "split") else cv
+    folds, times = np.zeros(len(targets), np.intp), np.zeros(len(targets), np.intp)
     for fold, (_, test) in enumerate(splits):
         folds[test] = fold
         times[test] += 1

@@ -10,16 +10,25 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from skprobe.activations import Activations
 from skprobe.messages import warn
-from skprobe.probes.logits import ProbeLogits
 
 PLAIN_BLOCK = "features"  # The name of the block that a plain array is.
+
+
+class DerivedRows:
+    """Something computed from Activations, row for row, such as the logits of probes."""
+
+    source: Activations
+
+
+def source_of(X: Any) -> Any:
+    return X.source if isinstance(X, DerivedRows) else X
 
 
 def check_activations(
     estimator: BaseEstimator, X: Any, *, reset: bool, plain: Literal["block", "logits"]
 ) -> Activations:
     """X as Activations. Fitting (`reset`) records its schema; afterwards X must match that."""
-    if isinstance(X, ProbeLogits):
+    if isinstance(X, DerivedRows):
         if plain == "block":
             raise TypeError("X is the output of probes. Give it to a calibrator, and give probes the Activations.")
         X = X.source

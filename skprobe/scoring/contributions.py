@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.pipeline import Pipeline
 
+from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.rows.classes import columns_of
@@ -36,7 +37,7 @@ def measure_contributions(estimator: Any, X: Any, y: Any) -> Contributions:
         estimator = estimator[-1]
     if not isinstance(estimator, ProbeScalingCalibrator):
         raise TypeError(f"Only a ProbeScalingCalibrator has probes, and this is a {type(estimator).__name__}.")
-    X = estimator._checked(X)
+    X = estimator.checked(X)
     columns = columns_of(check_labels(y, len(X)), estimator.column_labels_, "classes", "Use the labels of the fit.")
     beta = estimator.weights_
     width = len(beta) * len(estimator.classes_)
@@ -46,10 +47,10 @@ def measure_contributions(estimator: Any, X: Any, y: Any) -> Contributions:
     variances = np.zeros(len(beta))
     right = np.zeros(len(beta))
     for rows in row_chunks(len(X), width):
-        stack = estimator._probe_logits(X[rows]).stack(slice(None))
+        stack = estimator.probe_logits(X[rows]).stack(slice(None))
         right += (stack.argmax(axis=2) == columns[rows]).sum(axis=1)
+        p = np.exp(log_softmax(combined_logits(stack, beta)))
         stack *= beta[:, None, None]
-        p = np.exp(log_softmax(stack.sum(axis=0)))
         stack -= np.einsum("dnk,nk->dn", stack, p)[..., None]
         variances += np.einsum("dnk,dnk,nk->d", stack, stack, p)
     spreads = np.sqrt(variances)

@@ -17,13 +17,14 @@ from scipy.special import log_softmax
 from torch import nn
 
 from skprobe.activations import Activations
+from skprobe.calibrators.pipelines import last_step, network_order
 from skprobe.common.atomic import written_whole
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.extras import require
-from skprobe.serving.model import CalibratedModel, split_pipeline
+from skprobe.serving.model import CalibratedModel
 
 TOLERANCE = 1e-3
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -46,7 +47,7 @@ def export_verified(
     for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix.lower() == ".onnx" else ():
         require(library)
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
-    origin = split_pipeline(calibrator)[1].schema_.origin
+    origin = last_step(calibrator).schema_.origin
     if "inputs" not in origin:
         raise ValueError(
             "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on one, or "
@@ -176,10 +177,10 @@ def _write_onnx(
 
 def _expected(calibrator: Any, reference: nn.Module, inputs: Inputs) -> np.ndarray:
     """The estimator's own log-probabilities, in the network's order."""
-    final = split_pipeline(calibrator)[1]
+    final = last_step(calibrator)
     features, logits = reference(*inputs.args, **inputs.kwargs)
     X = Activations(dict(zip(final.schema_.block_sizes, features, strict=True)), logits)
-    return np.asarray(calibrator.predict_log_proba(X))[:, np.searchsorted(final.classes_, final.column_labels_)]
+    return np.asarray(calibrator.predict_log_proba(X))[:, network_order(final)]
 
 
 def _difference(logits: np.ndarray, expected: np.ndarray) -> float:

@@ -8,18 +8,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.calibrators.pipelines import class_names, steps_of
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
-from skprobe.network.heads import checked_logits, logit_head
-from skprobe.network.probe_head import probe_head
 from skprobe.network.tap import full_precision
+from skprobe.serving.agreement import check_agreement
 
 _LOGITS_ALONE: dict[str, Any] = {"pooling": [], "output": "logits", "logits_block": None, "mc_dropout": None}
 
@@ -63,8 +60,9 @@ class CalibratedModel(nn.Module):
 
     def __init__(self, model: nn.Module, calibrator: Any, *, allow_other_weights: bool = False) -> None:
         super().__init__()
-        probes, final = split_pipeline(calibrator)
-        origin, own = final.schema_.origin, working_copy(model)
+        probes, final = _split_pipeline(calibrator)
+        origin = final.schema_.origin
+        own = working_copy(model)
         if not allow_other_weights and "fingerprint" in origin and origin["fingerprint"] != fingerprint(own):
             raise ValueError(
                 "The model has other weights than the ones that were calibrated. Load those (cast to half "
@@ -73,7 +71,8 @@ class CalibratedModel(nn.Module):
             )
         for parameter in own.parameters():
             parameter.data = parameter.data.clone()
-        head = probe_head(final, probes) if isinstance(final, ProbeScalingCalibrator) else logit_head(final)
+        head = final.head(probes)
+        check_agreement(calibrator, head)
         if not isinstance(origin.get("pooling"), list):
             if head.blocks:
                 raise ValueError(
@@ -81,10 +80,10 @@ class CalibratedModel(nn.Module):
                     "Fit it on what extract_activations returns."
                 )
             origin = {**_LOGITS_ALONE, **origin, "pooling": []}
-        self.network = tapped_network(own, origin, list(head.blocks))
+        self._blocks = [name for name in final.schema_.block_sizes if name in head.blocks]
+        self.network = tapped_network(own, origin, self._blocks)
         self.head = head.to(next((tensor.device for tensor in own.parameters()), torch.device("cpu")))
-        labels = final.column_labels_.tolist()
-        self.class_names = (final.schema_.class_names or labels) if labels == list(range(len(labels))) else labels
+        self.class_names = class_names(final)
         self._signature = _bare_signature(own)
         self.eval()
 
@@ -97,17 +96,16 @@ class CalibratedModel(nn.Module):
         if logits.shape[1] != len(self.class_names):
             raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
         with full_precision(logits):
-            return self.head(features, checked_logits(logits))
+            return self.head(dict(zip(self._blocks, features, strict=True)), logits)
 
     forward = _WithModelSignature(_serve)
 
 
-def split_pipeline(calibrator: Any) -> tuple[Any, BaseCalibrator]:
+def _split_pipeline(calibrator: Any) -> tuple[Any, BaseCalibrator]:
     """The probes that come before the calibrator, if any do, and the calibrator."""
-    steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
-    *before, final = (step.estimator if isinstance(step, FrozenEstimator) else step for step in steps)
+    *before, final = steps_of(calibrator)
     if not isinstance(final, BaseCalibrator):
-        raise TypeError(f"The calibrator must be one of skprobe's, not {type(final).__name__}.")
+        raise TypeError(f"The calibrator must be a skprobe.BaseCalibrator, not {type(final).__name__}.")
     for step in before:
         if len(before) > 1 or not hasattr(step, "fit_id_"):
             raise TypeError(f"The step {type(before[0]).__name__} cannot be served. Only probes and a calibrator can.")

@@ -1,11 +1,12 @@
-"""Save and load calibrators as arrays and JSON in HDF5. Loading builds only skprobe's own estimators."""
+"""Save and load calibrators as arrays and JSON in HDF5. Loading builds only estimators that are already known."""
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -16,23 +17,40 @@ from sklearn.utils.validation import check_is_fitted
 import skprobe
 from skprobe.activations import Schema
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.catalogue import METHODS, PROBES
+from skprobe.calibrators.pipelines import last_step
 from skprobe.common import atomic
-from skprobe.messages import warn
+from skprobe.common.state import StoredEstimator, restored, state_versions, stored_names
+from skprobe.messages import listing, warn
 from skprobe.storage import hdf5
 from skprobe.storage.cache.layout import schema_from_json, schema_to_json
 
 KIND = "calibrator"
-VERSION = 1
+VERSION = 2
 
-_ESTIMATORS = {*METHODS.values(), *PROBES.values()}
-_FITTED = re.compile(r"[a-z][a-z_]*_")
+_FITTED = re.compile(r"[a-zA-Z]\w*_")
 _ONLY_FOR_FITTING = ("cv", "random_state")  # Where one is an object, the default is stored in its place.
+
+_registered: dict[str, type[StoredEstimator]] = {}
+
+Kind = TypeVar("Kind", bound=type[StoredEstimator])
+
+
+def register(kind: Kind) -> Kind:
+    """A class decorator that lets `save` and `load` take a subclass of `BaseCalibrator` or `BaseProbes`.
+
+    A file holds only the name of the class, so the program that loads it must have registered it too.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, StoredEstimator)):
+        raise TypeError(f"register takes a subclass of BaseCalibrator or BaseProbes, not {kind!r}.")
+    if kind.__name__ in dir(skprobe):
+        raise ValueError(f"skprobe has its own {kind.__name__}, and a file could not tell them apart. Rename yours.")
+    _registered[kind.__name__] = kind
+    return kind
 
 
 def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted calibrator, or a Pipeline of probes and a calibrator, to one file, atomically."""
-    last = calibrator[-1] if isinstance(calibrator, Pipeline) else calibrator
+    last = last_step(calibrator)
     if not isinstance(last, BaseCalibrator):
         raise TypeError(f"save takes a calibrator and then a path, not {type(last).__name__}. Use joblib for others.")
     check_is_fitted(last)
@@ -50,14 +68,25 @@ def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read a calibrator that `save` wrote. It runs on a GPU if there is one, wherever it was fitted."""
-    with hdf5.opened(Path(path).expanduser(), KIND, VERSION) as (file, header):
+    path = Path(path).expanduser()
+    with hdf5.opened(path, KIND, VERSION) as (file, header):
         arrays = []
         for number, (expected, (dtype, shape)) in enumerate(zip(header["checksums"], header["arrays"], strict=True)):
             array = hdf5.read_array(file, f"arrays/{number}")
             if (hdf5.checksum(array), array.dtype.str, list(array.shape)) != (expected, dtype, shape):
                 raise hdf5.Damaged(f"array {number} fails its checksum")
             arrays.append(array)
+    try:
         return _Decoder(arrays).decode(header["calibrator"])
+    except (hdf5.Damaged, KeyError, IndexError, TypeError) as error:
+        raise hdf5.damaged(path, KIND, error) from error
+    except ValueError as error:
+        raise ValueError(f"The calibrator {path} cannot be loaded. {error}") from None
+
+
+def _known_class(name: str) -> type[StoredEstimator] | None:
+    own = getattr(skprobe, name) if name in dir(skprobe) else None
+    return own if isinstance(own, type) and issubclass(own, StoredEstimator) else _registered.get(name)
 
 
 class _Encoder:
@@ -83,7 +112,7 @@ class _Encoder:
             return {"frozen": self.encode(value.estimator)}
         if type(value) is Pipeline:
             return {"pipeline": self.encode(value.steps)}
-        if type(value).__name__ in _ESTIMATORS and type(value) is getattr(skprobe, type(value).__name__):
+        if isinstance(value, StoredEstimator):
             return self._estimator(value)
         if hasattr(value, "__array__"):
             array = np.asarray(value)
@@ -97,6 +126,12 @@ class _Encoder:
     def _estimator(self, estimator: BaseEstimator) -> dict[str, Any]:
         if id(estimator) in self._estimators:
             return {"same": self._estimators[id(estimator)]}
+        kind = type(estimator)
+        if _known_class(kind.__name__) is not kind:
+            raise TypeError(f"{kind.__name__} cannot be saved until its class is passed to skprobe.register.")
+        names = [name for name in stored_names(kind) if hasattr(estimator, name)]
+        if unlisted := [name for name in vars(estimator) if _FITTED.fullmatch(name) and name not in names]:
+            raise TypeError(f"Saving would lose {listing(unlisted)}. List each in {kind.__name__}.stored.")
         options = estimator.get_params(deep=False)
         for name in _ONLY_FOR_FITTING:
             if not isinstance(options.get(name), int | np.integer | None):
@@ -105,9 +140,10 @@ class _Encoder:
         if "device" in options:
             options["device"] = "cpu" if str(options["device"]) == "cpu" else "auto"
         entry = {
-            "class": type(estimator).__name__,
+            "class": kind.__name__,
+            "versions": state_versions(kind),
             "options": {name: self.encode(value) for name, value in options.items()},
-            "fitted": {name: self.encode(value) for name, value in vars(estimator).items() if _FITTED.fullmatch(name)},
+            "fitted": {name: self.encode(getattr(estimator, name)) for name in names},
         }
         self._estimators[id(estimator)] = len(self._estimators)
         return {"estimator": entry}
@@ -146,9 +182,15 @@ class _Decoder:
         raise hdf5.Damaged(f"it holds a value of the unknown type {kind!r}")
 
     def _estimator(self, entry: dict[str, Any]) -> BaseEstimator:
-        if entry["class"] not in _ESTIMATORS or not all(map(_FITTED.fullmatch, entry["fitted"])):
-            raise hdf5.Damaged(f"{entry['class']!r} with those attributes is not an estimator of this skprobe")
-        estimator = getattr(skprobe, entry["class"])(**{k: self.decode(v) for k, v in entry["options"].items()})
-        vars(estimator).update({name: self.decode(value) for name, value in entry["fitted"].items()})
+        kind = _known_class(entry["class"])
+        if kind is None:
+            raise ValueError(
+                f"Its class {entry['class']!r} is not an estimator of this skprobe. If it is yours, pass it to "
+                "skprobe.register before loading. If not, upgrade skprobe."
+            )
+        state = {name: self.decode(value) for name, value in (entry["options"] | entry["fitted"]).items()}
+        estimator = restored(kind, state, entry.get("versions", {}))
+        if unknown := sorted(vars(estimator).keys() - {*inspect.signature(kind).parameters, *stored_names(kind)}):
+            raise ValueError(f"This {kind.__name__} has no {listing(unknown)}. Upgrade to the version that saved it.")
         self._estimators.append(estimator)
         return estimator

@@ -1,9 +1,8 @@
-"""The rows that probes train on, and the feed that brings one block of them to the device."""
+"""The feed that brings one probe's features of a training set to the device."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +12,7 @@ from skprobe.activations import Activations, ArrayStore
 from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import as_tensor
 from skprobe.common.ranks import current_ranks
+from skprobe.probes.training.training_set import TrainingSet
 
 # On a CPU a block is kept in memory only when both it and all of X are modest. Otherwise it is read in every
 # epoch, and memory does not grow with the rows.
@@ -24,32 +24,22 @@ Piece = tuple[torch.Tensor, torch.Tensor]  # Positions in the training set, and 
 Prepare = Callable[[torch.Tensor, torch.Tensor], object]  # Fills its first argument from stored rows.
 
 
-@dataclass(frozen=True)
-class TrainingSet:
-    """Distinct rows, each with the total weight of its copies, for several models trained side by side.
-
-    Model 0 trains on all rows. With folds, model f + 1 trains on those outside fold f.
-    """
-
-    X: Activations
-    rows: np.ndarray  # Of X, in the order of their content, so that the order they came in does not matter.
-    targets: np.ndarray  # Numbered among the classes that occur.
-    weights: np.ndarray  # (n_models, n_rows)
-    seen: np.ndarray  # (n_models, n_targets): whether the model trains on that class.
-    seed: int
-
-
 class Feed:
-    """One block's training rows. Each rank gets its share of every batch.
+    """One probe's training rows. Each rank gets its share of every batch.
 
-    The batches depend on the data and the seed alone: not on the device, the ranks or `squeeze`, which counts
+    The batches depend on the data and the seed alone: not on the device, the ranks or `retries`, which counts
     the times that the device has run out of memory. Then nothing is kept there, and batches come in pieces.
     """
 
-    def __init__(self, data: TrainingSet, block: str, device: torch.device, squeeze: int = 0) -> None:
-        self.data, self.block, self.device, self.squeeze = data, block, device, squeeze
-        self.n_rows, self.width = len(data.rows), data.X.schema.block_sizes[block]
-        self._random, self._file_order = np.random.default_rng(data.seed), np.argsort(data.rows)
+    def __init__(self, data: TrainingSet, blocks: list[str], device: torch.device, retries: int = 0) -> None:
+        self.data = data
+        self.blocks = blocks
+        self.device = device
+        self.retries = retries
+        self.n_rows = len(data.rows)
+        self.width = sum(data.X.schema.block_sizes[block] for block in blocks)
+        self._random = np.random.default_rng(data.seed)
+        self._file_order = np.argsort(data.rows)
         ranks = current_ranks()
         self._own = range(self.n_rows * ranks.rank // ranks.size, self.n_rows * (ranks.rank + 1) // ranks.size)
         self._modest = self.n_rows * self.width <= _KEPT_VALUES and self.n_rows * data.X.shape[1] <= _MODEST_VALUES
@@ -57,7 +47,7 @@ class Feed:
 
     def take(self, positions: np.ndarray) -> torch.Tensor:
         """A few rows, as stored, whichever rank they belong to."""
-        return read_block(self.data.X, self.block, self.data.rows[positions], self.device)
+        return read_blocks(self.data.X, self.blocks, self.data.rows[positions], self.device)
 
     def open(self, prepare: Prepare, dtype: torch.dtype, keep: bool = True) -> None:
         """From here on, rows come through `prepare`, as `dtype`. With `keep`, they stay if they fit."""
@@ -65,14 +55,14 @@ class Feed:
         fits = self._modest
         if self.device.type == "cuda":
             fits = len(self._own) * self.width * dtype.itemsize < torch.cuda.mem_get_info(self.device)[0] / 2
-        if keep and fits and not self.squeeze:
+        if keep and fits and not self.retries:
             self._kept = self._load(np.asarray(self._own))
 
     def in_order(self) -> Iterator[Piece]:
         """Every row of this rank once."""
-        values = (2**21 if self.device.type == "cpu" else 2**25) >> self.squeeze
+        values = (2**21 if self.device.type == "cpu" else 2**25) >> self.retries
         own = np.asarray(self._own)
-        for buffer in row_chunks(len(own), self.width, max(values, _BUFFER_VALUES >> self.squeeze)):
+        for buffer in row_chunks(len(own), self.width, max(values, _BUFFER_VALUES >> self.retries)):
             positions = self.on_device(self._file_order[own[buffer]])
             features = self._load(own[buffer]) if self._kept is None else self._kept[buffer]
             for part in row_chunks(len(positions), self.width, values):
@@ -86,13 +76,13 @@ class Feed:
 
         A batch's memory is used again for the next.
         """
-        batch = self._empty(0 if self.squeeze else min(size, self.n_rows))
+        batch = self._empty(0 if self.retries else min(size, self.n_rows))
         for _ in range(epochs):
             for order, edges in self._buffers(size):
                 is_own = (order >= self._own.start) & (order < self._own.stop)
                 order, edges = order[is_own], np.r_[0, np.cumsum(is_own)][edges].tolist()
-                if self.squeeze:
-                    yield from (self._pieces(order[a:b], max(1, size >> self.squeeze)) for a, b in pairwise(edges))
+                if self.retries:
+                    yield from (self._pieces(order[a:b], max(1, size >> self.retries)) for a, b in pairwise(edges))
                 else:
                     yield from self._batches(order, edges, batch)
 
@@ -152,6 +142,12 @@ class Feed:
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def read_blocks(X: Activations, blocks: list[str], rows: slice | np.ndarray, device: torch.device) -> torch.Tensor:
+    """The features of some blocks, side by side."""
+    parts = [read_block(X, block, rows, device) for block in blocks]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def read_block(X: Activations, block: str, rows: slice | np.ndarray, device: torch.device) -> torch.Tensor:

@@ -8,6 +8,7 @@ from collections import deque
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
+from skprobe.messages import listing
 from skprobe.probes.training.curvature import preconditioner
 from skprobe.probes.training.solvers import Problem, Solution
 
@@ -53,7 +54,7 @@ def lbfgs(problem: Problem, sample: torch.Tensor, max_iter: int) -> Solution:
         gradient = torch.where(accepted, new_gradient, gradient)
     if not gradient.abs().max() <= 100 * tolerance:
         warnings.warn(
-            f"The probe on {problem.feed.block!r} did not converge: its gradient is still "
+            f"The probe on {listing(problem.feed.blocks)} did not converge: its gradient is still "
             f"{gradient.abs().max():.1e}. Raise max_iter or alpha.",
             ConvergenceWarning,
             stacklevel=2,

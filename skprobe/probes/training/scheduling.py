@@ -1,4 +1,4 @@
-"""Run one job for each block, within the cores and the device memory that there are."""
+"""Run one job for each probe, within the cores and the device memory that there are."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,30 +11,30 @@ from skprobe.common.ranks import current_ranks
 T = TypeVar("T")
 
 _MOST_THREADS = 8  # Each holds a block in memory.
-_MOST_SQUEEZES = 10
+_MOST_RETRIES = 10
 
 
-def for_each_block(job: Callable[[str, int], T], blocks: Sequence[str], device: torch.device, n_values: int) -> list[T]:
-    """`job` takes a block's name, and the number of times that it has run out of device memory.
+def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: torch.device, n_values: int) -> list[T]:
+    """`job` takes a probe's name, and the number of times that it has run out of device memory.
 
-    A probe's products are too thin to keep several cores busy, so on a CPU the blocks share torch's threads.
+    A probe's products are too thin to keep several cores busy, so on a CPU the probes share torch's threads.
     """
 
-    def attempt(block: str) -> T:
-        for squeeze in range(_MOST_SQUEEZES if current_ranks().size == 1 else 0):  # Ranks must keep in step.
+    def attempt(name: str) -> T:
+        for retries in range(_MOST_RETRIES if current_ranks().size == 1 else 0):  # Ranks must keep in step.
             try:
                 with torch.no_grad():
-                    return job(block, squeeze)
+                    return job(name, retries)
             except torch.OutOfMemoryError:
                 pass  # Leaving this clause frees what the attempt held.
             torch.cuda.empty_cache()
         with torch.no_grad():
-            return job(block, _MOST_SQUEEZES if current_ranks().size == 1 else 0)
+            return job(name, _MOST_RETRIES if current_ranks().size == 1 else 0)
 
     cores = torch.get_num_threads()
-    threads = min(cores, len(blocks), _MOST_THREADS)
+    threads = min(cores, len(names), _MOST_THREADS)
     if threads < 2 or device.type != "cpu" or current_ranks().size > 1 or n_values < 2**20:
-        return [attempt(block) for block in blocks]
+        return [attempt(name) for name in names]
 
     def share_cores() -> None:
         torch.get_num_threads()  # A new thread takes the global count on first use, so let it do that now.
@@ -42,7 +42,7 @@ def for_each_block(job: Callable[[str, int], T], blocks: Sequence[str], device: 
 
     pool = ThreadPoolExecutor(threads, initializer=share_cores)
     try:
-        return list(pool.map(attempt, blocks))
+        return list(pool.map(attempt, names))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)

@@ -1,0 +1,61 @@
+"""The modules that follow a tapped network, and turn its features and logits into calibrated logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skprobe.activations import LOG_OF_ZERO
+
+Features = Mapping[str, Tensor]  # By the name of their block.
+
+
+class Constants(nn.Module):
+    """Named arrays that follow the model's device, but keep their precision."""
+
+    def __init__(self, arrays: Mapping[str, Any], precision: type[np.floating] = np.float32) -> None:
+        super().__init__()
+        self.names = list(arrays)
+        for place, array in enumerate(map(np.asarray, arrays.values())):
+            values = array.astype(precision) if array.dtype.kind == "f" else array
+            self.register_buffer(f"array{place}", torch.tensor(values.copy()))  # Any name would not do for a buffer.
+
+    def tensors(self) -> dict[str, Any]:
+        return dict(zip(self.names, self._buffers.values(), strict=True))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def moved(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(moved, recurse)
+
+
+class Head(nn.Module):
+    """Computes `formula(logits, constants, *outputs)`, with one output for each of the `readers` of features.
+
+    A reader is a module of the features and the logits, whose `blocks` names the features that it needs.
+    """
+
+    def __init__(self, formula: Callable[..., Tensor], constants: Constants, readers: Sequence[Any] = ()) -> None:
+        super().__init__()
+        self.formula = formula
+        self.constants = constants
+        self.readers = nn.ModuleList(readers)
+        self.blocks = {block for reader in readers for block in reader.blocks}
+
+    def forward(self, features: Features, logits: Tensor) -> Tensor:
+        logits = _shifted(logits)
+        outputs = [reader.forward(features, logits) for reader in self.readers]
+        return self.formula(logits, self.constants.tensors(), *outputs)
+
+
+def _shifted(logits: Tensor) -> Tensor:
+    """As `Activations.shifted_logits`: each row's largest is zero, and -inf is very small."""
+    logits = logits - logits.amax(dim=1, keepdim=True)
+    lowest = logits.nan_to_num(neginf=0.0).amin(dim=1, keepdim=True)
+    return torch.maximum(logits, (lowest - 1).clamp(max=LOG_OF_ZERO))
