@@ -16,7 +16,8 @@ from skprobe import Activations, Uncalibrated
 from skprobe.metrics import scorer
 from tests.synthetic import margin_rows, network_activations, nll, rebuilt
 
-ALL = [getattr(skprobe, name) for name in skprobe.__all__ if name.endswith(("Calibrator", "Uncalibrated"))]
+NAMES = [name for name in skprobe.__all__ if name.endswith(("Calibrator", "Uncalibrated"))]
+ALL = [getattr(skprobe, name) for name in NAMES if name != "BaseCalibrator"]
 LEARNERS = [kind for kind in ALL if kind is not Uncalibrated]
 ANIMALS = np.array(["dog", "cat", "owl", "ant"])
 

@@ -79,6 +79,7 @@ def test_sgd_is_the_papers_algorithm(frozen, holdout):
 
 
 @pytest.mark.parametrize("n_rows", [100, 300, 1000])
+@pytest.mark.slow
 def test_noise_blocks_cost_under_one_percent(n_rows):
     test = network_activations(3000, signal=0, seed=100, widths=(20,) * 8)
     draws = [network_activations(n_rows, signal=0, seed=seed, widths=(20,) * 8) for seed in range(8)]

@@ -40,6 +40,7 @@ def test_every_method_is_scored_on_the_test_set(train, holdout, unseen):
         assert "Verdict: better" in shown
 
 
+@pytest.mark.slow
 def test_without_a_test_set_every_step_is_refitted_in_folds():
     X, y = network_activations(300, signal=0, widths=(400,))
     result = compare(X, y, methods=["isotonic"])
@@ -52,6 +53,7 @@ def test_without_a_test_set_every_step_is_refitted_in_folds():
 
 
 @pytest.mark.parametrize("with_test", [False, True])
+@pytest.mark.slow
 def test_blocks_that_carry_nothing_are_rarely_called_better(with_test):
     verdicts, methods = [], {"probe": ProbeScalingCalibrator(probes=LinearProbes(solver="lbfgs"))}
     for seed in range(60 if with_test else 20):

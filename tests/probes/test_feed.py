@@ -20,8 +20,8 @@ def test_a_streamed_cache_is_read_in_small_parts_and_gives_what_memory_gives(tmp
     for name, values in {"_KEPT_VALUES": 0, "_BUFFER_VALUES": 2**18, "_RUN_VALUES": 2**11}.items():
         monkeypatch.setattr(feed, name, values)
     monkeypatch.setattr(geometry, "_SAMPLE_ROWS", 1000)
-    sizes, read = [], feed.read_block
-    monkeypatch.setattr(feed, "read_block", lambda *args: (sizes.append(len(args[2])), read(*args))[1])
+    sizes, take = [], feed.Feed.take
+    monkeypatch.setattr(feed.Feed, "take", lambda self, rows: (sizes.append(len(rows)), take(self, rows))[1])
     cached, in_memory = (
         extract_activations(trained_cnn(), images(5000), out, ["0"]) for out in (tmp_path / "c.h5", None)
     )
