@@ -21,18 +21,21 @@ def figures(label, output):
     return {name: float(value) for name, value in re.findall(rf"^(\w+) +{label} ([\d.]+)", output, re.MULTILINE)}
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     output = run_example("digits.py", tmp_path)
     assert "out/report.html" in output
     assert re.search(r"Verdict: [a-z ]+", output)[0] in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="needs keras")
 def test_keras_on_iris(tmp_path):
     errors = figures("50-bin ECE", run_example("keras_iris.py", tmp_path))
     assert max(errors["temperature"], errors["probe"]) < errors["uncalibrated"]
 
 
+@pytest.mark.slow
 def test_the_scikit_learn_workflow(tmp_path):
     output = run_example("scikit_learn.py", tmp_path)
     losses = figures("cross-validated NLL", output)

@@ -13,6 +13,7 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+@pytest.mark.slow
 def test_three_commands_from_a_pretrained_model_to_a_served_file(tmp_path):
     pytest.importorskip("onnxruntime")
     transformers = pytest.importorskip("transformers")

@@ -21,6 +21,7 @@ def run(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_outside_the_checkout(origin, tmp_path):
     source, site, python = tmp_path / "source", tmp_path / "site", sys.executable
@@ -50,6 +51,7 @@ def test_installed_outside_the_checkout(origin, tmp_path):
     assert load_cache(tmp_path / "cache.h5")[0].shape == (30, 11)
 
 
+@pytest.mark.slow
 def test_importing_loads_neither_torch_nor_matplotlib():
     code = (
         "import sys, skprobe, skprobe.metrics, extract.cli\n"

@@ -44,6 +44,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [["--train", "train.h5"], ["--probes", "linear,mlp,neighbors"]], ids=["trained", "cross-fitted"]
 )
@@ -58,6 +59,7 @@ def test_two_ranks_match_one_process(options, folder, monkeypatch):
     assert_allclose(load("shared.h5").predict_proba(X), load("alone.h5").predict_proba(X), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_ranks_share_the_rows_and_a_killed_one_leaves_no_output(folder, tmp_path):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
     command = [
@@ -88,6 +90,7 @@ def test_ranks_share_the_rows_and_a_killed_one_leaves_no_output(folder, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_cross_validation_on_a_dask_cluster(folder):
     distributed = pytest.importorskip("distributed")
     X, y = load_cache(folder / "holdout.h5")

@@ -103,6 +103,7 @@ def test_the_two_kinds_of_file_are_told_apart(holdout, path, tmp_path):
         load(tmp_path / "cache.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["cache", "calibrator"])
 def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path):
     X, y = extract_activations(trained_cnn(), images(70), tmp_path / "cache", max_features=16)

@@ -81,6 +81,7 @@ def test_baselines_read_no_blocks(cached, monkeypatch):
     assert keys == {"logits"}
 
 
+@pytest.mark.slow
 def test_cross_validation_in_two_processes(cached):
     X, y = cached
     pipeline = make_pipeline(LinearProbes(), ProbeScalingCalibrator())

@@ -32,6 +32,7 @@ def write_images(folder, per_class, seed, size=8):
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.png")
 
 
+@pytest.mark.slow
 def test_smoke_scale_runs_then_resumes_and_redoes(tmp_path, monkeypatch, capsys):
     command = ["smoke", "--out", str(tmp_path), "--device", "cpu"]
     main(command)
@@ -165,6 +166,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_imagenet_c_is_scored_without_the_holdout_images(tmp_path):
     write_images(tmp_path / "clean/train", 40, seed=0)
     write_images(tmp_path / "clean/val", 100, seed=1)

@@ -57,6 +57,7 @@ def test_a_table_reads_the_same_however_it_was_saved(form, expected, tmp_path):
 CELLS = st.lists(st.sampled_from([*'x,;|\t "\né', ', " ', '" ,'])).map("".join).map(str.strip)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(
     rows=st.lists(st.lists(CELLS, min_size=2, max_size=2).filter(any), max_size=4),

@@ -25,6 +25,7 @@ def test_every_baseline_predicts_as_in_the_library(run, scores, method):
     np.testing.assert_array_equal(found["id"], np.arange(200))
 
 
+@pytest.mark.slow
 def test_probe_scaling_from_fit_to_export(run, caches, scores):
     run("fit @holdout.h5 --train @train.h5 --device cpu -o c.h5")
     calibrator, X = skprobe.load("c.h5"), skprobe.load_cache(caches / "new.h5")[0]

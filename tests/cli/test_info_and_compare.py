@@ -42,6 +42,7 @@ def test_info_finds_one_changed_value(run, caches):
     run("info bad.h5", error="fails its checksum")
 
 
+@pytest.mark.slow
 def test_compare_prints_only_json_and_writes_the_report(run):
     command = "compare @holdout.h5 --train @train.h5 --test fog=@test.h5 --methods platt,probe --json --report r.html"
     result = json.loads(run(command).stdout)

@@ -75,6 +75,7 @@ def test_many_probes_of_two_kinds_are_stacked_and_legible():
     assert all(left.get_window_extent().x1 < right.get_window_extent().x0 for left, right in pairwise(labels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [r"$\nonsense{$", "_private"])
 def test_names_stay_text(name):
     for display in [
@@ -94,6 +95,7 @@ def test_without_axes_there_is_a_new_figure():
     pyplot.close(shown.figure_)
 
 
+@pytest.mark.slow
 def test_bad_input_names_the_cause(holdout):
     with pytest.raises(ValueError, match="n_bins must be"):
         ReliabilityDisplay.from_predictions([0], [[0.8, 0.2]], n_bins=0)

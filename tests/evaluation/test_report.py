@@ -49,6 +49,7 @@ def no_blocks():
     return compare(rebuilt(X, X.logits + 8 * (y[:, None] == range(1000)), None, X.class_names), y, methods=[])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_the_page_holds_every_test_set_and_leaves_matplotlib_alone(hostile, tmp_path):
     figures, path = pyplot.get_fignums(), tmp_path / "new" / "report.html"
@@ -87,6 +88,7 @@ def test_a_failed_write_keeps_the_old_page(no_blocks, tmp_path, monkeypatch):
         no_blocks.save_report(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_in_a_browser_names_stay_text_and_plots_load(hostile, tmp_path):
     hostile.save_report(tmp_path / "report.html", title=f"</title>{FILE}")

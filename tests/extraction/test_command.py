@@ -67,6 +67,7 @@ def test_an_error_is_one_line(arguments, cause):
     assert cause in result.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_rows_of_one(tmp_path):
     result = torchrun(2, "-m", "extract", *JOB, "-o", "run/shared.h5", "--device", "cpu", cwd=tmp_path)
     assert result.returncode == 0, result.stderr

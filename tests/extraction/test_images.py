@@ -177,6 +177,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 @pytest.mark.parametrize("killed", [True, False])
 def test_workers_end_with_their_parent_and_say_nothing(killed, tmp_path):

@@ -61,6 +61,7 @@ def as_dataset(X, y):
     return TensorDataset(torch.tensor(X), torch.tensor(y))
 
 
+@pytest.mark.slow
 def test_kills_leave_no_wrong_cache(tmp_path):
     assert kill_and_resume(tmp_path, 5).total() == 5
 

@@ -15,6 +15,7 @@ def save_crops(folder, photo, box, count):
         image.crop(tuple(box + shift)).save(folder / f"{number}.jpg")
 
 
+@pytest.mark.slow
 def test_a_folder_with_a_few_of_imagenets_classes(tmp_path):
     pytest.importorskip("timm")
     hub = pytest.importorskip("huggingface_hub")

@@ -46,6 +46,7 @@ def test_torchvision_convnext(models):
     assert blocks_of(models.ConvNeXt(stages), 3, 32, 32) == staged("features.{}.{}", {1: 2, 3: 3})
 
 
+@pytest.mark.slow
 def test_torchvision_efficientnet(models):
     depths = {1: 1, 2: 2, 3: 2, 4: 3, 5: 3, 6: 4, 7: 1}
     assert blocks_of(models.efficientnet_b0(), 3, 32, 32) == staged("features.{}.{}", depths)

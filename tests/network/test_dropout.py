@@ -27,6 +27,7 @@ def test_masks_are_independent_draws_at_the_rate():
     assert_allclose(np.corrcoef(masks), np.eye(len(masks)), atol=0.03)
 
 
+@pytest.mark.slow
 def test_it_is_the_mean_over_passes_with_only_dropout_on():
     cnn, X = trained_cnn(), images(20)[0]
     model = nn.Sequential(cnn[0], nn.Dropout2d(0.3), cnn[1], nn.Dropout(0.5), *cnn[3:]).eval()

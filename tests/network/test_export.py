@@ -39,6 +39,7 @@ def with_all_probes(X, y):
     return calibrator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [method for method in METHODS if method != "uncalibrated"])
 def test_every_calibrator_exports_to_onnx(method, tmp_path):
     model = trained_cnn()
@@ -46,6 +47,7 @@ def test_every_calibrator_exports_to_onnx(method, tmp_path):
     check_export(model, calibrator, tmp_path / "model.onnx", [images(n, seed=1)[0] for n in (1, 20)], max_features=40)
 
 
+@pytest.mark.slow
 @FORMATS
 def test_mc_dropout_and_abstention(suffix, tmp_path):
     model, (X, y) = trained_cnn(0.3), images(300)
@@ -53,6 +55,7 @@ def test_mc_dropout_and_abstention(suffix, tmp_path):
     check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], mc_dropout=2)
 
 
+@pytest.mark.slow
 @FORMATS
 def test_text_of_any_length(suffix, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -68,6 +71,7 @@ def test_text_of_any_length(suffix, tmp_path):
     check_export(model, calibrator, tmp_path / f"model{suffix}", [texts(1, 3), texts(4, 70)])
 
 
+@pytest.mark.slow
 @FORMATS
 def test_a_vision_transformer(suffix, tmp_path):
     timm = pytest.importorskip("timm")
@@ -77,6 +81,7 @@ def test_a_vision_transformer(suffix, tmp_path):
     check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], max_features=100)
 
 
+@pytest.mark.slow
 def test_a_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     model = trained_cnn()
     calibrator = ProbeScalingCalibrator().fit(*activations(model, *images(300), classes=["x", "y", "z"]))
@@ -98,6 +103,7 @@ def test_torch_export_sees_the_models_own_arguments():
     assert_allclose(program.module()(X[:7]), served(X[:7]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixed_length", [False, True])
 def test_text_with_a_positional_mask_of_the_padding(fixed_length, tmp_path):
     torch.manual_seed(0)

@@ -30,6 +30,7 @@ def saved(folder, model, pad_token="pad"):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_a_published_text_classifier(capfd):
     try:
         loaded = load_model("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")

@@ -72,6 +72,7 @@ def test_non_linear_kinds_learn_what_a_line_cannot(kind, accuracy, streamed, mon
     assert np.mean(found == y[2000:]) == pytest.approx(accuracy, abs=0.1 if kind is LinearProbes else 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lacking", "suffix"), [(None, ".onnx"), (1, ".pt2")])
 def test_all_kinds_are_saved_served_and_exported(lacking, suffix, tmp_path):
     model, (inputs, labels) = trained_cnn(), images(500)

@@ -29,6 +29,7 @@ def test_a_streamed_cache_is_read_in_small_parts_and_gives_what_memory_gives(tmp
     assert max(sizes) == 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["auto", "lbfgs"])
 def test_a_very_wide_block_builds_no_square_matrix(solver):
     class Largest(TorchFunctionMode):

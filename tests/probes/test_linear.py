@@ -16,6 +16,7 @@ def first_probe(R):
     return R.stack(slice(None))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("n_rows", "width", "alpha"), [(400, 30, 0), (400, 30, 0.01), (50, 300, 0.1), (4200, 1000, 0.01)]
