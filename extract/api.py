@@ -1,7 +1,5 @@
 """extract_activations: a network and data in, Activations and labels out."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

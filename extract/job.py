@@ -1,7 +1,5 @@
 """One extraction, planned: the tapped network, the data, and what the cache will hold."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import sys

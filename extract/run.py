@@ -1,7 +1,5 @@
 """The run loop: push batches through the network while a thread stores the ones before."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

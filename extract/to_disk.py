@@ -1,7 +1,5 @@
 """Extract to a cache: lock it, keep or resume what the same job left, and share the rows among ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path

@@ -5,8 +5,6 @@ probability of the second of two classes. `labels` names the columns. Without it
 numbers, and others name the columns in sorted order. Sums are in float64.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass

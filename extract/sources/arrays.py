@@ -1,7 +1,5 @@
 """Inputs and labels as arrays, in memory or in an .npz file."""
 
-from __future__ import annotations
-
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """What the run loop needs from any kind of data."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """torch Datasets and DataLoaders. Inputs and labels are taken in the same pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

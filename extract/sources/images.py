@@ -1,11 +1,10 @@
 """Image files, decoded and given the model's own preprocessing."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ class ImagePreparer:
     keyword: str | None
 
     @classmethod
-    def of(cls, model: LoadedModel) -> ImagePreparer:
+    def of(cls, model: LoadedModel) -> Self:
         if model.prepare_image is None:
             raise ValueError(
                 "The data is images, but the model has no image preprocessing of its own. Name an image model "

@@ -1,7 +1,5 @@
 """Texts and pairs of texts, tokenised by the model's own tokeniser."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch

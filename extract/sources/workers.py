@@ -1,7 +1,5 @@
 """Prepare batches in worker processes that neither outlive this one nor talk over it."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import pickle

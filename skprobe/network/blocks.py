@@ -5,8 +5,6 @@ one; the convolutions inside it are not. The blocks of a network are its repeate
 A network that is not made of such blocks is probed at each layer, after its activation.
 """
 
-from __future__ import annotations
-
 import difflib
 from bisect import bisect_left
 from collections import Counter

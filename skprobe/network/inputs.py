@@ -1,7 +1,5 @@
 """A batch of a model's arguments, and the tensors inside what modules take and give."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,13 +20,13 @@ class Inputs:
     def tensors(self) -> Iterator[torch.Tensor]:
         return tensors_in((self.args, self.kwargs))
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
         return Inputs(_mapped(self.args, change), _mapped(self.kwargs, change))
 
-    def take(self, rows: list[int] | slice) -> Inputs:
+    def take(self, rows: list[int] | slice) -> "Inputs":
         return self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
 
-    def suited_to(self, model: torch.nn.Module, device: torch.device) -> Inputs:
+    def suited_to(self, model: torch.nn.Module, device: torch.device) -> "Inputs":
         """On the device, with floating-point tensors in the precision of the model's weights."""
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))

@@ -1,7 +1,5 @@
 """Decide from one example batch where a network is tapped, and how each block is pooled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

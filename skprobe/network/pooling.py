@@ -1,11 +1,10 @@
 """Average a block's output over space or tokens, down to a grid that fits the feature budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 import torch
 from torch.nn import functional
@@ -34,7 +33,7 @@ class Pooling:
     @classmethod
     def fitting(
         cls, shape: tuple[int, ...], batch_axis: int, channels_last: bool, masked: bool, budget: int | None
-    ) -> Pooling:
+    ) -> Self:
         """The pooling that brings rows of this shape within the budget, or as near as keeps all channels."""
         if budget is None or len(shape) <= 1:
             return cls(batch_axis, channels_last, masked)

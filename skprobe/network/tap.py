@@ -1,13 +1,11 @@
 """Run a network and pool its blocks on the way. Extraction and serving share this path, so cannot drift."""
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -42,7 +40,7 @@ class Tap:
         return {"name": self.name, "activation": self.activation, **pooling}
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> Tap:
+    def from_json(cls, entry: dict[str, Any]) -> Self:
         options = {key: value for key, value in entry.items() if value is not None and value is not False}
         name = options.pop("name")
         activation = options.pop("activation", None)

@@ -1,7 +1,5 @@
 """Watch one forward pass: which modules ran, and how the signal flowed between them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,7 +36,7 @@ class Call:
     module: nn.Module
     start: int
     stop: int = 0
-    children: list[Call] = field(default_factory=list)
+    children: list["Call"] = field(default_factory=list)
     shape: tuple[int, ...] | None = None
     producer: int | None = None  # The step that made its output.
     channel_axis: int | None = None
@@ -47,7 +45,7 @@ class Call:
     def label(self) -> str:
         return self.name if self.number == 1 else f"{self.name}#{self.number}"
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator["Call"]:
         """All the calls inside this one, in the order that they ended."""
         for child in self.children:
             yield from child.walk()

@@ -1,7 +1,5 @@
 """LinearProbes: a multinomial linear classifier on each block."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """MLPProbes: a small network with one hidden layer on each block."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from numbers import Real

@@ -1,7 +1,5 @@
 """NeighborProbes: a vote of the nearest training rows in each block."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Trained probes as torch modules, for serving and export."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor, nn

@@ -1,11 +1,9 @@
 """Predictions, checked once, and every metric of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,7 +23,7 @@ class Predictions:
     log_losses: np.ndarray  # Kept apart, because a probability can underflow where its logarithm does not.
 
     @classmethod
-    def from_proba(cls, y_true: Any, y_proba: Any, labels: Any, sample_weight: Any) -> Predictions:
+    def from_proba(cls, y_true: Any, y_proba: Any, labels: Any, sample_weight: Any) -> Self:
         given = np.asarray(y_proba.detach().cpu().double() if hasattr(y_proba, "detach") else y_proba)
         given = given[:, None] if given.ndim == 1 else given
         if given.ndim != 2 or given.size == 0:
@@ -41,13 +39,13 @@ class Predictions:
         return cls(proba, columns, check_weights(sample_weight, len(proba)), log_losses)
 
     @classmethod
-    def from_log_proba(cls, columns: np.ndarray, log_proba: np.ndarray, sample_weight: Any = None) -> Predictions:
+    def from_log_proba(cls, columns: np.ndarray, log_proba: np.ndarray, sample_weight: Any = None) -> Self:
         """`log_proba` is overwritten."""
         log_losses = -log_proba[np.arange(len(log_proba)), columns]
         return cls(np.exp(log_proba, out=log_proba), columns, check_weights(sample_weight, len(columns)), log_losses)
 
     @classmethod
-    def from_estimator(cls, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> Predictions:
+    def from_estimator(cls, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> Self:
         with np.errstate(divide="ignore"):
             has_logs = hasattr(estimator, "predict_log_proba")
             log_proba = estimator.predict_log_proba(X) if has_logs else np.log(estimator.predict_proba(X))

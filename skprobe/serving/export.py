@@ -1,7 +1,5 @@
 """Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """CalibratedModel: a network and its calibrator as one nn.Module."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Callable
@@ -27,7 +25,7 @@ class _WithModelSignature:
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
         self.function = function
 
-    def __get__(self, served: CalibratedModel | None, owner: type) -> Callable[..., torch.Tensor]:
+    def __get__(self, served: "CalibratedModel | None", owner: type) -> Callable[..., torch.Tensor]:
         if served is None:
             return self.function
         function = self.function

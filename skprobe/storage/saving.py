@@ -1,7 +1,5 @@
 """Save and load calibrators as arrays and JSON in HDF5. Loading builds only estimators that are already known."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

@@ -1,7 +1,5 @@
 """Guesses of the inverse Hessian of a linear probe, for L-BFGS. They change its speed, and not its optimum."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

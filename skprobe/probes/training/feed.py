@@ -1,7 +1,5 @@
 """The feed that brings one probe's features of a training set to the device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 

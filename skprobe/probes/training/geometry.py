@@ -1,9 +1,8 @@
 """The shape of a block's features, from a sample of its rows: their scale and main directions. No labels are used."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -84,7 +83,7 @@ class Spectrum:
     rest: torch.Tensor  # The total variance in all other directions.
 
     @classmethod
-    def of(cls, sample: torch.Tensor, seed: int, rank: int = 256) -> Spectrum:
+    def of(cls, sample: torch.Tensor, seed: int, rank: int = 256) -> Self:
         """By two rounds of subspace iteration from a seeded start, which is the same on every device."""
         n_rows, width = sample.shape
         rank = max(1, min(rank, width, n_rows // 2))  # Past half the rows, a sample says little of variance.

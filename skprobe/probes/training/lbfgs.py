@@ -1,7 +1,5 @@
 """The converged solver for linear probes: L-BFGS that starts from a measured guess of the Hessian."""
 
-from __future__ import annotations
-
 import warnings
 from collections import deque
 

@@ -3,8 +3,6 @@
 Logits have the shape (n_models, n_classes, n_rows): with the rows last, few classes still fill the vector units.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

@@ -4,8 +4,6 @@ They minimise the weighted mean cross-entropy + alpha / 2 * |W|^2, where W acts 
 and the bias is not penalised. Each returns W (n_models, n_classes, n_features) and b (n_models, n_classes).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

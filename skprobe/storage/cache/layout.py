@@ -1,7 +1,5 @@
 """The cache format, as docs/formats.md describes it: one contiguous dataset for each per-row array."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Read a cache lazily, verifying each stripe of rows the first time that a process touches it."""
 
-from __future__ import annotations
-
 import io
 import os
 from dataclasses import dataclass

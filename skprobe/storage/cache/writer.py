@@ -4,8 +4,6 @@ HDF5 lays the file out once and is closed. Rows are then written straight to the
 structure is ever half updated. The counter moves only after the rows and their checksums are on the disk.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil
@@ -14,7 +12,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -45,7 +43,7 @@ class CacheWriter:
         self.done = self._sealed = self._intact_rows(min(max(counter, 0), self.capacity))
 
     @classmethod
-    def create(cls, path: Path, header: dict[str, Any]) -> CacheWriter:
+    def create(cls, path: Path, header: dict[str, Any]) -> Self:
         """Reserve a file for `header["n_rows"]` rows of `header["datasets"]`."""
         layout.partial_path(path).unlink(missing_ok=True)
         _lay_out(_scratch_path(path), {**header, "id": uuid.uuid4().hex})
