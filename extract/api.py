@@ -99,11 +99,7 @@ def extract_activations(
         Each label as the number of its logit column.
     """
     options = Options.among(locals())
-    return execute(plan(model, data, options), out)
-
-
-def plan(model: nn.Module | str, data: Any, options: Options) -> Job:
-    return Job(load_model(model, options.weights), data, options)
+    return execute(Job(load_model(model, weights), data, options), out)
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:

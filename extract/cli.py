@@ -80,11 +80,13 @@ def main(
         width = int(max_features) if max_features.isdecimal() else None
         parsed = {"blocks": "auto" if names == ["auto"] else names, "max_features": width}
         options = Options.among(context.params | parsed)
-        from extract.api import execute, plan
+        from extract.api import execute
+        from extract.job import Job
         from extract.summary import describe_outcome, describe_plan
+        from skprobe.network.loading import load_model
 
         with sharing_work() as ranks:
-            job = plan(model, data, options)
+            job = Job(load_model(model, weights), data, options)
             text = describe_plan(job) if dry_run else f"{out}: {describe_outcome(*execute(job, out))}"
             if ranks.rank == 0:
                 print(text)

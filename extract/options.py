@@ -22,7 +22,6 @@ class Options:
     device: Any = "auto"
     dtype: str = "float16"
     classes: Sequence[Any] | str | os.PathLike[str] | None = None
-    weights: str | os.PathLike[str] | None = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False

@@ -9,9 +9,9 @@ import numpy as np
 from extract.job import Job, Pending, Rows
 from skprobe.activations import Activations, ArrayStore
 from skprobe.cli.terminal import progress_bar
+from skprobe.common.arrays import decoded
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import block_key
-from skprobe.storage.cache.reader import decoded
 
 _IN_FLIGHT = 3  # Batches launched but not yet stored. It bounds the memory.
 

@@ -27,9 +27,8 @@ def describe_plan(job: Job) -> str:
     each = size_text(cache_bytes(1, job.datasets))
     if n_rows is None:
         return "\n".join([*lines, f"The cache takes {each} a row."])
-    return "\n".join(
-        [*lines, f"{n_rows:,} rows of {each}: the cache takes {size_text(cache_bytes(n_rows, job.datasets))}."]
-    )
+    total = size_text(cache_bytes(n_rows, job.datasets))
+    return "\n".join([*lines, f"{n_rows:,} rows of {each}: the cache takes {total}."])
 
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:

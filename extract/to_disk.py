@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 from extract.job import Job
 from extract.run import run
 from skprobe.cli.terminal import say
-from skprobe.common.arrays import row_chunks
+from skprobe.common.arrays import decoded, row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import partial_path, schema_to_json
-from skprobe.storage.cache.reader import CacheStore, decoded, open_file
+from skprobe.storage.cache.reader import CacheStore, open_file
 from skprobe.storage.cache.writer import CacheWriter, write_manifest
 
 Reader = Callable[[str, int, int], np.ndarray]

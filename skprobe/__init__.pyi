@@ -15,9 +15,9 @@ from .probes.base import BaseProbes as BaseProbes
 from .probes.linear import LinearProbes as LinearProbes
 from .probes.mlp import MLPProbes as MLPProbes
 from .probes.neighbors import NeighborProbes as NeighborProbes
-from .reporting.plots import ProbeContributionDisplay as ProbeContributionDisplay
-from .reporting.plots import ReliabilityDisplay as ReliabilityDisplay
-from .reporting.plots import RiskCoverageDisplay as RiskCoverageDisplay
+from .reporting.plots.contribution import ProbeContributionDisplay as ProbeContributionDisplay
+from .reporting.plots.reliability import ReliabilityDisplay as ReliabilityDisplay
+from .reporting.plots.risk_coverage import RiskCoverageDisplay as RiskCoverageDisplay
 from .serving.model import CalibratedModel as CalibratedModel
 from .storage.cache.reader import load_cache as load_cache
 from .storage.saving import load as load

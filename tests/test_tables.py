@@ -6,7 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from skprobe.files.tables import MAX_CELL_LENGTH, folded, read_table
+from skprobe.files.tables import folded, read_table
+from skprobe.files.tables.table import MAX_CELL_LENGTH
 from skprobe.messages import CalibrationWarning
 
 ROWS = [["Café, très bon", "None"], ["NA", "01"], ['she said "no"; twice', "1"], ["two\nlines", "null"]]

@@ -2,7 +2,7 @@
 
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import xxhash
 
-from extract.sources.base import Batch, Source
+from extract.sources.base import Batch
+from extract.sources.workers import IndexedSource
 from skprobe.common.arrays import raw_bytes, row_chunks
 from skprobe.common.devices import as_tensor
 from skprobe.messages import listing
@@ -20,7 +21,7 @@ from skprobe.network.inputs import Inputs
 _HASHED_BYTES = 2**24
 
 
-class ArraySource(Source):
+class ArraySource(IndexedSource):
     """`inputs` is an array, or a dict of the model's keyword arguments."""
 
     def __init__(self, inputs: Any, labels: Any = None, groups: Any = None) -> None:
@@ -42,24 +43,20 @@ class ArraySource(Source):
                 digest.update(b"".join(pool.map(lambda chunk: xxhash.xxh3_128_digest(raw_bytes(chunk)), chunks)))
         self.identity = digest.hexdigest()
 
-    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        assert stop is not None
-        for first in range(start, stop, size):
-            rows = slice(first, min(first + size, stop))
-            tensors = {name: as_tensor(values[rows]) for name, values in self._arrays.items()}
-            yield Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
+    def _read(self, rows: range) -> Batch:
+        tensors = {name: as_tensor(values[rows.start : rows.stop]) for name, values in self._arrays.items()}
+        return Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
 
 
 def read_npz(path: Path) -> ArraySource:
     """The arrays X, and if they are there y and groups."""
+    arrays = []
     try:
         with np.load(path, allow_pickle=False) as file:
             names = list(file)
             if "X" in names and ("y" in names or set(names) <= {"X", "groups"}):
                 inputs = _mapped(path, "X")
                 arrays = [file["X"] if inputs is None else inputs, file.get("y"), file.get("groups")]
-            else:
-                arrays = []
     except (ValueError, zipfile.BadZipFile, EOFError, TypeError) as error:
         raise ValueError(
             f"{path} cannot be read as an .npz of plain arrays ({error}). Save it with "

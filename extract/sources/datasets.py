@@ -11,7 +11,7 @@ from extract.options import Options
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch, Source
 from extract.sources.raw_items import LABEL_KEYS, RawCollator, is_raw
-from extract.sources.workers import count_workers, read_batches
+from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 
@@ -19,7 +19,7 @@ from skprobe.network.loading import LoadedModel
 _TRAINING_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
-class DatasetSource(Source):
+class DatasetSource(IndexedSource):
     def __init__(
         self,
         dataset: Any,
@@ -50,9 +50,6 @@ class DatasetSource(Source):
             self._workers = count_workers(options)
         else:
             self._workers = 0 if loader is None else loader.num_workers
-
-    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        return read_batches(self._read, range(len(self._indices))[start:stop], size, self._workers)
 
     def _read(self, rows: range) -> Batch:
         indices = list(self._indices[rows.start : rows.stop])

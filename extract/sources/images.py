@@ -1,7 +1,7 @@
 """Image files, decoded and given the model's own preprocessing."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,9 +12,9 @@ import xxhash
 from PIL import Image, UnidentifiedImageError
 
 from extract.options import Options
-from extract.sources.base import Batch, Source
+from extract.sources.base import Batch
 from extract.sources.decoding import decode
-from extract.sources.workers import count_workers, read_batches
+from extract.sources.workers import IndexedSource, count_workers
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
@@ -46,7 +46,7 @@ class ImagePreparer:
         return Inputs((pixels,)) if self.keyword is None else Inputs((), {self.keyword: pixels})
 
 
-class ImageSource(Source):
+class ImageSource(IndexedSource):
     """`names` are paths from `folder`, and the rows' ids."""
 
     from_files = True
@@ -76,9 +76,6 @@ class ImageSource(Source):
                 f"{listing(missing)}. Correct the paths, {_REMEDY}"
             )
         self.identity = digest.hexdigest()
-
-    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        return read_batches(self._read, range(len(self._names))[start:stop], size, self._workers)
 
     def _read(self, rows: range) -> Batch:
         prepared = []

@@ -1,13 +1,13 @@
 """Texts and pairs of texts, tokenised by the model's own tokeniser."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import xxhash
 
 from extract.options import Options
-from extract.sources.base import Batch, Source
-from extract.sources.workers import count_workers, read_batches
+from extract.sources.base import Batch
+from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 
@@ -23,7 +23,7 @@ def tokenizer_of(model: LoadedModel) -> Tokenize:
     return model.tokenize
 
 
-class TextSource(Source):
+class TextSource(IndexedSource):
     def __init__(self, texts: list[str], pairs: list[str] | None, model: LoadedModel, options: Options) -> None:
         self._tokenize = tokenizer_of(model)
         self._texts = texts
@@ -37,9 +37,6 @@ class TextSource(Source):
         for text in (*texts, *(pairs or ())):
             digest.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
         self.identity = digest.hexdigest()
-
-    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        return read_batches(self._read, range(len(self._texts))[start:stop], size, self._workers)
 
     def _read(self, rows: range) -> Batch:
         span = slice(rows.start, rows.stop)

@@ -7,16 +7,16 @@ import shutil
 import signal
 import sys
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from multiprocessing import connection
-from typing import Any
 
 import torch
 from joblib import cpu_count
 from torch.utils import data
 
 from extract.options import Options
-from extract.sources.base import Batch
+from extract.sources.base import Batch, Source
 from skprobe.common.devices import resolve_device
 
 _MOST_WORKERS = 16
@@ -35,31 +35,39 @@ def count_workers(options: Options) -> int:
     return max(0, min(spare, _MOST_WORKERS, shutil.disk_usage("/dev/shm").free // (ranks * _SHARED_BYTES)))
 
 
-def read_batches(read: Callable[[range], Batch], rows: range, size: int, workers: int) -> Iterator[Batch]:
-    """What `read` makes of each `size` rows, in order."""
-    starts = range(0, len(rows), size)
-    spans = (rows[start : start + size] for start in starts)
-    if workers == 0 or len(starts) < 2:
-        yield from map(read, spans)
-        return
-    loader = data.DataLoader(
-        _Reader(read),
-        batch_size=None,
-        sampler=list(spans),
-        collate_fn=_unchanged,
-        num_workers=min(workers, len(starts)),
-        worker_init_fn=_start_worker,
-        multiprocessing_context="fork" if sys.platform == "linux" else None,
-        generator=torch.Generator(),  # Else it draws from the user's global one.
-    )
-    results = iter(loader)
-    try:
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
-            yield result
-    finally:
-        del results  # This stops the workers, even while a traceback keeps the frame.
+class IndexedSource(Source):
+    """Rows that can be read in any order, and so by several workers."""
+
+    n_rows: int
+    _workers = 0
+
+    @abstractmethod
+    def _read(self, rows: range) -> Batch: ...
+
+    def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
+        rows = range(self.n_rows)[start:stop]
+        starts = range(0, len(rows), size)
+        spans = (rows[first : first + size] for first in starts)
+        if self._workers == 0 or len(starts) < 2:
+            yield from map(self._read, spans)
+            return
+        loader = data.DataLoader(
+            _Reader(self._read),
+            batch_size=None,
+            sampler=list(spans),
+            num_workers=min(self._workers, len(starts)),
+            worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # Else it draws from the user's global one.
+        )
+        results = iter(loader)
+        try:
+            for result in results:
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+        finally:
+            del results  # This stops the workers, even while a traceback keeps the frame.
 
 
 class _Reader(data.Dataset):
@@ -76,10 +84,6 @@ class _Reader(data.Dataset):
                 return pickle.loads(pickle.dumps(error))
             except Exception:
                 return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def _unchanged(value: Any) -> Any:
-    return value
 
 
 def _start_worker(number: int) -> None:

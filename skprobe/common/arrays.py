@@ -16,6 +16,11 @@ def raw_bytes(values: np.ndarray) -> memoryview:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
+def decoded(values: np.ndarray) -> np.ndarray:
+    """A stored column with its text, if it holds any, as str."""
+    return np.char.decode(values, "utf-8", "surrogateescape") if values.dtype.kind == "S" else values
+
+
 def row_max(values: np.ndarray) -> np.ndarray:
     """The maximum of each row, as a column. numpy is slow along a short last axis, and quick across it."""
     if values.shape[1] <= 32:

@@ -61,9 +61,8 @@ class NeighborProbes(BaseProbes):
 
     def _fit_models(self, feed: Feed) -> list[Parameters]:
         standardiser, sample = standardise(feed, fast_dtype(feed), keep=False)
-        spectrum = Spectrum.of(
-            sample, feed.data.seed, max(256, 2 * self.n_components)
-        )  # The last ones found are rough.
+        rank = max(256, 2 * self.n_components)  # The last ones found are rough.
+        spectrum = Spectrum.of(sample, feed.data.seed, rank)
         gains = (spectrum.variances + 0.01) ** -_WHITENING
         projection = (spectrum.directions * gains[:, None])[: self.n_components].contiguous()
 
@@ -83,11 +82,8 @@ class NeighborProbes(BaseProbes):
             voters = {"references": stored[rows], "targets": feed.data.targets[rows], "votes": weights[rows]}
             # Arrays whose lengths say how many neighbours and classes there are, which export needs as shapes.
             ranking = np.arange(min(self.n_neighbors + 1, len(rows)))
-            models.append(
-                shared
-                | voters
-                | {"ranking": ranking, "prior": np.full(len(seen), _PRIOR * self.n_neighbors / len(seen))}
-            )
+            prior = np.full(len(seen), _PRIOR * self.n_neighbors / len(seen))
+            models.append(shared | voters | {"ranking": ranking, "prior": prior})
         return models
 
     def _row_values(self, parameters: Parameters) -> int:

@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 
 from skprobe import __version__
 from skprobe.common.atomic import written_whole
-from skprobe.reporting.plots import ProbeContributionDisplay, ReliabilityDisplay, RiskCoverageDisplay
-from skprobe.reporting.plots.reliability import bin_means
+from skprobe.reporting.plots.contribution import ProbeContributionDisplay
+from skprobe.reporting.plots.reliability import ReliabilityDisplay, bin_means
+from skprobe.reporting.plots.risk_coverage import RiskCoverageDisplay
 from skprobe.reporting.tables import as_html
 from skprobe.scoring.ranking import risk_coverage
 

@@ -22,12 +22,7 @@ def assign_bins(scores: np.ndarray, weights: np.ndarray, n_bins: int, strategy: 
 
 
 def binned_error(
-    scores: np.ndarray,
-    hits: np.ndarray,
-    weights: np.ndarray,
-    n_bins: int = 15,
-    strategy: str = "uniform",
-    debiased: bool = False,
+    scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, n_bins: int, strategy: str, debiased: bool
 ) -> float:
     bins = assign_bins(scores, weights, n_bins, strategy)[0]
     gaps = np.abs(np.bincount(bins, weights * (hits - scores)))

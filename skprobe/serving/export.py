@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 from torch import nn
+from torch.export import ExportedProgram
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, network_order
@@ -27,15 +28,12 @@ from skprobe.serving.model import CalibratedModel
 TOLERANCE = 1e-3
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
 
+Axes = dict[str, dict[int, str]]  # For each input, the names of the axes whose size varies.
 Runner = Callable[[Inputs], np.ndarray]
 
 
 def export_verified(
-    calibrator: Any,
-    model: LoadedModel,
-    path: str | os.PathLike[str],
-    example: Inputs | None = None,
-    allow_other_weights: bool = False,
+    calibrator: Any, model: LoadedModel, path: str | os.PathLike[str], allow_other_weights: bool = False
 ) -> float:
     """Write a .onnx or .pt2 file, and give the largest difference of its probabilities from `predict_proba`."""
     path = Path(path)
@@ -55,13 +53,12 @@ def export_verified(
     axes = _dynamic_axes(origin)
     if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
         axes = {name: {0: "batch"} for name in axes}
-    traced, *others = (_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8)))
-    metadata = {"class_names": served.class_names, "preprocessing": origin["preprocessing"]}
+    trials = [_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8))]
+    metadata = {"class_names": json.dumps(served.class_names), "preprocessing": json.dumps(origin["preprocessing"])}
     reference = tapped_network(network, origin)
     with written_whole(path) as temporary, torch.no_grad():
         with _quietly():
-            run = writers[path.suffix.lower()](served, traced, axes, metadata, temporary)
-        trials = [traced, *others] if example is None else [traced, *others, example]
+            run = writers[path.suffix.lower()](_program(served, trials[0], axes), axes, metadata, temporary)
         return max(_difference(run(inputs), _expected(calibrator, reference, inputs)) for inputs in trials)
 
 
@@ -76,7 +73,7 @@ def _has_tokens(origin: dict[str, Any], entry: dict[str, Any]) -> bool:
     return bool(masked) and bool(entry["shape"]) and entry["shape"][0] in lengths
 
 
-def _dynamic_axes(origin: dict[str, Any]) -> dict[str, dict[int, str]]:
+def _dynamic_axes(origin: dict[str, Any]) -> Axes:
     """By the name of each input, in order."""
     unnamed = sum(entry["name"] is None for entry in origin["inputs"])
     return {
@@ -86,7 +83,7 @@ def _dynamic_axes(origin: dict[str, Any]) -> dict[str, dict[int, str]]:
     }
 
 
-def _takes_any_length(origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module) -> bool:
+def _takes_any_length(origin: dict[str, Any], axes: Axes, model: nn.Module) -> bool:
     """A model that adds a whole table of positions to its tokens does not."""
     try:
         with torch.no_grad(), _quietly():
@@ -97,9 +94,7 @@ def _takes_any_length(origin: dict[str, Any], axes: dict[str, dict[int, str]], m
     return True
 
 
-def _made_up(
-    origin: dict[str, Any], axes: dict[str, dict[int, str]], model: nn.Module, n_rows: int, seed: int
-) -> Inputs:
+def _made_up(origin: dict[str, Any], axes: Axes, model: nn.Module, n_rows: int, seed: int) -> Inputs:
     """Seeded inputs of the recorded shapes. Texts get another length for each seed, and some padding."""
     random, args, kwargs = torch.Generator().manual_seed(seed), [], {}
     vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 2)
@@ -124,7 +119,7 @@ def _made_up(
     return Inputs(tuple(args), kwargs)
 
 
-def _program(served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]]) -> torch.export.ExportedProgram:
+def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedProgram:
     shapes = torch.export.ShapesCollection()
     for tensor, dynamic in zip(example.tensors(), axes.values(), strict=True):
         shapes[tensor] = dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)
@@ -137,31 +132,24 @@ def _program(served: CalibratedModel, example: Inputs, axes: dict[str, dict[int,
         ) from error
 
 
-def _write_program(
-    served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]], metadata: dict[str, Any], path: Path
-) -> Runner:
+def _write_program(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
     with path.open("wb") as file:
-        extras = {name: json.dumps(value) for name, value in metadata.items()}
-        torch.export.save(_program(served, example, axes), file, extra_files=extras)
+        torch.export.save(program, file, extra_files=metadata)
     with path.open("rb") as saved:
         module = torch.export.load(saved).module()
     return lambda inputs: module(*inputs.args, **inputs.kwargs).numpy()
 
 
-def _write_onnx(
-    served: CalibratedModel, example: Inputs, axes: dict[str, dict[int, str]], metadata: dict[str, Any], path: Path
-) -> Runner:
-    program = torch.onnx.export(
-        _program(served, example, axes), input_names=list(axes), output_names=["logits"], dynamo=True, verbose=False
-    )
-    assert program is not None
-    proto = program.model_proto
+def _write_onnx(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
+    converted = torch.onnx.export(program, input_names=list(axes), output_names=["logits"], dynamo=True, verbose=False)
+    assert converted is not None
+    proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output):
         for axis, name in axes.get(value.name, {0: "batch"}).items():
             value.type.tensor_type.shape.dim[axis].dim_param = name
     for node in proto.graph.node:  # Stack traces, with this computer's paths in them.
         del node.metadata_props[:]
-    require("onnx").helper.set_model_props(proto, {name: json.dumps(value) for name, value in metadata.items()})
+    require("onnx").helper.set_model_props(proto, metadata)
     path.write_bytes(proto.SerializeToString())
     session = require("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
     taken = {entry.name for entry in session.get_inputs()}

@@ -91,9 +91,7 @@ def _describe(path: Path) -> tuple[str | None, int]:
     if not h5py.is_hdf5(path):
         return None, 0
     with h5py.File(path, "r", locking=False) as file:
-        if "format" not in file.attrs:
-            return None, 0
-        name = file.attrs["format"]
+        name = file.attrs.get("format", "")
         name = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
         if not name.startswith("skprobe-"):
             return None, 0

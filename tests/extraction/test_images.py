@@ -160,18 +160,22 @@ def test_a_factory_of_an_image_folder_is_matched_by_name(photos, tmp_path):
 BUSY = """
 import os, signal, sys, time
 from filelock import FileLock
-from extract.sources.workers import read_batches
+from extract.sources.workers import IndexedSource
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with Ctrl-C ignored.
 
-def read(rows):
-    os.write(1, b"busy\\n")
-    time.sleep(float(sys.argv[2]))
+class Busy(IndexedSource):
+    n_rows = 1000
+    _workers = 2
+
+    def _read(self, rows):
+        os.write(1, b"busy\\n")
+        time.sleep(float(sys.argv[2]))
 
 lock = FileLock(sys.argv[1])
 lock.acquire()
 try:
-    list(read_batches(read, range(1000), 1, 2))
+    list(Busy().batches(0, None, 1))
 except KeyboardInterrupt:
     pass
 """

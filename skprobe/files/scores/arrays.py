@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from skprobe.common.arrays import decoded
 from skprobe.files.scores.base import ScoreFile, ScoreOptions, chosen_scores, chunk_rows, find_role
 from skprobe.files.tables import Table
 from skprobe.messages import listing
@@ -56,7 +57,7 @@ class StoredArray:
                 yield np.frombuffer(file.read(count * width * dtype.itemsize), dtype).reshape(count, *shape[1:])
 
     def whole(self) -> np.ndarray:
-        return _decoded(np.concatenate([*self.chunks(2**16)] or [np.empty(0)]))
+        return decoded(np.concatenate([*self.chunks(2**16)] or [np.empty(0)]))
 
     @cached_property
     def _header(self) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -119,7 +120,7 @@ def _score_file(scores: StoredArray, others: dict[str, StoredArray]) -> ScoreFil
         width,
         None if classes is None else [str(name) for name in classes.whole().ravel().tolist()],
         lambda: (values.reshape(-1, width).astype(np.float64) for values in scores.chunks(step)),
-        None if ids is None else lambda: (_decoded(values.ravel()) for values in ids.chunks(step)),
+        None if ids is None else lambda: (decoded(values.ravel()) for values in ids.chunks(step)),
         lambda role: others[role].whole() if role in others else None,
         lambda row: f"row {row}",
         titles_are_classes=True,
@@ -128,10 +129,6 @@ def _score_file(scores: StoredArray, others: dict[str, StoredArray]) -> ScoreFil
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
-
-
-def _decoded(values: np.ndarray) -> np.ndarray:
-    return np.char.decode(values, "utf-8", "surrogateescape") if values.dtype.kind == "S" else values
 
 
 @contextmanager

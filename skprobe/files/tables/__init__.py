@@ -6,10 +6,8 @@ from pathlib import Path
 
 from skprobe.files.tables.delimited import read_delimited
 from skprobe.files.tables.json_lines import read_json_lines
-from skprobe.files.tables.table import MAX_CELL_LENGTH, Table, folded
+from skprobe.files.tables.table import Table, folded
 from skprobe.files.tables.text_file import TextFile
-
-__all__ = ["MAX_CELL_LENGTH", "Table", "folded", "read_table"]
 
 
 def read_table(

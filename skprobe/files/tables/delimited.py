@@ -71,12 +71,8 @@ def _read(file: TextFile, dialect: _Dialect, expected: set[str], header: bool) -
         if joined:
             warn(f"{file.path}: quotes join lines into one cell, from line {listing(joined)}. Remove stray ones.")
     kept = sorted(used)
-    return Table(
-        file.path,
-        [names[place] if header else str(number) for number, place in enumerate(kept, 1)],
-        lambda: ((line, [cells[place] for place in kept]) for line, cells in body()),
-        dialect.delimiter,
-    )
+    titles = [names[place] if header else str(number) for number, place in enumerate(kept, 1)]
+    return Table(file.path, titles, lambda: ((line, [cells[place] for place in kept]) for line, cells in body()))
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:

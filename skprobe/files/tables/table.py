@@ -22,7 +22,6 @@ class Table:
     path: Path
     header: list[str]
     rows: Callable[[], Iterator[Row]]  # Reads the file again. Each row has one cell for each name in the header.
-    delimiter: str | None = None
 
     def find(self, names: Iterable[str]) -> list[int]:
         """The columns that have any of these names."""

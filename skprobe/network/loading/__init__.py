@@ -14,8 +14,6 @@ from skprobe.network.loading.from_torchvision import from_torchvision
 from skprobe.network.loading.from_transformers import from_transformers
 from skprobe.network.loading.loaded import LoadedModel
 
-__all__ = ["LoadedModel", "load_model"]
-
 _LOADERS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "keras": from_keras}
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
 

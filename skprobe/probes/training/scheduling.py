@@ -20,16 +20,17 @@ def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: t
     A probe's products are too thin to keep several cores busy, so on a CPU the probes share torch's threads.
     """
 
+    most_retries = _MOST_RETRIES if current_ranks().size == 1 else 0  # Ranks must keep in step.
+
+    @torch.no_grad()
     def attempt(name: str) -> T:
-        for retries in range(_MOST_RETRIES if current_ranks().size == 1 else 0):  # Ranks must keep in step.
+        for retries in range(most_retries):
             try:
-                with torch.no_grad():
-                    return job(name, retries)
+                return job(name, retries)
             except torch.OutOfMemoryError:
                 pass  # Leaving this clause frees what the attempt held.
             torch.cuda.empty_cache()
-        with torch.no_grad():
-            return job(name, _MOST_RETRIES if current_ranks().size == 1 else 0)
+        return job(name, most_retries)
 
     cores = torch.get_num_threads()
     threads = min(cores, len(names), _MOST_THREADS)

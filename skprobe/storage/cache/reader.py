@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from skprobe.activations import Activations, Rows, Schema
+from skprobe.common.arrays import decoded
 from skprobe.storage import hdf5
 from skprobe.storage.cache import layout
 from skprobe.storage.cache.layout import KIND, STRIPE, VERSION
@@ -188,8 +189,3 @@ def left_out(X: Activations) -> list[str]:
     """The ids of the rows that extraction skipped, if X is a cache."""
     parts = X.store.parts() if isinstance(X.store, CacheStore) else []
     return [name for part in parts for name in part.header.get("left_out", [])]
-
-
-def decoded(values: np.ndarray) -> np.ndarray:
-    """A stored column with its text, if it holds any, as str."""
-    return np.char.decode(values, "utf-8", "surrogateescape") if values.dtype.kind == "S" else values
