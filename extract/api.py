@@ -29,6 +29,7 @@ def extract_activations(
     *,
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
+    keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
@@ -69,6 +70,8 @@ def extract_activations(
         How features are stored. A block that float16 cannot hold becomes float32.
     classes : sequence, or the path of a file with one name a line, optional
         The label of each logit column, in the network's order.
+    keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
+        Keep only these logit columns, in the network's order. "present" means the classes in the data.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
     mc_dropout : int, optional
@@ -96,7 +99,7 @@ def extract_activations(
     -------
     X : Activations
     y : array of shape (n_rows,), or None for unlabelled data
-        Each label as the number of its logit column.
+        Each label as the number of its logit column in X.
     """
     options = Options.among(locals())
     return execute(Job(load_model(model, weights), data, options), out)

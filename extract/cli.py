@@ -35,6 +35,9 @@ def main(
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out unreadable images, and list them.")] = False,
     workers: Annotated[int | None, Option(help="Processes that decode; by default, the spare cores.")] = None,
     classes: Annotated[str | None, Option(help="Each logit's class: a,b,c or a file with one name a line.")] = None,
+    keep_classes: Annotated[
+        str | None, Option(help="Keep only these classes: 'present' in the data, a,b,c or a file with one a line.")
+    ] = None,
     no_labels: Annotated[bool, Option("--no-labels", help="Read the data as unlabelled.")] = False,
     text_column: Annotated[str | None, Option(help="A table's column of texts.")] = None,
     pair_column: Annotated[str | None, Option(help="Its column of second texts, for pairs.")] = None,
@@ -54,6 +57,10 @@ def main(
     Images, in one folder a class or listed in a table:
       python -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
       python -m extract torchvision:resnet50 photos.csv -o holdout.h5 --skip-bad
+
+    \b
+    Only the classes that your data has, of the network's 1,000:
+      python -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5 --keep-classes present
 
     \b
     Texts, pairs of texts, and unlabelled rows to predict:

@@ -3,16 +3,17 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from extract.kept import KeptClasses, listed_columns, present_columns
 from extract.labels import LabelMap
 from extract.options import BATCH_SIZE, Options
 from extract.sources import open_source
@@ -23,6 +24,7 @@ from skprobe.common.devices import resolve_device
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
+from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
 from skprobe.network.plan import make_plan
 from skprobe.storage.cache.layout import block_key, schema_to_json
@@ -66,8 +68,11 @@ class Job:
 
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
-        self._labels = LabelMap(self.source, model, options.classes, logits.shape[1])
-        self.schema = Schema(block_sizes, logits.shape[1], self._labels.class_names, origin)
+        labels = LabelMap(self.source, model, options.classes, logits.shape[1])
+        self._kept = KeptClasses(self._columns_to_keep(labels), labels)
+        origin |= self._kept.record()
+        self._network = with_kept_columns(self._network, origin)
+        self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
         self._columns = self._known_columns()
         self.datasets = self._datasets(labelled=self._read_ahead[-1].labels is not None)
         self.identity = self._identity(structure, model.source_digest)
@@ -126,7 +131,7 @@ class Job:
         if "labels" in self.datasets and "labels" not in rows:
             if batch.labels is None:
                 raise ValueError(f"Row {start} has no label, though the first rows have. Label all rows, or none.")
-            rows["labels"] = self._labels.columns(batch.labels).astype("<i8")
+            rows["labels"] = self._kept.places(batch.labels)
         if "input_digests" in self.datasets:
             rows["input_digests"] = _digests(batch)
         if "skipped" in self.datasets:
@@ -147,6 +152,33 @@ class Job:
             if batch.inputs is not None and len(batch.inputs):
                 return batch.inputs.take([0, len(batch.inputs) - 1]).suited_to(self._model, self.device)
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
+
+    def _columns_to_keep(self, labels: LabelMap) -> Iterable[int]:
+        wanted = self.options.keep_classes
+        if wanted is None:
+            return range(labels.n_classes)
+        if isinstance(wanted, str) and wanted == "present":
+            return present_columns(self._all_labels(), labels)
+        return listed_columns(wanted, labels)
+
+    def _all_labels(self) -> Iterator[np.ndarray | None]:
+        """Labels that come only with the inputs cost a pass over the data, without the network."""
+        if self.source.labels is not None:
+            yield self.source.labels
+        elif self.source.n_rows is not None:
+            yield from (batch.labels for batch in self.source.batches(0, self.source.n_rows, self.batch_size))
+        else:
+            yield from (batch.labels for batch in chain(self._read_ahead, self._stream))
+            self._restart_stream()
+
+    def _restart_stream(self) -> None:
+        self._stream = self._open_stream()
+        self._read_ahead = list(islice(self._stream, 1))
+        if not self._read_ahead:
+            raise ValueError(
+                "keep_classes='present' (--keep-classes) reads the data twice, and this stream gives its rows only "
+                "once. List the classes to keep instead."
+            )
 
     def _origin(self, spec: str | None, model_fingerprint: str, example: Inputs) -> dict[str, Any]:
         """How the features are made, as it reads back from a cache."""
@@ -203,7 +235,7 @@ class Job:
 
     def _known_columns(self) -> Rows:
         source = self.source
-        columns = {} if source.labels is None else {"labels": self._labels.columns(source.labels).astype("<i8")}
+        columns = {} if source.labels is None else {"labels": self._kept.places(source.labels)}
         for key, column in (("row_ids", source.row_ids), ("groups", source.groups)):
             if column is not None:
                 numeric = column.dtype.kind in "biuf"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from extract.sources.base import Source
-from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, sorted_classes
+from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
 from skprobe.files.tables import folded
 from skprobe.messages import listing
@@ -20,25 +20,39 @@ class LabelMap:
     def __init__(
         self, source: Source, model: LoadedModel, classes: Sequence[Any] | str | os.PathLike[str] | None, n_classes: int
     ) -> None:
-        self._n_classes = max(n_classes, 2)  # One logit z stands for (0, z).
+        self.n_classes = max(n_classes, 2)  # One logit z stands for (0, z).
         self._label_names = None if source.label_names is None else [_text(name) for name in source.label_names]
         self.class_names: list[Any] | None
         aliases: Sequence[Sequence[str]] = ()
         if classes is not None:
-            self.class_names = given_classes(classes, self._n_classes)
-        elif model.class_names is not None and len(model.class_names) != self._n_classes and model.source_digest:
+            self.class_names = given_classes(classes, self.n_classes)
+        elif model.class_names is not None and len(model.class_names) != self.n_classes and model.source_digest:
             raise ValueError(
-                f"The model has {len(model.class_names):,} class names for {self._n_classes:,} logit columns. "
+                f"The model has {len(model.class_names):,} class names for {self.n_classes:,} logit columns. "
                 f"Correct its class_names, or {NAME_THEM}."
             )
-        elif model.class_names is not None and len(model.class_names) == self._n_classes:
+        elif model.class_names is not None and len(model.class_names) == self.n_classes:
             self.class_names = list(model.class_names)
             aliases = model.class_aliases or ()
         elif self._label_names is not None:
-            self.class_names = _dataset_names(self._label_names, self._n_classes)
+            self.class_names = _dataset_names(self._label_names, self.n_classes)
         else:
-            self.class_names = _sorted_names(source, self._n_classes)
-        self._index = ClassIndex([_text(name) for name in self.class_names or ()], self._n_classes, aliases)
+            self.class_names = _sorted_names(source, self.n_classes)
+        self._index = ClassIndex([_text(name) for name in self.class_names or ()], self.n_classes, aliases)
+
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether a whole number means that column. It does not where classes are called by other numbers."""
+        return self._index.is_numbered
+
+    def find(self, names: Sequence[Any]) -> list[int]:
+        """The column that each name, alias or number means, and -1 where it means none."""
+        return [int(self._index.columns([_text(name)])[0]) for name in names]
+
+    def describe_classes(self) -> str:
+        if self.class_names is None:
+            return f"The model has no class names, and its columns are 0 to {self.n_classes - 1}"
+        return f"They are {listing(self.class_names)}"
 
     def columns(self, labels: np.ndarray) -> np.ndarray:
         if labels.dtype.kind in "OS":
@@ -47,6 +61,7 @@ class LabelMap:
         texts = [self._spelled(label) for label in distinct.tolist()]
         columns = self._index.columns(texts)
         if (columns < 0).any():
+            refuse_unlabelled([text for text, column in zip(texts, columns, strict=True) if column < 0], "The data")
             unmatched = [text for text in self._label_names or texts if not self._index.candidates(text)]
             raise self._unmatched(unmatched or texts)
         return columns[inverse]
@@ -57,19 +72,16 @@ class LabelMap:
         if self._label_names is None or isinstance(label, str):
             return _text(label)
         if label not in range(len(self._label_names)):
+            refuse_unlabelled([_text(label)], "The Dataset")
             raise ValueError(
                 f"The Dataset gives the label {label}, but its .classes has {len(self._label_names)} names."
             )
         return self._label_names[int(label)]
 
     def _unmatched(self, labels: list[str]) -> ValueError:
-        if self.class_names is None:
-            known = f"The model has no class names, and its columns are 0 to {self._n_classes - 1}"
-        else:
-            known = f"They are {listing(self.class_names)}"
         return ValueError(
-            f"These labels match none of the {self._n_classes:,} classes: {listing(labels, 50)}. {known}. "
-            f"Correct the labels, or {NAME_THEM}."
+            f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
+            f"{self.describe_classes()}. Correct the labels, or {NAME_THEM}."
         )
 
 

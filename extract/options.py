@@ -22,6 +22,7 @@ class Options:
     device: Any = "auto"
     dtype: str = "float16"
     classes: Sequence[Any] | str | os.PathLike[str] | None = None
+    keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False

@@ -49,6 +49,8 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
         warn(f"Unreadable files were left out ({len(skipped):,} in all): {', '.join(skipped)}")
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
+    if y is not None and job.options.keep_classes is None:
+        _warn_of_few_classes(y, X.schema.n_classes or 0)
     if y is not None:
         score = accuracy(X, y)
         chance = 1 / (X.schema.n_classes or 1)
@@ -58,3 +60,14 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
                 f"THE NETWORK IS NEAR CHANCE: its accuracy is {score:.3f}, and guessing gives {chance:.3f}. Check "
                 "the weights, the preprocessing, and that the labels match its classes (--classes)."
             )
+
+
+def _warn_of_few_classes(y: np.ndarray, n_classes: int) -> None:
+    counts = np.unique(y, return_counts=True)[1]
+    # A small sample of all classes misses many too, but then many of its rows are alone in their class.
+    is_settled = (counts == 1).sum() <= len(y) / 10
+    if is_settled and 2 <= len(counts) <= n_classes / 3:
+        warn(
+            f"The data has only {len(counts):,} of the network's {n_classes:,} classes. If the others never occur "
+            "where the model will run, extract with --keep-classes present (keep_classes='present')."
+        )

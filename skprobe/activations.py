@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol
@@ -39,8 +40,15 @@ class Schema:
     def n_classes(self) -> int | None:
         return None if self.n_logits is None else max(self.n_logits, 2)
 
+    @property
+    def keep_classes(self) -> list[Any] | None:
+        """The `keep_classes` that extracts these logit columns. None if they are all that the network has."""
+        kept = self.origin.get("keep_classes")
+        return None if kept is None else list(kept["labels"])
+
     def check(self, other: Schema, *, blocks: bool = True) -> None:
         """Refuse `other` unless its columns mean the same. `blocks=False` looks at the logits only."""
+        self._check_kept_columns(other)
         if blocks and self.block_sizes != other.block_sizes:
             ours, theirs = (
                 listing(f"{name} ({size})" for name, size in a.items() if b.get(name) != size)
@@ -55,10 +63,10 @@ class Schema:
                 f"X has {other.n_logits or 'no'} logit columns, but the fit had {self.n_logits or 'no'}. "
                 "Use activations of the same network, in the same form."
             )
-        if self.class_names and other.class_names and self.class_names != other.class_names:
+        if self._is_named and other._is_named and self.class_names != other.class_names:
             raise ValueError(
-                f"X has the class names {listing(other.class_names)}, but the fit had "
-                f"{listing(self.class_names)}. Extract both with the same classes, in the same order."
+                f"X has the class names {listing(other.class_names or ())}, but the fit had "
+                f"{listing(self.class_names or ())}. Extract both with the same classes, in the same order."
             )
         for key, meaning in _MEANING.items():
             if key in self.origin and key in other.origin and (blocks or key != "pooling"):
@@ -68,6 +76,37 @@ class Schema:
                         f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
                         f"{expected!s:.200}). Extract both from the same model with the same options."
                     )
+
+    @property
+    def _kept_columns(self) -> list[int] | None:
+        kept = self.origin.get("keep_classes")
+        return None if kept is None else list(kept["columns"])
+
+    @property
+    def _is_named(self) -> bool:
+        """Kept columns that only go by their numbers have no names to disagree about."""
+        return bool(self.class_names) and self.class_names != self._kept_columns
+
+    def _check_kept_columns(self, other: Schema) -> None:
+        ours = self._kept_columns
+        theirs = other._kept_columns
+        if ours == theirs:
+            return
+        if "fingerprint" not in self.origin or "fingerprint" not in other.origin:
+            # Logits from elsewhere record nothing, so only the network's full width gives them away.
+            if ours is not None and other.n_logits == self.origin["keep_classes"]["of"]:
+                raise ValueError(
+                    f"X has all {other.n_logits:,} logit columns, but the fit kept only some. Pass logits[:, {ours}]."
+                )
+            return
+        if self.keep_classes is None:
+            remedy = "without --keep-classes (keep_classes=)"
+        else:
+            argument = shlex.quote(",".join(map(str, self.keep_classes)))
+            remedy = f"with --keep-classes {argument} (keep_classes={self.keep_classes})"
+        raise ValueError(
+            f"X has {_columns_text(theirs)}, but the fit had {_columns_text(ours)}. Extract X again {remedy}."
+        )
 
 
 class Store(Protocol):
@@ -332,6 +371,10 @@ def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
         return logits
     lowest = np.where(np.isneginf(logits), 0, logits).min(axis=1, keepdims=True)
     return np.maximum(logits, np.minimum(lowest - 1, LOG_OF_ZERO))
+
+
+def _columns_text(kept: list[int] | None) -> str:
+    return "all of the network's classes" if kept is None else f"only the network's columns {listing(kept)}"
 
 
 def _settings(value: Any) -> Any:

@@ -65,6 +65,7 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         "method": facts.get("method"),
         "rows": f"{facts['n_rows']:,}" if "n_rows" in facts else None,
         "classes": f"{facts['n_classes']:,}" + (f": {listing(names)}" if names else ""),
+        "kept classes": facts["keep_classes"] and ",".join(map(str, facts["keep_classes"])),
         "model": facts["model"],
         "fingerprint": facts["fingerprint"],
         "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
@@ -88,4 +89,5 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:
     origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
+    origin["keep_classes"] = schema.keep_classes
     return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}

@@ -56,17 +56,31 @@ class ClassIndex:
         return np.array([found[label][0] if found[label] else -1 for label in labels], np.intp)
 
 
+def listed_labels(given: Sequence[Any] | str | os.PathLike[str]) -> list[Any] | None:
+    """The labels in a sequence, in a file with one a line, or between commas. None if it is none of those."""
+    if not isinstance(given, str | os.PathLike):
+        return np.asarray(given).ravel().tolist()
+    if os.path.isfile(path := os.path.expanduser(given)):
+        return [line.strip() for line in TextFile(Path(path), None).lines() if line.strip()]
+    if isinstance(given, str) and "," in given:
+        return [name.strip() for name in given.split(",")]
+    return None
+
+
+def refuse_unlabelled(unmatched: Iterable[str], owner: str) -> None:
+    """A negative number that names no class marks a row without a label. Made a class, it would shift the rest."""
+    if marks := [label for label in unmatched if (whole_number(label) or 0) < 0]:
+        raise ValueError(
+            f"{owner} has rows labelled {listing(marks)}, which is no class: a negative number usually marks a row "
+            "without a label. Drop those rows. If they do have a class, label them with its name or column number."
+        )
+
+
 def given_classes(classes: Sequence[Any] | str | os.PathLike[str], n_classes: int) -> list[Any]:
-    """The names in a sequence, in a file with one a line, or between commas."""
-    names: list[Any]
-    if not isinstance(classes, str | os.PathLike):
-        names = np.asarray(classes).ravel().tolist()
-    elif os.path.isfile(path := os.path.expanduser(classes)):
-        names = [line.strip() for line in TextFile(Path(path), None).lines() if line.strip()]
-    elif isinstance(classes, str) and "," in classes:
-        names = [name.strip() for name in classes.split(",")]
-    else:
-        raise FileNotFoundError(f"--classes {path!r} is neither a file of names nor a list such as cat,dog.")
+    """The name of every column, as --classes gives them."""
+    names = listed_labels(classes)
+    if names is None:
+        raise FileNotFoundError(f"--classes {str(classes)!r} is neither a file of names nor a list such as cat,dog.")
     if len(names) != n_classes or len(set(names)) != n_classes or "" in names:
         raise ValueError(
             f"--classes (classes=) must name each of the {n_classes:,} classes once, but it has "
@@ -77,6 +91,7 @@ def given_classes(classes: Sequence[Any] | str | os.PathLike[str], n_classes: in
 
 def sorted_classes(labels: Sequence[str], n_classes: int, owner: str) -> list[str]:
     """Exactly as many distinct labels as columns name them in sorted order, as scikit-learn numbers them."""
+    refuse_unlabelled(labels, owner)
     spellings = {folded(label): label for label in sorted(labels, reverse=True)}
     names = [spellings[key] for key in sorted(spellings)]
     if len(names) != n_classes:

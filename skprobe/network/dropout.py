@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from skprobe.network.kept import with_kept_columns
 from skprobe.network.tap import Tap, TappedNetwork
 
 _PRIME = 2**31 - 1  # Squares of numbers below it fit in int64.
@@ -75,6 +76,7 @@ def tapped_network(model: nn.Module, origin: dict[str, Any], blocks: list[str] |
     chosen = [tap for tap in taps if blocks is None or tap.name in blocks]
     network = TappedNetwork(model, chosen, origin["output"], origin["logits_block"])
     if origin["mc_dropout"] is None:
-        return network
+        return with_kept_columns(network, origin)
     token_batch_axis = max((tap.pooling.batch_axis for tap in taps), default=0)
-    return MCDropout(network, origin["mc_dropout"]["passes"], origin["mc_dropout"]["seed"], token_batch_axis)
+    averaged = MCDropout(network, origin["mc_dropout"]["passes"], origin["mc_dropout"]["seed"], token_batch_axis)
+    return with_kept_columns(averaged, origin)

@@ -173,3 +173,10 @@ def test_labels_in_another_file(tmp_path, text):
     (tmp_path / "s.npy").write_bytes((tmp_path / "s.npy").read_bytes()[:-8])
     with pytest.raises(ValueError, match="truncated"):
         read_scores(tmp_path / "s.npy", ScoreOptions(logits=True), tmp_path / "y.txt")
+
+
+@pytest.mark.parametrize("labels", [[0, 1, -1], [-100, 1, 2], ["dog", "cat", "-1"]])
+def test_unlabelled_rows_are_to_be_dropped(read, labels):
+    with pytest.raises(ValueError, match="Drop those rows") as caught:
+        read(table("0,1,2,label", labels))
+    assert "--classes" not in str(caught.value)

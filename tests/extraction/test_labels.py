@@ -49,7 +49,7 @@ def test_labels_find_their_columns(labels, setting, columns):
         (["01", "1"], {}, "'01' and '1' would be the same class"),
         (["0", "1"], {"names": ["1", "2", "3", "4"]}, "classes: '0'"),
         (["1", "2", "3", "4"], {}, "'4'.*--classes"),
-        ([0.5, -1], {}, "'-1.0', '0.5'"),
+        ([0.5, 7], {}, "'0.5', '7.0'"),
         (["cat", "Cat", "dog"], {"n_classes": 3}, "2 different labels"),
         (["Zebra", "ant"], {"n_classes": 2}, "another order"),
         (["cat"], {"classes": "cat,dog"}, "each of the 4"),
@@ -72,3 +72,24 @@ def test_classes_from_a_file(tmp_path):
     assert matched(["Cat, small"], 2, classes=tmp_path / "classes.txt") == ([1], ["owl", "cat, small"])
     with pytest.raises(FileNotFoundError, match="neither a file"):
         matched(["cat"], 2, classes="missing.txt")
+
+
+@pytest.mark.parametrize(
+    ("labels", "setting"),
+    [
+        ([0, 1, -1], {"n_classes": 3}),
+        ([0, 1, -100], {"n_classes": 2}),
+        (["tench", "-1.0"], BIRDS),
+        (["cat", "dog", "-1"], {"n_classes": 3}),
+        (["cat", "dog", "-1"], {"n_classes": 2}),
+        ([0, -1], {"n_classes": 2, "label_names": ["plane", "car"]}),
+    ],
+)
+def test_unlabelled_rows_are_to_be_dropped(labels, setting):
+    with pytest.raises(ValueError, match="Drop those rows") as caught:
+        matched(labels, **setting)
+    assert "classes" not in str(caught.value)
+
+
+def test_a_negative_number_may_be_a_named_class():
+    assert matched([1, -1], n_classes=2, classes="-1,1")[0] == [1, 0]

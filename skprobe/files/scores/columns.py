@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skprobe.activations import Schema
-from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, label_key, sorted_classes
+from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, label_key, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.titles import class_titles
@@ -81,6 +81,7 @@ def match_labels(file: ScoreFile, columns: Columns, labels: np.ndarray, predicte
         texts = [text if index.is_name(text) else _TRUTH.get(folded(text), text) for text in texts]
     y = index.columns(texts)[inverse]
     if (y < 0).any():
+        refuse_unlabelled(np.unique(labels[y < 0]).tolist(), str(file.path))
         row = int(np.argmax(y < 0))
         classes = listing(names) if names else f"0 to {n_classes - 1}"
         raise ValueError(
