@@ -7,15 +7,18 @@ import time
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from sklearn.frozen import FrozenEstimator
 
 from extract import extract_activations
 from skprobe.calibrators.catalogue import make_probes
 from skprobe.metrics import scorer
+from tests.synthetic import SHARED
 
 REFERENCE = Path(os.environ.get("SKPROBE_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))
 WORK = Path(os.environ.get("SKPROBE_WORK", Path(tempfile.gettempdir()) / "skprobe-benchmarks"))
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -35,19 +38,36 @@ def network(name):
 
 @cache
 def images(name, split):
-    if name == "vgg_cifar100":
-        if "SKPROBE_CIFAR100" not in os.environ:
-            pytest.skip("needs SKPROBE_CIFAR100, a folder with train/CLASS/*.png and test/CLASS/*.png")
-        return backbones().cifar(Path(os.environ["SKPROBE_CIFAR100"]), split)
+    if "cifar" in name:
+        return _cifar_images("100" if name.endswith("100") else "10", split)
     try:
         return backbones().fashion_mnist(split)
     except FileNotFoundError as error:
         pytest.skip(str(error))
 
 
+def _cifar_images(n_classes, split):
+    """Decoded once, and kept."""
+    variable, kept = f"SKPROBE_CIFAR{n_classes}", WORK / f"cifar{n_classes}-{split}.npz"
+    if not kept.exists():
+        if variable not in os.environ:
+            pytest.skip(f"needs {variable}, a folder with train/CLASS/*.png and test/CLASS/*.png")
+        read = backbones().cifar if n_classes == "100" else backbones().cifar10
+        X, y = read(Path(os.environ[variable]), split)
+        WORK.mkdir(parents=True, exist_ok=True)
+        np.savez(kept, X=np.rint(X * 255).astype(np.uint8), y=y)
+    with np.load(kept) as arrays:
+        return arrays["X"].astype(np.float32) / 255, arrays["y"]
+
+
 @cache
 def activations(name, split):
     """With the default options. A cache that an older version of the code left is replaced."""
+    if name == "distilbert":
+        if not SHARED.is_dir():
+            pytest.skip("needs the SST-2 sentences in ../shared")
+        arguments = DISTILBERT, SHARED / "data" / f"sst2_{'dev' if split == 'test' else 'test'}.tsv"
+        return extract_activations(*arguments, WORK / f"{name}-{split}.h5", batch_size=16, progress=False)
     arguments = network(name), images(name, split), WORK / f"{name}-{split}.h5"
     try:
         return extract_activations(*arguments, progress=False)

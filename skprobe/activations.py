@@ -15,8 +15,10 @@ from skprobe.messages import listing
 
 Rows = slice | np.ndarray
 
-# What an exact zero stands for. It is finite so that one confident mistake cannot make a fit infinite.
+# What a probability of exactly zero stands for. It is finite, so that one sure mistake cannot ruin a fit.
 LOG_OF_ZERO = float(np.log(1e-12))
+# What a logit of -inf becomes: finite, exact in float32, and so low that no temperature brings its class back.
+MASKED = -(2.0**100)
 
 # The entries of `Schema.origin` that change what a feature means, with their names in messages.
 _MEANING = {
@@ -289,7 +291,7 @@ class Activations:
         return self._store.read(block, self._locate(rows), columns)
 
     def shifted_logits(self, rows: Rows = slice(None)) -> np.ndarray:
-        """Finite float64 logits of at least two columns, with each row's largest at zero."""
+        """Finite float64 logits of at least two columns, with each row's largest at zero, and MASKED for -inf."""
         given = self.stored(None, rows)
         if given.shape[1] == 1:
             self.refuse_non_finite(None, given, rows)
@@ -298,7 +300,8 @@ class Activations:
         if not np.isfinite(top).all():
             allowed = np.isneginf(given) & (top != -np.inf)
             self.refuse_non_finite(None, np.where(allowed, 0, given), rows)
-        return _lift_minus_infinity(np.subtract(given, top, dtype=np.float64))
+        shifted = np.subtract(given, top, dtype=np.float64)
+        return np.maximum(shifted, MASKED, out=shifted)
 
     def with_blocks(self, blocks: Mapping[str, ArrayLike], made_by: str) -> Activations:
         """The same rows with other features, marked so that they are never taken for the network's own."""

@@ -68,3 +68,19 @@ def trained_cnn(dropout=0.0):
         nn.functional.cross_entropy(model(X), y).backward()
         optimiser.step()
     return model.eval()
+
+
+def strict_about_warnings(*tolerated):
+    """Marks under which any warning fails a test, unless it starts with one of these patterns."""
+    return pytest.mark.filterwarnings("error", *(f"ignore:{pattern}" for pattern in tolerated))
+
+
+IN_SAMPLE = "The probes were trained on rows of X"
+ABSENT_CLASSES = "The hold-out set (has only|lacks)"
+
+
+def with_counts(counts, seed=1):
+    """Rows of `network_activations` with this many of each class."""
+    X, y = network_activations(6 * max(counts) + 100, seed=seed)
+    rows = np.sort(np.concatenate([np.flatnonzero(y == k)[:count] for k, count in enumerate(counts)]))
+    return X[rows], y[rows]

@@ -2,6 +2,7 @@ import json
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
@@ -148,3 +149,9 @@ def test_a_dataset_must_lie_in_the_file(stand_in, holdout, path, tmp_path):
             file["arrays/0"] = h5py.ExternalLink(tmp_path / "other.h5", "arrays/0")
     with pytest.raises(ValueError, match="damaged"):
         load(path)
+
+
+def test_a_prior_keeps_its_labels(holdout, path):
+    prior = pd.Series(holdout[1]).value_counts() ** 2
+    loaded = round_trip(ProbeScalingCalibrator(class_prior=prior, keep_top=True).fit(*holdout), path, holdout[0])
+    assert loaded.class_prior == prior.to_dict()

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from skprobe.activations import Activations
+from skprobe.activations import MASKED, Activations
+from skprobe.calibrators.review import Review
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.classes import check_numbering, resolve_classes
 from skprobe.rows.identity import counted_rows
+from skprobe.rows.notes import needs_review, warn_of
 from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
 
 if TYPE_CHECKING:
@@ -31,7 +34,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     """The base of every calibrator; see docs/extending.md.
 
     A new method defines `fit_logits`, `calibrate` and, to be served, `calibrate_torch`. All three work in the
-    network's column order, on finite logits whose largest in each row is zero.
+    network's column order, on finite logits whose largest in each row is zero. A class that is masked with -inf
+    comes as -2**100, and is masked again afterwards.
 
     Parameters
     ----------
@@ -47,6 +51,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     """
 
     classes: Any = None  # For a subclass whose constructor does not take it.
+    _learns_class_mix: ClassVar[bool] = True
     __metadata_request__fit = {"sample_weight": True}
 
     def __init__(self, *, classes: Any = None) -> None:
@@ -76,11 +81,16 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         y = check_labels(y, len(source))
         weights = check_weights(sample_weight, len(source))
         targets = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
+        weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._review(source, y, targets, weights, logits)
         used = slice(None) if weights.all() else weights > 0
         self.fit_logits(logits[used], targets[used], weights[used])
         self.classes_ = np.sort(self.column_labels_)
         return self
+
+    def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None) -> np.ndarray:
+        """Fit, and give the hold-out rows' probabilities. Where there are probes, from ones that never saw them."""
+        return self.fit(X, y, sample_weight).predict_proba(X)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Log-probabilities of shape (n_rows, n_classes), in the order of `classes_`. They are not clipped."""
@@ -109,7 +119,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         if not issubclass(defining_class(self, "calibrate_torch"), defining_class(self, "calibrate")):
             raise TypeError(f"{type(self).__name__} cannot be served: define calibrate_torch beside its calibrate.")
         own = deepcopy(self)
-        return Head(own.calibrate_torch, own._constants())
+        return Head(partial(_masked_torch, own.calibrate_torch), own._constants())
 
     def _constants(self) -> Constants:
         """What `calibrate_torch` is given as its state."""
@@ -125,7 +135,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
 
     def _calibrated_logits(self, X: Any) -> np.ndarray:
         """For a chunk of checked rows, in the network's column order."""
-        return self.calibrate(X.shifted_logits())
+        logits = X.shifted_logits()
+        is_masked = logits == MASKED
+        calibrated = self.calibrate(logits)
+        return np.where(is_masked, MASKED, np.maximum(calibrated, MASKED / 2)) if is_masked.any() else calibrated
 
     def _log_proba_chunks(self, X: Any) -> tuple[int, Iterator[tuple[slice, np.ndarray]]]:
         check_is_fitted(self)
@@ -157,6 +170,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         right = logits[np.arange(len(y)), targets] == 0
         accuracy = np.average(right, weights=weights)
         chance = 1 / logits.shape[1]
+        used = slice(None) if weights.all() else weights > 0
+        has_no_errors = right[used].all()
         if counted_rows(weights) < _FEW_ROWS:
             warn(f"Only {np.count_nonzero(weights)} hold-out rows: too few to calibrate reliably. Use a few hundred.")
         if accuracy <= chance:
@@ -164,11 +179,39 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
                 f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
                 f"({chance:.3f}). Check that the labels match the logit columns; classes= names them."
             )
-        elif right[weights > 0].all():
+        elif has_no_errors:
             warn(
                 "The network makes no errors on the hold-out set, so its confidence cannot be measured, only "
                 "bounded. Use more rows, and none that it was trained on."
             )
+        if not needs_review():
+            return
+        review = Review(logits[used], targets[used], weights[used])
+        warn_of(review.class_subset(), None if has_no_errors else review.seen_by_network())
+        if self._learns_class_mix and getattr(self, "class_prior", None) is None:
+            warn_of(review.class_mix())
+        if review.n_absent:
+            warn(
+                f"The hold-out set lacks {review.n_absent:,} of the {logits.shape[1]:,} classes. On such rows "
+                'scoring="neg_log_loss" gives NaN, so in a scikit-learn search use skprobe.metrics.scorer("nll").'
+            )
+
+
+def without_masked_labels(of_label: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weights, with zero for each row whose label's logit is masked. No calibration can help such a row."""
+    is_masked = (of_label == MASKED) & (weights > 0)
+    if not is_masked.any():
+        return weights
+    cause = f"The label's own logit is -inf in {is_masked.sum():,} rows, first in row {is_masked.argmax()}"
+    remedy = "If these are logs of probabilities that were rounded to 0, use Activations.from_probabilities."
+    if not weights[~is_masked].any():
+        raise ValueError(f"{cause}, and no others are left. Check that the labels match the columns. {remedy}")
+    warn(f"{cause}. A masked class stays masked, so they are left out. {remedy}")
+    return weights * ~is_masked
+
+
+def _masked_torch(formula: Any, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+    return formula(logits, state).clamp(min=MASKED / 2).masked_fill(logits == MASKED, MASKED)
 
 
 def as_probabilities(log_proba: np.ndarray) -> np.ndarray:

@@ -12,14 +12,23 @@ METHODS = {
     "isotonic": "IsotonicCalibrator",
     "spline": "SplineCalibrator",
     "matrix": "MatrixScalingCalibrator",
+    "last layer": "LastLayerCalibrator",
     "probe": "ProbeScalingCalibrator",
 }
+NEED_BLOCKS = ("last layer", "probe")
+KEEP_TOP = ("uncalibrated", "temperature")  # These never change a prediction.
 PROBES = {"linear": "LinearProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
 
 
 def make_calibrator(name: str) -> Any:
     check_choice("The method", name, METHODS)
     return getattr(skprobe, METHODS[name])()
+
+
+def method_name(calibrator: Any) -> str:
+    """Its short name if it has one, or else that of its class."""
+    kind = type(calibrator).__name__
+    return next((name for name, known in METHODS.items() if known == kind), kind)
 
 
 def make_probes(names: str) -> list[Any]:

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.temperature import inverse_temperature
+from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import check_choice
 from skprobe.rows.identity import effective_rows, logit_keys

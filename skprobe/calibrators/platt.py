@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit, log_expit, logit
 from sklearn.exceptions import ConvergenceWarning
 
+from skprobe.activations import MASKED
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.common.arrays import row_chunks, row_max
 from skprobe.rows.identity import effective_rows, logit_keys
@@ -59,7 +60,10 @@ class PlattCalibrator(BaseCalibrator):
             n_hits = n_rows * hits.sum()
             # Platt's targets in place of 0 and 1. Equal rows whose labels disagree already lie between them.
             smoothed = np.clip(hits / totals, 1 / (n_rows - n_hits + 2), (n_hits + 1) / (n_hits + 2))
-            self.coef_[k], self.intercept_[k] = _fit_sigmoid(scores[k], smoothed, totals)
+            is_open = np.abs(scores[k]) < -MASKED / 2  # Neither masked, nor the only class that is not.
+            if is_open.any():
+                row_shares = totals[is_open] / totals[is_open].sum()
+                self.coef_[k], self.intercept_[k] = _fit_sigmoid(scores[k, is_open], smoothed[is_open], row_shares)
 
     def calibrate(self, logits: np.ndarray) -> np.ndarray:
         return log_expit(log_odds(logits) * self.coef_ + self.intercept_)

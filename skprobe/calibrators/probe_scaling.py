@@ -3,35 +3,41 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.utils import check_random_state
 
-from skprobe.activations import Activations
+from skprobe.activations import LOG_OF_ZERO, Activations
 from skprobe.calibrators.algorithm1 import combined_logits, combined_logits_torch, projected_sgd
-from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.base import BaseCalibrator, without_masked_labels
 from skprobe.calibrators.beta import Score, newton, penalties
+from skprobe.calibrators.class_prior import Priors, resolve_prior
 from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fit_fade
+from skprobe.calibrators.holdout import HoldOut, stray_rows
+from skprobe.calibrators.intercepts import InterceptModels
+from skprobe.calibrators.keep_top import with_top_kept, with_top_kept_torch
 from skprobe.calibrators.penalty import choose_penalty
 from skprobe.calibrators.probing import (
     fit_probes,
     logits_alone,
     refuse_fitted,
-    rows_for_beta,
     served_probes,
     transformed,
 )
-from skprobe.calibrators.temperature import inverse_temperature
-from skprobe.common.arrays import row_max
+from skprobe.calibrators.review import new_classifier, weighted_variances
+from skprobe.calibrators.tempering import inverse_temperature
+from skprobe.common.arrays import row_max, spread_over
+from skprobe.common.state import State
 from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
-from skprobe.rows.folds import find_clusters
+from skprobe.rows.notes import needs_review, warn_of
 from skprobe.rows.validation import (
     check_activations,
-    check_groups,
     check_labels,
     check_penalty,
+    check_switch,
     check_weights,
     source_of,
 )
@@ -40,6 +46,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from skprobe.network.head import Head
+
+_LEAST_OWN_WEIGHT = 1e-20  # Too little to change a probability, and enough to keep a masked class masked.
+
+
+def _add_biases(state: State) -> None:
+    """Version 1 had no bias, and faded to a temperature alone."""
+    if "weights_" in state:
+        state["bias_"], state["log_prior_"] = np.zeros((2, len(state["column_labels_"])))
+    if fade := state.get("fade_"):
+        state["fade_"] = fade | _fallback(fade["inverse_temperature"], state["bias_"])
 
 
 class ProbeScalingCalibrator(BaseCalibrator):
@@ -58,8 +74,13 @@ class ProbeScalingCalibrator(BaseCalibrator):
     solver : "auto" or "sgd"
         "auto" converges in float64, or warns. "sgd" is the paper's projected SGD.
     fade : bool
-        Fall back to temperature scaling on rows that are novel and on which the probes overrule the network,
-        beyond 97% of the hold-out set. The paper's solvers never fade.
+        Fall back to the network, calibrated on its own, on rows that are novel and on which the probes overrule
+        it, beyond 97% of the hold-out set. The paper's solvers never fade.
+    class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
+        The class frequencies where the model will run; an array follows `classes_`. None means as in the
+        hold-out set.
+    keep_top : bool
+        Never change the network's predicted class.
     cv : int, splitter or list of splits
         The folds for cross-fitting. Like `classes`, `device` and `random_state`, a value other than the
         default is passed on to unfitted probes.
@@ -74,13 +95,28 @@ class ProbeScalingCalibrator(BaseCalibrator):
         beta: one weight for each of `probe_names_`, then the network's.
     alpha_ : float
         The penalty used. Infinity means that the result is temperature scaling.
+    bias_ : array of shape (n_classes,)
+        Added to R(x) beta, in the network's order, to take off the class frequencies that it carries.
+    log_prior_ : array of shape (n_classes,)
+        Added after fading. Both are zero without `class_prior`.
     fade_ : dict, or None if no row is faded
     probes_ : fitted probe estimator or a list of them, or None after probes in a Pipeline
     probe_names_ : list of str
     classes_ : array of shape (n_classes,)
     """
 
-    stored = ("probes_", "probe_names_", "probe_blocks_", "probes_id_", "alpha_", "weights_", "fade_")
+    stored = (
+        "probes_",
+        "probe_names_",
+        "probe_blocks_",
+        "probes_id_",
+        "alpha_",
+        "weights_",
+        "bias_",
+        "log_prior_",
+        "fade_",
+    )
+    migrations = (_add_biases,)
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
     def __init__(
@@ -91,6 +127,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         alpha: float | str = "auto",
         solver: str = "auto",
         fade: bool = True,
+        class_prior: Any = None,
+        keep_top: bool = False,
         cv: Any = 5,
         classes: Any = None,
         device: Any = "auto",
@@ -101,6 +139,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.alpha = alpha
         self.solver = solver
         self.fade = fade
+        self.class_prior = class_prior
+        self.keep_top = keep_top
         self.cv = cv
         self.classes = classes
         self.device = device
@@ -108,73 +148,23 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit on hold-out rows, which the network was not trained on. Rows of a group stay in one fold."""
-        check_choice("loss", self.loss, ["log", "brier"])
-        check_choice("solver", self.solver, ["auto", "sgd"])
-        check_penalty(self.alpha)
-        if self.fade not in (True, False):
-            raise ValueError(f"fade must be True or False; got {self.fade!r}.")
-        self.__dict__.pop("classes_", None)
-        source = check_activations(self, source_of(X), reset=True, plain="block")
-        y = check_labels(y, len(source))
-        weights = check_weights(sample_weight, len(source))
-        has_logits = source.schema.n_logits is not None
-        if has_logits:
-            logits = source.shifted_logits()
-        else:
-            warn(
-                "X has no logits, so this is a classifier on its features, not a calibration of a network. Pass "
-                "Activations(blocks=..., logits=...); for logits alone, Activations(logits=X)."
-            )
-
-        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, sample_weight, groups)
-        self.probe_names_ = R.names
-        self.probe_blocks_ = R.blocks
-        self.probes_id_ = R.fit_id
-        targets = self._resolve_labels(R, y)
-        if has_logits:
-            self._review(source, y, targets, weights, logits)
-        else:  # The last probe stands in for the network.
-            logits = R.stack(slice(None))[-1]
-            logits -= row_max(logits)
-        groups = R.groups if groups is None else check_groups(groups, source)
-        used = rows_for_beta(R, weights)
-        if len(used) < len(R):
-            R, logits, targets, weights = R[used], logits[used], targets[used], weights[used]
-        clusters = find_clusters(R.keys, None if groups is None else groups[used])
-        tempering = inverse_temperature(logits, targets, weights)
-        has_errors = bool(logits[np.arange(len(R)), targets].any())
-        self.alpha_, self.weights_ = self._fit_beta(R, tempering, has_errors, targets, weights, clusters)
-        fades = self.fade and has_logits and self.solver != "sgd"
-        self.fade_ = fit_fade(R, self.weights_, tempering, weights) if fades else None
-        self.classes_ = np.sort(self.column_labels_)
+        self._fit(X, y, sample_weight, groups)
         return self
+
+    def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> np.ndarray:
+        """Fit, and give the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
+        return self.predict_proba(self._fit(X, y, sample_weight, groups))
 
     def __sklearn_clone__(self) -> Self:
         refuse_fitted(self.probes)
         return super().__sklearn_clone__()
 
-    def _fit_beta(
-        self,
-        R: ProbeLogits,
-        tempering: float,
-        has_errors: bool,
-        targets: np.ndarray,
-        weights: np.ndarray,
-        clusters: np.ndarray,
-    ) -> tuple[float, np.ndarray]:
-        alpha = math.inf if self.alpha == "auto" else float(self.alpha)
-        beta = np.r_[np.zeros(R.depth - 1), tempering]
-        if self.solver == "auto" and (not has_errors or (R.depth == 1 and self.loss == "log")):
-            return math.inf, beta  # With no errors, any other optimum lies at infinity.
-        score = Score(R, targets, weights, self.loss)
-        if self.solver == "auto" or self.alpha == "auto":
-            point = newton(score, score(beta), math.inf)
-            if self.alpha == "auto" and R.depth > 1:
-                alpha, point = choose_penalty(score, point, weights, R.keys, clusters)
-        if self.solver == "sgd":
-            seed = check_random_state(self.random_state).randint(2**31 - 1)
-            return alpha, projected_sgd(R, score.batch_gradient, penalties(alpha, R.depth), seed)
-        return alpha, newton(score, point, alpha).beta
+    # The next four are for skprobe's own use.
+
+    def default_probes(self) -> Any:
+        from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
+
+        return LinearProbes()
 
     def checked(self, X: Any) -> Activations | ProbeLogits:
         if isinstance(X, ProbeLogits):
@@ -201,27 +191,139 @@ class ProbeScalingCalibrator(BaseCalibrator):
         if self.schema_.n_logits is None:
             raise ValueError("The calibrator was fitted without logits, so it has no network. Fit it on a cache.")
         of_probes = self.weights_[:-1]
-        beta = np.r_[of_probes[of_probes != 0], self.weights_[-1]]
-        if len(beta) == 1:
-            return Head(_calibrated_logits_torch, Constants({"beta": beta}))
-        fade = {} if self.fade_ is None else fade_constants(beta, self.fade_)
-        readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, with_novelty=bool(fade))
-        return Head(_calibrated_logits_torch, Constants({"beta": beta, **fade}), readers)
+        beta = np.r_[of_probes[of_probes != 0], self._beta[-1]]
+        offsets = {"bias": self.bias_, "log_prior": self.log_prior_}
+        state = {"beta": beta} | {name: values for name, values in offsets.items() if values.any()}
+        readers = []
+        if of_probes.any():
+            state |= {} if self.fade_ is None else fade_constants(beta, self.fade_)
+            readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, self.fade_ is not None)
+        return Head(partial(_calibrated_logits_torch, keep_top=self.keep_top), Constants(state), readers)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> ProbeLogits:
+        """Gives R(x) for all rows of X, from probes that never saw them."""
+        self.__dict__.pop("classes_", None)
+        source = check_activations(self, source_of(X), reset=True, plain="block")
+        self._check_options(source)
+        y = check_labels(y, len(source))
+        weights = check_weights(sample_weight, len(source))
+        logits = None if source.schema.n_logits is None else source.shifted_logits()
+
+        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, weights, groups)
+        self.probe_names_ = R.names
+        self.probe_blocks_ = R.blocks
+        self.probes_id_ = R.fit_id
+        targets = self._resolve_labels(R, y)
+        if logits is None:  # The last probe stands in for the network.
+            logits = R.stack(slice(None))[-1]
+            logits -= row_max(logits)
+        else:
+            weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
+            self._review(source, y, targets, weights, logits)
+        self._fit_combination(HoldOut.of(R, logits, targets, weights, R.groups))
+        self.classes_ = np.sort(self.column_labels_)
+        return R
+
+    def _check_options(self, X: Activations) -> None:
+        check_choice("loss", self.loss, ["log", "brier"])
+        check_choice("solver", self.solver, ["auto", "sgd"])
+        check_penalty(self.alpha)
+        check_switch("fade", self.fade)
+        check_switch("keep_top", self.keep_top)
+        if X.schema.n_logits is None:
+            remedy = "Pass Activations(blocks=..., logits=...); for logits alone, Activations(logits=X)."
+            if self.keep_top:
+                raise ValueError(f"keep_top keeps the network's predictions, and X has no logits. {remedy}")
+            warn(f"X has no logits, so this is a classifier on its features, not a calibration of a network. {remedy}")
+
+    def _fit_combination(self, holdout: HoldOut) -> None:
+        """Set beta, the bias and the fading."""
+        has_logits = self.schema_.n_logits is not None
+        fades = self.fade and has_logits and self.solver != "sgd" and holdout.R.novelty is not None
+        inverse = inverse_temperature(holdout.logits, holdout.targets, holdout.weights)
+        self.bias_, self.log_prior_ = np.zeros((2, len(self.column_labels_)))
+        fallback = _fallback(inverse, self.bias_)
+        priors = None
+        if self.class_prior is not None or fades:
+            models = InterceptModels(holdout.logits, holdout.targets, holdout.weights, holdout.n_units)
+            simplest = models.temperature if self.class_prior is None else models.with_frequencies(fit_multiple=False)
+            base = models.best_from(simplest)
+            if self.class_prior is not None:
+                wanted = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
+                self.log_prior_ = np.log(np.maximum(wanted, np.exp(LOG_OF_ZERO)))
+                priors = Priors.of(holdout.R, models, base)
+                inverse = base.inverse_temperature
+                fallback = _fallback(inverse, -inverse * priors.implied[-1])
+            elif base is not simplest:
+                fallback = _fallback(base.inverse_temperature, base.bias)
+        self.alpha_, self.weights_ = self._fit_beta(holdout, inverse, priors)
+        if priors is not None:
+            self.bias_ = -self.weights_ @ priors.implied
+        self.fade_ = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights) if fades else None
+        if has_logits and needs_review():
+            self._warn_of_new_classifier(holdout)
+
+    def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
+        rows = spread_over(len(holdout.R), 1 + 2**20 // holdout.R.shape[1])
+        changed = self._formula(holdout.R[rows]).argmax(axis=1) != holdout.logits[rows].argmax(axis=1)
+        spreads = np.sqrt(weighted_variances(holdout.R.stack(rows), self.weights_))
+        if spreads[:-1].any():
+            warn_of(new_classifier(spreads[-1] / spreads.sum(), changed.mean()))
+
+    def _fit_beta(self, holdout: HoldOut, inverse: float, priors: Priors | None) -> tuple[float, np.ndarray]:
+        """The penalty and beta, from a start at the network alone with this inverse temperature."""
+        R = holdout.R
+        alpha = math.inf if self.alpha == "auto" else float(self.alpha)
+        beta = np.r_[np.zeros(R.depth - 1), inverse]
+        if self.solver == "auto" and (not holdout.has_errors or (R.depth == 1 and self.loss == "log")):
+            return math.inf, beta  # With no errors, any other optimum lies at infinity.
+        score = Score(R, holdout.targets, holdout.weights, self.loss, priors)
+        if self.solver == "auto" or self.alpha == "auto":
+            point = newton(score, score(beta), math.inf)
+            if self.alpha == "auto" and R.depth > 1:
+                alpha, point = choose_penalty(score, point, holdout.weights, R.keys, holdout.clusters)
+        if self.solver == "sgd":
+            seed = check_random_state(self.random_state).randint(2**31 - 1)
+            return alpha, projected_sgd(R, score.batch_gradient, penalties(alpha, R.depth), seed)
+        return alpha, newton(score, point, alpha).beta
+
+    @property
+    def _beta(self) -> np.ndarray:
+        return np.r_[self.weights_[:-1], max(self.weights_[-1], _LEAST_OWN_WEIGHT)]
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
         R = self.probe_logits(X)
-        if self.fade_ is None:
-            return combined_logits(R.stack(slice(None)), self.weights_)
-        return faded_logits(R, self.weights_, self.fade_)
+        if R.trained_on.sum() > stray_rows(len(R)) and self.weights_[:-1].any():
+            warn(
+                "The probes were trained on rows of X, so those probabilities look better than new rows' will. Set "
+                "no thresholds on them: for the hold-out rows themselves, use fit_predict_proba."
+            )
+        return self._formula(R)
+
+    def _formula(self, R: ProbeLogits) -> np.ndarray:
+        stack = R.stack(slice(None))
+        calibrated = combined_logits(stack, self._beta) + self.bias_
+        if self.fade_ is not None:
+            calibrated = faded_logits(calibrated, stack[-1], self.weights_[:-1] @ R.novelty, self.fade_)
+        calibrated += self.log_prior_
+        return with_top_kept(calibrated, stack[-1]) if self.keep_top else calibrated
 
 
-def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *kinds: tuple[list[Tensor], Any]) -> Tensor:
-    """Each of `kinds` is some probes' logits, and their novelty."""
+def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *kinds: Any, keep_top: bool) -> Tensor:
+    """As `_formula`. Each of `kinds` is some probes' logits, and their novelty."""
     import torch
 
     of_probes = [part for parts, _ in kinds for part in parts]
-    combined = combined_logits_torch([*of_probes, logits], state["beta"])
-    if "allowances" not in state:
-        return combined
-    novelty = kinds[0][1] if len(kinds) == 1 else torch.cat([novelty for _, novelty in kinds], dim=1)
-    return faded_logits_torch(combined, logits, novelty, state)
+    calibrated = combined_logits_torch([*of_probes, logits], state["beta"])
+    if "bias" in state:
+        calibrated = calibrated + state["bias"]
+    if "allowances" in state:
+        novelty = kinds[0][1] if len(kinds) == 1 else torch.cat([novelty for _, novelty in kinds], dim=1)
+        calibrated = faded_logits_torch(calibrated, logits, novelty, state)
+    if "log_prior" in state:
+        calibrated = calibrated + state["log_prior"]
+    return with_top_kept_torch(calibrated, logits) if keep_top else calibrated
+
+
+def _fallback(inverse: float, bias: np.ndarray) -> dict[str, Any]:
+    return {"inverse_temperature": max(float(inverse), _LEAST_OWN_WEIGHT), "bias": bias.copy()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,31 +15,52 @@ from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import listed, thawed
-from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits, concatenated
 from skprobe.rows.classes import resolve_classes
+from skprobe.rows.near_copies import with_near_copies
+from skprobe.rows.notes import already_reviewed, needs_review, warn_of
+from skprobe.rows.validation import check_groups
 
 _FROZEN = "The probes are frozen, so they cannot learn from train=. Leave out one or the other."
 _PASSED_ON = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
 
 
 def fit_probes(
-    calibrator: Any, X: Activations | ProbeLogits, y: np.ndarray, sample_weight: Any, groups: Any
+    calibrator: Any, X: Activations | ProbeLogits, y: np.ndarray, weights: np.ndarray, groups: Any
 ) -> tuple[Any, ProbeLogits]:
-    """The probes to predict with, if the calibrator is to hold any, and their logits for X."""
-    probes = calibrator.probes
+    """The probes to predict with, if the calibrator is to hold any, and their logits for X.
+
+    The groups of those logits also tie near copies together.
+    """
     if isinstance(X, ProbeLogits):
-        if probes is not None:
+        if calibrator.probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
-        return None, X
-    refuse_fitted(probes)
-    if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in listed(probes)):
-        return None, logits_alone(X, resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)[0])
-    given = {name: value for name, value in (("sample_weight", sample_weight), ("groups", groups)) if value is not None}
+        return None, replace(X, groups=_with_near_copies(X.source, weights, groups, known=X.groups))
+    refuse_fitted(calibrator.probes)
+    merged = _with_near_copies(X, weights, groups, known=None)
+    if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes)):
+        labels = resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)[0]
+        return None, replace(logits_alone(X, labels), groups=merged)
     kinds = ready_probes(calibrator)
-    parts = [k.transform(X) if isinstance(k, FrozenEstimator) else k.fit_transform(X, y, **given) for k in kinds]
+    parts = []
+    for kind in kinds:
+        options: dict[str, Any] = {} if (weights == 1).all() else {"sample_weight": weights}
+        is_wrapped = isinstance(kind, Pipeline)  # It takes only what it routes, and its probes search for themselves.
+        if groups is not None or not is_wrapped:
+            options["groups"] = merged
+        with already_reviewed(not is_wrapped):
+            is_frozen = isinstance(kind, FrozenEstimator)
+            parts.append(kind.transform(X) if is_frozen else kind.fit_transform(X, y, **options))
     fitted = [thawed(kind) for kind in kinds]
-    return fitted if len(fitted) > 1 else fitted[0], _concatenated(parts, fitted)
+    return fitted if len(fitted) > 1 else fitted[0], replace(_concatenated(parts, fitted), groups=merged)
+
+
+def _with_near_copies(X: Activations, weights: np.ndarray, given: Any, known: np.ndarray | None) -> np.ndarray | None:
+    groups = known if given is None and known is not None else check_groups(given, X)
+    if needs_review():
+        groups, note = with_near_copies(X, weights, groups)
+        warn_of(note)
+    return groups
 
 
 def transformed(probes: Any, X: Activations) -> ProbeLogits:
@@ -67,11 +89,9 @@ def served_probes(probes: Any, fit_id: str, beta: np.ndarray, with_novelty: bool
 
 def ready_probes(calibrator: Any) -> list[Any]:
     """Each kind of probe: frozen as it is, or else a fresh copy with the calibrator's options."""
-    from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
-
     values = {name: getattr(calibrator, name) for name in _PASSED_ON}
     changed = {k: v for k, v in values.items() if type(v) is not type(_PASSED_ON[k]) or v != _PASSED_ON[k]}
-    kinds = listed(calibrator.probes) or [LinearProbes()]
+    kinds = listed(calibrator.probes) or [calibrator.default_probes()]
     return [kind if isinstance(kind, FrozenEstimator) else clone(kind).set_params(**changed) for kind in kinds]
 
 
@@ -117,24 +137,6 @@ def refuse_fitted(probes: Any) -> None:
                 "probes= is already fitted but not frozen, and clone would drop that fit. Wrap it in "
                 "sklearn.frozen.FrozenEstimator to keep it, or pass unfitted probes to cross-fit them."
             )
-
-
-def stray_rows(n_rows: float) -> float:
-    """How many rows two sets may share. Real data sets repeat a few; more is a leak."""
-    return min(max(3, 0.01 * n_rows), n_rows / 2)
-
-
-def rows_for_beta(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
-    """The rows of some weight that the probes never saw."""
-    n_rows, n_leaked = np.count_nonzero(weights), np.count_nonzero(weights[R.trained_on])
-    if n_leaked > stray_rows(float(n_rows)):
-        raise ValueError(
-            f"The probes were trained on {n_leaked:,} of these {n_rows:,} hold-out rows. That leak would make the "
-            "weights trust them far too much. Fit on rows that they never saw, or let unfitted probes cross-fit."
-        )
-    if n_leaked:
-        warn(f"{n_leaked} of {n_rows:,} hold-out rows were also in the probes' training set, and are left out.")
-    return np.flatnonzero((weights > 0) & ~R.trained_on)
 
 
 def _concatenated(parts: list[Any], kinds: list[Any]) -> ProbeLogits:

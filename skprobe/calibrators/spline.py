@@ -4,7 +4,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from skprobe.calibrators.one_vs_rest import CurveCalibrator
-from skprobe.calibrators.temperature import inverse_temperature
+from skprobe.calibrators.tempering import inverse_temperature
 
 _KNOTS = 6  # The paper's.
 _POINTS = 257  # Some fifty between knots: enough to trace a cubic, and it bounds a curve's size.

@@ -21,6 +21,8 @@ class Uncalibrated(BaseCalibrator):
         The label of each logit column, in the network's order.
     """
 
+    _learns_class_mix = False
+
     def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         """There is nothing to learn but the labels."""
 

@@ -20,9 +20,9 @@ def main(
 
     \b
     Examples, from a network to a calibrated ONNX file:
-      python -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
+      python -m extract timm:resnet18.a1_in1k photos/val --keep-classes present -o holdout.h5
       skprobe compare holdout.h5 --report report.html
-      skprobe fit holdout.h5 -o calibrator.h5
+      skprobe fit holdout.h5 --method auto -o calibrator.h5
       skprobe export calibrator.h5 timm:resnet18.a1_in1k -o calibrated.onnx
     """
 

@@ -1,4 +1,4 @@
-"""skprobe compare: whether probe scaling beats temperature scaling on these rows."""
+"""skprobe compare: which calibrator to ship, on these rows."""
 
 import json
 import os
@@ -7,8 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes
+from skprobe.calibrators.catalogue import METHODS, make_probes
 from skprobe.cli import flags
+from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar, say
 from skprobe.messages import check_choice
@@ -22,6 +23,8 @@ def compare(
     ] = None,
     methods: Annotated[list[str] | None, Option(help=f"By commas, from {', '.join(METHODS)}; all by default.")] = None,
     probes: flags.Probes = None,
+    class_prior: flags.ClassPrior = None,
+    keep_top: flags.KeepTop = False,
     report: Annotated[Path | None, Option(help="Write the verdict, tables and plots as one HTML page.")] = None,
     as_json: flags.Json = False,
     jobs: Annotated[int, Option(help="Folds to fit at once; -1 uses every core.")] = 1,
@@ -35,7 +38,7 @@ def compare(
     delimiter: flags.Delimiter = None,
     encoding: flags.Encoding = None,
 ) -> None:
-    """Compare calibrators, and give a verdict on probe scaling.
+    """Compare calibrators, and recommend one.
 
     \b
     Examples, in five folds of the hold-out set and on test sets:
@@ -47,7 +50,7 @@ def compare(
       skprobe compare scores.csv --logits
       skprobe compare p.npy --probabilities --labels y.npy --methods platt,isotonic
     """
-    names = [name.strip().lower() for part in methods or () for name in part.split(",")]
+    names = [method_key(name) for part in methods or () for name in part.split(",")]
     for name in names:
         check_choice("Each of --methods", name, METHODS)
     if jobs == 0:
@@ -64,18 +67,13 @@ def compare(
     data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
     training = None if train is None else read_training(train, data[0])
     from skprobe.evaluation.compare import run_comparison
-    from skprobe.evaluation.methods import default_methods
     from skprobe.evaluation.splits import Splits
 
-    has_blocks = bool(data[0].block_names)
-    chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
-    if kinds is not None:
-        if not has_blocks:
-            raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
-        chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
+    chosen = compared_methods(names, kinds, bool(data[0].block_names), holdout)
+    prior = parse_class_prior(class_prior, data[0].class_names)
     with progress_bar("Fitting", None) as bar:
         splits = Splits.checked(data, train=training, test=dict(zip(tests, others, strict=True)))
-        result = run_comparison(splits, chosen, n_jobs=jobs, on_progress=bar.show)
+        result = run_comparison(splits, chosen, class_prior=prior, keep_top=keep_top, n_jobs=jobs, on_progress=bar.show)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
     if report is not None:
         result.save_report(report, f"Calibration report: {holdout.name}")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from skprobe.activations import Activations, Schema
-from skprobe.calibrators.catalogue import METHODS
+from skprobe.calibrators.catalogue import method_name
+from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.pipelines import class_names, last_step
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
@@ -47,16 +48,24 @@ def describe_cache(path: Path) -> dict[str, Any]:
 
 def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
     step = last_step(calibrator)
-    kind = type(step).__name__
     names = class_names(calibrator)
-    facts = {"kind": "calibrator", "method": {v: k for k, v in METHODS.items()}.get(kind, kind)}
+    facts: dict[str, Any] = {"kind": "calibrator", "method": method_name(step)}
     facts |= _describe_schema(step.schema_)
     fitted: dict[str, Any] = {"n_classes": len(names), "class_names": None if names == [*range(len(names))] else names}
     if hasattr(step, "temperature_"):
         fitted["temperature"] = float(step.temperature_) if math.isfinite(step.temperature_) else None
     if hasattr(step, "probe_names_"):
         fitted["weights"] = dict(zip([*step.probe_names_, "(logits)"], step.weights_.tolist(), strict=False))
+        fitted["class_prior"] = _wanted_frequencies(step)
+        fitted["keep_top"] = bool(step.keep_top)
     return facts | fitted | {"n_bytes": path.stat().st_size}
+
+
+def _wanted_frequencies(calibrator: Any) -> list[float] | None:
+    """In the network's order."""
+    if calibrator.class_prior is None:
+        return None
+    return resolve_prior(calibrator.class_prior, calibrator.column_labels_, calibrator.schema_.class_names).tolist()
 
 
 def as_text(path: Path, facts: dict[str, Any]) -> str:
@@ -71,6 +80,8 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
         "MC dropout": facts["mc_dropout"] and json.dumps(facts["mc_dropout"]),
         "temperature": facts.get("temperature") and f"{facts['temperature']:.4g}",
+        "class prior": facts.get("class_prior") and listing(round(share, 4) for share in facts["class_prior"]),
+        "predictions": facts.get("keep_top") and "always the network's",
         "left out": facts.get("left_out") and f"{len(facts['left_out']):,}: {listing(facts['left_out'])}",
         "size": size_text(facts["n_bytes"]),
     }

@@ -1,13 +1,14 @@
 """skprobe fit: fit one calibrator, and save it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import skprobe
-from skprobe.calibrators.catalogue import METHODS, make_calibrator, make_probes
+from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, make_probes
 from skprobe.cli import flags
+from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.ranks import sharing_work
@@ -18,8 +19,12 @@ def fit(
     holdout: flags.Holdout,
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
     train: flags.Train = None,
-    method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "probe",
+    method: Annotated[
+        str, Option(help=f"auto for the one that compare recommends, or one of {', '.join(METHODS)}.")
+    ] = "probe",
     probes: flags.Probes = None,
+    class_prior: flags.ClassPrior = None,
+    keep_top: flags.KeepTop = False,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
     logits: flags.Logits = False,
@@ -36,15 +41,16 @@ def fit(
 
     \b
     Examples:
-      skprobe fit holdout.h5 -o calibrator.h5
+      skprobe fit holdout.h5 --method auto -o calibrator.h5
+      skprobe fit holdout.h5 --class-prior uniform --keep-top -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 --probes linear,mlp -o calibrator.h5
       skprobe fit scores.csv --logits --method temperature -o calibrator.h5
       torchrun --nproc-per-node 4 -m skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
     """
-    check_choice("--method", method, METHODS)
-    if method != "probe" and (flag := "--train" if train else probes and "--probes"):
-        raise ValueError(f"{flag} is for the probes, and --method {method} has none. Leave out one or the other.")
+    method = method_key(method)
+    check_choice("--method", method, ["auto", *METHODS])
+    _check_flags_apply(method, train=train, probes=probes, class_prior=class_prior, keep_top=keep_top)
     kinds = None if probes is None else make_probes(probes)
     from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
@@ -55,20 +61,52 @@ def fit(
     options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [])
     training = None if train is None else read_training(train, X)
-    calibrator = make_calibrator(method)
-    if method == "probe" and X.block_names:
-        calibrator.set_params(probes=kinds, device=device)
-    elif device not in ("auto", "cpu"):
-        warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
-    if method == "probe" and not X.block_names:
+    prior = parse_class_prior(class_prior, X.class_names)
+    if method == "probe" and not X.block_names and prior is None:
         warn(f"{holdout} has no hidden layers, so probe scaling is temperature scaling. See --method for others.")
+    if device not in ("auto", "cpu") and not (X.block_names and method in ("auto", *NEED_BLOCKS)):
+        warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
+    names = [] if method == "auto" else [method]
+    methods = compared_methods(names, kinds if X.block_names else None, bool(X.block_names), holdout)
+    if prior is not None:
+        methods.setdefault("probe", make_calibrator("probe"))
+    for name in methods.keys() & NEED_BLOCKS:
+        methods[name].set_params(class_prior=prior, keep_top=keep_top, device=device if X.block_names else "auto")
     with sharing_work() as ranks:
-        with progress_bar("Fitting", 1 if training is None else 2, shown=ranks.rank == 0) as advance:
-            if training is not None:
+        is_first = ranks.rank == 0
+        if method == "auto":
+            method = _recommended(methods, (X, y), training, prior, keep_top, is_first)
+        calibrator = methods[method]
+        with progress_bar("Fitting", 2, shown=is_first) as advance:
+            if training is not None and method in NEED_BLOCKS:
                 calibrator = with_trained_probes(calibrator, *training)
-                advance(1)
+            advance(1)
             calibrator.fit(X, y)
             advance(1)
-        if ranks.rank == 0:
+        if is_first:
             skprobe.save(calibrator, out)
             print(as_text(out, describe_calibrator(calibrator, out) | {"n_rows": len(X)}))
+
+
+def _check_flags_apply(method: str, **flags: Any) -> None:
+    allowed = set(flags) if method in ("auto", "probe") else set()
+    if method in NEED_BLOCKS:
+        allowed |= {"train", "class_prior", "keep_top"}
+    if method in KEEP_TOP:
+        allowed.add("keep_top")
+    for name, value in flags.items():
+        if value and name not in allowed:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} is for the probes, not for --method {method}. Leave out one or the other.")
+
+
+def _recommended(methods: dict[str, Any], data: Any, training: Any, prior: Any, keep_top: bool, shown: bool) -> str:
+    from skprobe.evaluation.compare import run_comparison
+    from skprobe.evaluation.splits import Splits
+
+    with progress_bar("Comparing", None, shown=shown) as bar:
+        splits = Splits.checked(data, train=training, test=None)
+        result = run_comparison(splits, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)
+    if shown:
+        print(f"{result}\n", flush=True)
+    return result.recommended

@@ -22,3 +22,8 @@ IdColumn = Annotated[str | None, Option(help="Its column of row ids.")]
 ScoreColumns = Annotated[str | None, Option(help="Its columns of scores, by commas; * matches any text.")]
 Delimiter = Annotated[str | None, Option(help="Its delimiter, such as ';' or 'tab'.")]
 Encoding = Annotated[str | None, Option(help="Its encoding, such as cp1251.")]
+ClassPrior = Annotated[
+    str | None,
+    Option(help="Class frequencies where the model will run: uniform, cat=0.9,dog=0.1, or a number for each column."),
+]
+KeepTop = Annotated[bool, Option("--keep-top", help="Never change the network's predicted class.")]

@@ -32,3 +32,9 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - row_max(logits)
     shifted -= np.log(np.exp(shifted) @ np.ones(logits.shape[1]))[:, None]
     return shifted
+
+
+def spread_over(n_rows: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spaced row numbers."""
+    count = min(n_rows, most)
+    return np.arange(count) * n_rows // max(count, 1)

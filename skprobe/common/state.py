@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from sklearn.base import BaseEstimator
+
+import skprobe
 
 State = dict[str, Any]  # Options and fitted attributes, by name.
 Migration = Callable[[State], None]
@@ -71,3 +73,26 @@ def restored(kind: type[StoredEstimator], state: State, versions: dict[str, int]
 def defining_class(value: Any, method: str) -> type:
     """The class whose version of a method this object runs."""
     return next(owner for owner in type(value).__mro__ if method in vars(owner))
+
+
+_registered: dict[str, type[StoredEstimator]] = {}
+
+Kind = TypeVar("Kind", bound=type[StoredEstimator])
+
+
+def register(kind: Kind) -> Kind:
+    """A class decorator that lets `save` and `load` take a subclass of `BaseCalibrator` or `BaseProbes`.
+
+    A file holds only the name of the class, so the program that loads it must have registered it too.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, StoredEstimator)):
+        raise TypeError(f"register takes a subclass of BaseCalibrator or BaseProbes, not {kind!r}.")
+    if kind.__name__ in dir(skprobe):
+        raise ValueError(f"skprobe has its own {kind.__name__}, and a file could not tell them apart. Rename yours.")
+    _registered[kind.__name__] = kind
+    return kind
+
+
+def known_class(name: str) -> type[StoredEstimator] | None:
+    own = getattr(skprobe, name) if name in dir(skprobe) else None
+    return own if isinstance(own, type) and issubclass(own, StoredEstimator) else _registered.get(name)

@@ -1,14 +1,19 @@
-"""compare: fit every calibrator on the same rows, and say whether probe scaling's gain is real."""
+"""compare: fit every calibrator on the same rows, and say which to ship."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.evaluation.comparison import Comparison, Outcome, conclude
+from skprobe.calibrators.review import new_classifier
+from skprobe.evaluation.advice import advise, recommend
+from skprobe.evaluation.comparison import Comparison
 from skprobe.evaluation.fitting import fit_method, predict
-from skprobe.evaluation.methods import Method, choose_methods
+from skprobe.evaluation.methods import Method, candidates, choose_methods, frozen_probes, scales_probes
+from skprobe.evaluation.notes import few_rows, notes_on_rows
+from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.splits import Splits
+from skprobe.rows.notes import Note
+from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions
 
 
@@ -22,8 +27,10 @@ def compare(
     n_jobs: int | None = None,
     *,
     classes: Any = None,
+    class_prior: Any = None,
+    keep_top: bool = False,
 ) -> Comparison:
-    """Compare calibrators on the same rows, and judge probe scaling against temperature scaling on paired NLL.
+    """Compare calibrators on the same rows, recommend one, and judge probe scaling against temperature scaling.
 
     Parameters
     ----------
@@ -35,7 +42,7 @@ def compare(
         The rows to score; the first set decides the verdict. Without it, every step is refitted inside five
         folds of the hold-out set.
     methods : list of names or estimators, or a dict of names to estimators, optional
-        By default "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix" and "probe".
+        By default "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer" and "probe".
         Temperature and probe scaling are always included. The verdict is on the one named "probe", or else on
         the first ProbeScalingCalibrator.
     groups : array of shape (n_rows,), optional
@@ -44,25 +51,79 @@ def compare(
         Fit folds in parallel, through joblib.
     classes : sequence, optional
         The label of each logit column, in the network's order.
+    class_prior : "uniform", dict or array, optional
+        The class frequencies where the model will run, for the methods with probes. Cross-validation then weights
+        its rows to them. A test set is scored as it is.
+    keep_top : bool
+        Recommend only what never changes the network's predicted class, and make the methods with probes so.
     """
     splits = Splits.checked((X, y), train=train, test=test, groups=groups, classes=classes)
-    return run_comparison(splits, methods, n_jobs=n_jobs, on_progress=lambda done, total: None)
+    return run_comparison(splits, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
 
 
-def run_comparison(splits: Splits, given: Any, *, n_jobs: int | None, on_progress: Callable[..., None]) -> Comparison:
+def run_comparison(
+    splits: Splits,
+    given: Any,
+    *,
+    class_prior: Any,
+    keep_top: bool,
+    n_jobs: int | None = None,
+    on_progress: Callable[..., None] = lambda done, total: None,
+) -> Comparison:
     """`given` is `compare`'s `methods`. `on_progress` is told how many fits are done, and how many there are."""
-    methods, judged = choose_methods(given, splits)
-    splits.check_apart()
+    check_switch("keep_top", keep_top)
+    wanted = None if class_prior is None else splits.holdout.frequencies_of(class_prior)
+    methods, judged = choose_methods(given, splits, wanted, keep_top)
+    notes = splits.check_apart(frozen_probes(methods))
+    weights = None if wanted is None or splits.tests else splits.holdout.weighted_to(wanted)
+    outcomes = {title: Outcome(split, weights) for title, split in splits.scored.items()}
     on_fit = _fit_counter(on_progress, total=len(methods) * (len(splits.folds) or 1))
-    outcomes = {title: Outcome(split) for title, split in splits.scored.items()}
-    contributions = None
+    contributions = {}
     for name, method in methods.items():  # One at a time, so that one table of probabilities is held.
         calibrators, seconds = fit_method(method, splits, n_jobs, on_fit)
         for title, split in splits.scored.items():
-            outcomes[title].add(name, predict(calibrators, splits.folds, split, method.labels), seconds)
-        if name == judged and isinstance(calibrators[0], ProbeScalingCalibrator):
-            contributions = _contributions(calibrators[0], method, splits)
-    return conclude(outcomes, _setup(splits, judged), contributions)
+            outcomes[title].add(name, predict(calibrators, splits.folds, split, method.labels, weights), seconds)
+        if scales_probes(method.estimator) and splits.holdout.X.block_names:
+            contributions[name] = _contributions(calibrators[0], method, splits)
+    first = next(iter(outcomes.values()))
+    notes += notes_on_rows(splits, first, has_class_prior=wanted is not None)
+    setup = _setup(splits, judged) | {"class_prior": None if wanted is None else wanted.tolist(), "keep_top": keep_top}
+    return _conclude(outcomes, candidates(methods, keep_top), notes, setup, contributions)
+
+
+def _conclude(
+    outcomes: dict[str, Outcome],
+    names: list[str],
+    notes: list[Note | None],
+    setup: dict[str, Any],
+    contributions: dict[str, Contributions],
+) -> Comparison:
+    """`names` are those that may be recommended, simplest first."""
+    first = next(iter(outcomes.values()))
+    was_seen = any(note is not None and note.kind == "seen by network" for note in notes)
+    if was_seen and setup["n_folds"] and "uncalibrated" in names:
+        recommended = "uncalibrated"
+        advice = "Leave the network uncalibrated for now: these rows cannot show how it does on new ones."
+    else:
+        recommended = recommend(first, names)
+        advice = advise(outcomes, recommended, setup)
+        notes.append(few_rows(first, recommended, names))
+    if recommended in contributions:
+        changed = first.scores(recommended)["changed"] / first.n_rows
+        notes.append(new_classifier(contributions[recommended].contributions[-1], changed))
+        advice += "" if notes[-1] is None else " The result is mostly a new classifier."
+    verdicts = {name: outcome.verdict(setup["judged"]) for name, outcome in outcomes.items()}
+    return Comparison(
+        recommended=recommended,
+        notes=[note._asdict() for note in dict.fromkeys(notes) if note is not None],
+        verdict=next(iter(verdicts.values())),
+        advice=advice,
+        verdicts=verdicts,
+        scores={name: {m: outcome.scores(m) for m in outcome.answers} for name, outcome in outcomes.items()},
+        _setup=setup,
+        _contributions=contributions.get(setup["judged"]),
+        _outcomes=outcomes,
+    )
 
 
 def _fit_counter(on_progress: Callable[..., None], total: int) -> Callable[[], None]:
@@ -72,7 +133,7 @@ def _fit_counter(on_progress: Callable[..., None], total: int) -> Callable[[], N
     return lambda: on_progress(next(done), total)
 
 
-def _contributions(calibrator: ProbeScalingCalibrator, method: Method, splits: Splits) -> Contributions:
+def _contributions(calibrator: Any, method: Method, splits: Splits) -> Contributions:
     """Measured on the first test set, or on the first fold, which this calibrator did not see."""
     first = next(iter(splits.scored.values()))
     X, y, _ = first.take(splits.folds[0] if splits.folds else slice(None), method.labels)

@@ -15,6 +15,7 @@ from skprobe.calibrators.probing import with_trained_probes
 from skprobe.evaluation.methods import Method, scales_probes
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.rows.classes import columns_of
+from skprobe.rows.notes import already_reviewed
 from skprobe.scoring.predictions import Predictions
 
 
@@ -36,16 +37,19 @@ def fit_method(method: Method, splits: Splits, n_jobs: int | None, on_fit: Calla
     return list(calibrators), probe_seconds + float(np.mean(seconds))
 
 
-def predict(calibrators: list[Any], folds: list[np.ndarray], split: Split, labels: np.ndarray) -> Predictions:
+def predict(
+    calibrators: list[Any], folds: list[np.ndarray], split: Split, labels: np.ndarray, weights: np.ndarray | None
+) -> Predictions:
     """From the one fit, or for each row from the fit that held it out."""
     if not folds:
-        return Predictions.from_log_proba(split.columns, _by_column(calibrators[0], split.X, labels))
+        return Predictions.from_log_proba(split.columns, _by_column(calibrators[0], split.X, labels), weights)
     log_proba = np.empty((len(split.X), len(labels)))
     for calibrator, held in zip(calibrators, folds, strict=True):
         log_proba[held] = _by_column(calibrator, split.X[held], labels)
-    return Predictions.from_log_proba(split.columns, log_proba)
+    return Predictions.from_log_proba(split.columns, log_proba, weights)
 
 
+@already_reviewed()
 def _timed_fit(estimator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None) -> tuple[Any, float]:
     started = time.perf_counter()
     if isinstance(estimator, Pipeline) and groups is not None:

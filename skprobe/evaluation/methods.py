@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from skprobe.calibrators.catalogue import METHODS, make_calibrator
-from skprobe.calibrators.pipelines import parts_of
+from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, method_name
+from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.evaluation.comparison import BASELINE
+from skprobe.evaluation.outcome import BASELINE
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.messages import listing
+
+_SIMPLEST_FIRST = ["uncalibrated", "temperature", "platt", "matrix", "spline", "isotonic", "last layer", "probe"]
 
 
 class Method(NamedTuple):
@@ -21,50 +24,79 @@ class Method(NamedTuple):
 
 
 def default_methods(has_blocks: bool) -> list[str]:
-    return [name for name in METHODS if has_blocks or name != "probe"]
+    return [name for name in METHODS if has_blocks or name not in NEED_BLOCKS]
 
 
-def choose_methods(given: Any, splits: Splits) -> tuple[dict[str, Method], str | None]:
-    """The methods by name, with temperature and probe scaling among them; and the name of the one to judge."""
+def choose_methods(
+    given: Any, splits: Splits, class_prior: np.ndarray | None, keep_top: bool
+) -> tuple[dict[str, Method], str | None]:
+    """The methods by name, with temperature and probe scaling among them; and the name of the one to judge.
+
+    The last two are set on every method that has probes. `class_prior` is in the network's order.
+    """
     has_blocks = bool(splits.holdout.X.block_names)
     estimators = _named_estimators(default_methods(has_blocks) if given is None else given)
     if BASELINE not in estimators:
         estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
     judged = None
-    if has_blocks:
-        own = (name for name, estimator in estimators.items() if scales_probes(estimator))
+    if has_blocks or class_prior is not None:
+        own = (name for name, each in estimators.items() if scales_probes(each) and _short_name(each) != "last layer")
         judged = "probe" if "probe" in estimators else next(own, "probe")
         estimators.setdefault(judged, make_calibrator("probe"))
-        for estimator in estimators.values():
-            _check_tests_unseen(estimator, splits)
-    methods = {name: Method(each, _column_labels(name, each, splits.holdout)) for name, each in estimators.items()}
+    methods = {}
+    for name, estimator in estimators.items():
+        labels = _column_labels(name, estimator, splits.holdout)
+        options: dict[str, Any] = {"keep_top": True} if keep_top else {}
+        if class_prior is not None:
+            options["class_prior"] = dict(zip(labels.tolist(), class_prior.tolist(), strict=True))
+        if options and scales_probes(estimator):
+            estimator = clone(estimator)
+            last_step(estimator).set_params(**options)
+        methods[name] = Method(estimator, labels)
     return methods, judged
+
+
+def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
+    """The methods that may be recommended, simplest first."""
+
+    def complexity(name: str) -> tuple[int, int]:
+        estimator = methods[name].estimator
+        kind = _short_name(estimator)
+        place = _SIMPLEST_FIRST.index(kind) if kind in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST)
+        return place, len(listed(getattr(estimator, "probes", None)))
+
+    def keeps_top(name: str) -> bool:
+        estimator = methods[name].estimator
+        return _short_name(estimator) in KEEP_TOP or scales_probes(estimator)
+
+    return sorted((name for name in methods if not keep_top or keeps_top(name)), key=complexity)
+
+
+def frozen_probes(methods: dict[str, Method]) -> list[Any]:
+    parts = [part for method in methods.values() for part in parts_of(method.estimator)]
+    return [part for part in parts if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_")]
 
 
 def scales_probes(estimator: Any) -> bool:
     return isinstance(estimator[-1] if isinstance(estimator, Pipeline) else estimator, ProbeScalingCalibrator)
 
 
+def _short_name(estimator: Any) -> str:
+    return method_name(last_step(estimator))
+
+
 def _named_estimators(methods: Any) -> dict[str, Any]:
     methods = [methods] if isinstance(methods, str) else methods
-    short_names = {kind: name for name, kind in METHODS.items()}
     estimators: dict[str, Any] = {}
     for name, method in methods.items() if isinstance(methods, Mapping) else ((None, item) for item in methods):
         estimator = make_calibrator(method) if isinstance(method, str) else method
         if not hasattr(estimator, "fit") or isinstance(estimator, type):
             raise TypeError(f"A method must be a name or an estimator, such as IsotonicCalibrator(), not {method!r}.")
         if name is None:
-            name = short_names.get(type(estimator).__name__, type(estimator).__name__)
+            name = method_name(estimator)
             name += f" {len(estimators) + 1}" if name in estimators else ""
         estimators[str(name)] = estimator
     return estimators
-
-
-def _check_tests_unseen(estimator: Any, splits: Splits) -> None:
-    for part in parts_of(estimator):
-        if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_"):
-            for test in splits.tests.values():
-                test.check_unseen(part.training_keys_)
 
 
 def _column_labels(method: str, estimator: Any, holdout: Split) -> np.ndarray:

@@ -9,14 +9,17 @@ from scipy import stats
 from skprobe.messages import listing
 
 
-def paired_interval(differences: np.ndarray, clusters: np.ndarray) -> tuple[float, float, float]:
-    """The mean of row-by-row differences, and the ends of its 95% t interval. Rows of a cluster count as one."""
-    mean = float(differences.mean())
+def paired_interval(
+    differences: np.ndarray, clusters: np.ndarray, weights: np.ndarray | None = None, level: float = 0.95
+) -> tuple[float, float, float]:
+    """The mean of row-by-row differences, and the ends of its t interval. Rows of a cluster count as one."""
+    shares = np.full(len(differences), 1 / len(differences)) if weights is None else weights / weights.sum()
+    mean = float(shares @ differences)
     count = int(clusters.max()) + 1
     if count < 2 or not np.isfinite(mean):
         return mean, -np.inf, np.inf
-    error = np.sqrt(np.square(np.bincount(clusters, differences - mean)).sum() * count / (count - 1)) / len(differences)
-    margin = float(stats.t.ppf(0.975, count - 1) * error)
+    error = np.sqrt(np.square(np.bincount(clusters, shares * (differences - mean))).sum() * count / (count - 1))
+    margin = float(stats.t.ppf((1 + level) / 2, count - 1) * error)
     return mean, mean - margin, mean + margin
 
 

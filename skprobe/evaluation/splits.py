@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.calibrators.probing import stray_rows
+from skprobe.calibrators.base import without_masked_labels
+from skprobe.calibrators.class_prior import resolve_prior
+from skprobe.calibrators.holdout import stray_rows
 from skprobe.calibrators.uncalibrated import Uncalibrated
+from skprobe.common.arrays import row_chunks
 from skprobe.messages import listing, warn
 from skprobe.rows.classes import resolve_classes
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
+from skprobe.rows.near_copies import with_near_copies
+from skprobe.rows.notes import Note
+from skprobe.rows.sketches import Overlap, Sketch, overlap_note, shared_rows, sketch_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels
 
 _OUTER_FOLDS = 5
@@ -29,6 +35,7 @@ class Split:
     groups: np.ndarray | None
     labels: np.ndarray | None  # Of the columns, if y or classes= named them.
     headers: list[str]  # Of a DataFrame of logits.
+    near_copies: Note | None = None  # If there is one, `groups` ties them together.
 
     @classmethod
     def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
@@ -53,6 +60,34 @@ class Split:
         except ValueError as error:
             raise ValueError(f"In the {title}: {error}") from None
 
+    def ready_to_score(self) -> Split:
+        """Without the rows whose own label is masked, and with near copies as groups."""
+        of_label = np.empty(len(self.X))
+        for rows in row_chunks(len(self.X), self.X.schema.n_logits or 1):
+            of_label[rows] = np.take_along_axis(self.X.shifted_logits(rows), self.columns[rows, None], axis=1)[:, 0]
+        kept = without_masked_labels(of_label, np.ones(len(self.X))) > 0
+        X = self.X if kept.all() else self.X[kept]
+        groups = None if self.groups is None else self.groups[kept]
+        groups, note = with_near_copies(X, np.ones(len(X)), groups, self.title)
+        return replace(self, X=X, columns=self.columns[kept], groups=groups, near_copies=note)
+
+    def frequencies_of(self, class_prior: Any) -> np.ndarray:
+        """In the network's order."""
+        labels = np.arange(self.X.schema.n_classes or 0) if self.labels is None else self.labels
+        return resolve_prior(class_prior, labels, self.X.class_names)
+
+    def weighted_to(self, frequencies: np.ndarray) -> np.ndarray:
+        """A weight for each row, under which the classes have these frequencies."""
+        weights = frequencies[self.columns] / np.bincount(self.columns)[self.columns]
+        if not weights.any():
+            raise ValueError(f"class_prior gives no frequency to any class of the {self.title}. Correct it.")
+        return weights / weights.mean()
+
+    @cached_property
+    def sketch(self) -> Sketch | None:
+        feature_keys, keys = content_keys(self.X)
+        return sketch_of(self.X, np.unique(feature_keys, return_index=True)[1], len(np.unique(keys)))
+
     @cached_property
     def keys(self) -> np.ndarray:
         return content_keys(self.X)[1]
@@ -66,9 +101,9 @@ class Split:
         """X, y and the groups of some rows, with `labels` for the columns."""
         return self.X[rows], labels[self.columns[rows]], None if self.groups is None else self.groups[rows]
 
-    def check_apart(self, other: Split) -> None:
-        """Refuse more than a stray few of `other`'s rows in this set."""
-        shared = int(np.isin(self.keys, other.keys).sum())
+    def check_apart(self, other: Split) -> Note | None:
+        """Refuse more than a stray few of `other`'s rows in this set, and note near copies of them."""
+        shared, found = self._shared_with(other.keys, other.sketch)
         allowed = stray_rows(min(len(self.X), len(other.X)))
         if not self.X.block_names:  # Rounded or saturated logits repeat by chance, as often as within one set.
             counts = np.unique(other.keys, return_counts=True)[1]
@@ -79,15 +114,20 @@ class Split:
             raise ValueError(f"{message} That overlap would flatter the methods that memorise. Use separate rows.")
         if shared and self.X.block_names:
             warn(f"{message} So few are taken for duplicates in the data.")
+        return overlap_note(found, self.title, other.title)
 
-    def check_unseen(self, training_keys: np.ndarray) -> None:
+    def check_unseen(self, probes: Any) -> Note | None:
         """Refuse more than a stray few of the rows that frozen probes were trained on."""
-        shared = int(np.isin(self.keys, training_keys).sum())
-        if shared > stray_rows(min(len(self.X), len(training_keys))):
+        shared, found = self._shared_with(probes.training_keys_, probes.training_sketch_)
+        if shared > stray_rows(min(len(self.X), len(probes.training_keys_))):
             raise ValueError(
                 f"The frozen probes were trained on {shared:,} of the {len(self.X):,} rows of the {self.title}. "
                 "That overlap would flatter them. Use separate rows."
             )
+        return overlap_note(found, self.title, "probes' training set")
+
+    def _shared_with(self, keys: np.ndarray, sketch: Sketch | None) -> tuple[int, Overlap]:
+        return shared_rows(np.isin(self.keys, keys), [sketch], self.X)
 
 
 @dataclass(frozen=True)
@@ -104,7 +144,7 @@ class Splits:
             test = {} if test is None else {"test": test}
         tests = {str(name): Split.checked(f"test set {name!r}", test[name], classes, like=holdout) for name in test}
         training = None if train is None else Split.checked("training set", train, classes, like=holdout)
-        return cls(holdout, tests, training)
+        return cls(holdout.ready_to_score(), {name: split.ready_to_score() for name, split in tests.items()}, training)
 
     @property
     def scored(self) -> dict[str, Split]:
@@ -123,9 +163,10 @@ class Splits:
             )
         return [fold_of == fold for fold in range(fold_of.max() + 1)]
 
-    def check_apart(self) -> None:
-        for split in self.tests.values():
-            split.check_apart(self.holdout)
-        if self.training is not None:
-            for split in (self.holdout, *self.tests.values()):
-                split.check_apart(self.training)
+    def check_apart(self, frozen_probes: list[Any]) -> list[Note | None]:
+        """Refuse sets that share rows, and give a note for those that share near copies."""
+        notes = [split.check_apart(self.holdout) for split in self.tests.values()]
+        for split in (self.holdout, *self.tests.values()):
+            notes += [] if self.training is None else [split.check_apart(self.training)]
+            notes += [split.check_unseen(probes) for probes in frozen_probes]
+        return notes

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skprobe.activations import LOG_OF_ZERO
+from skprobe.activations import MASKED
 
 Features = Mapping[str, Tensor]  # By the name of their block.
 
@@ -49,13 +49,6 @@ class Head(nn.Module):
         self.blocks = {block for reader in readers for block in reader.blocks}
 
     def forward(self, features: Features, logits: Tensor) -> Tensor:
-        logits = _shifted(logits)
+        logits = (logits - logits.amax(dim=1, keepdim=True)).clamp(min=MASKED)  # As Activations.shifted_logits.
         outputs = [reader.forward(features, logits) for reader in self.readers]
         return self.formula(logits, self.constants.tensors(), *outputs)
-
-
-def _shifted(logits: Tensor) -> Tensor:
-    """As `Activations.shifted_logits`: each row's largest is zero, and -inf is very small."""
-    logits = logits - logits.amax(dim=1, keepdim=True)
-    lowest = logits.nan_to_num(neginf=0.0).amin(dim=1, keepdim=True)
-    return torch.maximum(logits, (lowest - 1).clamp(max=LOG_OF_ZERO))

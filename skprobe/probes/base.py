@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,6 +25,9 @@ from skprobe.probes.training.training_set import TrainingSet
 from skprobe.rows.classes import resolve_classes
 from skprobe.rows.folds import check_cv
 from skprobe.rows.identity import content_keys
+from skprobe.rows.near_copies import with_near_copies
+from skprobe.rows.notes import needs_review, warn_of
+from skprobe.rows.sketches import sketch_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
 
 
@@ -33,13 +37,19 @@ def _name_the_inputs(state: State) -> None:
         state["inputs_"] = {name: [name] for name in state["probes_"]}
 
 
+def _add_shares_and_sketch(state: State) -> None:
+    """Version 2 kept neither its class frequencies nor a sketch of its rows."""
+    if "probes_" in state:
+        state.update(class_shares_=None, training_sketch_=None)
+
+
 class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The base of every kind of probe. A new kind defines `fit_probe` and `probe_logits`; see docs/extending.md.
 
     Parameters
     ----------
     cv : int, splitter or list of splits
-        The folds of `fit_transform`. Identical rows, and groups, stay in one fold.
+        The folds of `fit_transform`. Copies of a row, near ones too, and groups stay in one fold.
     classes : sequence, optional
         The label of each logit column, in the network's order.
     device : "auto" or a torch device
@@ -56,8 +66,16 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
     """
 
     kind: ClassVar[str] = "custom"
-    stored: ClassVar[tuple[str, ...]] = ("probes_", "inputs_", "seen_", "training_keys_", "fit_id_")
-    migrations = (_name_the_inputs,)
+    stored: ClassVar[tuple[str, ...]] = (
+        "probes_",
+        "inputs_",
+        "seen_",
+        "class_shares_",
+        "training_keys_",
+        "training_sketch_",
+        "fit_id_",
+    )
+    migrations = (_name_the_inputs, _add_shares_and_sketch)
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
     # For a subclass whose constructor does not take them.
@@ -96,7 +114,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> ProbeLogits:
-        """Fit, and give each row the logits of probes that never saw it, its copies or its group."""
+        """Fit, and give each row the logits of probes that never saw it, its group, or a copy however near."""
         data = self._training_set(X, y, sample_weight, groups, cross_fit=True)
         outputs = self._fit(data)
         return self._result(data.X, outputs, data.keys, np.zeros(len(data.X), bool), data.groups)
@@ -112,7 +130,8 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
 
         outputs = for_each_probe(job, list(self.probes_), device, len(X) * X.shape[1])
         keys = content_keys(X)[1]
-        return self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
+        result = self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
+        return replace(result, sketches=[] if self.training_sketch_ is None else [self.training_sketch_])
 
     def served(self, used: np.ndarray, with_novelty: bool) -> ServedProbes:
         """The probes at the places `used`, as a torch module. This is for skprobe's own calibrators."""
@@ -171,11 +190,16 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         if len(self.column_labels_) < 2:
             raise ValueError("y holds one class, and X has no logits to tell of others. Give two or more classes.")
         self.classes_ = np.sort(self.column_labels_)
-        self.seen_ = np.bincount(targets, weights, len(self.classes_)) > 0
+        self.class_shares_ = np.bincount(targets, weights, len(self.classes_)) / weights.sum()
+        self.seen_ = self.class_shares_ > 0
         self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        if cross_fit and needs_review():
+            groups, note = with_near_copies(X, weights, groups)
+            warn_of(note)
         data = TrainingSet.of(X, targets, weights, groups, self.cv if cross_fit else None, seed)
         self.training_keys_ = np.unique(data.keys[weights > 0])
+        self.training_sketch_ = sketch_of(X, data.rows, len(self.training_keys_))
         return data
 
     def _fit(self, data: TrainingSet) -> list[Output]:
@@ -214,6 +238,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
             keys=keys,
             groups=groups,
             novelty=np.array(novelties) if novelties else None,
+            class_shares=[self.class_shares_] * len(outputs),
         )
 
 

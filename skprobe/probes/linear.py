@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from skprobe.common.state import defining_class
+from skprobe.common.state import defining_class, register
 from skprobe.messages import check_choice, listing
 from skprobe.network.head import Constants
 from skprobe.probes.applying import Parameters
@@ -37,7 +37,7 @@ class LinearProbes(BaseProbes):
     max_iter : int, optional
         Passes over the rows. By default the solver decides.
     cv : int, splitter or list of splits
-        The folds of `fit_transform`. Identical rows, and groups, stay in one fold.
+        The folds of `fit_transform`. Copies of a row, near ones too, and groups stay in one fold.
     classes : sequence, optional
         The label of each logit column, in the network's order.
     device : "auto" or a torch device
@@ -113,6 +113,14 @@ class LinearProbes(BaseProbes):
         if defining_class(self, "probe_logits") is not LinearProbes:
             return super()._served_probe(name, with_novelty)
         return _FoldedProbe(self.probes_[name], with_novelty)
+
+
+@register
+class LastBlockProbe(LinearProbes):
+    """The probe of `LastLayerCalibrator`."""
+
+    def choose_inputs(self, block_names: list[str]) -> dict[str, list[str]]:
+        return super().choose_inputs(block_names[-1:])
 
 
 class _FoldedProbe(Constants):

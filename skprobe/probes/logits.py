@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import tempfile
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from skprobe.activations import Activations, Rows, select_rows
+from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
+from skprobe.rows.sketches import Sketch
 from skprobe.rows.validation import DerivedRows
 
 _MEMORY_BYTES = 2**29  # For the tables of all blocks together.
@@ -59,6 +61,8 @@ class ProbeLogits(DerivedRows):
     keys: np.ndarray  # Of the rows' content.
     groups: np.ndarray | None = None
     novelty: np.ndarray | None = None  # (n_probes, n_rows): how unusual each probe finds a row, if all can tell.
+    class_shares: Sequence[np.ndarray | None] = ()  # Of each probe's training rows, where they are known.
+    sketches: Sequence[Sketch] = ()  # Of the rows that these probes were trained on, unless they are out of fold.
     rows: np.ndarray | None = None  # The rows of the tables, if not all.
 
     ndim = 2
@@ -114,7 +118,9 @@ class ProbeLogits(DerivedRows):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """The logits side by side, for a final step that is not one of skprobe's."""
-        return np.asarray(self.stack(slice(None)).transpose(1, 0, 2).reshape(self.shape), dtype)
+        stack = self.stack(slice(None))
+        stack[stack < MASKED / 2] = LOG_OF_ZERO
+        return np.asarray(stack.transpose(1, 0, 2).reshape(self.shape), dtype)
 
     def __repr__(self) -> str:
         return f"ProbeLogits({len(self):,} rows, probes={self.names})"
@@ -130,6 +136,8 @@ def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
         names=[f"{name}:{kind}" for part, kind in zip(parts, kinds, strict=True) for name in part.names],
         blocks=[block for part in parts for block in part.blocks],
         tables=[table for part in parts for table in part.tables],
+        class_shares=[shares for part in parts for shares in part.class_shares],
+        sketches=[sketch for part in parts for sketch in part.sketches],
         fit_id="+".join(part.fit_id for part in parts),
         trained_on=np.any([part.trained_on for part in parts], axis=0),
         novelty=np.vstack(novelties) if len(novelties) == len(parts) else None,

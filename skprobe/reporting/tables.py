@@ -3,6 +3,7 @@
 A `summary` has the keys of `Comparison.to_dict()`, with the figures that are not finite left as they are.
 """
 
+import textwrap
 from typing import Any
 
 import jinja2
@@ -21,7 +22,11 @@ def as_text(summary: dict[str, Any]) -> str:
     for name, test in summary["tests"].items():
         rows = [HEADINGS, *(cells(method, scores) for method, scores in test["methods"].items())]
         lines += [caption(summary, name), *text_table(rows, align="<>>>>>>>"), ""]
-    return "\n".join([*lines, *LEGEND, "", f"Verdict: {summary['verdict']}. {summary['advice']}"])
+    lines += [*LEGEND, ""]
+    for note in summary["notes"]:
+        lines += [textwrap.fill(f"Note, {note['kind']}: {note['text']}", 110, break_on_hyphens=False), ""]
+    lines.append(f"Verdict: {summary['verdict']}, for probe scaling against temperature scaling.")
+    return "\n".join([*lines, f"Recommended: {summary['recommended']}. {summary['advice']}"])
 
 
 def as_html(summary: dict[str, Any], template: str, **values: Any) -> str:
@@ -37,7 +42,8 @@ def caption(summary: dict[str, Any], name: str) -> str:
     test = summary["tests"][name]
     probes = f", probes on {setup['n_train']:,} training rows" if setup["n_train"] else ""
     if setup["n_folds"]:
-        return f"{setup['n_folds']}-fold cross-validation of {test['n_rows']:,} hold-out rows{probes}"
+        weighted = ", weighted to the class prior" if setup["class_prior"] else ""
+        return f"{setup['n_folds']}-fold cross-validation of {test['n_rows']:,} hold-out rows{weighted}{probes}"
     verdict = f": {test['verdict']}" if len(summary["tests"]) > 1 else ""
     return f"{name} ({test['n_rows']:,} rows), fitted on {setup['n_holdout']:,} hold-out rows{probes}{verdict}"
 

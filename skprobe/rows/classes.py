@@ -34,11 +34,7 @@ def resolve_classes(
         numbers = y.astype(np.float64) if y.dtype == object else y
         outside = np.flatnonzero(~((numbers >= 0) & (numbers < n_classes) & (numbers % 1 == 0)))
         if len(outside):
-            raise ValueError(
-                f"The label {y[outside[0]]} in row {outside[0]} is not one of the logit columns 0 to "
-                f"{n_classes - 1}. Integer labels are column numbers; if yours are not, name the columns in the "
-                f"network's order, as in classes=[{listing(np.unique(y))}]."
-            )
+            raise _not_a_column(y, int(outside[0]), n_classes)
         kind = y.dtype if y.dtype.kind == "f" else np.int64
         return np.arange(n_classes, dtype=kind), numbers.astype(np.intp)
     if class_names is not None and y.dtype != bool:
@@ -95,6 +91,21 @@ def check_numbering(
                 f"in another order than the columns, name the columns with classes=. {_RENUMBERED}"
             )
             return
+
+
+def _not_a_column(y: np.ndarray, row: int, n_classes: int) -> ValueError:
+    distinct = np.unique(y)
+    cause = f"The label {y[row]} in row {row} is not one of the logit columns 0 to {n_classes - 1}."
+    # A list of the labels as they sort would shift them all, if one of them only marks unlabelled rows.
+    if y[row] < 0 or y[row] == 255 or len(distinct) != n_classes:
+        return ValueError(
+            f"{cause} If it marks unlabelled rows, drop those rows. If your labels are not column numbers, name "
+            "every column, in the network's order, with classes=."
+        )
+    return ValueError(
+        f"{cause} Integer labels are column numbers; if yours are not, name the columns in the network's order, "
+        f"as in classes=[{listing(distinct)}]."
+    )
 
 
 def _is_numeric(y: np.ndarray) -> bool:

@@ -3,8 +3,9 @@
 import itertools
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from skprobe.activations import Activations
+from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import row_chunks
 
 # A row is known by this many evenly spaced features, rounded to float16. Rounding lets it be recognised in
@@ -41,18 +42,24 @@ def counted_rows(weights: np.ndarray) -> float:
     return float(max(weights.sum(), weights.sum() ** 2 / (weights @ weights)))
 
 
+def sampled_features(X: Activations, rows: Rows, count: int, dtype: DTypeLike) -> np.ndarray:
+    """Up to `count` evenly spaced features of all blocks, taken in order of their names."""
+    names = sorted(X.block_names)
+    starts = np.cumsum([0, *(X.schema.block_sizes[name] for name in names)])
+    chosen = np.unique(np.linspace(0, starts[-1] - 1, count).astype(int))
+    columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in itertools.pairwise(starts)]
+    parts = [X.stored(name, rows, picked) for name, picked in zip(names, columns, strict=True) if len(picked)]
+    with np.errstate(over="ignore"):
+        return np.hstack([part.astype(dtype) for part in parts])
+
+
 def _keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
     keys, vague = np.zeros(len(X), np.uint64), np.ones(len(X), bool)
     names = sorted(X.block_names)
     sizes = [X.schema.block_sizes[name] for name in names]
     if sum(sizes) >= _DISTINCT_VALUES:
-        chosen = np.unique(np.linspace(0, sum(sizes) - 1, _SAMPLE).astype(int))
-        starts = np.cumsum([0, *sizes])
-        columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in itertools.pairwise(starts)]
         for rows in row_chunks(len(X), 4 * _SAMPLE):
-            parts = [X.stored(name, rows, picked) for name, picked in zip(names, columns, strict=True) if len(picked)]
-            with np.errstate(over="ignore"):
-                sample = np.hstack([part.astype(np.float16) for part in parts]).astype(np.float32)
+            sample = sampled_features(X, rows, _SAMPLE, np.float16).astype(np.float32)
             keys[rows] = _hashed(sample, salt=0)
             sample.sort(axis=1)
             vague[rows] = (sample[:, 1:] > sample[:, :-1]).sum(axis=1) < _DISTINCT_VALUES - 1

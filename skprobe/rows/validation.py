@@ -125,6 +125,11 @@ def check_penalty(alpha: Any) -> None:
         raise ValueError(f"alpha must be 'auto' or a number of at least 0; got {alpha!r}.")
 
 
+def check_switch(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+
+
 def check_count(name: str, value: Any) -> None:
     if not (isinstance(value, Integral) and int(value) >= 1):
         raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.calibrators.review import weighted_variances
+from skprobe.common.arrays import row_chunks
 from skprobe.rows.classes import columns_of
 from skprobe.rows.validation import check_labels
 
@@ -49,10 +49,7 @@ def measure_contributions(estimator: Any, X: Any, y: Any) -> Contributions:
     for rows in row_chunks(len(X), width):
         stack = estimator.probe_logits(X[rows]).stack(slice(None))
         right += (stack.argmax(axis=2) == columns[rows]).sum(axis=1)
-        p = np.exp(log_softmax(combined_logits(stack, beta)))
-        stack *= beta[:, None, None]
-        stack -= np.einsum("dnk,nk->dn", stack, p)[..., None]
-        variances += np.einsum("dnk,dnk,nk->d", stack, stack, p)
+        variances += weighted_variances(stack, beta)
     spreads = np.sqrt(variances)
     names = [*estimator.probe_names_, "logits"][: len(beta)]
     places = {block: place for place, block in enumerate(estimator.schema_.block_sizes, 1)}

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -17,7 +17,7 @@ from skprobe.activations import Schema
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common import atomic
-from skprobe.common.state import StoredEstimator, restored, state_versions, stored_names
+from skprobe.common.state import StoredEstimator, known_class, restored, state_versions, stored_names
 from skprobe.messages import listing, warn
 from skprobe.storage import hdf5
 from skprobe.storage.cache.layout import schema_from_json, schema_to_json
@@ -27,23 +27,6 @@ VERSION = 2
 
 _FITTED = re.compile(r"[a-zA-Z]\w*_")
 _ONLY_FOR_FITTING = ("cv", "random_state")  # Where one is an object, the default is stored in its place.
-
-_registered: dict[str, type[StoredEstimator]] = {}
-
-Kind = TypeVar("Kind", bound=type[StoredEstimator])
-
-
-def register(kind: Kind) -> Kind:
-    """A class decorator that lets `save` and `load` take a subclass of `BaseCalibrator` or `BaseProbes`.
-
-    A file holds only the name of the class, so the program that loads it must have registered it too.
-    """
-    if not (isinstance(kind, type) and issubclass(kind, StoredEstimator)):
-        raise TypeError(f"register takes a subclass of BaseCalibrator or BaseProbes, not {kind!r}.")
-    if kind.__name__ in dir(skprobe):
-        raise ValueError(f"skprobe has its own {kind.__name__}, and a file could not tell them apart. Rename yours.")
-    _registered[kind.__name__] = kind
-    return kind
 
 
 def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
@@ -82,11 +65,6 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"The calibrator {path} cannot be loaded. {error}") from None
 
 
-def _known_class(name: str) -> type[StoredEstimator] | None:
-    own = getattr(skprobe, name) if name in dir(skprobe) else None
-    return own if isinstance(own, type) and issubclass(own, StoredEstimator) else _registered.get(name)
-
-
 class _Encoder:
     """JSON's own values stand for themselves. Any other is an object with one key, which names its type."""
 
@@ -102,8 +80,8 @@ class _Encoder:
             return value
         if isinstance(value, list | tuple | range):
             return [self.encode(item) for item in value]
-        if isinstance(value, dict):
-            return {"dict": [[key, self.encode(item)] for key, item in value.items()]}
+        if hasattr(value, "items"):  # A dict, or a pandas Series.
+            return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
         if isinstance(value, Schema):
             return {"schema": schema_to_json(value)}
         if type(value) is FrozenEstimator:
@@ -125,7 +103,7 @@ class _Encoder:
         if id(estimator) in self._estimators:
             return {"same": self._estimators[id(estimator)]}
         kind = type(estimator)
-        if _known_class(kind.__name__) is not kind:
+        if known_class(kind.__name__) is not kind:
             raise TypeError(f"{kind.__name__} cannot be saved until its class is passed to skprobe.register.")
         names = [name for name in stored_names(kind) if hasattr(estimator, name)]
         if unlisted := [name for name in vars(estimator) if _FITTED.fullmatch(name) and name not in names]:
@@ -180,7 +158,7 @@ class _Decoder:
         raise hdf5.Damaged(f"it holds a value of the unknown type {kind!r}")
 
     def _estimator(self, entry: dict[str, Any]) -> BaseEstimator:
-        kind = _known_class(entry["class"])
+        kind = known_class(entry["class"])
         if kind is None:
             raise ValueError(
                 f"Its class {entry['class']!r} is not an estimator of this skprobe. If it is yours, pass it to "

@@ -20,14 +20,22 @@ from skprobe import (
     Uncalibrated,
 )
 from skprobe.calibrators import matrix, platt
-from tests.synthetic import SHARED, margin_rows, needs_shared, network_activations, nll
+from tests.synthetic import (
+    ABSENT_CLASSES,
+    SHARED,
+    margin_rows,
+    needs_shared,
+    network_activations,
+    nll,
+    strict_about_warnings,
+)
 
 
 def vector_scaling():
     return MatrixScalingCalibrator(structure="vector")
 
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = strict_about_warnings(ABSENT_CLASSES)
 every = pytest.mark.parametrize(
     "kind", [PlattCalibrator, IsotonicCalibrator, SplineCalibrator, MatrixScalingCalibrator, vector_scaling]
 )

@@ -14,14 +14,22 @@ from sklearn.model_selection import cross_val_predict, cross_val_score
 import skprobe
 from skprobe import Activations, Uncalibrated
 from skprobe.metrics import scorer
-from tests.synthetic import margin_rows, network_activations, nll, rebuilt
+from tests.synthetic import (
+    ABSENT_CLASSES,
+    IN_SAMPLE,
+    margin_rows,
+    network_activations,
+    nll,
+    rebuilt,
+    strict_about_warnings,
+)
 
 NAMES = [name for name in skprobe.__all__ if name.endswith(("Calibrator", "Uncalibrated"))]
 ALL = [getattr(skprobe, name) for name in NAMES if name != "BaseCalibrator"]
-LEARNERS = [kind for kind in ALL if kind is not Uncalibrated]
+LEARNERS = [kind for kind in ALL if kind not in (Uncalibrated, skprobe.LastLayerCalibrator)]
 ANIMALS = np.array(["dog", "cat", "owl", "ant"])
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = strict_about_warnings(IN_SAMPLE, ABSENT_CLASSES, "X has no hidden layers", ".*commonest class")
 every = pytest.mark.parametrize("kind", ALL)
 
 
@@ -143,11 +151,53 @@ def test_a_non_finite_logit_names_its_row(kind, value, name, holdout):
 
 
 @every
-def test_minus_infinity_is_a_very_small_probability(kind, holdout):
+def test_a_row_whose_label_is_masked_is_left_out(kind, holdout, unseen):
     X, y = holdout
     logits = X.logits.copy()
     logits[7, y[7]] = -np.inf
-    assert np.isfinite(nll(kind().fit(rebuilt(X, logits), y), rebuilt(X, logits), y))
+    with pytest.warns(UserWarning, match="-inf in 1 rows, first in row 7.*from_probabilities"):
+        calibrator = kind().fit(rebuilt(X, logits), y)
+    assert_allclose(calibrator.predict_proba(unseen[0]), kind().fit(X, y).predict_proba(unseen[0]), atol=0.03)
+
+
+@every
+@pytest.mark.parametrize("fitted_with_masks", [True, False])
+def test_a_masked_class_stays_masked(kind, fitted_with_masks, holdout, unseen):
+    def masked(X, y):
+        logits = 3 * X.logits
+        logits[np.arange(0, len(y), 2), (y[::2] + 1) % 4] = -np.inf
+        logits[1, np.arange(4) != y[1]] = -np.inf
+        return rebuilt(X, logits), y
+
+    X, y = masked(*unseen)
+    calibrator = kind().fit(
+        *masked(*holdout) if fitted_with_masks else (rebuilt(holdout[0], 3 * holdout[0].logits), holdout[1])
+    )
+    proba = calibrator.predict_proba(X)
+    assert proba[np.isneginf(X.logits)].max() < 1e-300
+    assert_allclose(proba.sum(axis=1), 1)
+    assert nll(calibrator, X, y) < nll(calibrator, rebuilt(X, 3 * unseen[0].logits), y)
+
+
+@pytest.mark.parametrize("kind", [skprobe.TemperatureCalibrator, skprobe.ProbeScalingCalibrator])
+def test_a_masked_column_moves_no_weight(kind, holdout):
+    X, y = holdout
+    wider = rebuilt(X, np.pad(3 * X.logits, ((0, 0), (0, 1)), constant_values=-np.inf))
+    assert_allclose(kind().fit(wider, y).weights_, kind().fit(rebuilt(X, 3 * X.logits), y).weights_, rtol=1e-4)
+
+
+@every
+def test_fit_predict_proba_fits_and_gives_honest_probabilities(kind):
+    X, y = network_activations(2300, widths=(300,))
+    calibrator = kind()
+    proba = calibrator.fit_predict_proba(X[:300], y[:300])
+    assert_array_equal(calibrator.predict_proba(X[300:]), kind().fit(X[:300], y[:300]).predict_proba(X[300:]))
+    if hasattr(calibrator, "probes_"):
+        own = -np.log(proba[np.arange(300), y[:300]]).mean()
+        assert nll(calibrator, X[:300], y[:300]) < 0.8 * own
+        assert own == pytest.approx(nll(calibrator, X[300:], y[300:]), rel=0.2)
+    else:
+        assert_array_equal(proba, calibrator.predict_proba(X[:300]))
 
 
 @every
@@ -214,7 +264,7 @@ def test_bad_input_names_the_cause(kind, holdout):
         kind().fit(rebuilt(X, class_names=ANIMALS), y).predict(rebuilt(X, class_names=ANIMALS[::-1]))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in ALL if kind is not skprobe.ProbeScalingCalibrator])
+@pytest.mark.parametrize("kind", [kind for kind in ALL if not issubclass(kind, skprobe.ProbeScalingCalibrator)])
 def test_baselines_read_a_plain_array_as_logits(kind, holdout):
     X, y = holdout
     fitted = kind().fit(X, y)

@@ -21,9 +21,9 @@ from skprobe import (
 )
 from skprobe.metrics import scorer
 from skprobe.probes import logits as probe_logits
-from tests.synthetic import network_activations, nll, rebuilt
+from tests.synthetic import IN_SAMPLE, network_activations, nll, rebuilt, strict_about_warnings
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = strict_about_warnings(IN_SAMPLE)
 
 
 @pytest.fixture
@@ -114,10 +114,10 @@ def test_weights_and_groups_are_routed_to_both_steps(holdout):
         )
 
 
-def test_groups_keep_near_copies_from_leaking():
+def test_groups_keep_related_rows_from_leaking():
     X, y = network_activations(150, signal=0, widths=(200,))
     rows = np.repeat(np.arange(150), 4)
-    jitter = np.random.default_rng(0).normal(0, 0.05, size=(600, 200))
+    jitter = np.random.default_rng(0).normal(0, 0.9, size=(600, 200))
     X, y = Activations({"a": X.block("block0")[rows] + jitter}, X.logits[rows]), y[rows]
     assert ProbeScalingCalibrator().fit(X, y).weights_[0] > 0.5
     assert ProbeScalingCalibrator().fit(X, y, groups=rows).weights_[0] < 0.05

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose
 
-from skprobe import Activations
+from skprobe import Activations, ProbeScalingCalibrator
 from skprobe.calibrators.catalogue import METHODS, make_calibrator
 from tests.synthetic import network_activations
 
@@ -18,16 +18,20 @@ LOGIT = st.one_of(
     st.floats(-20, 20, width=32), st.floats(-(2.0**100), 2.0**100, width=32), st.sampled_from([-np.inf, 0.0, 1e4, -1e4])
 )
 LOGITS = arrays(np.float32, (3, 4), elements=LOGIT).filter(lambda logits: np.isfinite(logits).any(axis=1).all())
+VARIANTS = {method: make_calibrator(method) for method in METHODS} | {
+    "prior": ProbeScalingCalibrator(class_prior=[7, 2, 1, 0]),
+    "keep top": ProbeScalingCalibrator(keep_top=True),
+}
 
 
 @cache
 def fitted(method):
     X, y = network_activations(500)
-    calibrator = make_calibrator(method).fit(X, y)
+    calibrator = VARIANTS[method].fit(X, y)
     return calibrator, calibrator.head(), {name: X.block(name)[:3] for name in X.block_names}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", VARIANTS)
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(logits=LOGITS)
 def test_numpy_and_torch_agree(method, logits):

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import skprobe
-from skprobe.calibrators.catalogue import METHODS, make_calibrator
+from skprobe.calibrators.catalogue import METHODS, NEED_BLOCKS, make_calibrator
 from skprobe.files.predictions import spreadsheet_text
 from tests.synthetic import images
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "probe"])
+@pytest.mark.parametrize("method", [method for method in METHODS if method not in NEED_BLOCKS])
 def test_every_baseline_predicts_as_in_the_library(run, scores, method):
     assert method in run(f"fit scores.npz --logits --method {method} -o c.h5").stdout
     run("predict c.h5 scores.npz --logits -o p.npz")

@@ -94,7 +94,7 @@ def test_rounded_logits_are_no_overlap():
 def test_groups_hold_for_folds_probes_and_intervals():
     X, y = network_activations(100, signal=0, widths=(200,))
     rows = np.repeat(np.arange(100), 4)
-    jitter = np.random.default_rng(0).normal(0, 0.05, size=(400, 200))
+    jitter = np.random.default_rng(0).normal(0, 0.9, size=(400, 200))  # Too far apart to be found as near copies.
     X, y = Activations({"a": X.block("block0")[rows] + jitter}, X.logits[rows]), y[rows]
     assert compare(X, y, methods=[]).verdict == "better"
     for methods in ([], [make_pipeline(LinearProbes(), ProbeScalingCalibrator())]):

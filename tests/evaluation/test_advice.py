@@ -1,0 +1,184 @@
+"""What compare recommends and notes, and that a fit warns of the same."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+
+from skprobe import Activations, ProbeScalingCalibrator, TemperatureCalibrator, compare
+from tests.synthetic import network_activations, rebuilt, with_counts
+
+
+def kinds(result):
+    return [note["kind"] for note in result.notes]
+
+
+def scaled(data, factor):
+    """A factor of 1.8 / 4 makes the logits calibrated."""
+    return rebuilt(data[0], data[0].logits * factor), data[1]
+
+
+def sure_network(n_rows, seed, learnt=False, signal=0.0):
+    """It is right on about nine rows in ten, and overconfident; but on rows that it has learnt, seldom wrong."""
+    X, y = network_activations(n_rows, signal=signal, seed=seed)
+    return rebuilt(X, X.logits + (9 if learnt else 4) * np.eye(4)[y]), y
+
+
+def test_the_best_method_is_named_everywhere(holdout, unseen, tmp_path):
+    result = compare(*holdout, test=unseen)
+    assert (result.recommended, result.notes, result.verdict) == ("probe", [], "better")
+    assert "last layer" in result.scores["test"]
+    assert "Recommended: probe. Use probe scaling" in str(result)
+    assert json.loads(json.dumps(result.to_dict())).items() >= {"recommended": "probe", "notes": []}.items()
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.0, "temperature"), (1.8 / 4, "uncalibrated")])
+def test_the_simpler_method_wins_a_tie(factor, expected):
+    assert compare(*scaled(network_activations(1500, signal=0), factor)).recommended == expected
+
+
+def test_a_baseline_is_recommended_when_it_is_best():
+    X, y = network_activations(2000, signal=0)
+    result = compare(rebuilt(X, X.logits + np.array([6, 0, 0, -6])), y, methods=["matrix", "isotonic"])
+    assert result.recommended == "matrix"
+    assert result.advice.startswith("Use matrix scaling")
+
+
+def test_keep_top_recommends_only_what_keeps_it():
+    X, y = network_activations(1000, signal=0)
+    result = compare(rebuilt(X, X.logits + np.array([6, 0, 0, -6])), y, methods=["matrix"], keep_top=True)
+    assert result.recommended != "matrix"
+    assert result.scores["cross-validation"]["probe"]["changed"] == 0
+
+
+def test_a_useless_network_is_called_a_new_classifier():
+    X, y = network_activations(800, signal=2)
+    X = rebuilt(X, np.random.default_rng(0).normal(size=(800, 4)) + 0.1 * np.eye(4)[y])
+    result = compare(X, y, methods=["last layer"])
+    assert kinds(result) == ["new classifier"]
+    assert "mostly a new classifier" in result.advice
+    with pytest.warns(UserWarning, match="mostly a new classifier"):
+        ProbeScalingCalibrator().fit(X, y)
+
+
+def test_a_class_subset_names_keep_classes_at_the_top_of_the_report(tmp_path):
+    X, y = network_activations(500)
+    X = rebuilt(X, np.hstack([X.logits, np.random.default_rng(0).normal(0, 4, (500, 60))]))
+    result = compare(X, y, methods=["platt"])
+    assert "class subset" in kinds(result)
+    assert "--keep-classes" in str(result)
+    result.save_report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert 0 < page.index("--keep-classes") < page.index("<table")
+    with pytest.warns(UserWarning, match="only 4 of the network's 64 classes.*--keep-classes"):
+        TemperatureCalibrator().fit(X, y)
+
+
+def test_classes_that_are_absent_by_chance_are_no_subset():
+    assert compare(*network_activations(150, n_classes=100, widths=()), methods=[]).notes == []
+
+
+def test_a_search_on_rows_that_lack_a_class_is_told_of_the_scorer():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        GridSearchCV(TemperatureCalibrator(), {}, scoring="neg_log_loss").fit(*with_counts((50, 50, 50, 0)))
+    assert any('scorer("nll")' in str(warning.message) for warning in caught)
+
+
+def test_a_class_mix_says_how_much_of_the_gain_it_is(unseen):
+    data = with_counts((500, 500, 2, 2))
+    (note,) = compare(*data, methods=[]).notes
+    assert note["kind"] == "class mix"
+    assert "% of the best method's gain" in note["text"]
+    given = compare(*data, test=unseen, methods=["matrix"], class_prior="uniform")
+    assert (given.recommended, given.notes) == ("probe", [])
+
+
+def test_cross_validation_weights_its_rows_to_the_prior():
+    X, y = with_counts((900, 300, 100, 60))
+    result = compare(X, y, methods=["uncalibrated", "matrix"], class_prior="uniform")
+    losses = -TemperatureCalibrator().fit(X, y).predict_log_proba(X)[np.arange(len(y)), y]
+    scores = result.scores["cross-validation"]
+    assert scores["temperature"]["nll"] == pytest.approx(np.mean([losses[y == k].mean() for k in range(4)]), rel=0.01)
+    assert scores["probe"]["nll"] < scores["temperature"]["nll"] < scores["matrix"]["nll"]
+    assert "weighted to the class prior" in str(result)
+
+
+def test_a_network_that_expects_the_skew_gets_no_note():
+    counts = np.array([1500, 500, 100, 30])
+    X, y = with_counts(counts)
+    assert compare(rebuilt(X, X.logits + 4 / 1.8 * np.log(counts)), y, methods=[]).notes == []
+
+
+@pytest.mark.parametrize("with_test", [False, True])
+def test_rows_that_the_network_learnt_recommend_no_calibration(with_test):
+    data = sure_network(3000, seed=0, learnt=True)
+    data = scaled(data, 0.5)
+    result = compare(
+        *data, test=scaled(sure_network(3000, seed=1), 0.5) if with_test else None, methods=["uncalibrated", "matrix"]
+    )
+    assert (result.recommended, kinds(result)) == ("uncalibrated", ["seen by network"])
+    with pytest.warns(UserWarning, match="trained on"):
+        TemperatureCalibrator().fit(*data)
+
+
+def test_a_merely_underconfident_network_is_calibrated(holdout):
+    result = compare(*scaled(holdout, 0.1), methods=["uncalibrated"])
+    assert (result.recommended, result.notes) == ("probe", [])
+
+
+def test_a_masked_label_is_left_out_of_the_table(holdout):
+    logits = holdout[0].logits.copy()
+    logits[3, holdout[1][3]] = -np.inf
+    with pytest.warns(UserWarning, match="first in row 3"):
+        result = compare(logits, holdout[1])
+    assert result.to_dict()["tests"]["cross-validation"]["n_rows"] == len(logits) - 1
+    assert result.recommended == "temperature"
+
+
+@pytest.mark.parametrize("label", [-1, -100])
+def test_unlabelled_rows_are_to_be_dropped(label):
+    with pytest.raises(ValueError, match="drop those rows") as refusal:
+        compare(np.zeros((3, 3)), [label, 0, 1])
+    assert "classes=[" not in str(refusal.value)
+
+
+def with_copies(seed):
+    X, y = network_activations(200, seed=seed, widths=(12, 30))
+    rows, random = np.repeat(np.arange(200), 3), np.random.default_rng(seed)
+    blocks = {name: random.normal(X.block(name)[rows], 0.03) for name in X.block_names}
+    return Activations(blocks, X.logits[rows]), y[rows]
+
+
+# A hold-out set by seed, and how its test rows are made.
+SITUATIONS = {
+    "strong blocks": (lambda seed: network_activations(600, seed=seed), network_activations),
+    "weak blocks": (
+        lambda seed: network_activations(600, signal=0.4, seed=seed),
+        lambda n_rows, seed: network_activations(n_rows, signal=0.4, seed=seed),
+    ),
+    "near copies": (with_copies, network_activations),
+    "skewed": (lambda seed: with_counts((500, 100, 20, 5), seed), network_activations),
+    "class subset": (lambda seed: with_counts((300, 300, 0, 0), seed), network_activations),
+    "seen by network": (
+        lambda seed: scaled(sure_network(1500, seed, learnt=True), 0.5),
+        lambda n_rows, seed: scaled(sure_network(n_rows, seed), 0.5),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_without_a_note_the_recommended_method_is_near_the_best(situation):
+    make_holdout, make_test = SITUATIONS[situation]
+    test, n_unnoted, n_misled = make_test(5000, seed=1000), 0, 0
+    for seed in range(10):
+        advice = compare(*make_holdout(seed))
+        if not advice.notes:
+            losses = {name: row["nll"] for name, row in compare(*make_holdout(seed), test=test).scores["test"].items()}
+            n_unnoted += 1
+            n_misled += losses[advice.recommended] > 1.03 * min(losses.values())
+    assert n_misled <= n_unnoted // 10
+    assert n_unnoted >= (8 if "blocks" in situation else 0)
