@@ -30,6 +30,7 @@ def extract_activations(
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
+    augment: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
@@ -72,6 +73,8 @@ def extract_activations(
         The label of each logit column, in the network's order.
     keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
         Keep only these logit columns, in the network's order. "present" means the classes in the data.
+    augment : "mirror", optional
+        Follow each image with its left-right mirror, as a row in the same group. For training caches.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
     mc_dropout : int, optional

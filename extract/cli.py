@@ -38,6 +38,7 @@ def main(
     keep_classes: Annotated[
         str | None, Option(help="Keep only these classes: 'present' in the data, a,b,c or a file with one a line.")
     ] = None,
+    augment: Annotated[str | None, Option(help="'mirror' adds each image's mirror as a row; for training.")] = None,
     no_labels: Annotated[bool, Option("--no-labels", help="Read the data as unlabelled.")] = False,
     text_column: Annotated[str | None, Option(help="A table's column of texts.")] = None,
     pair_column: Annotated[str | None, Option(help="Its column of second texts, for pairs.")] = None,

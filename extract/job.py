@@ -19,7 +19,7 @@ from extract.options import BATCH_SIZE, Options
 from extract.sources import open_source
 from extract.sources.base import Batch
 from skprobe.activations import Schema
-from skprobe.common.arrays import row_chunks
+from skprobe.common.arrays import decoded, row_chunks
 from skprobe.common.devices import resolve_device
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
@@ -51,9 +51,10 @@ class Job:
         self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
         self.source = open_source(data, model, options)
-        self.batch_size = options.batch_size or self.source.batch_size or BATCH_SIZE
+        pass_size = options.batch_size or self.source.batch_size or BATCH_SIZE
+        self.batch_size = pass_size * self.source.rows_per_input
         self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
-        self._most_rows = sys.maxsize
+        self._most_rows = sys.maxsize if options.augment is None else pass_size
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
@@ -74,7 +75,7 @@ class Job:
         self._network = with_kept_columns(self._network, origin)
         self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
         self._columns = self._known_columns()
-        self.datasets = self._datasets(labelled=self._read_ahead[-1].labels is not None)
+        self.datasets = self._datasets(self._read_ahead[-1])
         self.identity = self._identity(structure, model.source_digest)
 
     def header(self, n_rows: int) -> dict[str, Any]:
@@ -128,6 +129,7 @@ class Job:
     def bookkeeping(self, start: int, batch: Batch) -> Rows:
         """What is stored of a batch that needs no forward pass."""
         rows = {key: column[start : start + len(batch)] for key, column in self._columns.items()}
+        rows |= batch.columns
         if "labels" in self.datasets and "labels" not in rows:
             if batch.labels is None:
                 raise ValueError(f"Row {start} has no label, though the first rows have. Label all rows, or none.")
@@ -137,6 +139,10 @@ class Job:
         if "skipped" in self.datasets:
             rows["skipped"] = np.array([place in batch.skipped for place in range(len(batch))], np.uint8)
         return rows
+
+    def unreadable(self, skipped_ids: np.ndarray) -> list[str]:
+        """The ids of the inputs that these rows were skipped for."""
+        return decoded(skipped_ids[:: self.source.rows_per_input]).tolist()
 
     def _open_stream(self) -> Iterator[Batch]:
         if self.source.n_rows is None:
@@ -192,6 +198,8 @@ class Job:
             "inputs": _describe(example),
             **self.plan.to_json(),
         }
+        if options.augment is not None:
+            origin["augment"] = options.augment
         return json.loads(json.dumps(origin))
 
     def _block_sizes(self, features: list[torch.Tensor]) -> dict[str, int]:
@@ -242,12 +250,12 @@ class Job:
                 columns[key] = column if numeric else np.char.encode(column.astype(str), "utf-8", "surrogateescape")
         return columns
 
-    def _datasets(self, labelled: bool) -> dict[str, Any]:
+    def _datasets(self, example: Batch) -> dict[str, Any]:
         dtype = np.dtype(self.options.dtype).str
         datasets = {block_key(name): [[size], dtype] for name, size in self.schema.block_sizes.items()}
         datasets["logits"] = [[self.schema.n_logits], "<f4"]
-        datasets |= {key: [[], column.dtype.str] for key, column in self._columns.items()}
-        if labelled:
+        datasets |= {key: [[], column.dtype.str] for key, column in (self._columns | example.columns).items()}
+        if example.labels is not None:
             datasets["labels"] = [[], "<i8"]
         if self.source.identity is None:
             datasets["input_digests"] = [[], "<u8"]

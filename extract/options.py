@@ -23,6 +23,7 @@ class Options:
     dtype: str = "float16"
     classes: Sequence[Any] | str | os.PathLike[str] | None = None
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None
+    augment: str | None = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False
@@ -47,6 +48,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ["float16", "float32"])
+        if self.augment is not None:
+            check_choice("augment", self.augment, ["mirror"])
         if self.no_labels and self.label_column is not None:
             raise ValueError("--no-labels and --label-column contradict each other. Drop one.")
         if self.image_column is not None and (self.text_column is not None or self.pair_column is not None):

@@ -46,7 +46,7 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None]:
     def store(rows: Rows) -> None:
         keep = rows["skipped"] == 0 if "skipped" in rows else np.ones(len(rows["logits"]), bool)
         if not keep.all():
-            job.left_out += decoded(rows["row_ids"][~keep]).tolist()
+            job.left_out += job.unreadable(rows["row_ids"][~keep])
         for key, values in rows.items():
             parts[key].append(values[keep])
 

@@ -23,6 +23,8 @@ def describe_plan(job: Job) -> str:
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
     lines = text_table(rows, align="<>>", least=[0, 0, 10])
+    if job.options.augment is not None:
+        lines.append("Each image is followed by its mirror, which doubles the rows.")
     n_rows = job.source.n_rows
     each = size_text(cache_bytes(1, job.datasets))
     if n_rows is None:
@@ -50,7 +52,7 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
     if y is not None and job.options.keep_classes is None:
-        _warn_of_few_classes(y, X.schema.n_classes or 0)
+        _warn_of_few_classes(y[:: job.source.rows_per_input], X.schema.n_classes or 0)
     if y is not None:
         score = accuracy(X, y)
         chance = 1 / (X.schema.n_classes or 1)

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from extract.job import Job
 from extract.run import run
 from skprobe.cli.terminal import say
-from skprobe.common.arrays import decoded, row_chunks
+from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import partial_path, schema_to_json
 from skprobe.storage.cache.reader import CacheStore, open_file
@@ -152,7 +152,7 @@ def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> N
         skipped = writer.read("skipped", 0, writer.done) if "skipped" in job.datasets else np.zeros(0)
         if skipped.any():
             left_out = writer.read("row_ids", 0, writer.done)[skipped != 0]
-            writer.finish(np.flatnonzero(skipped == 0), left_out=decoded(left_out).tolist())
+            writer.finish(np.flatnonzero(skipped == 0), left_out=job.unreadable(left_out))
         else:
             writer.finish()
 

@@ -12,6 +12,7 @@ from extract.sources.base import Source
 from extract.sources.datasets import from_torch
 from extract.sources.decoding import SUFFIXES
 from extract.sources.folders import read_folder
+from extract.sources.mirrored import MirroredSource
 from extract.sources.tables import read_table_source
 from extract.sources.texts import TextSource
 from skprobe.network.loading import LoadedModel
@@ -19,6 +20,15 @@ from skprobe.network.loading.factories import call_factory
 
 
 def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
+    source = _open_data(data, model, options)
+    if options.augment is None:
+        return source
+    if isinstance(source, TextSource):
+        raise ValueError("--augment mirror (augment='mirror') is for images, and the data is texts. Drop it.")
+    return MirroredSource(source, model)
+
+
+def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
     if not isinstance(data, str | os.PathLike):
         _refuse_table_options(options)
         return _open_object(data, model, options)
@@ -38,7 +48,7 @@ def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
     if path.suffix.lower() == ".npz":
         return _as_asked(read_npz(path), options)
     made = call_factory(os.fspath(data))[0]
-    return open_source(made, model, options)
+    return _open_data(made, model, options)
 
 
 def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:

@@ -17,6 +17,8 @@ class Batch:
     inputs: Inputs | None  # Of the rows that could be read; None if there are none.
     labels: np.ndarray | None = None  # Only from a source that does not know its labels ahead.
     skipped: dict[int, str] = field(default_factory=dict)  # Why each other row, by place in the batch, could not.
+    # "row_ids" and "groups" as they are stored, from a source that has them but does not know them ahead.
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return (0 if self.inputs is None else len(self.inputs)) + len(self.skipped)
@@ -36,6 +38,7 @@ class Source(ABC):
     # A digest that changes whenever an input does. Without one, resuming reads the done rows again to compare.
     identity: str | None = None
     may_skip: bool = False  # Whether batches may report skipped rows. It needs `row_ids` and `labels` known ahead.
+    rows_per_input: int = 1  # Augmented copies follow their original, in its batch.
 
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:

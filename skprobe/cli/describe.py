@@ -78,6 +78,7 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         "model": facts["model"],
         "fingerprint": facts["fingerprint"],
         "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
+        "augment": facts["augment"],
         "MC dropout": facts["mc_dropout"] and json.dumps(facts["mc_dropout"]),
         "temperature": facts.get("temperature") and f"{facts['temperature']:.4g}",
         "class prior": facts.get("class_prior") and listing(round(share, 4) for share in facts["class_prior"]),
@@ -100,5 +101,6 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:
     origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
+    origin["augment"] = schema.origin.get("augment")
     origin["keep_classes"] = schema.keep_classes
     return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}
