@@ -15,6 +15,7 @@ from .evaluation.compare import compare as compare
 from .evaluation.significance import wilcoxon_holm as wilcoxon_holm
 from .probes.base import BaseProbes as BaseProbes
 from .probes.linear import LinearProbes as LinearProbes
+from .probes.memory.estimator import MemoryProbes as MemoryProbes
 from .probes.mlp import MLPProbes as MLPProbes
 from .probes.neighbors import NeighborProbes as NeighborProbes
 from .reporting.plots.contribution import ProbeContributionDisplay as ProbeContributionDisplay

@@ -14,20 +14,25 @@ METHODS = {
     "matrix": "MatrixScalingCalibrator",
     "last layer": "LastLayerCalibrator",
     "probe": "ProbeScalingCalibrator",
+    "memory": "ProbeScalingCalibrator",
 }
-NEED_BLOCKS = ("last layer", "probe")
+NEED_BLOCKS = ("last layer", "probe", "memory")
 KEEP_TOP = ("uncalibrated", "temperature")  # These never change a prediction.
-PROBES = {"linear": "LinearProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
+PROBES = {"linear": "LinearProbes", "memory": "MemoryProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
 
 
 def make_calibrator(name: str) -> Any:
     check_choice("The method", name, METHODS)
-    return getattr(skprobe, METHODS[name])()
+    options = {"probes": make_probes("linear,memory")} if name == "memory" else {}
+    return getattr(skprobe, METHODS[name])(**options)
 
 
 def method_name(calibrator: Any) -> str:
     """Its short name if it has one, or else that of its class."""
     kind = type(calibrator).__name__
+    probes = getattr(calibrator, "probes", None)
+    if isinstance(probes, list | tuple) and [getattr(part, "kind", None) for part in probes] == ["linear", "memory"]:
+        return "memory"
     return next((name for name, known in METHODS.items() if known == kind), kind)
 
 

@@ -81,7 +81,7 @@ def served_probes(probes: Any, fit_id: str, beta: np.ndarray, with_novelty: bool
         raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
     modules = []
     for kind in listed(probes):
-        own, beta = np.split(beta, [len(kind.probes_)])
+        own, beta = np.split(beta, [len(kind.inputs_)])
         if own.any():
             modules.append(kind.served(np.flatnonzero(own), with_novelty))
     return modules

@@ -11,7 +11,7 @@ import numpy as np
 from skprobe.activations import Activations, Schema
 from skprobe.calibrators.catalogue import method_name
 from skprobe.calibrators.class_prior import resolve_prior
-from skprobe.calibrators.pipelines import class_names, last_step
+from skprobe.calibrators.pipelines import class_names, last_step, listed, steps_of
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
@@ -57,6 +57,10 @@ def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
     if hasattr(step, "probe_names_"):
         fitted["weights"] = dict(zip([*step.probe_names_, "(logits)"], step.weights_.tolist(), strict=False))
         fitted["class_prior"] = _wanted_frequencies(step)
+        kinds = steps_of(calibrator)[:-1] or listed(step.probes_)
+        fitted["remembered_rows"] = max(
+            (kind.remembered_rows() for kind in kinds if hasattr(kind, "inputs_")), default=0
+        )
         fitted["keep_top"] = bool(step.keep_top)
     return facts | fitted | {"n_bytes": path.stat().st_size}
 
@@ -83,6 +87,8 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         "temperature": facts.get("temperature") and f"{facts['temperature']:.4g}",
         "class prior": facts.get("class_prior") and listing(round(share, 4) for share in facts["class_prior"]),
         "predictions": facts.get("keep_top") and "always the network's",
+        "your rows": facts.get("remembered_rows")
+        and f"it holds projections of {facts['remembered_rows']:,}, with their labels",
         "left out": facts.get("left_out") and f"{len(facts['left_out']):,}: {listing(facts['left_out'])}",
         "size": size_text(facts["n_bytes"]),
     }
@@ -90,12 +96,12 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         lines["accuracy"] = "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
         lines["checksums"] = "all verified"
         lines["blocks"] = None if facts["blocks"] else "none"
-        listed = [("block", "features"), *((name, f"{size:,}") for name, size in facts["blocks"].items())]
+        table = [("block", "features"), *((name, f"{size:,}") for name, size in facts["blocks"].items())]
     else:
-        listed = [("probe", "weight"), *((name, f"{weight:.4g}") for name, weight in facts.get("weights", {}).items())]
+        table = [("probe", "weight"), *((name, f"{weight:.4g}") for name, weight in facts.get("weights", {}).items())]
     text = text_table([(name, str(value)) for name, value in lines.items() if value], "<<", least=[14], gap=" ")
-    if len(listed) > 1:
-        text += ["", *text_table(listed, "<>", least=[14, 9], gap=" ")]
+    if len(table) > 1:
+        text += ["", *text_table(table, "<>", least=[14, 9], gap=" ")]
     return f"{path}: a {facts['kind']}\n" + textwrap.indent("\n".join(text), "  ")
 
 

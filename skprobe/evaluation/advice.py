@@ -20,6 +20,7 @@ _TITLES = {
     "matrix": "matrix scaling",
     "last layer": "a refitted last layer",
     "probe": "probe scaling",
+    "memory": "probe scaling with memory probes",
 }
 
 
@@ -40,7 +41,8 @@ def advise(outcomes: Mapping[str, Outcome], method: str, setup: dict[str, Any]) 
     if method != BASELINE:
         worse = ", ".join(name for name, outcome in outcomes.items() if outcome.verdict(method) == "worse")
         unless = f", unless you expect data like {worse}, where it is worse" if worse else ""
-        return _advice_to_change(first, method) + unless + "."
+        caveat = " Its file will hold projections of your rows, with their labels." if method == "memory" else ""
+        return f"{_advice_to_change(first, method)}{unless}.{caveat}"
     if judged is None:
         return "With no hidden layers probe scaling is temperature scaling, and no baseline clearly beats it."
     if first.verdict(judged) == "worse":

@@ -42,9 +42,9 @@ def compare(
         The rows to score; the first set decides the verdict. Without it, every step is refitted inside five
         folds of the hold-out set.
     methods : list of names or estimators, or a dict of names to estimators, optional
-        By default "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer" and "probe".
-        Temperature and probe scaling are always included. The verdict is on the one named "probe", or else on
-        the first ProbeScalingCalibrator.
+        By default "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer", "probe" and
+        "memory". Temperature and probe scaling are always included. The verdict is on the one named "probe", or
+        else on the first ProbeScalingCalibrator.
     groups : array of shape (n_rows,), optional
         Hold-out rows that belong together. By default those that extraction recorded.
     n_jobs : int, optional

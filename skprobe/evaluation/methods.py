@@ -40,7 +40,11 @@ def choose_methods(
         estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
     judged = None
     if has_blocks or class_prior is not None:
-        own = (name for name, each in estimators.items() if scales_probes(each) and _short_name(each) != "last layer")
+        own = (
+            name
+            for name, each in estimators.items()
+            if scales_probes(each) and name != "memory" and _short_name(each) != "last layer"
+        )
         judged = "probe" if "probe" in estimators else next(own, "probe")
         estimators.setdefault(judged, make_calibrator("probe"))
     methods = {}
@@ -61,7 +65,7 @@ def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
 
     def complexity(name: str) -> tuple[int, int]:
         estimator = methods[name].estimator
-        kind = _short_name(estimator)
+        kind = _short_name(estimator).replace("memory", "probe")
         place = _SIMPLEST_FIRST.index(kind) if kind in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST)
         return place, len(listed(getattr(estimator, "probes", None)))
 

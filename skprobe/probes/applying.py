@@ -52,7 +52,7 @@ def apply_probe(probe: Probe, X: Activations, folds: np.ndarray | None, device: 
             shared = models[0]  # All folds have the same mean, scale and directions.
             projections = (features - shared["mean"]) @ (shared["novelty"] / shared["scale"]).T
             novelty[rows] = log_novelty(projections).cpu().numpy()
-        network = None if probe.seen.all() else to_device(_network_logits(X, rows, n_classes), device).to(dtype)
+        network = None if probe.seen.all() else to_device(network_logits(X, rows, n_classes), device).to(dtype)
         result = np.empty((len(features), n_classes), table.dtype)
         for fold, parameters in enumerate(models):
             part = slice(None) if folds is None else np.flatnonzero(folds[rows] == fold)
@@ -93,7 +93,7 @@ def _as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
 
-def _network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
+def network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
     if X.schema.n_logits is None:
         return np.zeros((rows.stop - rows.start, n_classes))
     return X.shifted_logits(rows)

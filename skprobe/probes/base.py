@@ -123,21 +123,20 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         """The logits of the probes that were trained on all rows."""
         check_is_fitted(self)
         X = check_activations(self, X, reset=False, plain="block")
-        device = resolve_device(self.device)
-
-        def job(name: str, retries: int) -> Output:
-            return apply_probe(self._probe(name, [self.probes_[name]], self.seen_[None]), X, None, device, retries)
-
-        outputs = for_each_probe(job, list(self.probes_), device, len(X) * X.shape[1])
+        outputs = self._outputs(X)
         keys = content_keys(X)[1]
         result = self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
         return replace(result, sketches=[] if self.training_sketch_ is None else [self.training_sketch_])
 
-    def served(self, used: np.ndarray, with_novelty: bool) -> ServedProbes:
+    def served(self, used: np.ndarray, with_novelty: bool) -> torch.nn.Module:
         """The probes at the places `used`, as a torch module. This is for skprobe's own calibrators."""
-        names = [list(self.probes_)[place] for place in used]
+        names = [list(self.inputs_)[place] for place in used]
         probes = [self._served_probe(name, with_novelty) for name in names]
         return ServedProbes(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)
+
+    def remembered_rows(self) -> int:
+        """How many training rows the parameters hold a projection of, with their labels."""
+        return 0
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -203,7 +202,21 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         return data
 
     def _fit(self, data: TrainingSet) -> list[Output]:
-        """Train every probe, and give its out-of-fold output if there are folds."""
+        outputs = self._train(data)
+        self.fit_id_ = _digest(self.probes_)
+        return outputs
+
+    def _outputs(self, X: Activations) -> list[Output]:
+        """Of each probe, as it was trained on all rows."""
+        device = resolve_device(self.device)
+
+        def job(name: str, retries: int) -> Output:
+            return apply_probe(self._probe(name, [self.probes_[name]], self.seen_[None]), X, None, device, retries)
+
+        return for_each_probe(job, list(self.probes_), device, len(X) * X.shape[1])
+
+    def _train(self, data: TrainingSet) -> list[Output]:
+        """Set `probes_`, and give each probe's out-of-fold output if there are folds."""
         device = resolve_device(self.device)
         seen_by_fold = np.zeros((len(data.seen) - 1, len(self.seen_)), bool)
         seen_by_fold[:, self.seen_] = data.seen[1:]
@@ -217,7 +230,6 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
 
         results = for_each_probe(job, list(self.inputs_), device, len(data.X) * data.X.shape[1])
         self.probes_ = {name: parameters for name, (parameters, _) in zip(self.inputs_, results, strict=True)}
-        self.fit_id_ = _digest(self.probes_)
         return [output for _, output in results if output is not None]
 
     def _probe(self, name: str, models: list[Parameters], seen: np.ndarray) -> Probe:
@@ -229,7 +241,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         novelties = [output.novelty for output in outputs if output.novelty is not None]
         return ProbeLogits(
             source=X,
-            names=list(self.probes_),
+            names=list(self.inputs_),
             blocks=[max(blocks, key=X.block_names.index) for blocks in self.inputs_.values()],
             tables=[output.table for output in outputs],
             column_labels=self.column_labels_,

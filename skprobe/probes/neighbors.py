@@ -18,6 +18,8 @@ from skprobe.rows.validation import check_count
 _WHITENING = 0.35  # Of the variance's power: 0 leaves the components alone, and 0.5 makes them equal.
 _SHARPNESS = 4  # The power of a neighbour's closeness that weights its vote.
 _PRIOR = 0.08  # The votes that are shared evenly among the classes, for each neighbour.
+# Every training row is scored by the model of a fold, so without a bound that would take the square of the rows.
+_MOST_ROWS_IN_A_FOLD = 5000
 
 
 class NeighborProbes(BaseProbes):
@@ -32,7 +34,7 @@ class NeighborProbes(BaseProbes):
     n_components : int
         Rows are compared on this many partly whitened principal components.
     max_rows : int
-        Past this many training rows, a random sample of them is kept.
+        Past this many training rows, a random sample of them is kept. Out-of-fold votes use up to 5,000.
     cv, classes, device, random_state
         As for `LinearProbes`.
     """
@@ -54,6 +56,9 @@ class NeighborProbes(BaseProbes):
         self.n_components = n_components
         self.max_rows = max_rows
         super().__init__(cv=cv, classes=classes, device=device, random_state=random_state)
+
+    def remembered_rows(self) -> int:
+        return max((len(parameters["references"]) for parameters in self.probes_.values()), default=0)
 
     def _check_options(self) -> None:
         for name in ("n_neighbors", "n_components", "max_rows"):
@@ -79,6 +84,7 @@ class NeighborProbes(BaseProbes):
         models = []
         for weights, seen in zip(feed.data.weights[:, kept], feed.data.seen, strict=True):
             rows = np.flatnonzero(weights) if weights.any() else kept[:1]
+            rows = rows[:_MOST_ROWS_IN_A_FOLD] if models else rows
             voters = {"references": stored[rows], "targets": feed.data.targets[rows], "votes": weights[rows]}
             # Arrays whose lengths say how many neighbours and classes there are, which export needs as shapes.
             ranking = np.arange(min(self.n_neighbors + 1, len(rows)))

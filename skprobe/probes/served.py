@@ -27,6 +27,16 @@ class ServedProbe(Constants):
         return logits, functional.linear(features - parameters["mean"], parameters["novelty"])
 
 
+class Abstention(Constants):
+    """Spreads probes' logits over all classes, if they were trained on only some."""
+
+    def __init__(self, seen: np.ndarray) -> None:
+        super().__init__({} if seen.all() else {"places": class_places(seen), "seen": seen})
+
+    def forward(self, logits: list[Tensor], network: Tensor) -> list[Tensor]:
+        return list(abstaining(torch.stack(logits), network=network, **self.tensors())) if self.names else logits
+
+
 class ServedProbes(nn.Module):
     """Gives the logits of some probes of one kind, and their novelty, of shape (n_rows, n_probes) or None."""
 
@@ -35,7 +45,7 @@ class ServedProbes(nn.Module):
         self.probes = nn.ModuleList(probes)
         self.inputs = inputs
         self.blocks = {block for blocks in inputs for block in blocks}
-        self.classes = None if seen.all() else Constants({"places": class_places(seen), "seen": seen})
+        self.abstention = Abstention(seen)
         self.with_novelty = with_novelty
 
     def forward(self, features: Features, network: Tensor) -> tuple[list[Tensor], Tensor | None]:
@@ -44,9 +54,7 @@ class ServedProbes(nn.Module):
             probe.forward(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
             for probe, parts in zip(self.probes, inputs, strict=True)
         ]
-        logits = [output[0] for output in outputs]
-        if self.classes is not None:
-            logits = list(abstaining(torch.stack(logits), network=network, **self.classes.tensors()).unbind())
+        logits = self.abstention.forward([output[0] for output in outputs], network)
         if not self.with_novelty:
             return logits, None
         return logits, log_novelty(torch.stack([output[1] for output in outputs], dim=1))

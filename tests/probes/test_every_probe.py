@@ -12,6 +12,7 @@ from skprobe import (
     Activations,
     CalibratedModel,
     LinearProbes,
+    MemoryProbes,
     MLPProbes,
     NeighborProbes,
     ProbeScalingCalibrator,
@@ -23,12 +24,13 @@ from skprobe.probes.training import feed
 from skprobe.serving.export import export_verified
 from tests.synthetic import images, network_activations, trained_cnn
 
-KINDS = [LinearProbes, MLPProbes, NeighborProbes]
+KINDS = [LinearProbes, MemoryProbes, MLPProbes, NeighborProbes]
 every = pytest.mark.parametrize("kind", KINDS)
 
 
 def first_probe(R):
-    return R.stack(slice(None))[0]
+    """Of a memory's probes, the sharpest."""
+    return R.stack(slice(None))[3 if R.names[0].startswith("sharpness") else 0]
 
 
 @every
@@ -62,7 +64,9 @@ def test_very_few_rows(kind, n_rows, holdout):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize(("kind", "accuracy"), [(LinearProbes, 0.5), (MLPProbes, 0.95), (NeighborProbes, 0.95)])
+@pytest.mark.parametrize(
+    ("kind", "accuracy"), [(LinearProbes, 0.5), (MemoryProbes, 0.95), (MLPProbes, 0.95), (NeighborProbes, 0.95)]
+)
 def test_non_linear_kinds_learn_what_a_line_cannot(kind, accuracy, streamed, monkeypatch):
     if streamed:
         monkeypatch.setattr(feed, "_KEPT_VALUES", 0)

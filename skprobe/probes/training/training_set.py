@@ -26,9 +26,10 @@ class TrainingSet:
     weights: np.ndarray  # (n_models, n_rows)
     seen: np.ndarray  # (n_models, n_targets): whether the model trains on that class.
     seed: int
-    keys: np.ndarray  # This and the next two have an entry for every row of X.
+    keys: np.ndarray  # This and the rest have an entry for every row of X.
     groups: np.ndarray | None
     folds: np.ndarray | None
+    units: np.ndarray | None  # The least that is held out with a row: its cluster, or the fold that the user gave it.
 
     @classmethod
     def of(
@@ -37,19 +38,20 @@ class TrainingSet:
         """With `cv` None there are no folds."""
         feature_keys, keys = content_keys(X)
         rows, totals = _merge_copies(feature_keys, targets, weights)
-        folds = None
+        folds = units = None
         model_weights = totals[None]
         if cv is not None:
             clusters = find_clusters(feature_keys, groups)
             if isinstance(cv, Integral):
                 folds = deal_folds(clusters, targets, rows, int(cv), seed)
+                units = clusters
             else:
-                folds = given_folds(cv, clusters, targets, groups, weights)
+                folds = units = given_folds(cv, clusters, targets, groups, weights)
             held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
             model_weights = np.vstack([totals, totals * ~held_out])
         renumbered = np.unique(targets[rows], return_inverse=True)[1]
         seen = np.array([np.bincount(renumbered, of_model) > 0 for of_model in model_weights])
-        return cls(X, rows, renumbered, model_weights, seen, seed, keys, groups, folds)
+        return cls(X, rows, renumbered, model_weights, seen, seed, keys, groups, folds, units)
 
 
 def _merge_copies(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,1 @@
+"""Memory probes: their formula, how they are built, and the estimator."""
