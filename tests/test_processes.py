@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [["--train", "train.h5"], ["--probes", "linear,mlp,neighbors"]], ids=["trained", "cross-fitted"]
+    "options", [["--train", "train.h5"], ["--probes", "linear,memory,mlp,neighbors"]], ids=["trained", "cross-fitted"]
 )
 def test_two_ranks_match_one_process(options, folder, monkeypatch):
     monkeypatch.chdir(folder)

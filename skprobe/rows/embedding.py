@@ -42,7 +42,7 @@ class Embedding:
         scale = deviation + 0.1 * deviation.mean() if deviation.any() else np.ones_like(deviation)
         standardised = ((sample - mean) / scale).astype(np.float32)
         variances, directions = np.linalg.eigh(standardised.T @ standardised / len(sample))
-        leading = slice(-max(1, min(rank, len(sample) // 4)), None)  # Past that, a sample says little of variance.
+        leading = slice(-max(1, min(rank, len(sample) // 2)), None)  # Past that, a sample says little of variance.
         variances = np.maximum(variances[leading], 0)
         length = np.sqrt(np.sum(variances / (variances + _VARIANCE_FLOOR))) or 1
         return cls(mean, scale, directions[:, leading] / np.sqrt(variances + _VARIANCE_FLOOR) / length)

@@ -17,7 +17,7 @@ _LEAF_ROWS = 1024
 _TREES = 6  # One tree keeps most pairs of copies in a leaf, and each further tree mends most of the rest.
 # Real data sets hold a few near copies, and so will the rows to come. Only more than this distort a fit.
 _STRAY_SHARE = 0.02
-_STRAY_ROWS = 3
+_STRAY_ROWS = 8
 
 
 def with_near_copies(

@@ -131,7 +131,8 @@ class _Joint:
         result = torch.zeros(len(rows), of_rows(rows[:1]).shape[1], device=self.device)
         order = np.argsort(rows)
         for chunk in list(row_chunks(len(rows), 1, self.step))[ranks.rank :: ranks.size]:
-            result[to_device(order[chunk], self.device)] = of_rows(rows[order[chunk]])
+            places = np.sort(order[chunk])  # Rounding depends on a row's place in a product.
+            result[to_device(places, self.device)] = of_rows(rows[places])
         ranks.add_up([result])
         return result
 
