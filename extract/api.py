@@ -1,7 +1,7 @@
 """extract_activations: a network and data in, Activations and labels out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,9 @@ def extract_activations(
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     augment: str | None = None,
+    prompt: str | os.PathLike[str] | None = None,
+    answers: Sequence[str] | Mapping[Any, str] | str | None = None,
+    chat: bool = False,
     weights: str | os.PathLike[str] | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
@@ -75,6 +78,12 @@ def extract_activations(
         Keep only these logit columns, in the network's order. "present" means the classes in the data.
     augment : "mirror", optional
         Follow each image with its left-right mirror, as a row in the same group. For training caches.
+    prompt : str, or the path of a file that holds it, optional
+        Makes a classifier of a language model. Its {fields} are columns of the data; {text} for plain texts.
+    answers : list of words, or a dict of class names to words, optional
+        The logits are those of each word's first token, as it would follow the prompt.
+    chat : bool
+        Wrap the prompt in the model's chat template, as the user's message.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
     mc_dropout : int, optional

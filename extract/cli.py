@@ -39,6 +39,11 @@ def main(
         str | None, Option(help="Keep only these classes: 'present' in the data, a,b,c or a file with one a line.")
     ] = None,
     augment: Annotated[str | None, Option(help="'mirror' adds each image's mirror as a row; for training.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="A language model's template, or its file: {column} is a field, \\n a new line.")
+    ] = None,
+    answers: Annotated[str | None, Option(help="The words that may follow it: a,b or CLASS=WORD,CLASS=WORD.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Wrap the prompt in the model's chat template.")] = False,
     no_labels: Annotated[bool, Option("--no-labels", help="Read the data as unlabelled.")] = False,
     text_column: Annotated[str | None, Option(help="A table's column of texts.")] = None,
     pair_column: Annotated[str | None, Option(help="Its column of second texts, for pairs.")] = None,
@@ -68,6 +73,10 @@ def main(
       python -m extract hf:NAME reviews.csv -o holdout.h5 --classes bad,good
       python -m extract ./model pairs.jsonl -o holdout.h5 --text-column q --pair-column a
       python -m extract hf:NAME new.tsv -o new.h5 --no-labels
+
+    \b
+    A language model, by the word that it would say next:
+      python -m extract hf:NAME reviews.csv -o holdout.h5 --prompt '{text} It was' --answers bad,good
 
     \b
     Your own model, on the arrays X and y or on your own Dataset:

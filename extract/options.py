@@ -24,6 +24,9 @@ class Options:
     classes: Sequence[Any] | str | os.PathLike[str] | None = None
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None
     augment: str | None = None
+    prompt: str | os.PathLike[str] | None = None
+    answers: Sequence[str] | Mapping[Any, str] | str | None = None
+    chat: bool = False
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False
@@ -50,6 +53,8 @@ class Options:
         check_choice("dtype", self.dtype, ["float16", "float32"])
         if self.augment is not None:
             check_choice("augment", self.augment, ["mirror"])
+        if (self.prompt is None) != (self.answers is None) or (self.chat and self.prompt is None):
+            raise ValueError("A prompted model needs both --prompt (prompt=) and --answers (answers=). Give both.")
         if self.no_labels and self.label_column is not None:
             raise ValueError("--no-labels and --label-column contradict each other. Drop one.")
         if self.image_column is not None and (self.text_column is not None or self.pair_column is not None):
