@@ -1,0 +1,1 @@
+"""Calibration of public networks on public data, which anyone can rerun. See docs/public-benchmark.md."""

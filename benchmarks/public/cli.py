@@ -1,0 +1,45 @@
+"""python -m benchmarks.public: parses, calls, prints."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from benchmarks.public.caches import NETWORKS
+from benchmarks.public.runs import Run
+from benchmarks.public.table import PROBE_SPLITS, markdown
+from benchmarks.public.workspace import Workspace
+from skprobe.calibrators.catalogue import NEED_BLOCKS
+from skprobe.cli.terminal import plain_errors
+from skprobe.messages import check_choice
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+def main(
+    sources: Annotated[Path, Option(envvar="SKPROBE_SOURCES", help="The folder of cloned repositories.")],
+    work: Annotated[Path, Option(help="Where caches and each test row's results are kept; about 8 GB.")],
+    networks: Annotated[str, Option(help="By commas.")] = ",".join(NETWORKS),
+    methods: Annotated[str, Option(help="Those to set against temperature scaling, by commas.")] = "probe,memory",
+    probe_splits: Annotated[
+        str, Option(help=f"What the probes learn from, by commas: any of {', '.join(PROBE_SPLITS)}.")
+    ] = "holdout,train",
+    reuse: Annotated[bool, Option("--reuse", help="Repeat no fit whose results are kept.")] = False,
+) -> None:
+    """Calibrate public networks, and print their test scores as a Markdown table."""
+    with plain_errors():
+        workspace = Workspace(sources.expanduser(), work.expanduser())
+        runs = [Run(workspace, name, reuse) for name in _chosen("--networks", networks, NETWORKS)]
+        method_names = _chosen("--methods", methods, NEED_BLOCKS)
+        splits = _chosen("--probe-splits", probe_splits, PROBE_SPLITS)
+        print(markdown(result for run in runs for result in run.results(method_names, splits)))
+
+
+def _chosen(flag: str, text: str, choices: Collection[str]) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        check_choice(f"Each of {flag}", name, choices)
+    return names
