@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from extract.job import Job
+from extract.like import following_like
 from extract.options import MAX_FEATURES, Options
 from extract.run import run_in_memory
 from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
-from skprobe.network.loading import load_model
+from skprobe.network.loading import LoadedModel, load_model
 from skprobe.storage.cache.reader import load_cache
 
 
 def extract_activations(
-    model: nn.Module | str,
+    model: Any,
     data: Any,
     out: str | os.PathLike[str] | None = None,
-    blocks: str | Sequence[str] = "auto",
+    blocks: str | Sequence[str] | None = "auto",
     max_features: int | None = MAX_FEATURES,
     batch_size: int | None = None,
     device: Any = "auto",
@@ -34,6 +34,8 @@ def extract_activations(
     prompt: str | os.PathLike[str] | None = None,
     answers: Sequence[str] | Mapping[Any, str] | str | None = None,
     chat: bool = False,
+    like: Any = None,
+    tokenizer: Any = None,
     weights: str | os.PathLike[str] | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
@@ -58,12 +60,12 @@ def extract_activations(
 
     Parameters
     ----------
-    model : torch.nn.Module, or a name as on the command line
-    data : (inputs, labels) arrays, Dataset, DataLoader, or a path as on the command line
-        `inputs` may be a dict of the model's keyword arguments or a list of texts, and `labels` may be None.
+    model : torch.nn.Module, transformers pipeline, (sentence encoder, head), or a name as on the command line
+    data : (inputs, labels) arrays, Dataset, DataLoader, DataFrame, or a path as on the command line
+        `inputs` may be a dict of the model's keyword arguments, or texts or images, and `labels` may be None.
     out : path, optional
         The cache to write. With None the activations stay in memory.
-    blocks : "auto", or module names and patterns such as "layer*.*"
+    blocks : "auto" or None, or module names and patterns such as "layer*.*"
     max_features : int or None
         A wider block is average-pooled over space or tokens to fit; channels are never dropped.
         None flattens every block whole.
@@ -84,6 +86,10 @@ def extract_activations(
         The logits are those of each word's first token, as it would follow the prompt.
     chat : bool
         Wrap the prompt in the model's chat template, as the user's message.
+    like : fitted calibrator, Activations, or the path of a saved calibrator or a cache, optional
+        Extract as that was extracted. Another model, or an option that contradicts it, is refused.
+    tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
+        For a model that brings none.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
     mc_dropout : int, optional
@@ -114,7 +120,16 @@ def extract_activations(
         Each label as the number of its logit column in X.
     """
     options = Options.among(locals())
-    return execute(Job(load_model(model, weights), data, options), out)
+    return execute(open_job(model, weights, data, options), out)
+
+
+def open_job(model: Any, weights: str | os.PathLike[str] | None, data: Any, options: Options) -> Job:
+    options = following_like(options)
+    return Job(open_model(model, weights, options), data, options)
+
+
+def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Options) -> LoadedModel:
+    return load_model(model, weights, tokenizer=options.tokenizer)
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:

@@ -20,10 +20,12 @@ def main(
         str, Argument(help="timm:NAME, torchvision:NAME, hf:NAME, a folder, keras:FILE or FILE.py:FACTORY.")
     ],
     data: Annotated[
-        str, Argument(help="A folder of images, a CSV, TSV or JSON Lines table, an .npz or FILE.py:FACTORY.")
+        str, Argument(help="A folder of images, a CSV, TSV, JSONL or Parquet table, an .npz or FILE.py:FACTORY.")
     ],
     out: Annotated[Path | None, Option("--out", "-o", help="The cache to write.")] = None,
     weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
+    like: Annotated[Path | None, Option(help="Extract as this calibrator's or cache's rows were extracted.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A tokenizer's name or folder, for a model that has none.")] = None,
     blocks: Annotated[list[str] | None, Option(help="Module names or patterns, by commas.")] = None,
     max_features: Annotated[str, Option(help="Pool each block to this width; 'none' flattens.")] = str(MAX_FEATURES),
     batch_size: Annotated[int | None, Option(help="Rows in a forward pass; 64 by default.")] = None,
@@ -84,6 +86,10 @@ def main(
       python -m extract mynet.py:build mydata.py:holdout --weights best.pt -o holdout.h5
 
     \b
+    New rows for a calibrator, with no option to repeat:
+      python -m extract timm:resnet18.a1_in1k photos/new --like calibrator.h5 -o new.h5
+
+    \b
     See the blocks first; share the rows among four GPUs:
       python -m extract timm:resnet18.a1_in1k photos/val --dry-run
       torchrun --nproc-per-node 4 -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
@@ -97,13 +103,11 @@ def main(
         width = int(max_features) if max_features.isdecimal() else None
         parsed = {"blocks": "auto" if names == ["auto"] else names, "max_features": width}
         options = Options.among(context.params | parsed)
-        from extract.api import execute
-        from extract.job import Job
+        from extract.api import execute, open_job
         from extract.summary import describe_outcome, describe_plan
-        from skprobe.network.loading import load_model
 
         with sharing_work() as ranks:
-            job = Job(load_model(model, weights), data, options)
+            job = open_job(model, weights, data, options)
             text = describe_plan(job) if dry_run else f"{out}: {describe_outcome(*execute(job, out))}"
             if ranks.rank == 0:
                 print(text)

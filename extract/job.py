@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from extract.kept import KeptClasses, listed_columns, present_columns
-from extract.labels import LabelMap
+from extract.labels import LabelMap, named_classes
 from extract.options import BATCH_SIZE, Options
 from extract.sources import open_source
 from extract.sources.base import Batch
@@ -26,7 +26,7 @@ from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
-from skprobe.network.plan import make_plan
+from skprobe.network.plan import Plan, make_plan
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
 # Flattened, the first block of VGG-16 at 512 px has 2**24 features.
@@ -52,7 +52,8 @@ class Job:
         self._model = working_copy(model.module)
         self.source = open_source(data, model, options)
         pass_size = options.batch_size or self.source.batch_size or BATCH_SIZE
-        self.batch_size = pass_size * self.source.rows_per_input
+        self._pass_rows = pass_size * self.source.rows_per_input
+        self.batch_size = self._pass_rows * self.source.passes_per_batch
         self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
         self._most_rows = sys.maxsize if options.augment is None else pass_size
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
@@ -60,20 +61,24 @@ class Job:
         self._read_ahead: list[Batch] = []
 
         model_fingerprint = fingerprint(self._model)
+        if options.like is not None:
+            options.like.check_model(model_fingerprint)
         structure = _structure(self._model)  # Before a forward pass can change it.
         self._model.to(self.device)
         example = self._read_example()
-        self.plan = make_plan(self._model, example, options.blocks, options.max_features)
+        self.plan = self._make_plan(example)
         origin = self._origin(model.spec, model_fingerprint, example)
         self._network = tapped_network(self._model, origin)
 
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
-        labels = LabelMap(self.source, model, options.classes, logits.shape[1])
+        labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
         self._kept = KeptClasses(self._columns_to_keep(labels), labels)
         origin |= self._kept.record()
         self._network = with_kept_columns(self._network, origin)
         self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
+        if options.like is not None:
+            options.like.check(self.schema)
         self._columns = self._known_columns()
         self.datasets = self._datasets(self._read_ahead[-1])
         self.identity = self._identity(structure, model.source_digest)
@@ -96,30 +101,29 @@ class Job:
         """Start a batch on the device, and its results on the way back, without waiting for either."""
         if batch.inputs is None:
             return Pending(start, batch, [], None)
-        on_cuda = self.device.type == "cuda"
-        if on_cuda:
-            inputs = batch.inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
-        else:  # A model may write to its input, which may be the user's own array.
-            inputs = batch.inputs.map(torch.clone)
-        outputs = self._forward_in_pieces(inputs)
-        if not on_cuda:
+        outputs = _joined([self._forward_in_pieces(self._staged(inputs)) for inputs in batch.passes])
+        if self.device.type != "cuda":
             return Pending(start, batch, [output.cpu() for output in outputs], None)
         outputs = [output.to("cpu", non_blocking=True) for output in outputs]  # Lands in pinned memory.
         return Pending(start, batch, outputs, torch.cuda.current_stream(self.device).record_event())
 
     def collect(self, pending: Pending) -> Rows:
         """The rows to store for a launched batch. Skipped ones are zeros, until the end removes them."""
+        return self.bookkeeping(pending.start, pending.batch) | self.results(pending, self.source.row_ids)
+
+    def results(self, pending: Pending, row_ids: np.ndarray | None) -> Rows:
+        """The features and logits of a launched batch, in its rows' order. `row_ids` are for messages."""
         if pending.arrived is not None:
             pending.arrived.synchronize()
         batch = pending.batch
-        read = np.array([place for place in range(len(batch)) if place not in batch.skipped], np.int64)
-        rows = self.bookkeeping(pending.start, batch)
+        read = batch.places
+        rows = {}
         for index, block in enumerate([*self.schema.block_sizes, None]):
             key = block_key(block)
             (width,), dtype = self.datasets[key]
             values = pending.outputs[index].numpy() if len(read) else np.zeros((0, width), np.float32)
-            values = self._storable(values, block, pending.start + read, width, np.dtype(dtype))
-            if batch.skipped:
+            values = _storable(values, block, pending.start + read, width, np.dtype(dtype), row_ids)
+            if batch.skipped or batch.order is not None:
                 rows[key] = np.zeros((len(batch), width), values.dtype)
                 rows[key][read] = values
             else:
@@ -147,8 +151,8 @@ class Job:
     def _open_stream(self) -> Iterator[Batch]:
         if self.source.n_rows is None:
             return self.source.batches(0, None, self.batch_size)
-        starts = range(0, self.source.n_rows, self.batch_size)  # One at a time, which needs no workers.
-        stops = (min(start + self.batch_size, starts.stop) for start in starts)
+        starts = range(0, self.source.n_rows, self._pass_rows)  # One pass at a time, which needs no workers.
+        stops = (min(start + self._pass_rows, starts.stop) for start in starts)
         return (b for a, z in zip(starts, stops, strict=True) for b in self.source.batches(a, z, self.batch_size))
 
     def _read_example(self) -> Inputs:
@@ -158,6 +162,11 @@ class Job:
             if batch.inputs is not None and len(batch.inputs):
                 return batch.inputs.take([0, len(batch.inputs) - 1]).suited_to(self._model, self.device)
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
+
+    def _make_plan(self, example: Inputs) -> Plan:
+        if self.options.like is not None and self.options.blocks == "auto":
+            return self.options.like.plan()
+        return make_plan(self._model, example, self.options.blocks, self.options.max_features)
 
     def _columns_to_keep(self, labels: LabelMap) -> Iterable[int]:
         wanted = self.options.keep_classes
@@ -218,7 +227,12 @@ class Job:
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
         network = [schema_to_json(unnamed), self.datasets, structure, code_digest]
         data = [self.source.identity, self.source.n_rows, columns]
-        return xxhash.xxh3_128_hexdigest(json.dumps([*network, *data, self.batch_size, self.options.amp]).encode())
+        return xxhash.xxh3_128_hexdigest(json.dumps([*network, *data, self._pass_rows, self.options.amp]).encode())
+
+    def _staged(self, inputs: Inputs) -> Inputs:
+        if self.device.type == "cuda":
+            return inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
+        return inputs.map(torch.clone)  # A model may write to its input, which may be the user's own array.
 
     def _forward_in_pieces(self, inputs: Inputs) -> list[torch.Tensor]:
         """Halve the rows in a pass for as long as the device runs out of memory, and keep to that size."""
@@ -226,8 +240,7 @@ class Job:
             size = min(self._most_rows, len(inputs))
             try:
                 pieces = [inputs] if size == len(inputs) else map(inputs.take, row_chunks(len(inputs), 1, size))
-                outputs = [self._forward(piece.suited_to(self._model, self.device)) for piece in pieces]
-                return outputs[0] if len(outputs) == 1 else [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+                return _joined([self._forward(piece.suited_to(self._model, self.device)) for piece in pieces])
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise
@@ -263,25 +276,36 @@ class Job:
             datasets["skipped"] = [[], "|u1"]
         return datasets
 
-    def _storable(
-        self, values: np.ndarray, block: str | None, rows: np.ndarray, width: int, dtype: np.dtype
-    ) -> np.ndarray:
-        title = "the logits" if block is None else f"the block {block!r}"
-        if values.shape != (len(rows), width):
-            raise ValueError(
-                f"From row {rows[0]} on, {title} has the shape {values.shape}, not {(len(rows), width)}. Give "
-                "all inputs one size, or set max_features (--max-features) so that blocks are pooled."
-            )
-        high = values.max(initial=0)
-        low = values.min(initial=0)
-        largest = max(high, -low)
-        if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
-            row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]
-            name = f"row {row}" if self.source.row_ids is None else f"row {row} ({self.source.row_ids[row]})"
-            raise ValueError(f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights.")
-        # What float16 would turn to inf, or flush towards zero, stays float32, and its dataset widens.
-        fits = largest == 0 or 1e-3 <= largest <= np.finfo(np.float16).max
-        return values.astype(dtype, copy=False) if fits else values
+
+def _storable(
+    values: np.ndarray, block: str | None, rows: np.ndarray, width: int, dtype: np.dtype, row_ids: np.ndarray | None
+) -> np.ndarray:
+    title = "the logits" if block is None else f"the block {block!r}"
+    if values.shape != (len(rows), width):
+        raise ValueError(
+            f"From row {rows[0]} on, {title} has the shape {values.shape}, not {(len(rows), width)}. Give "
+            "all inputs one size, or set max_features (--max-features) so that blocks are pooled."
+        )
+    high = values.max(initial=0)
+    low = values.min(initial=0)
+    largest = max(high, -low)
+    if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
+        row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]
+        name = f"row {row}" if row_ids is None else f"row {row} ({row_ids[row]})"
+        raise ValueError(f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights.")
+    # What float16 would turn to inf, or flush towards zero, stays float32, and its dataset widens.
+    fits = largest == 0 or 1e-3 <= largest <= np.finfo(np.float16).max
+    return values.astype(dtype, copy=False) if fits else values
+
+
+def _joined(passes: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    """Each output, over the rows of several passes."""
+    if len({tuple(output.shape[1:] for output in outputs) for outputs in passes}) > 1:
+        raise ValueError(
+            "The blocks' widths change from one batch to the next. Give all inputs one size, or set max_features "
+            "(--max-features) so that blocks are pooled."
+        )
+    return passes[0] if len(passes) == 1 else [torch.cat(parts) for parts in zip(*passes, strict=True)]
 
 
 def _structure(model: torch.nn.Module) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from extract.options import Options
 from extract.sources.base import Source
 from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
@@ -83,6 +84,13 @@ class LabelMap:
             f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
             f"{self.describe_classes()}. Correct the labels, or {NAME_THEM}."
         )
+
+
+def named_classes(model: LoadedModel, options: Options) -> Sequence[Any] | str | os.PathLike[str] | None:
+    """The names that the options give the columns, in place of the model's own."""
+    if options.classes is None and options.like is not None:
+        return options.like.classes(model.class_names)
+    return options.classes
 
 
 def _text(label: Any) -> str:

@@ -27,6 +27,8 @@ class Options:
     prompt: str | os.PathLike[str] | None = None
     answers: Sequence[str] | Mapping[Any, str] | str | None = None
     chat: bool = False
+    like: Any = None
+    tokenizer: Any = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False
@@ -50,6 +52,8 @@ class Options:
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
 
     def __post_init__(self) -> None:
+        if self.blocks is None:
+            object.__setattr__(self, "blocks", "auto")
         check_choice("dtype", self.dtype, ["float16", "float32"])
         if self.augment is not None:
             check_choice("augment", self.augment, ["mirror"])

@@ -18,7 +18,7 @@ def describe_plan(job: Job) -> str:
     rows = [("block", "output", "features")]
     for tap, shape in zip(job.plan.taps, job.plan.shapes, strict=True):
         sides = [str(side) for side in shape]
-        if tap.pooling.masked:
+        if tap.pooling.masked and sides:
             sides[0 if tap.pooling.channels_last else 1] = "tokens"
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))

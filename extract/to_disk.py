@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,8 +104,10 @@ def _agreed_rows(job: Job, read: Reader, start: int, stored: int, whole: bool = 
     for first, batch in job.batches(start, stop):
         if agreed + len(batch) > stored:
             return None if whole else agreed
+        batch = replace(batch, later=[])  # One pass shows as much as all of them.
         rows = job.collect(job.launch(first, batch)) if agreed == 0 else job.bookkeeping(first, batch)
-        if not all(_same(values, read(key, agreed, agreed + len(batch))) for key, values in rows.items()):
+        seen = slice(None) if batch.order is None else batch.places
+        if not all(_same(values[seen], read(key, agreed, agreed + len(batch))[seen]) for key, values in rows.items()):
             return None
         agreed += len(batch)
         if job.source.identity is not None:

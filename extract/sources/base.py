@@ -19,9 +19,25 @@ class Batch:
     skipped: dict[int, str] = field(default_factory=dict)  # Why each other row, by place in the batch, could not.
     # "row_ids" and "groups" as they are stored, from a source that has them but does not know them ahead.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
+    # Where the rows are regrouped into several forward passes: `inputs` is the first, and these are the others.
+    later: list[Inputs] = field(default_factory=list)
+    order: np.ndarray | None = None  # The place in the batch of each row of those passes.
 
     def __len__(self) -> int:
+        if self.order is not None:
+            return len(self.order)
         return (0 if self.inputs is None else len(self.inputs)) + len(self.skipped)
+
+    @property
+    def passes(self) -> list[Inputs]:
+        return [] if self.inputs is None else [self.inputs, *self.later]
+
+    @property
+    def places(self) -> np.ndarray:
+        """The place in the batch of each row that goes through the network."""
+        if self.order is not None:
+            return self.order[: sum(map(len, self.passes))]
+        return np.array([place for place in range(len(self)) if place not in self.skipped], np.int64)
 
 
 class Source(ABC):
@@ -39,6 +55,7 @@ class Source(ABC):
     identity: str | None = None
     may_skip: bool = False  # Whether batches may report skipped rows. It needs `row_ids` and `labels` known ahead.
     rows_per_input: int = 1  # Augmented copies follow their original, in its batch.
+    passes_per_batch: int = 1  # A source that regroups rows takes those of several passes at once.
 
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:

@@ -87,6 +87,14 @@ def read_array(file: h5py.File, name: str) -> np.ndarray:
     return np.asarray(dataset(file, name)[()])
 
 
+def kind_of(path: Path) -> str | None:
+    """Which kind of skprobe's files this is. None for any other, or for one that cannot be read."""
+    try:
+        return _describe(path)[0]
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError):
+        return None
+
+
 def _describe(path: Path) -> tuple[str | None, int]:
     if not h5py.is_hdf5(path):
         return None, 0

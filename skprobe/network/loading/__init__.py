@@ -3,8 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from skprobe.network.loading.from_factory import from_factory
 from skprobe.network.loading.from_keras import from_keras
@@ -13,13 +12,21 @@ from skprobe.network.loading.from_timm import from_timm
 from skprobe.network.loading.from_torchvision import from_torchvision
 from skprobe.network.loading.from_transformers import from_transformers
 from skprobe.network.loading.loaded import LoadedModel
+from skprobe.network.loading.preprocessors import add_preprocessor
 
 _LOADERS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_transformers, "keras": from_keras}
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
 
 
-def load_model(spec: str | os.PathLike[str] | nn.Module, weights: str | os.PathLike[str] | None = None) -> LoadedModel:
-    """The model that `spec` names, with the checkpoint `weights` in place of its own if that is given."""
+def load_model(spec: Any, weights: str | os.PathLike[str] | None = None, *, tokenizer: Any = None) -> LoadedModel:
+    """The model that `spec` names or is, with the checkpoint `weights` and `tokenizer` in place of its own."""
+    loaded = _named_or_built(spec, weights)
+    if tokenizer is not None:
+        add_preprocessor(loaded, tokenizer)
+    return loaded
+
+
+def _named_or_built(spec: Any, weights: str | os.PathLike[str] | None) -> LoadedModel:
     if not isinstance(spec, str | os.PathLike):
         if weights is not None:
             raise ValueError("weights is for a model given by name. Load them into your model before you pass it.")

@@ -1,6 +1,7 @@
 """Import a library that only some kinds of model need."""
 
 import importlib
+import sys
 from typing import Any
 
 _INSTALL = {"timm": "timm torchvision", "torchvision": "timm torchvision"}
@@ -17,3 +18,8 @@ def require(library: str) -> Any:
             f"This needs {library}, which is not installed. Run: pip install {_INSTALL.get(library, library)}",
             name=library,
         ) from error
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: no value has one of its classes before it is imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
