@@ -11,7 +11,7 @@ from extract.sources.base import Source
 from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
 from skprobe.files.tables import folded
-from skprobe.messages import listing
+from skprobe.messages import listing, warn
 from skprobe.network.loading import LoadedModel
 
 
@@ -40,6 +40,12 @@ class LabelMap:
         else:
             self.class_names = _sorted_names(source, self.n_classes)
         self._index = ClassIndex([_text(name) for name in self.class_names or ()], self.n_classes, aliases)
+        if source.may_ignore_label_names and self._names_are_foreign():
+            warn(
+                f"The data calls its classes {listing(self._label_names or ())}, and none of those is among "
+                f"{listing(self.class_names or ())}. They are taken to be in the same order. If not, {NAME_THEM}."
+            )
+            self._label_names = list(map(_text, self.class_names or ()))
 
     @property
     def takes_numbers(self) -> bool:
@@ -66,6 +72,11 @@ class LabelMap:
             unmatched = [text for text in self._label_names or texts if not self._index.candidates(text)]
             raise self._unmatched(unmatched or texts)
         return columns[inverse]
+
+    def _names_are_foreign(self) -> bool:
+        """Whether the data has a name for each class, and none is the model's, as with neg and NEGATIVE."""
+        names = self._label_names or []
+        return len(names) == self.n_classes and not any(map(self._index.candidates, names))
 
     def _spelled(self, label: Any) -> str:
         if isinstance(label, bool) and not self._index.is_name(str(label)):

@@ -84,6 +84,8 @@ def recorded_options(schema: Schema) -> dict[str, Any]:
     names = {field.name for field in dataclasses.fields(Options)} - {"augment"}  # That one only adds rows.
     recorded = {name: value for name, value in entries.items() if name in names}
     recorded["keep_classes"] = schema.keep_classes
+    if "answers" in recorded:  # Stored as pairs, since their order matters.
+        recorded["answers"] = dict(recorded["answers"])
     if dropout := origin["mc_dropout"]:
         recorded |= {"mc_dropout": dropout["passes"], "seed": dropout["seed"]}
     return recorded

@@ -71,3 +71,9 @@ class Options:
 
 
 TABLE_OPTIONS = [*(field.name for field in fields(Options) if field.name.endswith("_column")), "delimiter", "encoding"]
+
+
+def refuse_table_options(options: Options) -> None:
+    for name in TABLE_OPTIONS:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} ({name}=) is for tables, and the data is not one. Drop it.")

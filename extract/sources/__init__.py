@@ -6,14 +6,16 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from extract.options import TABLE_OPTIONS, Options
-from extract.sources.arrays import ArraySource, as_column, read_npz
+from extract.options import Options, refuse_table_options
+from extract.sources.arrays import read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
 from extract.sources.decoding import SUFFIXES
 from extract.sources.folders import read_folder
+from extract.sources.frames import as_table
 from extract.sources.mirrored import MirroredSource
-from extract.sources.tables import read_table_source
+from extract.sources.sequences import holds_raw_inputs, open_pair
+from extract.sources.tables import read_table_source, table_source
 from extract.sources.texts import TextSource
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
@@ -30,7 +32,6 @@ def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
 
 def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
     if not isinstance(data, str | os.PathLike):
-        _refuse_table_options(options)
         return _open_object(data, model, options)
     path = Path(data).expanduser()
     if not path.exists():
@@ -42,7 +43,7 @@ def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
                 f"{path} cannot be the data. Give a folder of images, a table, an .npz or FILE.py:FACTORY."
             )
         return read_table_source(path, model, options)
-    _refuse_table_options(options)
+    refuse_table_options(options)
     if path.is_dir():
         return read_folder(path, model, options)
     if path.suffix.lower() == ".npz":
@@ -52,41 +53,31 @@ def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
 
 
 def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
+    table = as_table(data, options)
+    if table is not None:
+        return table_source(table, Path(), model, options)
+    if holds_raw_inputs(data):
+        return open_pair(data, None, model, options)
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple | str):
-        return _as_asked(_open_pair(data[0], data[1], model, options), options)
+        return _as_asked(open_pair(data[0], data[1], model, options), options)
+    refuse_table_options(options)
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and not isinstance(data[1], tuple):
         raise TypeError(
             "The inputs are a tuple. Give one array, or for a model of several arguments a dict of their names to "
             "arrays, or a TensorDataset with the labels last."
         )
     if hasattr(data, "__array__"):
-        return _open_pair(data, None, model, options)
+        return open_pair(data, None, model, options)
     is_dataset = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, dict)
     if is_dataset or isinstance(data, torch_data.DataLoader | torch_data.IterableDataset):
         return from_torch(data, model, options)
     raise TypeError(
-        f"data must be an (inputs, labels) pair, a Dataset, a DataLoader or a path, not {type(data).__name__}."
+        f"data must be an (inputs, labels) pair, a Dataset, a DataLoader, a DataFrame or a path, "
+        f"not {type(data).__name__}."
     )
-
-
-def _open_pair(inputs: Any, labels: Any, model: LoadedModel, options: Options) -> Source:
-    is_sequence = isinstance(inputs, list) or getattr(inputs, "ndim", 0) == 1
-    if not (is_sequence and len(inputs) and all(isinstance(text, str) for text in inputs)):
-        return ArraySource(inputs, labels)
-    source = TextSource([str(text) for text in inputs], None, model, options)
-    source.labels = as_column(labels, "labels")
-    if source.labels is not None and len(source.labels) != len(inputs):
-        raise ValueError(f"There are {len(inputs):,} texts but {len(source.labels):,} labels. Give one for each.")
-    return source
 
 
 def _as_asked(source: Source, options: Options) -> Source:
     if options.no_labels:
         source.labels = None
     return source
-
-
-def _refuse_table_options(options: Options) -> None:
-    for name in TABLE_OPTIONS:
-        if getattr(options, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} ({name}=) is for tables, and the data is not one. Drop it.")

@@ -2,7 +2,7 @@
 
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,16 @@ class ArraySource(IndexedSource):
                 digest.update(b"".join(pool.map(lambda chunk: xxhash.xxh3_128_digest(raw_bytes(chunk)), chunks)))
         self.identity = digest.hexdigest()
 
-    def _read(self, rows: range) -> Batch:
-        tensors = {name: as_tensor(values[rows.start : rows.stop]) for name, values in self._arrays.items()}
+    def row_key(self, row: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        for name, values in self._arrays.items():
+            digest.update(repr((name, values.shape[1:], values.dtype.str)).encode())
+            digest.update(raw_bytes(values[row : row + 1]))
+        return digest.digest()
+
+    def _read(self, rows: Sequence[int]) -> Batch:
+        chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)  # A slice copies nothing.
+        tensors = {name: as_tensor(values[chosen]) for name, values in self._arrays.items()}
         return Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
 
 

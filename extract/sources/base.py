@@ -47,6 +47,7 @@ class Source(ABC):
     labels: np.ndarray | None = None  # As the user wrote them.
     from_files: bool = False  # Whether the labels are the names of folders, or the cells of a table.
     label_names: Sequence[Any] | None = None  # What the label 0, 1, ... of a Dataset is called.
+    may_ignore_label_names: bool = False  # Whether the numbers stand for columns, if no name is a class.
     row_ids: np.ndarray | None = None
     groups: np.ndarray | None = None
     batch_size: int | None = None  # The size that the user's own loader has.

@@ -3,6 +3,7 @@
 from extract.options import Options
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
 from skprobe.files.tables import Table
+from skprobe.files.tables.typed import TypedTable
 from skprobe.messages import listing
 
 _PAIRS: Tiers = [
@@ -37,15 +38,18 @@ def assign_columns(table: Table, kind: str, options: Options) -> dict[str, int]:
         place = find_usual(table, role, INPUT_ROLES[role], roles.values(), _flag(role))
         if place is not None:
             roles[role] = place
+    others = [place for place in range(len(table.header)) if place not in roles.values()]
+    if kind not in roles and len(others) == 1 and isinstance(table, TypedTable):  # Its header cannot be a row.
+        roles[kind] = others[0]
     if kind not in roles:
         raise ValueError(
             f"{table.path} has no {kind} column by a usual name: its header is {listing(table.header, 20)}. "
             f"Name it with {_flag(kind)}. If that line is data, add a header above it."
         )
-    others = [name for place, name in enumerate(table.header) if place not in roles.values()]
-    if "label" not in roles and others and not options.no_labels:
+    unused = [name for place, name in enumerate(table.header) if place not in roles.values()]
+    if "label" not in roles and unused and not options.no_labels:
         raise ValueError(
-            f"{table.path} has no label column by a usual name; its other columns are {listing(others, 20)}. "
+            f"{table.path} has no label column by a usual name; its other columns are {listing(unused, 20)}. "
             f"Name one with {_flag('label')}, or pass --no-labels (no_labels=True)."
         )
     return roles

@@ -10,6 +10,7 @@ from torch.utils import data
 from extract.options import Options
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch, Source
+from extract.sources.frames import label_names_of
 from extract.sources.raw_items import LABEL_KEYS, RawCollator, is_raw
 from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import Inputs
@@ -43,6 +44,8 @@ class DatasetSource(IndexedSource):
             dataset = dataset.dataset
         if not self._no_labels and getattr(dataset, "target_transform", None) is None:  # That one renumbers.
             self.label_names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+        if self.label_names is None:
+            _name_labels(self, dataset)
         # Any Dataset may hold an open file, which workers would share. torchvision's folders are known not to.
         if options.workers is not None or (
             loader is None and hasattr(dataset, "samples") and hasattr(dataset, "loader")
@@ -51,8 +54,8 @@ class DatasetSource(IndexedSource):
         else:
             self._workers = 0 if loader is None else loader.num_workers
 
-    def _read(self, rows: range) -> Batch:
-        indices = list(self._indices[rows.start : rows.stop])
+    def _read(self, rows: Sequence[int]) -> Batch:
+        indices = [self._indices[row] for row in rows]
         at_once = getattr(self._dataset, "__getitems__", None)
         items = at_once(indices) if at_once else [self._dataset[index] for index in indices]
         return split_batch(self._collate(items), self._no_labels)
@@ -74,13 +77,19 @@ class StreamSource(Source):
             passed += len(batch)
 
 
+def _name_labels(source: Source, dataset: Any) -> Source:
+    source.label_names = label_names_of(dataset)
+    source.may_ignore_label_names = True
+    return source
+
+
 def from_torch(source: Any, model: LoadedModel, options: Options) -> Source:
     if isinstance(source, data.IterableDataset):
-        return StreamSource(lambda size: data.DataLoader(source, size), options.no_labels)
+        return _name_labels(StreamSource(lambda size: data.DataLoader(source, size), options.no_labels), source)
     if not isinstance(source, data.DataLoader):
         return DatasetSource(source, model, options)
     if isinstance(source.dataset, data.IterableDataset) or source.batch_sampler is None:
-        return StreamSource(lambda size: source, options.no_labels)
+        return _name_labels(StreamSource(lambda size: source, options.no_labels), source.dataset)
     indices: list[Any] | None = None
     size = source.batch_size
     if source.batch_size is None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
@@ -17,7 +18,7 @@ SUFFIXES = {
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 
-def decode(path: str) -> Image.Image:
+def decode(path: str | BinaryIO) -> Image.Image:
     Image.init()
     with _strict_pillow(), Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
         if image.width * image.height > MAX_PIXELS:

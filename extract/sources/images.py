@@ -77,7 +77,10 @@ class ImageSource(IndexedSource):
             )
         self.identity = digest.hexdigest()
 
-    def _read(self, rows: range) -> Batch:
+    def row_key(self, row: int) -> bytes:
+        return xxhash.xxh3_128_digest(Path(self._folder, self._names[row]).read_bytes())
+
+    def _read(self, rows: Sequence[int]) -> Batch:
         prepared = []
         skipped = {}
         for place, row in enumerate(rows):

@@ -27,6 +27,7 @@ class MirroredSource(Source):
         self._model = model
         self.from_files = originals.from_files
         self.label_names = originals.label_names
+        self.may_ignore_label_names = originals.may_ignore_label_names
         self.batch_size = originals.batch_size
         self.preprocessing = originals.preprocessing
         self.identity = originals.identity

@@ -1,42 +1,73 @@
 """A table of texts, pairs of texts or image paths."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from extract.options import Options
-from extract.sources.base import Source
 from extract.sources.columns import assign_columns, expected_names
 from extract.sources.images import ImageSource
+from extract.sources.pictures import PictureSource, is_picture
 from extract.sources.texts import TextSource
-from skprobe.files.tables import read_table
+from extract.sources.workers import IndexedSource
+from skprobe.files.tables import Table, read_table
+from skprobe.files.tables.typed import TypedTable
 from skprobe.messages import listing, warn
 from skprobe.network.loading import LoadedModel
 
 _MAX_NAME_LENGTH = 4096  # Every row's label, id, group or path is stored at the width of the longest.
 
 
-def read_table_source(path: Path, model: LoadedModel, options: Options) -> Source:
-    kind = _kind(path, model, options)
+def read_table_source(path: Path, model: LoadedModel, options: Options) -> IndexedSource:
     table = read_table(path, expected=expected_names(options), delimiter=options.delimiter, encoding=options.encoding)
+    return table_source(table, path.parent, model, options)
+
+
+def table_source(table: Table, folder: Path, model: LoadedModel, options: Options) -> IndexedSource:
+    """Image paths start from `folder`."""
+    path = table.path
+    kind = _kind(path, model, options)
     roles = assign_columns(table, kind, options)
+    pictures = _pictures(table, roles["image"]) if "image" in roles else None
+    if pictures is not None:
+        del roles["image"]
     lines, columns = table.columns(roles.values())
     if not lines:
         raise ValueError(f"{path} is empty: it has a header but no rows. Check the path.")
     cells = {role: columns[place] for role, place in roles.items()}
     for role, place in roles.items():
-        _check_cells(path, role, table.header[place], lines, cells[role])
-    source: Source
+        _check_cells(table, role, table.header[place], lines, cells[role])
+    source: IndexedSource
     if kind == "text":
         source = TextSource(cells["text"], cells.get("pair"), model, options)
+    elif pictures is not None:
+        source = PictureSource(pictures, model)
     else:
-        source = ImageSource(path.parent, [_portable(path.parent, name) for name in cells["image"]], model, options)
+        source = ImageSource(folder, [_portable(folder, name) for name in cells["image"]], model, options)
     source.from_files = True
     source.labels = np.array(cells["label"]) if "label" in cells else None
+    if "label" in roles and isinstance(table, TypedTable):
+        _keep_typed_labels(source, table, roles["label"])
     source.groups = np.array(cells["group"]) if "group" in cells else None
     if "id" in cells:
         source.row_ids = np.array(cells["id"])
     return source
+
+
+def _pictures(table: Table, place: int) -> Sequence[Any] | None:
+    """The column, if it holds the images themselves."""
+    values = table.values(place) if isinstance(table, TypedTable) else ()
+    return values if any(map(is_picture, values)) else None
+
+
+def _keep_typed_labels(source: IndexedSource, table: TypedTable, place: int) -> None:
+    values = np.array(table.values(place))
+    if values.dtype.kind in "biu" and values.ndim == 1:
+        source.labels = values
+        source.label_names = table.label_names.get(place)
+        source.may_ignore_label_names = True
 
 
 def _kind(path: Path, model: LoadedModel, options: Options) -> str:
@@ -47,16 +78,18 @@ def _kind(path: Path, model: LoadedModel, options: Options) -> str:
     if model.prepare_image is None:
         raise ValueError(
             f"{path} is read as a table of texts or image paths, but the model has no tokeniser or image "
-            "preprocessing of its own. Give its inputs as an .npz, or as a Dataset from FILE.py:FACTORY."
+            "preprocessing of its own. Pass tokenizer=, or give its inputs as an .npz, or as a Dataset from "
+            "FILE.py:FACTORY."
         )
     return "image"
 
 
-def _check_cells(path: Path, role: str, name: str, lines: list[int], cells: list[str]) -> None:
+def _check_cells(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
+    path = table.path
     empty = [line for line, cell in zip(lines, cells, strict=True) if not cell]
     is_text = role in ("text", "pair")
     if empty:
-        fault = f"{path}: the {role} column {name!r} is empty on line{'s' * (len(empty) > 1)} {listing(empty)}."
+        fault = f"{path}: the {role} column {name!r} is empty on {table.unit}{'s' * (len(empty) > 1)} {listing(empty)}."
         if role == "label":
             raise ValueError(f"{fault} Fill or remove those rows, or pass --no-labels (no_labels=True).")
         if role in ("image", "group") or (is_text and len(empty) == len(cells)):
@@ -65,7 +98,7 @@ def _check_cells(path: Path, role: str, name: str, lines: list[int], cells: list
     longest = max(range(len(cells)), key=lambda row: len(cells[row]))
     if not is_text and len(cells[longest]) > _MAX_NAME_LENGTH:
         raise ValueError(
-            f"{path}, line {lines[longest]}: the {role} is over the limit of {_MAX_NAME_LENGTH:,} characters. "
+            f"{path}, {table.unit} {lines[longest]}: the {role} is over the limit of {_MAX_NAME_LENGTH:,} characters. "
             f"Check that {name!r} is the right column (--{role}-column)."
         )
 

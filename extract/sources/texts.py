@@ -44,6 +44,9 @@ class TextSource(IndexedSource):
             digest.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
         self.identity = digest.hexdigest()
 
+    def row_key(self, row: int) -> bytes:
+        return xxhash.xxh3_128_digest(ascii((self._texts[row], self._pairs and self._pairs[row])).encode())
+
     def _read(self, rows: Sequence[int]) -> Batch:
         if len(rows) <= self._pass_size:
             return Batch(self._inputs(rows))

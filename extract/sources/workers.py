@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import connection
 
 import torch
@@ -42,10 +42,16 @@ class IndexedSource(Source):
     _workers = 0
 
     @abstractmethod
-    def _read(self, rows: range) -> Batch: ...
+    def _read(self, rows: Sequence[int]) -> Batch: ...
+
+    def row_key(self, row: int) -> bytes:
+        """A digest of a row's input, from a source that knows one without preparing the row."""
+        raise NotImplementedError
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        rows = range(self.n_rows)[start:stop]
+        return self.batches_of(range(self.n_rows)[start:stop], size)
+
+    def batches_of(self, rows: Sequence[int], size: int) -> Iterator[Batch]:
         starts = range(0, len(rows), size)
         spans = (rows[first : first + size] for first in starts)
         if self._workers == 0 or len(starts) < 2:
@@ -73,10 +79,10 @@ class IndexedSource(Source):
 class _Reader(data.Dataset):
     """Returns an error, where raising it would have torch paste a traceback into its message."""
 
-    def __init__(self, read: Callable[[range], Batch]) -> None:
+    def __init__(self, read: Callable[[Sequence[int]], Batch]) -> None:
         self._read = read
 
-    def __getitem__(self, rows: range) -> Batch | Exception:
+    def __getitem__(self, rows: Sequence[int]) -> Batch | Exception:
         try:
             return self._read(rows)
         except Exception as error:

@@ -18,11 +18,11 @@ from torch.export import ExportedProgram
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, network_order
 from skprobe.common.atomic import written_whole
+from skprobe.common.extras import require
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.extras import require
 from skprobe.serving.model import CalibratedModel
 
 TOLERANCE = 1e-3

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 MAX_CELL_LENGTH = 10_000_000  # Characters. "War and Peace" has a third of that.
 
@@ -18,6 +19,8 @@ def folded(name: str) -> str:
 @dataclass(frozen=True)
 class Table:
     """Cells are as written, less the spaces around them. Empty rows and nameless empty columns are left out."""
+
+    unit: ClassVar[str] = "line"  # What messages call the place of a row.
 
     path: Path
     header: list[str]

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from skprobe.common.extras import require
 from skprobe.network.keras_network import KerasNetwork, check_backend
-from skprobe.network.loading.extras import require
 from skprobe.network.loading.images import PlainImage
 from skprobe.network.loading.loaded import LoadedModel
 

@@ -4,8 +4,8 @@ import difflib
 from pathlib import Path
 from typing import Any
 
+from skprobe.common.extras import require
 from skprobe.messages import listing
-from skprobe.network.loading.extras import require
 from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import Names, imagenet_names, own_names

@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from skprobe.common.extras import require
 from skprobe.messages import listing
-from skprobe.network.loading.extras import require
 from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from skprobe.common.extras import require
 from skprobe.messages import listing
-from skprobe.network.loading.extras import require
 from skprobe.network.loading.from_timm import from_timm
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel

@@ -1,10 +1,9 @@
 """Give a model a tokenizer or an image processor of transformers that came apart from it."""
 
-import copy
 import os
 from typing import Any
 
-from skprobe.network.loading.extras import is_instance, require
+from skprobe.common.extras import is_instance, require
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.texts import Tokenize
@@ -15,8 +14,7 @@ def add_preprocessor(loaded: LoadedModel, given: Any) -> None:
         given = _named_tokenizer(os.path.expanduser(given))
     if hasattr(given, "pad_token"):
         loaded.prepare_image = None
-        # A copy, since its padding is set to suit the model.
-        loaded.tokenize = Tokenize.suiting(copy.deepcopy(given), _takes_tokens(loaded.module))
+        loaded.tokenize = Tokenize.suiting(given, _takes_tokens(loaded.module))
         loaded.preprocessing = loaded.tokenize.describe()
     elif hasattr(given, "to_json_string"):
         loaded.prepare_image = ProcessedImage(getattr(given, "image_processor", given))

@@ -1,4 +1,4 @@
-"""Import a library that only some kinds of model need."""
+"""Import a library that only some kinds of model or data need."""
 
 import importlib
 import sys
@@ -22,4 +22,4 @@ def require(library: str) -> Any:
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """Without importing the module: no value has one of its classes before it is imported."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
