@@ -10,11 +10,13 @@ import numpy as np
 from extract.job import Job
 from extract.like import following_like
 from extract.options import MAX_FEATURES, Options
+from extract.prompting import with_prompt
 from extract.run import run_in_memory
 from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.network.loading import LoadedModel, load_model
+from skprobe.network.loading.from_transformers import Precision
 from skprobe.storage.cache.reader import load_cache
 
 
@@ -97,7 +99,7 @@ def extract_activations(
     seed : int
         Of the dropout masks.
     amp : bool
-        Run the network in mixed precision.
+        Run the network in mixed precision. A prompted model that is stored in bfloat16 is also loaded so.
     skip_bad : bool
         Leave out images that cannot be read, and warn of them.
     workers : int, optional
@@ -129,7 +131,10 @@ def open_job(model: Any, weights: str | os.PathLike[str] | None, data: Any, opti
 
 
 def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Options) -> LoadedModel:
-    return load_model(model, weights, tokenizer=options.tokenizer)
+    if options.prompt is None:
+        return load_model(model, weights, tokenizer=options.tokenizer)
+    precision: Precision = "stored" if options.amp else "by size"
+    return with_prompt(load_model(model, weights, tokenizer=options.tokenizer, language_model=precision), options)
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:

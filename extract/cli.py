@@ -102,6 +102,8 @@ def main(
         names = [name.strip() for part in blocks or ["auto"] for name in part.split(",")]
         width = int(max_features) if max_features.isdecimal() else None
         parsed = {"blocks": "auto" if names == ["auto"] else names, "max_features": width}
+        if prompt is not None and "{" in prompt:  # A template, and not its file.
+            parsed["prompt"] = prompt.replace("\\n", "\n")
         options = Options.among(context.params | parsed)
         from extract.api import execute, open_job
         from extract.summary import describe_outcome, describe_plan

@@ -16,17 +16,23 @@ import xxhash
 from extract.kept import KeptClasses, listed_columns, present_columns
 from extract.labels import LabelMap, named_classes
 from extract.options import BATCH_SIZE, Options
+from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
 from extract.sources.base import Batch
 from skprobe.activations import Schema
 from skprobe.common.arrays import decoded, row_chunks
 from skprobe.common.devices import resolve_device
+from skprobe.network.answering import Answering
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
+from skprobe.network.loading.prompts import Prompter
+from skprobe.network.loading.texts import Tokenize
+from skprobe.network.padding import check_padding
 from skprobe.network.plan import Plan, make_plan
+from skprobe.network.witness import witness_of
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
 # Flattened, the first block of VGG-16 at 512 px has 2**24 features.
@@ -50,6 +56,7 @@ class Job:
         self.options = options
         self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
+        self._is_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in self._model.parameters())
         self.source = open_source(data, model, options)
         pass_size = options.batch_size or self.source.batch_size or BATCH_SIZE
         self._pass_rows = pass_size * self.source.rows_per_input
@@ -64,10 +71,14 @@ class Job:
         if options.like is not None:
             options.like.check_model(model_fingerprint)
         structure = _structure(self._model)  # Before a forward pass can change it.
+        witness = witness_of(model)
         self._model.to(self.device)
         example = self._read_example()
         self.plan = self._make_plan(example)
+        self._check_texts(model)
         origin = self._origin(model.spec, model_fingerprint, example)
+        if witness is not None:
+            origin["witness"] = witness
         self._network = tapped_network(self._model, origin)
 
         *features, logits = self._forward(example)
@@ -168,6 +179,17 @@ class Job:
             return self.options.like.plan()
         return make_plan(self._model, example, self.options.blocks, self.options.max_features)
 
+    def _check_texts(self, model: LoadedModel) -> None:
+        self.prompt_lines: list[str] = []  # What a dry run shows of a prompt.
+        if self.source.preprocessing is None:  # The data is tokens already.
+            return
+        if isinstance(model.tokenize, Tokenize) and self._pass_rows > 1:
+            check_padding(self._model, self.plan, model.tokenize, self.device)
+        first = self._read_ahead[-1].inputs
+        if isinstance(model.tokenize, Prompter) and isinstance(self._model, Answering) and first is not None:
+            warn_of_unlikely_answers(self._model, model.tokenize, first.suited_to(self._model, self.device))
+            self.prompt_lines = describe_prompt(model.tokenize, self.source.preprocessing, first)
+
     def _columns_to_keep(self, labels: LabelMap) -> Iterable[int]:
         wanted = self.options.keep_classes
         if wanted is None:
@@ -223,7 +245,9 @@ class Job:
 
     def _identity(self, structure: list[str], code_digest: str | None) -> str:
         """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
-        unnamed = dataclasses.replace(self.schema, origin={**self.schema.origin, "model": None})
+        origin = {**self.schema.origin, "model": None}
+        origin.pop("witness", None)  # Its logits differ by rounding between machines.
+        unnamed = dataclasses.replace(self.schema, origin=origin)
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
         network = [schema_to_json(unnamed), self.datasets, structure, code_digest]
         data = [self.source.identity, self.source.n_rows, columns]
@@ -249,7 +273,7 @@ class Job:
 
     def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
         # float16 keeps three more bits than bfloat16, and the logits need them. A CPU is only quick in bfloat16.
-        precision = torch.float16 if self.device.type == "cuda" else torch.bfloat16
+        precision = torch.float16 if self.device.type == "cuda" and not self._is_bfloat16 else torch.bfloat16
         with torch.no_grad(), torch.autocast(self.device.type, precision) if self.options.amp else nullcontext():
             features, logits = self._network(*inputs.args, **inputs.kwargs)
         return [*features, logits]

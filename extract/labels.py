@@ -91,6 +91,14 @@ class LabelMap:
         return self._label_names[int(label)]
 
     def _unmatched(self, labels: list[str]) -> ValueError:
+        classes = {folded(_text(name)) for name in self.class_names or ()}
+        looks_like_nli = any(word in folded(label) for label in labels for word in ("entail", "contradict", "neutral"))
+        if "entailment" in classes and not looks_like_nli:
+            return ValueError(
+                f"The labels {listing(labels)} are not this model's classes: it judges whether one text entails "
+                f"another. {self.describe_classes()}. Zero-shot classification with an NLI model is not supported. "
+                "Prompt a language model instead, with --prompt and --answers, or label pairs with those classes."
+            )
         return ValueError(
             f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
             f"{self.describe_classes()}. Correct the labels, or {NAME_THEM}."

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import row_max
+from skprobe.common.witness import check_witness
 from skprobe.messages import listing
 
 Rows = slice | np.ndarray
@@ -50,6 +51,7 @@ class Schema:
 
     def check(self, other: Schema, *, blocks: bool = True) -> None:
         """Refuse `other` unless its columns mean the same. `blocks=False` looks at the logits only."""
+        self._check_prompt(other)
         self._check_kept_columns(other)
         if blocks and self.block_sizes != other.block_sizes:
             ours, theirs = (
@@ -78,6 +80,17 @@ class Schema:
                         f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
                         f"{expected!s:.200}). Extract both from the same model with the same options."
                     )
+        check_witness(self.origin.get("witness"), other.origin.get("witness"))
+
+    def _check_prompt(self, other: Schema) -> None:
+        ours = self.origin.get("preprocessing") or {}
+        theirs = other.origin.get("preprocessing") or {}
+        for key in ("prompt", "answers", "chat"):
+            if key in ours and key in theirs and ours[key] != theirs[key]:
+                raise ValueError(
+                    f"X was extracted with {key}={theirs[key]!r}, but the rows fitted on with {key}={ours[key]!r}. "
+                    "Extract both with the same prompt, answers and chat, or calibrate again."
+                )
 
     @property
     def _kept_columns(self) -> list[int] | None:

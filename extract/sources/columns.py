@@ -1,6 +1,7 @@
 """Which column of a table holds what: as the options say, or else by its usual name."""
 
 from extract.options import Options
+from extract.sources.prompts import field_columns, field_role
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
 from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
@@ -27,9 +28,12 @@ def expected_names(options: Options) -> list[str]:
     return [*names_in(*INPUT_ROLES.values(), _PAIRS), *named_columns(options).values()]
 
 
-def assign_columns(table: Table, kind: str, options: Options) -> dict[str, int]:
-    """The column of each role that the table has. `kind` is the role of the inputs, "text" or "image"."""
+def assign_columns(table: Table, kind: str, options: Options, fields: list[str]) -> dict[str, int]:
+    """The column of each role that the table has. The inputs are a prompt's `fields`, or else "text" or "image"."""
     roles = {role: find_named(table, name, _flag(role)) for role, name in named_columns(options).items()}
+    if fields:
+        roles |= field_columns(table, fields, roles, options)
+        kind = field_role(fields[0])
     if kind == "text" and not {"text", "pair"} & set(roles):
         roles |= _pair(table, roles)
     for role in (kind, "group", "id") if options.no_labels else (kind, "label", "group", "id"):

@@ -10,6 +10,7 @@ from extract.options import Options
 from extract.sources.columns import assign_columns, expected_names
 from extract.sources.images import ImageSource
 from extract.sources.pictures import PictureSource, is_picture
+from extract.sources.prompts import prompt_fields, prompt_source
 from extract.sources.texts import TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.files.tables import Table, read_table
@@ -21,7 +22,8 @@ _MAX_NAME_LENGTH = 4096  # Every row's label, id, group or path is stored at the
 
 
 def read_table_source(path: Path, model: LoadedModel, options: Options) -> IndexedSource:
-    table = read_table(path, expected=expected_names(options), delimiter=options.delimiter, encoding=options.encoding)
+    expected = [*expected_names(options), *prompt_fields(model)]
+    table = read_table(path, expected=expected, delimiter=options.delimiter, encoding=options.encoding)
     return table_source(table, path.parent, model, options)
 
 
@@ -29,7 +31,7 @@ def table_source(table: Table, folder: Path, model: LoadedModel, options: Option
     """Image paths start from `folder`."""
     path = table.path
     kind = _kind(path, model, options)
-    roles = assign_columns(table, kind, options)
+    roles = assign_columns(table, kind, options, prompt_fields(model))
     pictures = _pictures(table, roles["image"]) if "image" in roles else None
     if pictures is not None:
         del roles["image"]
@@ -40,7 +42,9 @@ def table_source(table: Table, folder: Path, model: LoadedModel, options: Option
     for role, place in roles.items():
         _check_cells(table, role, table.header[place], lines, cells[role])
     source: IndexedSource
-    if kind == "text":
+    if prompt_fields(model):
+        source = prompt_source(cells, model, options)
+    elif kind == "text":
         source = TextSource(cells["text"], cells.get("pair"), model, options)
     elif pictures is not None:
         source = PictureSource(pictures, model)
@@ -87,7 +91,7 @@ def _kind(path: Path, model: LoadedModel, options: Options) -> str:
 def _check_cells(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
     path = table.path
     empty = [line for line, cell in zip(lines, cells, strict=True) if not cell]
-    is_text = role in ("text", "pair")
+    is_text = role in ("text", "pair") or role.startswith("{")  # As a prompt's field does.
     if empty:
         fault = f"{path}: the {role} column {name!r} is empty on {table.unit}{'s' * (len(empty) > 1)} {listing(empty)}."
         if role == "label":

@@ -32,11 +32,18 @@ def export(
       skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2
     """
     check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
+    from skprobe.calibrators.pipelines import last_step
+    from skprobe.network.answering import prompt_record
     from skprobe.network.loading import load_model
     from skprobe.serving.export import export_verified
 
-    loaded = load_model(model, weights)
-    fitted = skprobe.load(calibrator)  # Only now, as the model's own file may register its class.
+    if ".py:" in model:  # The factory first, as its file may register the calibrator's class.
+        loaded = load_model(model, weights)
+        fitted = skprobe.load(calibrator)
+    else:
+        fitted = skprobe.load(calibrator)
+        is_prompted = prompt_record(last_step(fitted).schema_.origin) is not None
+        loaded = load_model(model, weights, language_model="float32" if is_prompted else None)
     say(f"Exporting {model}, then running the exported file.")
     difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
     print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

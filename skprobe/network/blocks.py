@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -28,9 +29,35 @@ Choice = tuple[Call, str | None]
 
 
 def choose_blocks(trace: Trace, blocks: str | Sequence[str]) -> list[Choice]:
-    if isinstance(blocks, str):
-        return _Graph(trace).automatic() if blocks == "auto" else _named(trace, [blocks])
-    return _named(trace, blocks)
+    if blocks == "auto":
+        return _stacked_layers(trace) or _Graph(trace).automatic()
+    return _named(trace, [blocks] if isinstance(blocks, str) else blocks)
+
+
+def _stacked_layers(trace: Trace) -> list[Choice]:
+    """The layers of a transformers model that generates or has a decoder, where cuts do not find them.
+
+    The encoder's output is needed all through a decoder, so no layer of that is a cut.
+    """
+    stacks = [module for module in trace.root.module.modules() if _has_decoder(module)]
+    lists = [inner for stack in stacks for inner in stack.modules() if isinstance(inner, nn.ModuleList)]
+    members = {member for layers in lists for member in layers if next(member.children(), None) is not None}
+    return [(call, None) for call in _outermost(trace.root, members)]
+
+
+def _has_decoder(module: nn.Module) -> bool:
+    if not hasattr(type(module), "can_generate"):
+        return False
+    model: Any = module
+    return bool(model.can_generate() or model.config.is_encoder_decoder)
+
+
+def _outermost(parent: Call, modules: set[nn.Module]) -> Iterator[Call]:
+    for call in parent.children:
+        if call.module in modules:
+            yield call
+        else:
+            yield from _outermost(call, modules)
 
 
 def _named(trace: Trace, patterns: Sequence[str]) -> list[Choice]:

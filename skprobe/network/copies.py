@@ -11,9 +11,11 @@ from torch import nn
 
 from skprobe.common.arrays import raw_bytes
 from skprobe.network.keras_network import KerasNetwork, is_keras
+from skprobe.network.last_token import find_last_token_by_mask
 
 # Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
+_PIECE = 2**22  # Weights are widened this many at a time, as one table of them may take gigabytes.
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -54,6 +56,7 @@ def working_copy(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model, memo)
     for module in list(twin.modules()):
         module._compiled_call_impl = None
+        find_last_token_by_mask(module)
         for name, child in module._modules.items():
             if child is not None and unwrapped(child) is not child:
                 module._modules[name] = unwrapped(child)
@@ -65,8 +68,7 @@ def fingerprint(model: nn.Module) -> str:
     digest = xxhash.xxh3_128()
     for value in model.state_dict().values():
         if isinstance(value, torch.Tensor) and not value.is_quantized:
-            tensor = value.detach().cpu()
-            tensor = tensor.float() if tensor.is_floating_point() else tensor
-            digest.update(repr(tuple(tensor.shape)).encode())
-            digest.update(raw_bytes(tensor.numpy()))
+            digest.update(repr(tuple(value.shape)).encode())
+            for piece in value.detach().reshape(-1).split(_PIECE):
+                digest.update(raw_bytes((piece.float() if piece.is_floating_point() else piece).cpu().numpy()))
     return digest.hexdigest()

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from skprobe.network.answering import Answering
 from skprobe.network.blocks import choose_blocks
 from skprobe.network.inputs import Inputs
 from skprobe.network.pooling import Pooling, TokenMask
-from skprobe.network.tap import Tap, TappedNetwork
+from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
 
 _SAME_VALUES = {
@@ -44,7 +45,9 @@ def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], bu
         )
     larger = {call.label: call.shape for call in three.root.walk()}
     mask = _padding_mask(model, pair)
-    taps, shapes = [], []
+    overpads = _overpads(model)
+    taps: list[Tap] = []
+    shapes = []
     for call, activation in choose_blocks(two, blocks):
         axis = _batch_axis(call, larger.get(call.label))
         if axis is None or call.shape is None:
@@ -55,11 +58,35 @@ def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], bu
                 f"rows is {call.shape}). Choose the module around it."
             )
         row = call.shape[:axis] + call.shape[axis + 1 :]
-        last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
-        masked = mask is not None and len(row) == 2 and row[0 if last else 1] == mask.real.shape[1]
-        taps.append(Tap(call.label, Pooling.fitting(row, axis, last and len(row) > 1, masked, budget), activation))
-        shapes.append(row)
+        pooling = _pooling(call, row, axis, mask, budget, overpads)
+        new = [Tap(call.label, pooling, activation)]
+        if isinstance(model, Answering) and len(row) == 2 and pooling.channels_last:
+            new = _mean_and_last_token(new[0])
+        taps += new
+        shapes += [row] * len(new)
     return Plan(taps, shapes, *_output_kind(two))
+
+
+def _pooling(
+    call: Call, row: tuple[int, ...], axis: int, mask: TokenMask | None, budget: int | None, overpads: bool
+) -> Pooling:
+    channels_last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
+    if mask is None or len(row) != 2:
+        return Pooling.fitting(row, axis, channels_last and len(row) > 1, False, budget)
+    extra_tokens = row[0 if channels_last else 1] - mask.real.shape[1]
+    overpadded = overpads and channels_last and extra_tokens >= 0
+    pooling = Pooling.fitting(row, axis, channels_last, overpadded or extra_tokens == 0, budget)
+    return replace(pooling, overpadded=overpadded)
+
+
+def _overpads(model: nn.Module) -> bool:
+    """Longformer and LED pad their input to a whole number of attention windows."""
+    return any(hasattr(getattr(module, "config", None), "attention_window") for module in model.modules())
+
+
+def _mean_and_last_token(tap: Tap) -> list[Tap]:
+    mean = replace(tap.pooling, grid=(1,), prefix=None)
+    return [replace(tap, pooling=mean), replace(tap, name=tap.name + LAST_TOKEN, pooling=replace(mean, last=True))]
 
 
 def _traced(model: nn.Module, inputs: Inputs) -> Trace:

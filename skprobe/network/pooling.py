@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.nn import functional
@@ -12,6 +13,13 @@ from torch.nn import functional
 _LARGEST_MATRIX = 2**20
 _SEPARABLE_POSITIONS = 2**9  # A larger image is quicker to pool one axis at a time.
 _MOST_PREFIX_TOKENS = 8  # A class token, a distillation token, registers.
+_AS_IT_IS = nullcontext()
+
+
+def full_precision(tensor: torch.Tensor) -> Any:
+    """Suspend autocast on its device, if it is on."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else _AS_IT_IS
 
 
 class TokenMask:
@@ -21,6 +29,11 @@ class TokenMask:
         self.real, self.keep = real, real.unsqueeze(2)
         self.shares = (real.float() / real.sum(1, keepdim=True).clamp(min=1)).unsqueeze(1)
 
+    def last_of(self, x: torch.Tensor) -> torch.Tensor:
+        """Each row's last real token, of (n_rows, n_tokens, n_channels)."""
+        places = (self.real * torch.arange(self.real.shape[1], device=x.device)).argmax(1)
+        return x.gather(1, places[:, None, None].expand(-1, 1, x.shape[2]))[:, 0]
+
 
 @dataclass(frozen=True)
 class Pooling:
@@ -29,6 +42,8 @@ class Pooling:
     masked: bool = False  # Tokens of varying number, averaged under the attention mask.
     grid: tuple[int, ...] | None = None  # Cells along each axis. None flattens the output as it is.
     prefix: int | None = None  # For tokens that are a square of patches: how many others come first.
+    last: bool = False  # Of tokens, the last one alone.
+    overpadded: bool = False  # The model adds padding of its own, after the tokens that the mask covers.
 
     @classmethod
     def fitting(
@@ -53,6 +68,10 @@ class Pooling:
             output = torch.nested.to_padded_tensor(output, 0.0)
             mask = None if mask is None else TokenMask(mask.real[:, : output.shape[1]])
         x = output if self.batch_axis == 0 else output.movedim(self.batch_axis, 0)
+        if self.overpadded and mask is not None:
+            x = x[:, : mask.real.shape[1]]
+        if self.last:
+            return (mask.last_of(x) if self.masked and mask is not None else x[:, -1]).to(torch.float32, copy=True)
         if self.masked and mask is not None:
             x = torch.where(mask.keep if self.channels_last else mask.keep.mT, x.float(), 0.0)
             if self.grid is None:

@@ -3,7 +3,6 @@
 import inspect
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from torch.nn import functional
 
 from skprobe.network.blocks import ACTIVATIONS
 from skprobe.network.inputs import main_tensor, tensors_in
-from skprobe.network.pooling import Pooling, TokenMask
+from skprobe.network.pooling import Pooling, TokenMask, full_precision
 
 # Argument names of padding masks, and the value that marks a real token in each.
 _MASKS = {
@@ -24,6 +23,8 @@ _MASKS = {
     "padding_mask": False,
     "pad_mask": False,
 }
+LAST_TOKEN = ":last"  # Ends the name of a block that is a call's last token.
+_WRITTEN_IF_ON = ("last", "overpadded")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,14 @@ class Tap:
     pooling: Pooling
     activation: str | None = None
 
+    @property
+    def call(self) -> str:
+        return self.name.removesuffix(LAST_TOKEN) if self.pooling.last else self.name
+
     def to_json(self) -> dict[str, Any]:
         grid = self.pooling.grid
         pooling = {**asdict(self.pooling), "grid": None if grid is None else list(grid)}
+        pooling = {key: value for key, value in pooling.items() if value or key not in _WRITTEN_IF_ON}
         return {"name": self.name, "activation": self.activation, **pooling}
 
     @classmethod
@@ -57,7 +63,7 @@ class Tap:
 class _Pass:
     """What one forward pass has seen so far."""
 
-    taps: dict[str, Tap]
+    taps: dict[str, list[Tap]]  # By the call that they read.
     mask: TokenMask | None = None
     mask_is_certain: bool = False
     calls: dict[str, int] = field(default_factory=dict)
@@ -66,7 +72,6 @@ class _Pass:
 
 # The hooks hold no state and refer to no model, so a tapped network can be copied, pickled and shared.
 _thread = threading.local()
-_AS_IT_IS = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -78,14 +83,15 @@ class _PoolHook:
         if current is None:
             return
         number = current.calls[self.module_name] = current.calls.get(self.module_name, 0) + 1
-        tap = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
+        taps = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
         tensor = main_tensor(output)
-        if tap is not None and tensor is not None:
-            # Pool now: an in-place operation may overwrite the output as soon as this returns.
-            with full_precision(tensor):
-                if tap.activation is not None:
-                    tensor = getattr(functional, tap.activation)(tensor)
-                current.features[tap.name] = tap.pooling(tensor, current.mask)
+        if taps is None or tensor is None:
+            return
+        # Pool now: an in-place operation may overwrite the output as soon as this returns.
+        with full_precision(tensor):
+            for tap in taps:
+                activated = tensor if tap.activation is None else getattr(functional, tap.activation)(tensor)
+                current.features[tap.name] = tap.pooling(activated, current.mask)
 
 
 @dataclass(frozen=True)
@@ -108,12 +114,6 @@ class _MaskHook:
                 return
 
 
-def full_precision(tensor: torch.Tensor) -> Any:
-    """Suspend autocast on its device, if it is on."""
-    device = "cuda" if tensor.is_cuda else "cpu"
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else _AS_IT_IS
-
-
 class TappedNetwork(nn.Module):
     """A network that returns its pooled blocks beside its logits.
 
@@ -129,9 +129,12 @@ class TappedNetwork(nn.Module):
         self._taps = {tap.name: tap for tap in taps}
         if logits_block is not None:
             self._taps.setdefault(logits_block, Tap(logits_block, Pooling()))
+        self._by_call: dict[str, list[Tap]] = {}
+        for tap in self._taps.values():
+            self._by_call.setdefault(tap.call, []).append(tap)
         modules = dict(model.named_modules())
         self._handles = []
-        for name in dict.fromkeys(label.partition("#")[0] for label in self._taps):
+        for name in dict.fromkeys(label.partition("#")[0] for label in self._by_call):
             if name not in modules:
                 raise ValueError(f"The model has no block {name!r}. Use the model that was calibrated.")
             self._handles.append(modules[name].register_forward_hook(_PoolHook(name)))
@@ -163,7 +166,7 @@ class TappedNetwork(nn.Module):
 
     def run(self, args: Any, kwargs: dict[str, Any]) -> tuple[_Pass, torch.Tensor]:
         outer = getattr(_thread, "current", None)
-        _thread.current = seen = _Pass(self._taps)
+        _thread.current = seen = _Pass(self._by_call)
         try:
             result = self.model(*args, **kwargs)
         finally:

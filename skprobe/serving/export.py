@@ -19,10 +19,13 @@ from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, network_order
 from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
+from skprobe.common.witness import check_witness
+from skprobe.network.answering import as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.network.witness import witness_of
 from skprobe.serving.model import CalibratedModel
 
 TOLERANCE = 1e-3
@@ -49,7 +52,9 @@ def export_verified(
             "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on one, or "
             "give CalibratedModel and an example to torch.export yourself."
         )
-    network = working_copy(model.module).cpu()
+    if "witness" in origin and not allow_other_weights:
+        check_witness(origin["witness"], witness_of(model))
+    network = as_recorded(working_copy(model.module), origin).cpu()
     axes = _dynamic_axes(origin)
     if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
         axes = {name: {0: "batch"} for name in axes}
@@ -116,7 +121,16 @@ def _made_up(origin: dict[str, Any], axes: Axes, model: nn.Module, n_rows: int, 
             kwargs[name] = tensor.to(dtype)
         else:
             args.append(tensor.to(dtype))
+    if {"input_ids", "attention_mask"} <= kwargs.keys():
+        _end_texts(kwargs["input_ids"], kwargs["attention_mask"], getattr(model, "config", None))
     return Inputs(tuple(args), kwargs)
+
+
+def _end_texts(ids: torch.Tensor, mask: torch.Tensor, config: Any) -> None:
+    """An encoder-decoder classifier reads the end-of-text token, so each row needs exactly one."""
+    if getattr(config, "is_encoder_decoder", False):
+        ids[ids == config.eos_token_id] -= 1
+        ids[torch.arange(len(ids)), mask.sum(1).long() - 1] = config.eos_token_id
 
 
 def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedProgram:

@@ -11,9 +11,10 @@ from torch import nn
 
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, steps_of
+from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
-from skprobe.network.tap import full_precision
+from skprobe.network.pooling import full_precision
 from skprobe.serving.agreement import check_agreement
 
 _LOGITS_ALONE: dict[str, Any] = {"pooling": [], "output": "logits", "logits_block": None, "mc_dropout": None}
@@ -43,6 +44,9 @@ class CalibratedModel(nn.Module):
     It runs a copy of the model in eval mode, so neither affects the other. The calibration is computed in
     float32, also under autocast or after `.half()`. A model with one logit gives two columns.
 
+    A prompted language model is given bare. It takes the `input_ids` and `attention_mask` of finished prompts,
+    padded on the right. Its weights are shared and not copied, so do not train it afterwards.
+
     Parameters
     ----------
     model : torch.nn.Module
@@ -60,14 +64,14 @@ class CalibratedModel(nn.Module):
         super().__init__()
         probes, final = _split_pipeline(calibrator)
         origin = final.schema_.origin
-        own = working_copy(model)
+        own = as_recorded(working_copy(model), origin)
         if not allow_other_weights and "fingerprint" in origin and origin["fingerprint"] != fingerprint(own):
             raise ValueError(
                 "The model has other weights than the ones that were calibrated. Load those (cast to half "
                 "precision only after wrapping), calibrate again, or pass allow_other_weights=True "
                 "(--allow-other-weights)."
             )
-        for parameter in own.parameters():
+        for parameter in () if isinstance(own, Answering) else own.parameters():
             parameter.data = parameter.data.clone()
         head = final.head(probes)
         check_agreement(calibrator, head)

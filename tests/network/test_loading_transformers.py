@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
+from skprobe.network.copies import working_copy
 from skprobe.network.loading import load_model
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
@@ -58,7 +59,7 @@ def test_texts_are_padded_on_the_right_and_cut_to_the_limit(tmp_path, kind, limi
     tokenize = pickle.loads(pickle.dumps(loaded.tokenize))
     batch = tokenize(["good", "bad " * 40], ["film", "film"])
     assert batch["attention_mask"].tolist() == [[1, 1] + [0] * (limit - 2), [1] * limit]
-    assert_close(loaded.module(**batch).logits[:1], loaded.module(**tokenize(["good"], ["film"])).logits)
+    assert_close(working_copy(loaded.module)(**batch).logits[:1], loaded.module(**tokenize(["good"], ["film"])).logits)
     assert loaded.class_names is None
 
 

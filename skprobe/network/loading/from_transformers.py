@@ -1,11 +1,12 @@
-"""hf:NAME or a local folder: the image and text classifiers of transformers. No code of theirs is run."""
+"""hf:NAME or a local folder: the classifiers and language models of transformers. No code of theirs is run."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -19,9 +20,13 @@ from skprobe.network.loading.texts import Tokenize
 from skprobe.network.loading.weights import check_fit, read_state, resize_heads, without_prefixes
 
 _FINE_TUNED = "Name a fine-tuned classifier, or give the checkpoint of one with --weights."
+_LARGE = 10**9  # Weights. Fewer take under 4 GB in float32, which is exact and on most CPUs quicker.
+
+# Of a language model. "by size" is as stored for a large one, and float32 for others.
+Precision = Literal["float32", "stored", "by size"]
 
 
-def from_transformers(name: str, checkpoint: Path | None) -> LoadedModel:
+def from_transformers(name: str, checkpoint: Path | None, language_model: Precision | None = None) -> LoadedModel:
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder)
@@ -33,6 +38,10 @@ def from_transformers(name: str, checkpoint: Path | None) -> LoadedModel:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type == "timm_wrapper":
             return from_timm(f"hf-hub:{name}", checkpoint)
+        if language_model is not None:
+            loaded = LoadedModel(_language_model(transformers, name, config, checkpoint, language_model).eval())
+            _add_tokenizer(loaded, transformers, name)
+            return loaded
         takes_images = _takes_images(transformers, name, config, has_checkpoint=checkpoint is not None)
         auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
         model = _published(auto, name, config) if checkpoint is None else _fine_tuned(auto, config, checkpoint)
@@ -65,7 +74,10 @@ def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: boo
     of_texts = "ForSequenceClassification" in architecture
     # A token classifier's head has the right names and shapes, so loading alone would not show the mistake.
     if architecture and not (of_images or of_texts or has_checkpoint):
-        raise ValueError(f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}")
+        hint = " Or prompt it, with --prompt and --answers." if _language_class(transformers, config) else ""
+        raise ValueError(
+            f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}{hint}"
+        )
     if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
         raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
     if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
@@ -75,9 +87,35 @@ def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: boo
     return False
 
 
-def _published(auto: Any, name: str, config: Any) -> Any:
+def _language_class(transformers: Any, config: Any) -> Any:
+    """The class that loads it as a language model, or None if it was not trained to predict the next token."""
+    architecture = (config.architectures or ["ForCausalLM"])[0]
+    if not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+        return None
+    if config.is_encoder_decoder:
+        is_known = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return transformers.AutoModelForSeq2SeqLM if is_known else None
+    return transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+
+
+def _language_model(transformers: Any, name: str, config: Any, checkpoint: Path | None, precision: Precision) -> Any:
+    auto = _language_class(transformers, config)
+    if auto is None:
+        raise ValueError(
+            f"{name} is a {(config.architectures or [config.model_type])[0]}, and a prompt needs a causal or "
+            "encoder-decoder language model. Name one, or drop --prompt (prompt=)."
+        )
+    with torch.device("meta"):
+        skeleton = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    as_stored = precision == "stored" or (precision == "by size" and skeleton.num_parameters() >= _LARGE)
+    if checkpoint is None:
+        return _published(auto, name, config, as_stored)
+    return _from_state(skeleton, config, without_prefixes(read_state(checkpoint), skeleton), checkpoint, as_stored)
+
+
+def _published(auto: Any, name: str, config: Any, as_stored: bool = False) -> Any:
     with _loading(name):
-        model, report = auto.from_pretrained(name, config=config, trust_remote_code=False, **_load_options())
+        model, report = auto.from_pretrained(name, config=config, trust_remote_code=False, **_load_options(as_stored))
     untrained = sorted([*report["missing_keys"], *_reshaped(report)])
     if untrained:
         raise ValueError(f"{name} has no weights for {listing(untrained, 4)}, which would be random. {_FINE_TUNED}")
@@ -92,15 +130,19 @@ def _fine_tuned(auto: Any, config: Any, checkpoint: Path) -> Any:
     if n_classes != config.num_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
+    return _from_state(skeleton, config, state, checkpoint, as_stored=False)
+
+
+def _from_state(skeleton: Any, config: Any, state: dict[str, Any], checkpoint: Path, as_stored: bool) -> Any:
     # transformers renames the keys of checkpoints that its earlier releases wrote.
-    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_load_options())
+    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_load_options(as_stored))
     check_fit(checkpoint, report["missing_keys"], report["unexpected_keys"], _reshaped(report))
     return model
 
 
-def _load_options() -> dict[str, Any]:
+def _load_options(as_stored: bool) -> dict[str, Any]:
     is_recent = int(require("transformers").__version__.partition(".")[0]) >= 5
-    precision = {"dtype": torch.float32} if is_recent else {}  # Earlier releases load float32 unasked.
+    precision = {"dtype" if is_recent else "torch_dtype": "auto" if as_stored else torch.float32}
     return {"output_loading_info": True, "ignore_mismatched_sizes": True, **precision}
 
 

@@ -1,5 +1,6 @@
 """Tokenize texts so that a row's result does not depend on its batch, and describe how as JSON."""
 
+import copy
 import inspect
 import json
 from dataclasses import dataclass
@@ -23,8 +24,11 @@ class Tokenize:
 
     @classmethod
     def suiting(cls, tokenizer: Any, model: nn.Module) -> "Tokenize":
-        tokenizer.padding_side = "right"  # On the left it would shift the positions of the real tokens.
-        _agree_on_padding(tokenizer, getattr(model, "config", None))
+        tokenizer = copy.deepcopy(tokenizer)
+        config = getattr(model, "config", None)
+        tokenizer.padding_side = _padding_side(config)
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = _spare_token(tokenizer, config)
         arguments = tuple(inspect.signature(model.forward).parameters)
         return cls(tokenizer, _token_limit(tokenizer, model), arguments if "input_ids" in arguments else None)
 
@@ -47,20 +51,22 @@ class Tokenize:
             "vocabulary": xxhash.xxh3_64_hexdigest(json.dumps(behaviour).encode()),
             "max_length": self.max_length,
             "truncation_side": self.tokenizer.truncation_side,
+            **({"padding_side": "left"} if self.tokenizer.padding_side == "left" else {}),
         }
 
 
-def _agree_on_padding(tokenizer: Any, config: Any) -> None:
-    """A decoder classifies its last token that is not padding, which it knows by the id in its config."""
-    if tokenizer.pad_token is None:
-        known = getattr(config, "pad_token_id", None)
-        in_vocabulary = known is not None and 0 <= known < len(tokenizer)
-        token = tokenizer.convert_ids_to_tokens(known) if in_vocabulary else tokenizer.eos_token or tokenizer.unk_token
-        if token is None:
-            raise ValueError("The tokenizer has no token to pad with. Set its pad_token.")
-        tokenizer.pad_token = token
-    if hasattr(config, "pad_token_id"):
-        config.pad_token_id = tokenizer.pad_token_id
+def _padding_side(config: Any) -> str:
+    """On the left, padding shifts the real tokens' positions. XLNet's are relative, and it classifies the last."""
+    return "left" if getattr(config, "model_type", None) == "xlnet" and config.summary_type != "first" else "right"
+
+
+def _spare_token(tokenizer: Any, config: Any) -> str:
+    known = getattr(config, "pad_token_id", None)
+    in_vocabulary = known is not None and 0 <= known < len(tokenizer)
+    token = tokenizer.convert_ids_to_tokens(known) if in_vocabulary else tokenizer.eos_token or tokenizer.unk_token
+    if token is None:
+        raise ValueError("The tokenizer has no token to pad with. Set its pad_token.")
+    return str(token)
 
 
 def _token_limit(tokenizer: Any, model: nn.Module) -> int | None:
