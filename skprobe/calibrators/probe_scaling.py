@@ -51,11 +51,12 @@ _LEAST_OWN_WEIGHT = 1e-20  # Too little to change a probability, and enough to k
 
 
 def _add_biases(state: State) -> None:
-    """Version 1 had no bias, and faded to a temperature alone."""
+    """Version 1 had no bias, and one way to fade: to a temperature alone."""
     if "weights_" in state:
         state["bias_"], state["log_prior_"] = np.zeros((2, len(state["column_labels_"])))
     if fade := state.get("fade_"):
-        state["fade_"] = fade | _fallback(fade["inverse_temperature"], state["bias_"])
+        style = {"ramp": 2.0, "softening": 1.0, "is_watched": np.ones(len(state["weights_"]) - 1, bool)}
+        state["fade_"] = fade | style | _fallback(fade["inverse_temperature"], state["bias_"])
 
 
 class ProbeScalingCalibrator(BaseCalibrator):
@@ -75,7 +76,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         "auto" converges in float64, or warns. "sgd" is the paper's projected SGD.
     fade : bool
         Fall back to the network, calibrated on its own, on rows that are novel and on which the probes overrule
-        it, beyond 97% of the hold-out set. The paper's solvers never fade.
+        it, beyond most of the hold-out set. The paper's solvers never fade.
     class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
         The class frequencies where the model will run; an array follows `classes_`. None means as in the
         hold-out set.
@@ -196,8 +197,10 @@ class ProbeScalingCalibrator(BaseCalibrator):
         state = {"beta": beta} | {name: values for name, values in offsets.items() if values.any()}
         readers = []
         if of_probes.any():
-            state |= {} if self.fade_ is None else fade_constants(beta, self.fade_)
-            readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, self.fade_ is not None)
+            watched = (of_probes != 0) & (self.fade_ is not None and self.fade_["is_watched"])
+            readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, watched)
+            if self.fade_ is not None and watched.any():
+                state |= fade_constants(self.fade_, of_probes[watched])
         return Head(partial(_calibrated_logits_torch, keep_top=self.keep_top), Constants(state), readers)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> ProbeLogits:
@@ -304,7 +307,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         stack = R.stack(slice(None))
         calibrated = combined_logits(stack, self._beta) + self.bias_
         if self.fade_ is not None:
-            calibrated = faded_logits(calibrated, stack[-1], self.weights_[:-1] @ R.novelty, self.fade_)
+            novelty = (self.weights_[:-1] * self.fade_["is_watched"]) @ R.novelty
+            calibrated = faded_logits(calibrated, stack[-1], novelty, self.fade_)
         calibrated += self.log_prior_
         return with_top_kept(calibrated, stack[-1]) if self.keep_top else calibrated
 
@@ -318,7 +322,8 @@ def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *kinds: A
     if "bias" in state:
         calibrated = calibrated + state["bias"]
     if "allowances" in state:
-        novelty = kinds[0][1] if len(kinds) == 1 else torch.cat([novelty for _, novelty in kinds], dim=1)
+        novelties = [novelty for _, novelty in kinds if novelty is not None]
+        novelty = novelties[0] if len(novelties) == 1 else torch.cat(novelties, dim=1)
         calibrated = faded_logits_torch(calibrated, logits, novelty, state)
     if "log_prior" in state:
         calibrated = calibrated + state["log_prior"]

@@ -68,8 +68,11 @@ def transformed(probes: Any, X: Activations) -> ProbeLogits:
     return _concatenated([kind.transform(X) for kind in listed(probes)], listed(probes))
 
 
-def served_probes(probes: Any, fit_id: str, beta: np.ndarray, with_novelty: bool) -> list[Any]:
-    """A torch module for each kind. Probes of weight zero are left out, so their blocks need not be tapped."""
+def served_probes(probes: Any, fit_id: str, beta: np.ndarray, watched: np.ndarray) -> list[Any]:
+    """A torch module for each kind. Probes of weight zero are left out, so their blocks need not be tapped.
+
+    A kind also gives its novelty if any of its probes is `watched`.
+    """
     from skprobe.probes.base import BaseProbes
 
     if probes is None:
@@ -80,10 +83,10 @@ def served_probes(probes: Any, fit_id: str, beta: np.ndarray, with_novelty: bool
     if "+".join(kind.fit_id_ for kind in listed(probes)) != fit_id:
         raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
     modules = []
-    for kind in listed(probes):
-        own, beta = np.split(beta, [len(kind.inputs_)])
+    edges = np.cumsum([len(kind.inputs_) for kind in listed(probes)])[:-1]
+    for kind, own, own_watched in zip(listed(probes), np.split(beta, edges), np.split(watched, edges), strict=True):
         if own.any():
-            modules.append(kind.served(np.flatnonzero(own), with_novelty))
+            modules.append(kind.served(np.flatnonzero(own), with_novelty=bool(own_watched.any())))
     return modules
 
 

@@ -35,6 +35,7 @@ class Probe:
 class Output:
     table: LogitTable
     novelty: np.ndarray | None
+    is_joint: bool = False  # Whether that is the novelty of all blocks together.
 
 
 def apply_probe(probe: Probe, X: Activations, folds: np.ndarray | None, device: torch.device, retries: int) -> Output:

@@ -250,6 +250,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
             keys=keys,
             groups=groups,
             novelty=np.array(novelties) if novelties else None,
+            is_joint=[output.is_joint for output in outputs],
             class_shares=[self.class_shares_] * len(outputs),
         )
 

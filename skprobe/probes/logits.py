@@ -61,6 +61,7 @@ class ProbeLogits(DerivedRows):
     keys: np.ndarray  # Of the rows' content.
     groups: np.ndarray | None = None
     novelty: np.ndarray | None = None  # (n_probes, n_rows): how unusual each probe finds a row, if all can tell.
+    is_joint: Sequence[bool] = ()  # Whether each probe's novelty is that of all blocks together.
     class_shares: Sequence[np.ndarray | None] = ()  # Of each probe's training rows, where they are known.
     sketches: Sequence[Sketch] = ()  # Of the rows that these probes were trained on, unless they are out of fold.
     rows: np.ndarray | None = None  # The rows of the tables, if not all.
@@ -136,6 +137,7 @@ def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
         names=[f"{name}:{kind}" for part, kind in zip(parts, kinds, strict=True) for name in part.names],
         blocks=[block for part in parts for block in part.blocks],
         tables=[table for part in parts for table in part.tables],
+        is_joint=[flag for part in parts for flag in part.is_joint],
         class_shares=[shares for part in parts for shares in part.class_shares],
         sketches=[sketch for part in parts for sketch in part.sketches],
         fit_id="+".join(part.fit_id for part in parts),

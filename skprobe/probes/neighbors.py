@@ -81,7 +81,7 @@ class NeighborProbes(BaseProbes):
 
         shared, stored = standardiser.to_numpy() | {"projection": projection.cpu().numpy()}, references.cpu().numpy()
         shared["novelty"] = spectrum.novelty_directions()
-        models = []
+        models: list[Parameters] = []
         for weights, seen in zip(feed.data.weights[:, kept], feed.data.seen, strict=True):
             rows = np.flatnonzero(weights) if weights.any() else kept[:1]
             rows = rows[:_MOST_ROWS_IN_A_FOLD] if models else rows

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ from torch.nn import functional
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.probes.applying import Parameters
-from skprobe.probes.memory.formula import BLOCK_PARAMETERS
+from skprobe.probes.memory.formula import BLOCK_PARAMETERS, BlockProjection
 from skprobe.probes.training.feed import Feed, read_block, to_device
-from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, novelty_places, standardise
+from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import TrainingSet
 
@@ -32,13 +33,15 @@ _HUB_ROWS = 2048
 _HUB_SHARPNESS = 32
 _HUB_DISCOUNT = 0.5
 _LONGEST_RUN = 64
+_BAND_EDGES = (0, 8, 32, 64, 256)  # Among a block's principal directions.
+_ROWS_PER_DIRECTION = 64  # With fewer, the rows that found a direction have more energy along it than new rows do.
 
 
 @dataclass(frozen=True)
 class _Block:
     standardiser: Standardiser
     directions: Tensor  # (rank, n_features), half-whitened, in the precision of the products.
-    novelty_gains: np.ndarray
+    bands: np.ndarray  # (rank, n_bands): whether each direction is in each band.
 
     @classmethod
     def of(cls, feed: Feed) -> _Block:
@@ -46,19 +49,23 @@ class _Block:
         standardiser, sample = standardise(feed, dtype, keep=False)
         spectrum = Spectrum.of(sample, feed.data.seed, _BLOCK_RANK)
         gains = (spectrum.variances + 0.1) ** -0.25
-        novelty_gains = torch.zeros_like(gains)
-        novelty_gains[novelty_places(len(gains))] = gains[novelty_places(len(gains))]  # Twice is fully whitened.
-        return cls(standardiser, (spectrum.directions * gains[:, None]).half().to(dtype), novelty_gains.cpu().numpy())
+        edges = [edge for edge in _BAND_EDGES if edge <= min(len(gains), feed.n_rows / _ROWS_PER_DIRECTION)]
+        bands = np.zeros((len(gains), max(1, len(edges) - 1)), np.float32)
+        for band, (start, stop) in enumerate(pairwise(edges)):
+            bands[start:stop, band] = 1
+        return cls(standardiser, (spectrum.directions * gains[:, None]).half().to(dtype), bands)
 
     def __call__(self, features: Tensor) -> Tensor:
         standardised = torch.empty_like(features, dtype=self.directions.dtype)
-        for rows in row_chunks(*features.shape, 2**17 if features.is_cpu else 2**24):  # Within a CPU's cache.
+        for rows in row_chunks(
+            len(features), features.shape[1], 2**17 if features.is_cpu else 2**24
+        ):  # Within a CPU's cache.
             self.standardiser.fill(standardised[rows], features[rows])
         return functional.normalize((standardised @ self.directions.T).float(), dim=1)
 
     def to_numpy(self, place: int) -> Parameters:
         mean, scale = self.standardiser.to_numpy().values()
-        arrays = mean, scale, self.directions.half().cpu().numpy(), self.novelty_gains
+        arrays = mean, scale, self.directions.half().cpu().numpy(), self.bands
         return {f"{name}{place}": array for name, array in zip(BLOCK_PARAMETERS, arrays, strict=True)}
 
 
@@ -73,19 +80,16 @@ def build_memory(
         return _Block.of(Feed(data, [name], device, retries))
 
     blocks = dict(zip(names, for_each_probe(fit_block, names, device, n_values), strict=True))
-    depths = np.linspace(*_DEPTH_WEIGHTS, len(blocks))
+    of_blocks = {key: array for place, name in enumerate(names) for key, array in blocks[name].to_numpy(place).items()}
     kept = _kept_positions(data.targets, max_rows)
 
     def fit_rest(name: str, retries: int) -> tuple[Parameters, np.ndarray]:
         joint = _Joint(data, blocks, device, retries)
-        embedding, points = joint.fit(kept, depths, n_components)
+        embedding, points = joint.fit(kept, n_components)
         rows, positions = _remembered(points, data, kept, joint.dtype)
-        return embedding | rows, positions
+        return of_blocks | embedding | rows | joint.fit_novelty(kept, of_blocks), positions
 
-    [(parameters, positions)] = for_each_probe(fit_rest, ["memory"], device, n_values)
-    for place, block in enumerate(blocks.values()):
-        parameters |= block.to_numpy(place)
-    return parameters | {"depths": depths / depths.sum()}, positions
+    return for_each_probe(fit_rest, ["memory"], device, n_values)[0]
 
 
 class _Joint:
@@ -99,11 +103,12 @@ class _Joint:
         self.dtype = min((block.directions.dtype for block in blocks.values()), key=lambda dtype: dtype.itemsize)
         self.step = max(1, 2**21 // max(*data.X.block_sizes, sum(self.widths)) >> retries)
 
-    def fit(self, kept: np.ndarray, depths: np.ndarray, n_components: int) -> tuple[Parameters, Tensor]:
+    def fit(self, kept: np.ndarray, n_components: int) -> tuple[Parameters, Tensor]:
         """The embedding's parameters, and the points of the `kept` positions."""
         rows = self.data.rows[kept]
+        depths = np.linspace(*_DEPTH_WEIGHTS, len(self.blocks))
         weights = to_device(np.repeat(depths, self.widths).astype(np.float32), self.device)
-        sample = self._mapped(rows[: min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(weights))], lambda joined: joined)
+        sample = self._mapped(rows[: min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(weights))], self._side_by_side)
         mean = sample.mean(dim=0)
         spectrum = Spectrum.of(((sample - mean) * weights).to(self.dtype), self.data.seed, n_components)
         directions = spectrum.directions * weights
@@ -114,18 +119,35 @@ class _Joint:
 
         points = projected(sample)
         if len(rows) > len(sample):
-            points = torch.cat([points, self._mapped(rows[len(sample) :], projected)])
+            points = torch.cat([points, self._mapped(rows[len(sample) :], lambda x: projected(self._side_by_side(x)))])
         whitener = _half_whitener(points, to_device(self.data.targets[kept], self.device))
         joint = (whitener @ directions).half()
         parameters = {"joint": joint.cpu().numpy(), "joint_bias": -(joint.float() @ mean).cpu().numpy()}
         return parameters, functional.normalize(points @ whitener, dim=1)
 
-    def _mapped(self, rows: np.ndarray, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """`function` of the blocks side by side. Rows are read in the file's order, and the ranks share the chunks."""
+    def fit_novelty(self, kept: np.ndarray, of_blocks: Parameters) -> Parameters:
+        """The map that whitens the log-energies of all blocks."""
+        projections = [BlockProjection(of_blocks, place).to(self.device) for place in range(len(self.blocks))]
+
+        def energies(features: list[Tensor]) -> Tensor:
+            return torch.cat([projection(x)[1] for projection, x in zip(projections, features, strict=True)], dim=1)
+
+        sample = self._mapped(self.data.rows[kept[: _SAMPLE_ROWS // 2]], energies).cpu().double().numpy()
+        mean = sample.mean(axis=0)
+        covariance = (sample - mean).T @ (sample - mean) / len(sample)
+        # The fewer the rows, the less their correlations say. The floor is for a band that never varies.
+        covariance += np.diag(np.diag(covariance) * len(mean) / len(sample) + 1e-4)
+        whitener = np.linalg.inv(np.linalg.cholesky(covariance))
+        return {"novelty": whitener, "novelty_bias": -whitener @ mean}
+
+    def _side_by_side(self, features: list[Tensor]) -> Tensor:
+        return torch.cat([block(x) for block, x in zip(self.blocks.values(), features, strict=True)], dim=1)
+
+    def _mapped(self, rows: np.ndarray, function: Callable[[list[Tensor]], Tensor]) -> Tensor:
+        """`function` of every block's features. Rows are read in the file's order, and the ranks share the chunks."""
 
         def of_rows(some: np.ndarray) -> Tensor:
-            parts = [block(read_block(self.data.X, name, some, self.device)) for name, block in self.blocks.items()]
-            return function(torch.cat(parts, dim=1))
+            return function([read_block(self.data.X, name, some, self.device) for name in self.blocks])
 
         ranks = current_ranks()
         result = torch.zeros(len(rows), of_rows(rows[:1]).shape[1], device=self.device)

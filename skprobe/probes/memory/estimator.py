@@ -77,7 +77,7 @@ class MemoryProbes(BaseProbes):
         return next(iter(self.inputs_.values()))
 
     def _memory(self) -> Memory:
-        return Memory(self.probes_["memory"], int(self.seen_.sum()))
+        return Memory(self.probes_["memory"], len(self._blocks()), int(self.seen_.sum()))
 
     def _train(self, data: TrainingSet) -> list[Output]:
         if not self.inputs_:
@@ -100,8 +100,10 @@ class MemoryProbes(BaseProbes):
         def log_probabilities(points: Tensor, rows: slice, retries: int) -> Tensor:
             tallies = []
             for part in row_chunks(len(points), len(self.probes_["memory"]["rows"]), 2**22 >> retries):
-                own = None if units is None else to_device(units[rows][part].astype(np.int32), device)
-                tallies.append(memory.tally(points[part], None if own is None else of_memory == own))
+                is_own = None
+                if of_memory is not None:
+                    is_own = of_memory == to_device(units[rows][part].astype(np.int32), device)
+                tallies.append(memory.tally(points[part], is_own))
             tally = torch.cat(tallies, dim=1)
             has_votes = seen if units is None else seen & (tally[0, :, places] > 0)
             network = to_device(network_logits(X, rows, len(seen)).astype(np.float32), device)
@@ -115,7 +117,7 @@ class MemoryProbes(BaseProbes):
                 novelty[rows] = of_rows.cpu().numpy()
                 for table, values in zip(tables, log_probabilities(points, rows, retries).cpu().numpy(), strict=True):
                     table.write(rows, values)
-            return [Output(table, novelty) for table in tables]
+            return [Output(table, novelty, is_joint=True) for table in tables]
 
         return for_each_probe(job, ["memory"], device, 0)[0]
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from skprobe.network.head import Constants
 from skprobe.probes.applying import Parameters, log_novelty
 
-BLOCK_PARAMETERS = ("mean", "scale", "directions", "novelty_gains")
+BLOCK_PARAMETERS = ("mean", "scale", "directions", "bands")
 SHARPNESSES = (8, 16, 32, 64)  # Each is twice the last, so squaring one kernel gives the next.
 _SMOOTHING = 0.01  # The share of the vote that is spread evenly over the classes.
 _CENTRE = 0.5  # Taken off each cosine, so that the sharpest kernel fits float32 with no pass to find its maximum.
@@ -23,26 +23,27 @@ _LEAST_EXPONENT = -10.0  # Three squarings of anything less would give denormal 
 
 
 class BlockProjection(Constants):
-    """A block's half-whitened principal components, scaled to unit length; and its novelty."""
+    """A block's half-whitened principal components at unit length, and its log-energy: in all, and in each band."""
 
     def __init__(self, parameters: Parameters, place: int) -> None:
-        mean, scale, directions, gains = (parameters[f"{name}{place}"] for name in BLOCK_PARAMETERS)
-        super().__init__({"mean": mean, "weight": directions / scale, "novelty_gains": gains})
+        super().__init__({name: parameters[f"{name}{place}"] for name in BLOCK_PARAMETERS})
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean, weight, novelty_gains = self.tensors().values()
-        components = functional.linear((features - mean).float(), weight)
-        return functional.normalize(components, dim=1), log_novelty(components * novelty_gains)
+        mean, scale, directions, bands = self.tensors().values()
+        standardised = ((features - mean) / scale).float()
+        components = functional.linear(standardised, directions)
+        energies = torch.cat([standardised.square().sum(dim=1, keepdim=True), components.square() @ bands], dim=1)
+        return functional.normalize(components, dim=1), (energies + 1e-2).log()
 
 
 class Memory(nn.Module):
     """The remembered rows lie in runs of equal length and of one class each, padded with rows that have no vote."""
 
-    def __init__(self, parameters: Parameters, n_classes: int) -> None:
+    def __init__(self, parameters: Parameters, n_blocks: int, n_classes: int) -> None:
         super().__init__()
         self.n_classes = n_classes
-        self.blocks = nn.ModuleList(BlockProjection(parameters, place) for place in range(len(parameters["depths"])))
-        names = ("joint", "joint_bias", "depths", "rows", "votes", "run_classes")
+        self.blocks = nn.ModuleList(BlockProjection(parameters, place) for place in range(n_blocks))
+        names = ("joint", "joint_bias", "novelty", "novelty_bias", "rows", "votes", "run_classes")
         arrays = {name: parameters[name] for name in names}
         arrays["row_scales"] = SHARPNESSES[0] * parameters["row_scales"][:, None]
         arrays["row_biases"] = SHARPNESSES[0] * (parameters["row_biases"][:, None] - _CENTRE)
@@ -50,11 +51,16 @@ class Memory(nn.Module):
         self._unpacked = self._unpack()
 
     def embed(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Points of unit length, and each row's novelty, from the features of every block."""
+        """Points of unit length, and each row's novelty, from the features of every block.
+
+        Novelty is the log of the squared Mahalanobis distance of all the blocks' log-energies. Noise, blur and
+        changes of contrast move energy between the bands, even where they do not raise it.
+        """
         constants = self.constants.tensors()
-        parts, novelties = zip(*(block.forward(x) for block, x in zip(self.blocks, features, strict=True)), strict=True)
+        parts, energies = zip(*(block.forward(x) for block, x in zip(self.blocks, features, strict=True)), strict=True)
         points = functional.linear(torch.cat(parts, dim=1), constants["joint"], constants["joint_bias"])
-        return functional.normalize(points, dim=1), torch.stack(novelties, dim=1) @ constants["depths"]
+        surprises = functional.linear(torch.cat(energies, dim=1), constants["novelty"], constants["novelty_bias"])
+        return functional.normalize(points, dim=1), log_novelty(surprises)
 
     def tally(self, points: Tensor, is_excluded: Tensor | None = None) -> Tensor:
         """Each class's votes, of shape (n_sharpnesses, n_points, n_classes).

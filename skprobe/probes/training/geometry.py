@@ -74,12 +74,6 @@ def standardise(feed: Feed, dtype: torch.dtype, keep: bool = True) -> tuple[Stan
     return standardiser, sample
 
 
-def novelty_places(rank: int) -> slice:
-    """Which of this many principal directions measure novelty."""
-    stop = min(2 * _NOVELTY_RANK, rank)
-    return slice(stop // 2, stop)
-
-
 @dataclass(frozen=True)
 class Spectrum:
     """The leading principal directions of a sample. No features-by-features matrix is ever built."""
@@ -130,7 +124,8 @@ class Spectrum:
 
         The leading ones mostly tell classes apart. The next are quiet on ordinary rows, and loud on others.
         """
-        whitened = (self.directions / (self.variances[:, None] + 0.1).sqrt())[novelty_places(len(self.variances))]
+        stop = min(2 * _NOVELTY_RANK, len(self.variances))
+        whitened = (self.directions / (self.variances[:, None] + 0.1).sqrt())[stop // 2 : stop]
         return np.pad(whitened.cpu().numpy(), ((0, _NOVELTY_RANK - len(whitened)), (0, 0)))
 
     def whitened_variance(self, damping: float) -> float:
