@@ -17,17 +17,18 @@ class Answering(nn.Module):
     `decoder_start` is what the decoder of an encoder-decoder model reads before the answer.
     """
 
-    def __init__(self, model: nn.Module, tokens: list[int], decoder_start: list[int] | None) -> None:
+    def __init__(self, model: Any, tokens: list[int], decoder_start: list[int] | None) -> None:
         super().__init__()
         check_language_model(model)
         self.tokens = tokens
         self.decoder_start = decoder_start
-        self.lm: Any = working_copy(model)
-        head = self.lm.get_output_embeddings()
+        lm: Any = working_copy(model)
+        head = lm.get_output_embeddings()
         # BART and its kin add a bias for the whole vocabulary afterwards, though only at the decoder's one place.
-        self._is_narrowed = type(head) is nn.Linear and not hasattr(self.lm, "final_logits_bias")
+        self._is_narrowed = type(head) is nn.Linear and not hasattr(lm, "final_logits_bias")
         if self._is_narrowed:
-            _replace(self.lm, head, _AnswerHead(head, tokens))
+            _replace(lm, head, _AnswerHead(head, tokens))
+        self.lm: nn.Module = lm
         self.eval()
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:

@@ -14,9 +14,8 @@ _NO_TOKEN = -1
 
 
 def find_last_token_by_mask(model: Any) -> None:
-    """Changes a working copy, if it is such a classifier."""
-    is_such = hasattr(model, "get_input_embeddings") and "score" in model._modules
-    if not is_such or "ForSequenceClassification" not in type(model).__name__:
+    """Changes a working copy, if it is such a classifier, or a PEFT wrapper, which calls one without its hooks."""
+    if not (hasattr(model, "get_input_embeddings") and isinstance(getattr(model, "score", None), nn.Module)):
         return
     if _mark_padding in model._forward_pre_hooks.values():
         return

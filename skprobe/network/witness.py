@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import xxhash
 
+from skprobe.network.answering import Answering
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
 from skprobe.network.loading import LoadedModel
@@ -14,8 +15,8 @@ _TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
 
 
 def witness_of(model: LoadedModel) -> dict[str, Any] | None:
-    """None unless the user's code builds the model and tokenises its texts."""
-    if model.source_digest is None or model.tokenize is None:
+    """None unless the user's code builds the model and tokenises its texts. A prompt of ours is recorded as it is."""
+    if model.source_digest is None or model.tokenize is None or isinstance(model.module, Answering):
         return None
     network = working_copy(model.module)
     device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))

@@ -191,6 +191,14 @@ def test_a_dry_run_shows_one_prompt_and_the_answers_tokens(tmp_path, from_file):
     assert "lm.model.layers.1:last" in result.stdout
 
 
+def test_a_factory_may_give_the_language_model_and_its_tokenizer(tmp_path):
+    source = "from tests.language_models import *\ndef build(): return language_model(), tiny_tokenizer()"
+    (tmp_path / "lm.py").write_text(source)
+    X, _ = extracted(model=f"{tmp_path}/lm.py:build", tokenizer=None)
+    assert_allclose(X.logits, extracted()[0].logits)
+    assert "witness" not in X.schema.origin  # Export loads the bare model, which would not match one.
+
+
 FACTORY = """
 import torch
 from tests.language_models import language_model, tiny_tokenizer

@@ -93,6 +93,20 @@ def test_a_decoder_classifies_the_same_token_whatever_pads_it(config_pad, tokeni
     assert_allclose(X.logits, own_logits(model, tokenizer), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_decoder_under_an_adapter_classifies_its_last_token():
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(classifier("llama", pad_token_id=None), adapter).eval()
+    tokenizer = tiny_tokenizer(pad_token=None)
+    assert_allclose(extracted(model, tokenizer).logits, own_logits(model, tokenizer), atol=1e-4)
+
+
+def test_a_head_that_reads_the_padding_is_refused():
+    with pytest.raises(ValueError, match="mixes padding.*its probabilities"):
+        extracted(classifier("xlnet", summary_type="mean"), tiny_tokenizer())
+
+
 @pytest.mark.parametrize("kind", ["funnel", "fnet"])
 def test_a_model_that_mixes_in_padding_is_refused_with_a_way_on(kind):
     model = classifier(kind)
