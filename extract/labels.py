@@ -12,6 +12,7 @@ from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, refuse_un
 from skprobe.files.numbers import whole_number
 from skprobe.files.tables import folded
 from skprobe.messages import listing, warn
+from skprobe.network.answering import Answering
 from skprobe.network.loading import LoadedModel
 
 
@@ -23,6 +24,8 @@ class LabelMap:
     ) -> None:
         self.n_classes = max(n_classes, 2)  # One logit z stands for (0, z).
         self._label_names = None if source.label_names is None else [_text(name) for name in source.label_names]
+        is_prompted = isinstance(model.module, Answering)
+        self._how_to_name = "give each class its word, with --answers CLASS=WORD,..." if is_prompted else NAME_THEM
         self.class_names: list[Any] | None
         aliases: Sequence[Sequence[str]] = ()
         if classes is not None:
@@ -101,7 +104,7 @@ class LabelMap:
             )
         return ValueError(
             f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
-            f"{self.describe_classes()}. Correct the labels, or {NAME_THEM}."
+            f"{self.describe_classes()}. Correct the labels, or {self._how_to_name}."
         )
 
 

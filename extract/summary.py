@@ -58,9 +58,12 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
         chance = 1 / (X.schema.n_classes or 1)
         luck = min(2 * math.sqrt(chance * (1 - chance) / len(y)), 0.2)
         if score <= chance + max(luck, min(0.03 + chance / 2, 0.1)):
+            suspects = "the weights, the preprocessing, and that the labels match its classes (--classes)"
+            if job.options.prompt is not None:
+                suspects = "the prompt with --dry-run, and that each class has the right word (--answers)"
             warn(
                 f"THE NETWORK IS NEAR CHANCE: its accuracy is {score:.3f}, and guessing gives {chance:.3f}. Check "
-                "the weights, the preprocessing, and that the labels match its classes (--classes)."
+                f"{suspects}."
             )
 
 

@@ -112,6 +112,7 @@ def test_a_space_at_the_end_goes_to_the_answers():
         ({"prompt": "{a} {b}"}, "a column for each field"),
         ({"prompt": "good " * 70 + "{text}:"}, "alone fills"),
         ({"classes": ["a", "b"]}, "answers name the classes"),
+        ({"data": (TEXTS, ["up", "down"] * 3)}, "match none.*--answers CLASS=WORD"),
         ({"tokenizer": None}, "tokenizer="),
         ({"model": classifier("bert")}, "causal or encoder-decoder"),
     ],
