@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from extract.kept import KeptClasses, listed_columns, present_columns
+from extract.kept import KeptClasses, columns_to_keep
 from extract.labels import LabelMap, named_classes
 from extract.options import BATCH_SIZE, Options
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
@@ -52,7 +52,7 @@ class Pending:
 
 
 class Job:
-    def __init__(self, model: LoadedModel, data: Any, options: Options) -> None:
+    def __init__(self, model: LoadedModel, data: Any, options: Options, plan: Plan | None = None) -> None:
         self.options = options
         self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
@@ -74,7 +74,7 @@ class Job:
         witness = witness_of(model)
         self._model.to(self.device)
         example = self._read_example()
-        self.plan = self._make_plan(example)
+        self.plan = plan or self._make_plan(example)
         self._check_texts(model)
         origin = self._origin(model.spec, model_fingerprint, example)
         if witness is not None:
@@ -84,7 +84,7 @@ class Job:
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
         labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
-        self._kept = KeptClasses(self._columns_to_keep(labels), labels)
+        self._kept = KeptClasses(columns_to_keep(options.keep_classes, self._all_labels(), labels), labels)
         origin |= self._kept.record()
         self._network = with_kept_columns(self._network, origin)
         self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
@@ -189,14 +189,6 @@ class Job:
         if isinstance(model.tokenize, Prompter) and isinstance(self._model, Answering) and first is not None:
             warn_of_unlikely_answers(self._model, model.tokenize, first.suited_to(self._model, self.device))
             self.prompt_lines = describe_prompt(model.tokenize, self.source.preprocessing, first)
-
-    def _columns_to_keep(self, labels: LabelMap) -> Iterable[int]:
-        wanted = self.options.keep_classes
-        if wanted is None:
-            return range(labels.n_classes)
-        if isinstance(wanted, str) and wanted == "present":
-            return present_columns(self._all_labels(), labels)
-        return listed_columns(wanted, labels)
 
     def _all_labels(self) -> Iterator[np.ndarray | None]:
         """Labels that come only with the inputs cost a pass over the data, without the network."""

@@ -60,7 +60,16 @@ class KeptClasses:
         return list(columns) if names is None else [names[column] for column in columns]
 
 
-def present_columns(label_batches: Iterable[np.ndarray | None], labels: LabelMap) -> list[int]:
+def columns_to_keep(wanted: Any, label_batches: Iterable[np.ndarray | None], labels: LabelMap) -> Iterable[int]:
+    """`wanted` is the option. Only "present" reads `label_batches`."""
+    if wanted is None:
+        return range(labels.n_classes)
+    if isinstance(wanted, str) and wanted == "present":
+        return _present_columns(label_batches, labels)
+    return _listed_columns(wanted, labels)
+
+
+def _present_columns(label_batches: Iterable[np.ndarray | None], labels: LabelMap) -> list[int]:
     present: set[int] = set()
     for batch in label_batches:
         if batch is None:
@@ -77,7 +86,7 @@ def present_columns(label_batches: Iterable[np.ndarray | None], labels: LabelMap
     return list(present)
 
 
-def listed_columns(wanted: Sequence[Any] | str | os.PathLike[str], labels: LabelMap) -> list[int]:
+def _listed_columns(wanted: Sequence[Any] | str | os.PathLike[str], labels: LabelMap) -> list[int]:
     names = listed_labels(wanted)
     if names is None:
         raise ValueError(
