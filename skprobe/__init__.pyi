@@ -22,6 +22,7 @@ from .reporting.plots.contribution import ProbeContributionDisplay as ProbeContr
 from .reporting.plots.reliability import ReliabilityDisplay as ReliabilityDisplay
 from .reporting.plots.risk_coverage import RiskCoverageDisplay as RiskCoverageDisplay
 from .serving.model import CalibratedModel as CalibratedModel
+from .serving.pipeline import calibrated_pipeline as calibrated_pipeline
 from .storage.cache.reader import load_cache as load_cache
 from .storage.saving import load as load
 from .storage.saving import save as save

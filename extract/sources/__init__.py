@@ -53,6 +53,8 @@ def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
 
 
 def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
+    if isinstance(data, Source):
+        return data
     table = as_table(data, options)
     if table is not None:
         return table_source(table, Path(), model, options)

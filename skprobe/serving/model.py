@@ -14,6 +14,7 @@ from skprobe.calibrators.pipelines import class_names, steps_of
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
+from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
 from skprobe.serving.agreement import check_agreement
 
@@ -49,7 +50,7 @@ class CalibratedModel(nn.Module):
 
     Parameters
     ----------
-    model : torch.nn.Module
+    model : torch.nn.Module, a pipeline of transformers, or (sentence encoder, head)
     calibrator : fitted calibrator, or a Pipeline of probes and a calibrator
     allow_other_weights : bool
         Accept a model whose weights are not the ones that were calibrated.
@@ -60,10 +61,12 @@ class CalibratedModel(nn.Module):
         The name or label of each column.
     """
 
-    def __init__(self, model: nn.Module, calibrator: Any, *, allow_other_weights: bool = False) -> None:
+    def __init__(self, model: Any, calibrator: Any, *, allow_other_weights: bool = False) -> None:
         super().__init__()
         probes, final = _split_pipeline(calibrator)
         origin = final.schema_.origin
+        if is_composite(model):
+            model = from_object(model).module
         own = as_recorded(working_copy(model), origin)
         if not allow_other_weights and "fingerprint" in origin and origin["fingerprint"] != fingerprint(own):
             raise ValueError(

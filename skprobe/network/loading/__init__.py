@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from skprobe.network.loading.from_adapter import from_adapter, is_adapter
 from skprobe.network.loading.from_factory import from_factory
 from skprobe.network.loading.from_keras import from_keras
 from skprobe.network.loading.from_object import from_object
@@ -50,11 +51,11 @@ def _named_or_built(spec: Any, weights: str | os.PathLike[str] | None, language_
 def _load(spec: str, checkpoint: Path | None, language_model: Precision | None) -> LoadedModel:
     kind, _, name = spec.partition(":")
     if kind == "hf" and name:
-        return from_transformers(name, checkpoint, language_model)
+        return _from_hugging_face(name, checkpoint, language_model)
     if kind in _LOADERS and name:
         return _LOADERS[kind](name, checkpoint)
     if spec and os.path.isdir(os.path.expanduser(spec)):
-        return from_transformers(spec, checkpoint, language_model)
+        return _from_hugging_face(spec, checkpoint, language_model)
     if ".py:" in spec or spec.endswith(".py"):
         return from_factory(spec, checkpoint)
     hint = ""
@@ -63,3 +64,8 @@ def _load(spec: str, checkpoint: Path | None, language_model: Precision | None) 
     elif spec.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
         hint = " A checkpoint holds only weights: name its architecture, and pass the file as --weights."
     raise ValueError(f"{spec!r} does not name a model. Write {_FORMS}.{hint}")
+
+
+def _from_hugging_face(name: str, checkpoint: Path | None, language_model: Precision | None) -> LoadedModel:
+    name = os.path.expanduser(name)
+    return (from_adapter if is_adapter(name) else from_transformers)(name, checkpoint, language_model)

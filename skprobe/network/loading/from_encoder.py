@@ -40,6 +40,10 @@ class _Prefixed:
     prefix: str
     tokenize: Tokenize
 
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokenize.tokenizer
+
     def __call__(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, torch.Tensor]:
         if pairs is not None:
             raise ValueError("A sentence encoder takes one text a row, not pairs. Choose one with text_column=.")

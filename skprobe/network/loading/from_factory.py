@@ -4,7 +4,7 @@ import inspect
 import pickle
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,9 @@ from skprobe.network.copies import unwrapped
 from skprobe.network.keras_network import is_keras
 from skprobe.network.loading.factories import call_factory
 from skprobe.network.loading.from_keras import load_keras_weights
-from skprobe.network.loading.from_object import from_object
-from skprobe.network.loading.images import ProcessedImage
+from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.loading.loaded import LoadedModel
-from skprobe.network.loading.texts import Tokenize
+from skprobe.network.loading.preprocessors import add_preprocessor
 from skprobe.network.loading.weights import load_state, read_state, without_prefixes
 
 # What differs between processes and machines in a repr: addresses, the module of a class, and paths.
@@ -29,6 +28,8 @@ _UNSTABLE = re.compile(r" at 0x[0-9a-fA-F]+|(?<=<)(?:\w+\.)+|(?<=['\"])(?:[A-Za-
 
 def from_factory(spec: str, checkpoint: Path | None) -> LoadedModel:
     result, digest = call_factory(spec)
+    if is_composite(result) and checkpoint is None:
+        return replace(from_object(result), source_digest=digest)
     model, prepare = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not (isinstance(model, nn.Module) or is_keras(model)) or not (prepare is None or callable(prepare)):
         parts = result if isinstance(result, tuple | list) else [result]
@@ -52,12 +53,8 @@ def _add_preprocessing(loaded: LoadedModel, prepare: Any, spec: str) -> None:
     own = _UsersFunction(prepare, f"{Path(path).expanduser().resolve()}:{function}")
     kinds = {type(module) for module in loaded.module.modules()}
     loaded.prepare_image = None
-    if hasattr(prepare, "pad_token"):
-        loaded.tokenize = Tokenize.suiting(prepare, loaded.module)
-        loaded.preprocessing = loaded.tokenize.describe()
-    elif hasattr(prepare, "to_json_string"):
-        loaded.prepare_image = ProcessedImage(getattr(prepare, "image_processor", prepare))
-        loaded.preprocessing = loaded.prepare_image.describe()
+    if hasattr(prepare, "pad_token") or hasattr(prepare, "to_json_string"):
+        add_preprocessor(loaded, prepare)
     elif kinds & {nn.Embedding, nn.EmbeddingBag} and nn.Conv2d not in kinds:
         loaded.tokenize = _OwnTokenizer(own, next(iter(inspect.signature(loaded.module.forward).parameters)))
         loaded.preprocessing = {"kind": "tokenizer function", "function": _title(prepare)}

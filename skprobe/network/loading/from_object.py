@@ -13,13 +13,20 @@ from skprobe.network.keras_network import is_keras
 from skprobe.network.loading.from_encoder import from_encoder, is_encoder
 from skprobe.network.loading.from_keras import described_by_keras
 from skprobe.network.loading.from_timm import described_by_timm
-from skprobe.network.loading.from_transformers import described_by_transformers
+from skprobe.network.loading.from_transformers import check_problem, described_by_transformers
 from skprobe.network.loading.images import PlainImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
 from skprobe.network.loading.preprocessors import add_preprocessor
 
-_TASKS = ("text-classification", "sentiment-analysis", "image-classification", "text-generation", "")
+_TASKS = (
+    "text-classification",
+    "sentiment-analysis",
+    "image-classification",
+    "text-generation",
+    "text2text-generation",
+    "",
+)
 _NO_ZERO_SHOT = "Zero-shot pipelines are not supported: use a language model with prompt= and answers=."
 
 
@@ -29,7 +36,7 @@ def from_object(model: Any) -> LoadedModel:
         return _from_pipeline(model)
     if is_encoder(model):
         raise ValueError("A sentence encoder gives embeddings, not logits. Pass it with its head, as (encoder, head).")
-    if isinstance(model, tuple | list | nn.Sequential) and len(model) == 2 and is_encoder(model[0]):
+    if _has_encoder(model):
         loaded = from_encoder(*model)
     elif isinstance(model, tuple | list) and len(model) == 2:
         loaded = from_object(model[0])
@@ -49,6 +56,15 @@ def from_object(model: Any) -> LoadedModel:
     return loaded
 
 
+def is_composite(model: Any) -> bool:
+    """Whether it holds a classifier and its preprocessing, and is not itself the module that is tapped."""
+    return is_instance(model, "transformers.pipelines", "Pipeline") or _has_encoder(model)
+
+
+def _has_encoder(model: Any) -> bool:
+    return isinstance(model, tuple | list | nn.Sequential) and len(model) == 2 and is_encoder(model[0])
+
+
 def _from_pipeline(pipeline: Any) -> LoadedModel:
     if pipeline.task not in _TASKS:
         remedy = _NO_ZERO_SHOT if pipeline.task.startswith("zero-shot") else "Give one that classifies texts or images."
@@ -61,9 +77,7 @@ def _from_pipeline(pipeline: Any) -> LoadedModel:
 def _described(model: Any) -> LoadedModel:
     inner = model.get_base_model() if is_instance(model, "peft", "PeftModel") else model
     if is_instance(inner, "transformers.modeling_utils", "PreTrainedModel"):
-        problem = getattr(inner.config, "problem_type", None)
-        if problem in ("multi_label_classification", "regression"):
-            raise ValueError(f"The model was trained for {problem}. skprobe calibrates one label a row.")
+        check_problem("The model", inner.config)
         return dataclasses.replace(described_by_transformers(inner), module=model)
     plain = PlainImage.suiting(model)
     if "timm" in sys.modules and getattr(model, "pretrained_cfg", None) and not plain.grey:

@@ -13,6 +13,7 @@ import torch
 from skprobe.common.extras import require
 from skprobe.messages import listing
 from skprobe.network.loading.from_timm import from_timm
+from skprobe.network.loading.hub import located
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
@@ -33,20 +34,20 @@ def from_transformers(name: str, checkpoint: Path | None, language_model: Precis
         if "pretrained_cfg" in _folder_config(folder):
             return from_timm(f"local-dir:{name}", checkpoint)
     transformers = require("transformers")
-    with _quiet(transformers):
-        with _loading(name):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with quiet(transformers):
+        with loading(name):
+            config = transformers.AutoConfig.from_pretrained(**located(name), trust_remote_code=False)
         if config.model_type == "timm_wrapper":
             return from_timm(f"hf-hub:{name}", checkpoint)
         if language_model is not None:
             loaded = LoadedModel(_language_model(transformers, name, config, checkpoint, language_model).eval())
-            _add_tokenizer(loaded, transformers, name)
+            add_tokenizer(loaded, transformers, name)
             return loaded
         takes_images = _takes_images(transformers, name, config, has_checkpoint=checkpoint is not None)
         auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
         model = _published(auto, name, config) if checkpoint is None else _fine_tuned(auto, config, checkpoint)
         loaded = described_by_transformers(model.eval())
-        (_add_processor if takes_images else _add_tokenizer)(loaded, transformers, name)
+        (add_processor if takes_images else add_tokenizer)(loaded, transformers, name)
     return loaded
 
 
@@ -68,6 +69,11 @@ def _folder_config(folder: Path) -> dict[str, Any]:
         ) from error
 
 
+def check_problem(name: str, config: Any) -> None:
+    if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
+        raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
+
+
 def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: bool) -> bool:
     architecture = (config.architectures or [""])[0]
     of_images = "ForImageClassification" in architecture
@@ -78,8 +84,7 @@ def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: boo
         raise ValueError(
             f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}{hint}"
         )
-    if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
-        raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
+    check_problem(name, config)
     if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return True
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -114,9 +119,11 @@ def _language_model(transformers: Any, name: str, config: Any, checkpoint: Path 
 
 
 def _published(auto: Any, name: str, config: Any, as_stored: bool = False) -> Any:
-    with _loading(name):
-        model, report = auto.from_pretrained(name, config=config, trust_remote_code=False, **_load_options(as_stored))
-    untrained = sorted([*report["missing_keys"], *_reshaped(report)])
+    with loading(name):
+        model, report = auto.from_pretrained(
+            **located(name), config=config, trust_remote_code=False, **load_options(as_stored)
+        )
+    untrained = sorted([*report["missing_keys"], *reshaped(report)])
     if untrained:
         raise ValueError(f"{name} has no weights for {listing(untrained, 4)}, which would be random. {_FINE_TUNED}")
     return model
@@ -135,18 +142,18 @@ def _fine_tuned(auto: Any, config: Any, checkpoint: Path) -> Any:
 
 def _from_state(skeleton: Any, config: Any, state: dict[str, Any], checkpoint: Path, as_stored: bool) -> Any:
     # transformers renames the keys of checkpoints that its earlier releases wrote.
-    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **_load_options(as_stored))
-    check_fit(checkpoint, report["missing_keys"], report["unexpected_keys"], _reshaped(report))
+    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **load_options(as_stored))
+    check_fit(checkpoint, report["missing_keys"], report["unexpected_keys"], reshaped(report))
     return model
 
 
-def _load_options(as_stored: bool) -> dict[str, Any]:
+def load_options(as_stored: bool) -> dict[str, Any]:
     is_recent = int(require("transformers").__version__.partition(".")[0]) >= 5
     precision = {"dtype" if is_recent else "torch_dtype": "auto" if as_stored else torch.float32}
     return {"output_loading_info": True, "ignore_mismatched_sizes": True, **precision}
 
 
-def _reshaped(report: dict[str, Any]) -> list[str]:
+def reshaped(report: dict[str, Any]) -> list[str]:
     return [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
 
 
@@ -160,9 +167,9 @@ class _Absent:
         raise ValueError(self.message)
 
 
-def _add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
+def add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(**located(name), trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         fix = "Save it beside the model, with processor.save_pretrained(FOLDER)."
         loaded.prepare_image = _Absent(f"{name} has no usable image processor ({_gist(error)}). {fix}")
@@ -171,9 +178,9 @@ def _add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
         loaded.preprocessing = loaded.prepare_image.describe()
 
 
-def _add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
+def add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**located(name), trust_remote_code=False)
         # With its files missing it is built all the same, from the special tokens and at most a word boundary.
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
             raise ValueError("its vocabulary is empty")
@@ -190,7 +197,7 @@ def _gist(error: Exception) -> str:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's client, safetensors and transformers each have their own errors.
@@ -203,7 +210,7 @@ def _loading(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet(transformers: Any) -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     had_bars = logging.is_progress_bar_enabled()

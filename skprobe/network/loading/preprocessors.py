@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from skprobe.common.extras import is_instance, require
+from skprobe.network.loading.hub import located
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.texts import Tokenize
@@ -27,10 +28,9 @@ def add_preprocessor(loaded: LoadedModel, given: Any) -> None:
 
 
 def _named_tokenizer(name: str) -> Any:
-    name, _, revision = (name, "", "") if os.path.isdir(name) else name.removeprefix("hf:").partition("@")
     auto = require("transformers").AutoTokenizer
     try:
-        return auto.from_pretrained(name, revision=revision or None, trust_remote_code=False)
+        return auto.from_pretrained(**located(name.removeprefix("hf:")), trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise OSError(f"The tokenizer {name} could not be loaded. Check the name, files and connection.") from error
 
@@ -39,9 +39,13 @@ def _takes_tokens(model: Any) -> Any:
     """The module whose signature names the arguments. PEFT's wrapper hides some, such as token_type_ids."""
     if not is_instance(model, "peft", "PeftModel"):
         return model
-    if model.active_peft_config.is_prompt_learning:
+    check_adapter(model.active_peft_config)
+    return model.get_base_model()
+
+
+def check_adapter(config: Any) -> None:
+    if config.is_prompt_learning:
         raise ValueError(
             "The adapter adds virtual tokens, which the padding mask does not cover, so a text's features would "
             "depend on its batch. Only adapters that change weights, such as LoRA, are supported."
         )
-    return model.get_base_model()

@@ -1,0 +1,51 @@
+"""calibrated_pipeline: a model and its calibrator as a pipeline of transformers."""
+
+import dataclasses
+import os
+from typing import Any
+
+from skprobe.activations import Schema
+from skprobe.calibrators.pipelines import last_step
+from skprobe.common.extras import require
+from skprobe.network.answering import prompt_record
+from skprobe.network.loading import LoadedModel, load_model
+from skprobe.network.loading.prompts import prompted
+from skprobe.network.witness import witness_of
+from skprobe.serving.model import CalibratedModel
+from skprobe.storage.saving import load
+
+
+def calibrated_pipeline(
+    model: Any, calibrator: Any, *, tokenizer: Any = None, weights: str | os.PathLike[str] | None = None, **options: Any
+) -> Any:
+    """A text or image classification pipeline of transformers, whose scores are calibrated probabilities.
+
+    Parameters
+    ----------
+    model, tokenizer, weights : as for `extract_activations`
+        Other weights or other preprocessing than were calibrated are refused.
+    calibrator : fitted calibrator, or the path of a saved one
+    **options
+        For the pipeline, such as `device`, `batch_size` or `top_k`.
+    """
+    require("transformers")
+    from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
+
+    if isinstance(calibrator, str | os.PathLike):
+        calibrator = load(calibrator)
+    schema = last_step(calibrator).schema_
+    record = prompt_record(schema.origin)
+    loaded = load_model(model, weights, tokenizer=tokenizer, language_model=None if record is None else "by size")
+    if record is not None:
+        loaded = prompted(loaded, record["prompt"], dict(record["answers"]), record["chat"])
+    served = CalibratedModel(loaded.module, calibrator)
+    _check_preprocessing(loaded, schema)
+    return (ImagePipeline if loaded.tokenize is None else TextPipeline)(served, loaded, **options)
+
+
+def _check_preprocessing(loaded: LoadedModel, schema: Schema) -> None:
+    if loaded.tokenize is None and loaded.prepare_image is None:
+        raise ValueError("The model brings no tokenizer or image processor. Pass it as tokenizer=, or name the model.")
+    if schema.origin.get("preprocessing") is not None:  # Else the rows were tensors, which the user had prepared.
+        found = {"preprocessing": loaded.preprocessing, "witness": witness_of(loaded)}
+        schema.check(dataclasses.replace(schema, origin=schema.origin | found))
