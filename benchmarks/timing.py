@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 
-def side_by_side(benchmark, jobs, rounds, warm_up=True):
+def side_by_side(benchmark, jobs, rounds, warm_up=True, clock=time.perf_counter):
     """The median seconds of each job. They take turns, so that a busy moment costs them all alike."""
     seconds = {name: [] for name in jobs}
 
     def one_round():
         for name, job in jobs.items():
-            started = time.perf_counter()
+            started = clock()
             job()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(clock() - started)
 
     if warm_up:
         one_round()
