@@ -23,7 +23,7 @@ BATCH_SIZE = 64
 def reviews():
     with (SHARED / "data" / "sst2_dev.tsv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    return [row["sentence"] for row in rows], [int(row["label"]) for row in rows]
+    return [row["text"] for row in rows], [int(row["label"]) for row in rows]
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         if unknown := [name for name in options if name not in _DEFAULTS]:
             raise TypeError(f"Extractor has no option {listing(unknown)}. Its options are {listing(_DEFAULTS, 50)}.")
         self.model = model
-        vars(self).update(_DEFAULTS | options)
+        self.__dict__.update(_DEFAULTS | options)
         self._own = Slot()
         self._shared = Slot()  # The one that any clone used last.
         self._is_serving = False
@@ -87,8 +87,8 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
     def set_params(self, **params: Any) -> Self:
         """It forgets the fit, unless only options that leave the columns as they are change, such as `device`."""
         if not _KEEP_THE_FIT.issuperset(params):
-            vars(self).pop("naming_", None)
-            vars(self).pop("plan_", None)
+            self.__dict__.pop("naming_", None)
+            self.__dict__.pop("plan_", None)
         return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -108,11 +108,15 @@ class Job:
             yield start, batch
             start += len(batch)
 
-    def launch(self, start: int, batch: Batch) -> Pending:
+    def launch(self, start: int, batch: Batch, advance: Callable[[int], None] = lambda n_rows: None) -> Pending:
         """Start a batch on the device, and its results on the way back, without waiting for either."""
         if batch.inputs is None:
             return Pending(start, batch, [], None)
-        outputs = _joined([self._forward_in_pieces(self._staged(inputs)) for inputs in batch.passes])
+        passes = []
+        for inputs in batch.passes:
+            passes.append(self._forward_in_pieces(self._staged(inputs)))
+            advance(len(inputs))
+        outputs = _joined(passes)
         if self.device.type != "cuda":
             return Pending(start, batch, [output.cpu() for output in outputs], None)
         outputs = [output.to("cpu", non_blocking=True) for output in outputs]  # Lands in pinned memory.

@@ -70,11 +70,10 @@ class Resident:
         done = 0
         with progress_bar("Extracting", len(rows), 0, self.options.progress) as advance:
             for batch in source.batches_of(rows, job.batch_size):
-                outputs = job.results(job.launch(done, batch), names).values()
+                outputs = job.results(job.launch(done, batch, advance), names).values()
                 for place in range(len(batch)):
                     yield [output[place].copy() for output in outputs]
                 done += len(batch)
-                advance(len(batch))
 
     def remembered(self, job: Job, source: IndexedSource) -> list[Row]:
         """Every row of the source. The network runs only on those whose content it has not seen."""

@@ -29,11 +29,11 @@ def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, d
             failed = True
             store(job.collect(pending))
             failed = False
-            advance(len(pending.batch))
+            advance(len(pending.batch.skipped))  # The others were counted as they ran.
 
     with progress_bar("Extracting", total, done, shown) as advance, ThreadPoolExecutor(1) as thread:
         for first, batch in job.batches(start + done, stop):
-            waiting.append(thread.submit(finish, job.launch(first, batch)))
+            waiting.append(thread.submit(finish, job.launch(first, batch, advance)))
             if len(waiting) > _IN_FLIGHT:
                 waiting.popleft().result()
         for future in waiting:
