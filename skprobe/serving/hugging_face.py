@@ -47,14 +47,14 @@ class TextPipeline(_Shared, transformers.TextClassificationPipeline):
         tokenizer = getattr(loaded.tokenize, "tokenizer", None)
         super().__init__(model=_Calibrated(served).eval(), tokenizer=tokenizer, task="text-classification", **options)
 
-    def preprocess(self, inputs: Any, **options: Any) -> dict[str, Any]:
+    def preprocess(self, inputs: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
         if others := sorted(options.keys() - {"truncation", "padding"}):  # Texts are always cut and padded.
             raise TypeError(f"Texts are tokenised as they were for the calibration. Drop {listing(others)}.")
         if not isinstance(inputs, str | Mapping):
             raise TypeError('Give each input as a text, as {"text": ..., "text_pair": ...} or as a prompt\'s fields.')
         return {"row": inputs}
 
-    def _forward(self, model_inputs: Any, **options: Any) -> Any:
+    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
         given = model_inputs["row"]
         return self.model(**self._tokens(given if isinstance(given, list) else [given]))
 
@@ -76,9 +76,9 @@ class ImagePipeline(_Shared, transformers.ImageClassificationPipeline):
         model = _Calibrated(served).eval()
         super().__init__(model=model, image_processor=self._prepare, task="image-classification", **options)
 
-    def preprocess(self, image: Any, timeout: float | None = None) -> Any:
+    def preprocess(self, image: Any, timeout: float | None = None) -> Any:  # type: ignore[override]
         return {"pixel_values": self._prepare(load_image(image, timeout=timeout))[None]}
 
-    def _forward(self, model_inputs: Any, **options: Any) -> Any:
+    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
         pixels = model_inputs["pixel_values"]
         return self.model(pixels) if self._keyword is None else self.model(**{self._keyword: pixels})

@@ -91,10 +91,10 @@ def test_each_image_is_followed_by_its_mirror(source, on_disk, tmp_path):
 def test_it_resumes(source, tmp_path, monkeypatch, capsys):
     launch = Job.launch
 
-    def interrupted(job, start, batch):
+    def interrupted(job, start, *rest):
         if start >= 70:
             raise KeyboardInterrupt
-        return launch(job, start, batch)
+        return launch(job, start, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Job, "launch", interrupted)

@@ -29,7 +29,7 @@ def path(tmp_path):
 def launched(monkeypatch):
     """The first row of every batch that goes through the network."""
     starts, launch = [], Job.launch
-    monkeypatch.setattr(Job, "launch", lambda job, start, batch: (starts.append(start), launch(job, start, batch))[1])
+    monkeypatch.setattr(Job, "launch", lambda job, start, *rest: (starts.append(start), launch(job, start, *rest))[1])
     return starts
 
 
@@ -37,10 +37,10 @@ def interrupt(path, model, data, **options):
     """Run until Ctrl-C comes at row 300."""
     launch = Job.launch
 
-    def stopping(job, start, batch):
+    def stopping(job, start, *rest):
         if start >= 300:
             raise KeyboardInterrupt
-        return launch(job, start, batch)
+        return launch(job, start, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Job, "launch", stopping)
