@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.pipeline import make_pipeline
 from typer.testing import CliRunner
 
 import skprobe
-from extract import extract_activations
+from extract import Extractor, extract_activations
 from extract.api import open_model
 from extract.cli import app
 from extract.options import Options
@@ -151,6 +152,14 @@ def test_like_repeats_the_prompt(tmp_path):
     X, _ = extracted(out=tmp_path / "a.h5", answers=ANSWERS[::-1], chat=True)
     again, _ = extract_activations(MODEL, (TEXTS, None), tokenizer=TOKENIZER, like=tmp_path / "a.h5")
     assert_allclose(again.logits, X.logits)
+
+
+def test_a_pipeline_fills_the_fields_from_a_data_frame():
+    frame = pytest.importorskip("pandas").DataFrame({"b": TEXTS, "a": TEXTS[::-1]})
+    extractor = Extractor(MODEL, tokenizer=TOKENIZER, prompt="{a} / {b}:", answers=ANSWERS)
+    pipeline = make_pipeline(extractor, skprobe.Uncalibrated()).fit(frame, LABELS)
+    X, _ = extracted(([f"{a} / {b}" for a, b in zip(frame.a, frame.b, strict=True)], None), prompt="{text}:")
+    assert_allclose(pipeline.predict_proba(frame), torch.tensor(X.logits).softmax(1), atol=1e-5)
 
 
 def test_the_bare_language_model_is_served_with_its_own_weights():
