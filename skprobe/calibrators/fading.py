@@ -39,12 +39,12 @@ _PRIOR_ROWS = 30  # A class's usual novelty leans to the overall mean as if by t
 def fit_fade(
     R: ProbeLogits, beta: np.ndarray, bias: np.ndarray, fallback: dict[str, Any], weights: np.ndarray
 ) -> dict[str, Any] | None:
-    """What `faded_logits` needs, or None if there is nothing to fade. It uses no labels.
+    """What `faded_logits` needs, or None if the probes cannot tell novelty. It uses no labels.
 
     `fallback` holds the "inverse_temperature" and the "bias" that calibrate the network on its own. Some classes
     are more varied than others, so novelty counts from what is usual for the network's prediction.
     """
-    if R.novelty is None or not beta[:-1].any():
+    if R.novelty is None:
         return None
     has_joint = beta[:-1] @ R.is_joint > 0
     style = _JOINT if has_joint else _BY_BLOCK

@@ -16,8 +16,8 @@ from skprobe.calibrators.beta import Score, newton, penalties
 from skprobe.calibrators.class_prior import Priors, resolve_prior
 from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fit_fade
 from skprobe.calibrators.holdout import HoldOut, stray_rows
-from skprobe.calibrators.intercepts import InterceptModels
 from skprobe.calibrators.keep_top import with_top_kept, with_top_kept_torch
+from skprobe.calibrators.network_alone import NetworkAlone
 from skprobe.calibrators.penalty import choose_penalty
 from skprobe.calibrators.probing import (
     fit_probes,
@@ -27,7 +27,6 @@ from skprobe.calibrators.probing import (
     transformed,
 )
 from skprobe.calibrators.review import new_classifier, weighted_variances
-from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import row_max, spread_over
 from skprobe.common.state import State
 from skprobe.messages import check_choice, warn
@@ -240,29 +239,23 @@ class ProbeScalingCalibrator(BaseCalibrator):
             warn(f"X has no logits, so this is a classifier on its features, not a calibration of a network. {remedy}")
 
     def _fit_combination(self, holdout: HoldOut) -> None:
-        """Set beta, the bias and the fading."""
+        """Set beta, the offsets and the fading."""
         has_logits = self.schema_.n_logits is not None
-        fades = self.fade and has_logits and self.solver != "sgd" and holdout.R.novelty is not None
-        inverse = inverse_temperature(holdout.logits, holdout.targets, holdout.weights)
         self.bias_, self.log_prior_ = np.zeros((2, len(self.column_labels_)))
-        fallback = _fallback(inverse, self.bias_)
-        priors = None
-        if self.class_prior is not None or fades:
-            models = InterceptModels(holdout.logits, holdout.targets, holdout.weights, holdout.n_units)
-            simplest = models.temperature if self.class_prior is None else models.with_frequencies(fit_multiple=False)
-            base = models.best_from(simplest)
-            if self.class_prior is not None:
-                wanted = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
-                self.log_prior_ = np.log(np.maximum(wanted, np.exp(LOG_OF_ZERO)))
-                priors = Priors.of(holdout.R, models, base)
-                inverse = base.inverse_temperature
-                fallback = _fallback(inverse, -inverse * priors.implied[-1])
-            elif base is not simplest:
-                fallback = _fallback(base.inverse_temperature, base.bias)
-        self.alpha_, self.weights_ = self._fit_beta(holdout, inverse, priors)
-        if priors is not None:
+        if self.class_prior is None:
+            alone = NetworkAlone.by_temperature(holdout)
+            self.alpha_, self.weights_ = self._fit_beta(holdout, alone.inverse_temperature, None)
+        else:
+            wanted = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
+            alone, priors = NetworkAlone.without_frequencies(holdout)
+            self.alpha_, self.weights_ = self._fit_beta(holdout, alone.inverse_temperature, priors)
             self.bias_ = -self.weights_ @ priors.implied
-        self.fade_ = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights) if fades else None
+            self.log_prior_ = np.log(np.maximum(wanted, np.exp(LOG_OF_ZERO)))
+        self.fade_ = None
+        if self.fade and has_logits and self.solver != "sgd" and self.weights_[:-1].any():
+            alone = alone.with_intercepts_if_better(holdout) if self.class_prior is None else alone
+            fallback = _fallback(alone.inverse_temperature, alone.bias)
+            self.fade_ = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights)
         if has_logits and needs_review():
             self._warn_of_new_classifier(holdout)
 
