@@ -11,6 +11,7 @@ from .calibrators.spline import SplineCalibrator as SplineCalibrator
 from .calibrators.temperature import TemperatureCalibrator as TemperatureCalibrator
 from .calibrators.uncalibrated import Uncalibrated as Uncalibrated
 from .common.state import register as register
+from .decisions.policy import DecisionPolicy as DecisionPolicy
 from .evaluation.compare import compare as compare
 from .evaluation.significance import wilcoxon_holm as wilcoxon_holm
 from .probes.base import BaseProbes as BaseProbes

@@ -13,12 +13,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import MASKED, Activations
 from skprobe.calibrators.review import Review
-from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.common.arrays import log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.classes import check_numbering, resolve_classes
-from skprobe.rows.identity import counted_rows
+from skprobe.rows.identity import counted_rows, logit_keys
 from skprobe.rows.notes import needs_review, warn_of
 from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from skprobe.network.head import Constants, Head
 
 _FEW_ROWS = 20
+_REMEMBERED_ROWS = 256
 
 
 class BaseCalibrator(ClassifierMixin, StoredEstimator):
@@ -84,6 +85,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._review(source, y, targets, weights, logits)
         used = slice(None) if weights.all() else weights > 0
+        self._remember_rows(logits)
         self.fit_logits(logits[used], targets[used], weights[used])
         self.classes_ = np.sort(self.column_labels_)
         return self
@@ -161,6 +163,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
             classes = self.classes
         self.column_labels_, targets = resolve_classes(y, n_classes, schema.class_names, classes)
         return targets
+
+    def _remember_rows(self, logits: np.ndarray) -> None:
+        """Keep the keys of a few hold-out rows, by which a policy refuses them. `skprobe.save` leaves them out."""
+        self._holdout_keys = logit_keys(logits[spread_over(len(logits), _REMEMBERED_ROWS)])
 
     def _review(
         self, X: Activations, y: np.ndarray, targets: np.ndarray, weights: np.ndarray, logits: np.ndarray

@@ -1,4 +1,4 @@
-"""What a calibrator may be wrapped in, or hold: Pipelines, frozen estimators and lists of probes."""
+"""What a calibrator may be wrapped in, or hold: Pipelines, policies, frozen estimators and lists of probes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +12,20 @@ def thawed(estimator: Any) -> Any:
 
 
 def steps_of(estimator: Any) -> list[Any]:
-    """The steps of a Pipeline, thawed. Any other estimator is its own only step."""
-    steps = [step for _, step in estimator.steps] if isinstance(estimator, Pipeline) else [estimator]
-    return [thawed(step) for step in steps]
+    """The steps of a Pipeline, thawed, with a fitted policy's calibrator in its place. Any other is its own step."""
+    *before, final = _outer_steps(estimator)
+    return [*before, *steps_of(final.calibrator_)] if hasattr(final, "calibrator_") else [*before, final]
+
+
+def policy_of(estimator: Any) -> Any:
+    """The fitted DecisionPolicy that it is or ends in, or None."""
+    final = _outer_steps(estimator)[-1]
+    return final if hasattr(final, "calibrator_") else None
+
+
+def _outer_steps(estimator: Any) -> list[Any]:
+    estimator = thawed(estimator)
+    return [thawed(step) for _, step in estimator.steps] if isinstance(estimator, Pipeline) else [estimator]
 
 
 def last_step(estimator: Any) -> Any:

@@ -222,6 +222,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         else:
             weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
             self._review(source, y, targets, weights, logits)
+            self._remember_rows(logits)
         self._fit_combination(HoldOut.of(R, logits, targets, weights, R.groups))
         self.classes_ = np.sort(self.column_labels_)
         return R
