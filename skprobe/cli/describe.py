@@ -11,10 +11,11 @@ import numpy as np
 from skprobe.activations import Activations, Schema
 from skprobe.calibrators.catalogue import method_name
 from skprobe.calibrators.class_prior import resolve_prior
-from skprobe.calibrators.pipelines import class_names, last_step, listed, steps_of
+from skprobe.calibrators.pipelines import class_names, last_step, listed, policy_of, steps_of
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
+from skprobe.decisions.guarantees import shortfalls
 from skprobe.messages import listing, size_text
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
@@ -62,7 +63,32 @@ def describe_calibrator(calibrator: Any, path: Path) -> dict[str, Any]:
             (kind.remembered_rows() for kind in kinds if hasattr(kind, "inputs_")), default=0
         )
         fitted["keep_top"] = bool(step.keep_top)
+    if (policy := policy_of(calibrator)) is not None:
+        fitted["policy"] = _describe_policy(policy)
     return facts | fitted | {"n_bytes": path.stat().st_size}
+
+
+def _describe_policy(policy: Any) -> dict[str, Any]:
+    shares = {name: getattr(policy, name) for name in ("coverage", "max_error", "confidence")}
+    return {name: None if share is None else float(share) for name, share in shares.items()} | {
+        "by_class": bool(policy.by_class),
+        "set_score": policy.set_score,
+        "n_threshold_rows": policy.n_threshold_rows_,
+        "accepted_share": policy.accepted_share_,
+        "mean_set_size": policy.mean_set_size_,
+        "guarantees": policy.guarantees_,
+        "shortfalls": shortfalls(policy),
+    }
+
+
+def _policy_lines(facts: dict[str, Any]) -> list[str]:
+    rows = [("thresholds", f"from {facts['n_threshold_rows']:,} rows that the calibrator never saw")]
+    if facts["accepted_share"] is not None:
+        rows.append(("accepted", f"{facts['accepted_share']:.1%} of them"))
+    if facts["mean_set_size"] is not None:
+        rows.append(("mean set size", f"{facts['mean_set_size']:.2f}"))
+    sentences = textwrap.wrap(" ".join(facts["guarantees"] + facts["shortfalls"]), 100)
+    return ["", *text_table(rows, "<<", least=[14], gap=" "), *([""] if sentences else []), *sentences]
 
 
 def _wanted_frequencies(calibrator: Any) -> list[float] | None:
@@ -102,6 +128,8 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
     text = text_table([(name, str(value)) for name, value in lines.items() if value], "<<", least=[14], gap=" ")
     if len(table) > 1:
         text += ["", *text_table(table, "<>", least=[14, 9], gap=" ")]
+    if "policy" in facts:
+        text += _policy_lines(facts["policy"])
     return f"{path}: a {facts['kind']}\n" + textwrap.indent("\n".join(text), "  ")
 
 

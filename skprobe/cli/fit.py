@@ -25,6 +25,20 @@ def fit(
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
     keep_top: flags.KeepTop = False,
+    coverage: Annotated[
+        float | None, Option(help="Give lists of classes that hold the true one for this share of rows, such as 0.95.")
+    ] = None,
+    max_error: Annotated[
+        float | None, Option(help="Accept rows so that at most this share of them is wrong, such as 0.01.")
+    ] = None,
+    confidence: Annotated[float | None, Option(help="How sure --max-error is to hold; 0.9 by default.")] = None,
+    by_class: Annotated[bool, Option("--by-class", help="Keep those guarantees for each class.")] = False,
+    set_score: Annotated[
+        str | None, Option(help="probability for the smallest lists (the default), or adaptive for none empty.")
+    ] = None,
+    threshold_share: Annotated[
+        float | None, Option(help="The share of rows set aside for those guarantees; 0.5 by default.")
+    ] = None,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
     logits: flags.Logits = False,
@@ -42,6 +56,7 @@ def fit(
     \b
     Examples:
       skprobe fit holdout.h5 --method auto -o calibrator.h5
+      skprobe fit holdout.h5 --method auto --coverage 0.95 --max-error 0.01 -o calibrator.h5
       skprobe fit holdout.h5 --class-prior uniform --keep-top -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 --probes linear,mlp -o calibrator.h5
@@ -52,6 +67,14 @@ def fit(
     check_choice("--method", method, ["auto", *METHODS])
     _check_flags_apply(method, train=train, probes=probes, class_prior=class_prior, keep_top=keep_top)
     kinds = None if probes is None else make_probes(probes)
+    policy = _policy(
+        coverage=coverage,
+        max_error=max_error,
+        confidence=confidence,
+        by_class=by_class or None,
+        set_score=set_score,
+        threshold_share=threshold_share,
+    )
     from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
     from skprobe.cli.inputs import read_labelled, read_training
@@ -75,17 +98,39 @@ def fit(
     with sharing_work() as ranks:
         is_first = ranks.rank == 0
         if method == "auto":
-            method = _recommended(methods, (X, y), training, prior, keep_top, is_first)
+            rows = slice(None) if policy is None else policy.split(X, y).fitting  # The choice is a fit too.
+            method = _recommended(methods, (X[rows], y[rows]), training, prior, keep_top, is_first)
         calibrator = methods[method]
         with progress_bar("Fitting", 2, shown=is_first) as advance:
             if training is not None and method in NEED_BLOCKS:
                 calibrator = with_trained_probes(calibrator, *training)
             advance(1)
+            if policy is not None:
+                calibrator = policy.set_params(calibrator=calibrator)
             calibrator.fit(X, y)
             advance(1)
         if is_first:
             skprobe.save(calibrator, out)
             print(as_text(out, describe_calibrator(calibrator, out) | {"n_rows": len(X)}))
+
+
+def _policy(**flags: Any) -> Any:
+    """An unfitted DecisionPolicy with the options that were given, or None if there are none."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if not given:
+        return None
+    needs = {"confidence": ["max_error"], "set_score": ["coverage"]}
+    for name in given:
+        needed = needs.get(name, ["coverage", "max_error"])
+        if not given.keys() & needed:
+            raise ValueError(f"{_flag(name)} does nothing without {' or '.join(map(_flag, needed))}. Add that.")
+    policy = skprobe.DecisionPolicy(**given)
+    policy.check_options()
+    return policy
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _check_flags_apply(method: str, **flags: Any) -> None:
@@ -96,8 +141,7 @@ def _check_flags_apply(method: str, **flags: Any) -> None:
         allowed.add("keep_top")
     for name, value in flags.items():
         if value and name not in allowed:
-            flag = "--" + name.replace("_", "-")
-            raise ValueError(f"{flag} is for the probes, not for --method {method}. Leave out one or the other.")
+            raise ValueError(f"{_flag(name)} is for the probes, not for --method {method}. Leave out one or the other.")
 
 
 def _recommended(methods: dict[str, Any], data: Any, training: Any, prior: Any, keep_top: bool, shown: bool) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import class_names, last_step, network_order
+from skprobe.calibrators.pipelines import class_names, last_step, network_order, policy_of
 from skprobe.cli.inputs import check_options_apply, is_cache
+from skprobe.files.predictions import Chunk
 from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
 from skprobe.files.scores.base import chunk_rows
 from skprobe.messages import listing
@@ -23,17 +24,20 @@ class Stream:
     ids: Callable[[], Iterator[np.ndarray]]
     chunks: Iterator[Activations]
 
-    def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Row ids, and probabilities in the network's order."""
+    def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[Chunk]:
+        """With the classes in the network's order."""
         order = network_order(calibrator)
+        policy = policy_of(calibrator)
         start = 0
         for X, ids in zip(self.chunks, self.ids(), strict=True):
             try:
                 proba = calibrator.predict_proba(X)
+                decisions = {} if policy is None else policy.decisions(X, proba)
             except ValueError as error:
                 where = f", counting from row {start:,}" if start else ""
                 raise ValueError(f"In {self.path}{where}: {error}") from None
-            yield ids, proba[:, order]
+            ordered = {name: values[:, order] if values.ndim == 2 else values for name, values in decisions.items()}
+            yield Chunk(ids, proba[:, order], ordered)
             start += len(X)
             advance(len(X))
 

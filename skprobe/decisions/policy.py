@@ -121,7 +121,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
             self.calibrator_ = self._fit_calibrator(X, y, groups, split.fitting)
         classes = self.calibrator_.classes_
         targets = columns_of(y, classes, "calibrator's classes", "Use the labels that it was fitted on.")
-        unseen, proba = unseen_probabilities(self.calibrator_, _rows_of(X, split.thresholds), y[split.thresholds])
+        unseen, proba = unseen_probabilities(self.calibrator_, _rows_of(X, split.thresholds))
         rows = split.thresholds[unseen]
         self._fit_thresholds(proba, targets[rows])
         self._copy_input_facts()

@@ -53,7 +53,7 @@ def split_rows(X: Any, y: np.ndarray, groups: Any, share: float, random_state: A
     return Split(np.flatnonzero(~is_aside), np.sort(shuffled[firsts]))
 
 
-def unseen_probabilities(calibrator: Any, X: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unseen_probabilities(calibrator: Any, X: Any) -> tuple[np.ndarray, np.ndarray]:
     """Which rows a fitted calibrator never saw, and their probabilities. More than a few others are refused."""
     *before, final = steps_of(calibrator)
     for step in before:
@@ -61,7 +61,7 @@ def unseen_probabilities(calibrator: Any, X: Any, y: np.ndarray) -> tuple[np.nda
     if hasattr(final, "probe_logits"):
         X = final.probe_logits(X)
     if not isinstance(X, ProbeLogits):
-        return np.arange(len(y)), final.predict_proba(X)
+        return np.arange(len(X)), final.predict_proba(X)
     n_seen, found = shared_rows(X.trained_on, X.sketches, X.source)
     if n_seen > stray_rows(len(X)):
         raise ValueError(f"The probes were trained on {n_seen:,} of these {len(X):,} rows. {_REMEDY}")

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from skprobe.activations import Activations
+from skprobe.activations import Activations, Schema
 from skprobe.messages import warn
 
 PLAIN_BLOCK = "features"  # The name of the block that a plain array is.
@@ -32,6 +32,8 @@ def check_activations(
         if plain == "block":
             raise TypeError("X is the output of probes. Give it to a calibrator, and give probes the Activations.")
         X = X.source
+    if not reset and not isinstance(X, Activations):
+        X = _unflattened(X, estimator.schema_)
     if isinstance(X, Activations):
         if len(X) == 0:
             raise ValueError("X is empty: it has 0 rows. Pass at least one.")
@@ -68,6 +70,15 @@ def check_activations(
     else:
         estimator.schema_.check(X.schema, blocks=plain == "block")
     return X
+
+
+def _unflattened(X: Any, schema: Schema) -> Any:
+    """Activations from their `to_numpy()`, as tools that go by `n_features_in_` pass them. Any other X as it is."""
+    sizes = list(schema.block_sizes.values())
+    if not (sizes and schema.n_logits and isinstance(X, np.ndarray) and X.shape[1:] == (sum(sizes) + schema.n_logits,)):
+        return X
+    *blocks, logits = np.split(X, np.cumsum(sizes), axis=1)
+    return Activations(dict(zip(schema.block_sizes, blocks, strict=True)), logits)
 
 
 def check_labels(y: Any, n_rows: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step, network_order
+from skprobe.calibrators.pipelines import last_step, network_order, policy_of
 from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
 from skprobe.common.witness import check_witness
@@ -26,13 +26,14 @@ from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.witness import witness_of
-from skprobe.serving.model import CalibratedModel
+from skprobe.serving.decisions import check_decisions
+from skprobe.serving.model import CalibratedModel, named_outputs
 
 TOLERANCE = 1e-3
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
 
 Axes = dict[str, dict[int, str]]  # For each input, the names of the axes whose size varies.
-Runner = Callable[[Inputs], np.ndarray]
+Runner = Callable[[Inputs], dict[str, np.ndarray]]  # Gives the outputs by name.
 
 
 def export_verified(
@@ -64,7 +65,7 @@ def export_verified(
     with written_whole(path) as temporary, torch.no_grad():
         with _quietly():
             run = writers[path.suffix.lower()](_program(served, trials[0], axes), axes, metadata, temporary)
-        return max(_difference(run(inputs), _expected(calibrator, reference, inputs)) for inputs in trials)
+        return max(_checked(run(inputs), calibrator, _activations(calibrator, reference, inputs)) for inputs in trials)
 
 
 def _has_tokens(origin: dict[str, Any], entry: dict[str, Any]) -> bool:
@@ -151,11 +152,16 @@ def _write_program(program: ExportedProgram, axes: Axes, metadata: dict[str, str
         torch.export.save(program, file, extra_files=metadata)
     with path.open("rb") as saved:
         module = torch.export.load(saved).module()
-    return lambda inputs: module(*inputs.args, **inputs.kwargs).numpy()
+
+    def run(inputs: Inputs) -> dict[str, np.ndarray]:
+        return {name: tensor.numpy() for name, tensor in named_outputs(module(*inputs.args, **inputs.kwargs)).items()}
+
+    return run
 
 
 def _write_onnx(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
-    converted = torch.onnx.export(program, input_names=list(axes), output_names=["logits"], dynamo=True, verbose=False)
+    names = program.call_spec.out_spec.context or ["logits"]  # The keys, where the model returns a dict.
+    converted = torch.onnx.export(program, input_names=list(axes), output_names=names, dynamo=True, verbose=False)
     assert converted is not None
     proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output):
@@ -168,19 +174,25 @@ def _write_onnx(program: ExportedProgram, axes: Axes, metadata: dict[str, str], 
     session = require("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
     taken = {entry.name for entry in session.get_inputs()}
 
-    def run(inputs: Inputs) -> np.ndarray:
+    def run(inputs: Inputs) -> dict[str, np.ndarray]:
         feed = {name: tensor.numpy() for name, tensor in zip(axes, inputs.tensors(), strict=True) if name in taken}
-        return np.asarray(session.run(None, feed)[0])
+        return dict(zip(names, session.run(names, feed), strict=True))
 
     return run
 
 
-def _expected(calibrator: Any, reference: nn.Module, inputs: Inputs) -> np.ndarray:
-    """The estimator's own log-probabilities, in the network's order."""
-    final = last_step(calibrator)
+def _activations(calibrator: Any, reference: nn.Module, inputs: Inputs) -> Activations:
     features, logits = reference(*inputs.args, **inputs.kwargs)
-    X = Activations(dict(zip(final.schema_.block_sizes, features, strict=True)), logits)
-    return np.asarray(calibrator.predict_log_proba(X))[:, network_order(final)]
+    return Activations(dict(zip(last_step(calibrator).schema_.block_sizes, features, strict=True)), logits)
+
+
+def _checked(outputs: dict[str, np.ndarray], calibrator: Any, X: Activations) -> float:
+    """Hold the file's outputs to the estimator's own, and give the largest difference in probability."""
+    expected = np.asarray(calibrator.predict_log_proba(X))
+    gap = _difference(outputs["logits"], expected[:, network_order(calibrator)])
+    if (policy := policy_of(calibrator)) is not None:
+        check_decisions(outputs, policy, X)
+    return gap
 
 
 def _difference(logits: np.ndarray, expected: np.ndarray) -> float:

@@ -11,7 +11,7 @@ from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.prompts import Prompter
-from skprobe.serving.model import CalibratedModel
+from skprobe.serving.model import CalibratedModel, named_outputs
 
 
 class _Calibrated(transformers.PreTrainedModel):
@@ -25,7 +25,7 @@ class _Calibrated(transformers.PreTrainedModel):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         inputs = Inputs(args, kwargs).suited_to(self.served, self.device)
-        return {"logits": self.served(*inputs.args, **inputs.kwargs)}
+        return {"logits": named_outputs(self.served(*inputs.args, **inputs.kwargs))["logits"]}
 
 
 class _Shared:

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.pipelines import class_names, steps_of
+from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import fingerprint, working_copy
 from skprobe.network.dropout import tapped_network
@@ -45,13 +45,15 @@ class CalibratedModel(nn.Module):
     It runs a copy of the model in eval mode, so neither affects the other. The calibration is computed in
     float32, also under autocast or after `.half()`. A model with one logit gives two columns.
 
+    With a `DecisionPolicy` it returns a dict: those as "logits", and the policy's decisions by their names.
+
     A prompted language model is given bare. It takes the `input_ids` and `attention_mask` of finished prompts,
     padded on the right. Its weights are shared and not copied, so do not train it afterwards.
 
     Parameters
     ----------
     model : torch.nn.Module, a pipeline of transformers, or (sentence encoder, head)
-    calibrator : fitted calibrator, or a Pipeline of probes and a calibrator
+    calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
     allow_other_weights : bool
         Accept a model whose weights are not the ones that were calibrated.
 
@@ -78,16 +80,21 @@ class CalibratedModel(nn.Module):
             parameter.data = parameter.data.clone()
         head = final.head(probes)
         check_agreement(calibrator, head)
+        policy = policy_of(calibrator)
+        decisions = None if policy is None else policy.served()
+        needed = head.blocks if decisions is None else head.blocks | decisions.blocks
         if not isinstance(origin.get("pooling"), list):
-            if head.blocks:
+            if needed:
                 raise ValueError(
                     "The calibrator's blocks were made by hand or by Blockwise, so a network cannot give them. "
                     "Fit it on what extract_activations returns."
                 )
             origin = {**_LOGITS_ALONE, **origin, "pooling": []}
-        self._blocks = [name for name in final.schema_.block_sizes if name in head.blocks]
+        self._blocks = [name for name in final.schema_.block_sizes if name in needed]
         self.network = tapped_network(own, origin, self._blocks)
-        self.head = head.to(next((tensor.device for tensor in own.parameters()), torch.device("cpu")))
+        device = next((tensor.device for tensor in own.parameters()), torch.device("cpu"))
+        self.head = head.to(device)
+        self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
         self._signature = _bare_signature(own)
         self.eval()
@@ -96,14 +103,21 @@ class CalibratedModel(nn.Module):
         """It stays in eval mode, which is what was calibrated."""
         return super().train(False)
 
-    def _serve(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _serve(self, /, *args: Any, **kwargs: Any) -> Any:
         features, logits = self.network(*args, **kwargs)
         if logits.shape[1] != len(self.class_names):
             raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
         with full_precision(logits):
-            return self.head(dict(zip(self._blocks, features, strict=True)), logits)
+            named = dict(zip(self._blocks, features, strict=True))
+            calibrated = self.head(named, logits)
+            return calibrated if self.decisions is None else self.decisions(named, calibrated)
 
     forward = _WithModelSignature(_serve)
+
+
+def named_outputs(result: Any) -> dict[str, torch.Tensor]:
+    """What a CalibratedModel returns, as a dict also where it has no policy."""
+    return result if isinstance(result, dict) else {"logits": result}
 
 
 def _split_pipeline(calibrator: Any) -> tuple[Any, BaseCalibrator]:

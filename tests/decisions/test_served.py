@@ -1,0 +1,74 @@
+"""A policy's decisions in CalibratedModel and in exported files."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from sklearn.pipeline import make_pipeline
+
+from extract import extract_activations
+from skprobe import CalibratedModel, DecisionPolicy, IsotonicCalibrator, LinearProbes, ProbeScalingCalibrator
+from skprobe.decisions import served
+from skprobe.network.loading import LoadedModel
+from skprobe.serving.export import export_verified
+from tests.synthetic import images, trained_cnn
+
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+NAMES = np.array(["top", "middle", "base"])  # Not in sorted order.
+ORDER = [2, 1, 0]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained_cnn()
+
+
+def fitted(model, calibrator=None, **options):
+    inputs, y = images(800)
+    X = extract_activations(model, (inputs, y), dtype="float32", classes=NAMES.tolist())[0]
+    return DecisionPolicy(calibrator, coverage=0.9, max_error=0.08, **options).fit(X, NAMES[y])
+
+
+def unclear_images():
+    return (images(100, seed=1)[0] + images(100, seed=2)[0]) / 2
+
+
+def assert_same_decisions(outputs, policy, model, inputs):
+    X = extract_activations(model, (inputs, None), like=policy, dtype="float32")[0]
+    assert 0 < policy.accept(X).mean() < 1
+    assert_array_equal(outputs["accept"], policy.accept(X))
+    assert_array_equal(outputs["prediction_set"], policy.predict_set(X)[:, ORDER])
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.parametrize("score", ["probability", "adaptive"])
+@pytest.mark.parametrize("calibrator", [make_pipeline(LinearProbes(), ProbeScalingCalibrator()), IsotonicCalibrator()])
+def test_the_served_model_decides_as_the_policy_does(model, calibrator, score, by_class):
+    policy = fitted(model, calibrator, set_score=score, by_class=by_class)
+    inputs = unclear_images()
+    assert_same_decisions(CalibratedModel(model, policy)(torch.tensor(inputs)), policy, model, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "score"), [(".onnx", "adaptive"), (".pt2", "probability")])
+def test_exported_files_have_named_outputs(model, suffix, score, tmp_path):
+    policy = fitted(model, set_score=score, by_class=True)
+    path = tmp_path / f"model{suffix}"
+    export_verified(policy, LoadedModel(model), path)
+    inputs = unclear_images()
+    if suffix == ".pt2":
+        outputs = torch.export.load(path).module()(torch.tensor(inputs))
+    else:
+        names = ["logits", "accept", "prediction_set"]
+        session = pytest.importorskip("onnxruntime").InferenceSession(str(path))
+        outputs = dict(zip(names, session.run(names, {"input": inputs}), strict=True))
+    assert_same_decisions(outputs, policy, model, inputs)
+
+
+@pytest.mark.slow
+def test_a_file_that_decides_otherwise_is_not_kept(model, tmp_path, monkeypatch):
+    right = served._accepted
+    monkeypatch.setattr(served, "_accepted", lambda *arguments: ~right(*arguments))
+    with pytest.raises(ValueError, match="'accept' differs"):
+        export_verified(fitted(model), LoadedModel(model), tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
