@@ -30,3 +30,9 @@ def resolve_device(device: str | torch.device) -> torch.device:
         rank = os.environ.get("LOCAL_RANK")
         return torch.device("cuda", torch.cuda.current_device() if rank is None else int(rank) % count)
     return chosen
+
+
+def cpu_can(*abilities: str) -> bool:
+    """Whether the processor has any of these instruction sets. An older torch does not say."""
+    found: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(found.get(ability) for ability in abilities)

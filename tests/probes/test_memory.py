@@ -21,6 +21,7 @@ from skprobe import (
     save,
 )
 from skprobe.cli import app
+from skprobe.common.devices import cpu_can
 from skprobe.probes.memory.formula import Memory
 from tests.synthetic import network_activations, nll, rebuilt, with_counts
 
@@ -122,3 +123,13 @@ def test_info_says_that_the_file_holds_rows(kind, expected, train, holdout, tmp_
     text, facts = (CliRunner().invoke(app, ["info", str(tmp_path / "c.h5"), *flag]).stdout for flag in ([], ["--json"]))
     assert json.loads(facts)["remembered_rows"] == expected
     assert ("projections of 1,000" in text) == bool(expected)
+
+
+def test_integer_and_float_products_agree(train, unseen, monkeypatch):
+    probes, found = MemoryProbes().fit(*train), []
+    for has_integer_units in (False, cpu_can("avx512_vnni", "avx_vnni", "amx_int8")):
+        monkeypatch.setattr("skprobe.probes.memory.formula.cpu_can", lambda *_, answer=has_integer_units: answer)
+        found.append(np.asarray(probes.transform(unseen[0])))
+    if not has_integer_units:
+        pytest.skip("needs a CPU with 8-bit dot products")
+    assert_allclose(*found, atol=2e-3)

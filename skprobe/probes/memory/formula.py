@@ -5,13 +5,13 @@ Prediction, serving and export all run this one module.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from skprobe.common.devices import cpu_can
 from skprobe.network.head import Constants
 from skprobe.probes.applying import Parameters, log_novelty
 
@@ -48,7 +48,7 @@ class Memory(nn.Module):
         arrays["row_scales"] = SHARPNESSES[0] * parameters["row_scales"][:, None]
         arrays["row_biases"] = SHARPNESSES[0] * (parameters["row_biases"][:, None] - _CENTRE)
         self.constants = Constants(arrays)
-        self._unpacked = self._unpack()
+        self._unpacked: Tensor | None = None  # The rows in float32, once a device has needed them so.
 
     def embed(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Points of unit length, and each row's novelty, from the features of every block.
@@ -68,8 +68,7 @@ class Memory(nn.Module):
         `is_excluded` has a row for each remembered row, and a column for each point.
         """
         constants = self.constants.tensors()
-        rows = self._unpack() if torch.compiler.is_compiling() else self._unpacked  # A file keeps them in 8 bits.
-        kernel = torch.addmm(constants["row_biases"], rows, points.T).clamp_(min=_LEAST_EXPONENT).exp_()
+        kernel = self._exponents(points, constants).clamp_(min=_LEAST_EXPONENT).exp_()
         if is_excluded is not None:
             kernel = kernel.masked_fill_(is_excluded, 0)
         votes = constants["votes"]
@@ -82,14 +81,29 @@ class Memory(nn.Module):
         zeros = totals.new_zeros(len(SHARPNESSES), points.shape[0], self.n_classes)
         return zeros.scatter_add(2, constants["run_classes"].expand_as(totals), totals)
 
-    def _unpack(self) -> Tensor:
-        constants = self.constants.tensors()
-        return constants["rows"].float() * constants["row_scales"]
+    def _exponents(self, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
+        """Of the softest kernel, of shape (n_remembered, n_points)."""
+        rows, scales, biases = constants["rows"], constants["row_scales"], constants["row_biases"]
+        if torch.compiler.is_compiling():  # A file keeps the rows in 8 bits.
+            return torch.addmm(biases, rows.float() * scales, points.T)
+        if points.is_cpu and not points.requires_grad and cpu_can("avx512_vnni", "avx_vnni", "amx_int8"):
+            return torch.addcmul(biases, _integer_products(rows, points), scales)
+        unpacked = self._unpacked
+        if unpacked is None or unpacked.device != rows.device:
+            with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
+                unpacked = self._unpacked = rows.float() * scales
+        return torch.addmm(biases, unpacked, points.T)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._unpacked = self._unpacked.to(self.constants.tensors()["rows"].device)
-        return self
+
+def _integer_products(rows: Tensor, points: Tensor) -> Tensor:
+    """rows @ points.T, three times as quickly, with each point as two 8-bit digits. A cosine moves by about 2e-6."""
+    steps = points.abs().amax(dim=1).clamp(min=1e-30) / 127
+    scaled = points.T / steps
+    high = scaled.round()
+    low = ((scaled - high) * 254).round()
+    digits = torch.cat([high, low], dim=1).to(torch.int8).contiguous()
+    of_high, of_low = torch._int_mm(rows, digits).chunk(2, dim=1)
+    return torch.add(of_high.float(), of_low, alpha=1 / 254).mul_(steps)
 
 
 def vote_logits(tally: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from skprobe.common.arrays import row_chunks
+from skprobe.common.devices import cpu_can
 from skprobe.probes.training.feed import Feed
 
 _SAMPLE_ROWS = 4096
@@ -21,8 +22,7 @@ def fast_dtype(feed: Feed) -> torch.dtype:
     """For the products of a stochastic solver. Where a CPU has bfloat16 units, they are four times as quick."""
     if feed.device.type != "cpu" or feed.n_rows * feed.width < _LOW_PRECISION_VALUES:
         return torch.float32
-    abilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.bfloat16 if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else torch.float32
+    return torch.bfloat16 if cpu_can("avx512_bf16", "amx_bf16") else torch.float32
 
 
 @dataclass(frozen=True)
