@@ -10,8 +10,7 @@ from skprobe.calibrators.pipelines import network_order
 from skprobe.network.head import Constants, Features
 
 # Coarse probabilities put many rows exactly on a set's threshold, and float32 must not push them all out.
-_RELATIVE_SLACK = 1e-4
-_TOTAL_SLACK = 1e-6
+_SLACK = 1 - 2e-5
 
 
 class ServedPolicy(nn.Module):
@@ -24,11 +23,11 @@ class ServedPolicy(nn.Module):
         if policy.accept_thresholds_ is not None:
             arrays["most_doubt"] = np.maximum(1 - policy.accept_thresholds_[order], -1)
         if policy.set_thresholds_ is not None:
-            limits = np.minimum(policy.set_thresholds_[order], 2)
+            limits = np.minimum(policy.set_thresholds_[order], 1)
             if policy.set_score == "probability":
-                arrays["least_probability"] = (1 - limits) * (1 - _RELATIVE_SLACK)
+                arrays["least_odds"] = _SLACK * (1 - limits) / (limits + np.finfo(np.float64).epsneg)
             else:
-                arrays["most_ahead"] = (limits if policy.by_class else limits[:1]) + _TOTAL_SLACK
+                arrays["least_tail"] = _SLACK * (1 - (limits if policy.by_class else limits[:1]))
         self.constants = Constants(arrays)
         self.blocks: set[str] = set()
 
@@ -38,22 +37,25 @@ class ServedPolicy(nn.Module):
         outputs = {"logits": logits}
         if "most_doubt" in state:
             outputs["accept"] = _accepted(proba, state["most_doubt"])
-        if "least_probability" in state:
-            outputs["prediction_set"] = proba >= state["least_probability"]
-        if "most_ahead" in state:
-            outputs["prediction_set"] = _adaptive_sets(proba, state["most_ahead"])
+        if "least_odds" in state:
+            outputs["prediction_set"] = proba >= state["least_odds"] * _complements(proba)
+        if "least_tail" in state:
+            outputs["prediction_set"] = _adaptive_sets(proba, state["least_tail"])
         return outputs
 
 
+def _complements(proba: Tensor) -> Tensor:
+    """1 - p. For the top class the others are summed, since float32 cannot tell probabilities close to 1 apart."""
+    is_top = torch.arange(proba.shape[1], device=proba.device) == proba.argmax(dim=1, keepdim=True)
+    return torch.where(is_top, proba.masked_fill(is_top, 0).sum(dim=1, keepdim=True), 1 - proba)
+
+
 def _accepted(proba: Tensor, most_doubt: Tensor) -> Tensor:
-    """The other classes are summed, since float32 cannot tell probabilities close to 1 apart."""
-    predicted = proba.argmax(dim=1)
-    is_top = torch.arange(proba.shape[1], device=proba.device) == predicted[:, None]
-    return proba.masked_fill(is_top, 0).sum(dim=1) <= most_doubt[predicted]
+    return _complements(proba).amin(dim=1) <= most_doubt[proba.argmax(dim=1)]
 
 
-def _adaptive_sets(proba: Tensor, most_ahead: Tensor) -> Tensor:
-    """A class is in if it is as probable as the last one that its limit admits, so tied classes go together."""
-    ranked = proba.topk(proba.shape[1], dim=1).values
-    last = (ranked[:, :-1].cumsum(dim=1)[:, :, None] <= most_ahead).long().sum(dim=1)
-    return proba >= ranked.gather(1, last)
+def _adaptive_sets(proba: Tensor, least_tail: Tensor) -> Tensor:
+    """A class is in if it and those no more probable add up to its limit. Small sums keep their precision."""
+    rising = proba.topk(proba.shape[1], dim=1, largest=False).values
+    first = (rising[:, :-1].cumsum(dim=1)[:, :, None] < least_tail).long().sum(dim=1)
+    return proba >= rising.gather(1, first)

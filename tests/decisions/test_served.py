@@ -1,5 +1,7 @@
 """A policy's decisions in CalibratedModel and in exported files."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,21 @@ from numpy.testing import assert_array_equal
 from sklearn.pipeline import make_pipeline
 
 from extract import extract_activations
-from skprobe import CalibratedModel, DecisionPolicy, IsotonicCalibrator, LinearProbes, ProbeScalingCalibrator
+from skprobe import (
+    CalibratedModel,
+    DecisionPolicy,
+    IsotonicCalibrator,
+    LinearProbes,
+    ProbeScalingCalibrator,
+    TemperatureCalibrator,
+    Uncalibrated,
+    calibrated_pipeline,
+)
 from skprobe.decisions import served
 from skprobe.network.loading import LoadedModel
 from skprobe.serving.export import export_verified
-from tests.synthetic import images, trained_cnn
+from tests import hugging_face as hf
+from tests.synthetic import images, network_activations, trained_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 NAMES = np.array(["top", "middle", "base"])  # Not in sorted order.
@@ -47,6 +59,25 @@ def test_the_served_model_decides_as_the_policy_does(model, calibrator, score, b
     policy = fitted(model, calibrator, set_score=score, by_class=by_class)
     inputs = unclear_images()
     assert_same_decisions(CalibratedModel(model, policy)(torch.tensor(inputs)), policy, model, inputs)
+
+
+@pytest.mark.parametrize("score", ["probability", "adaptive"])
+@pytest.mark.parametrize("coverage", [0.5, 0.995])
+def test_float32_keeps_thresholds_that_are_close_to_certainty(score, coverage):
+    X, y = network_activations(2000, widths=[])
+    policy = DecisionPolicy(Uncalibrated(), coverage=coverage, set_score=score).fit(3 * X.logits, y)
+    logits = 3 * network_activations(500, seed=1, widths=[])[0].logits
+    outputs = policy.served()({}, torch.tensor(logits).float())
+    assert_array_equal(outputs["prediction_set"], policy.predict_set(logits))
+
+
+def test_a_pipeline_of_transformers_takes_a_policy():
+    texts = [" ".join(words) for words in itertools.product(hf.WORDS[:6], repeat=2)]
+    model = hf.bert()
+    X = extract_activations(model, (texts, None), tokenizer=hf.tokenizer(), dtype="float32")[0]
+    policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.8).fit(X, X.logits.argmax(axis=1))
+    [best] = calibrated_pipeline(model, policy, tokenizer=hf.tokenizer())(texts[0])
+    assert best["score"] == pytest.approx(policy.predict_proba(X[:1]).max(), abs=1e-3)
 
 
 @pytest.mark.slow
