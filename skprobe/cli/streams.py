@@ -12,7 +12,8 @@ from skprobe.calibrators.pipelines import class_names, last_step, network_order,
 from skprobe.cli.inputs import check_options_apply, is_cache
 from skprobe.files.predictions import Chunk
 from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
-from skprobe.files.scores.base import chunk_rows
+from skprobe.files.scores.base import ScoreFile, chunk_rows
+from skprobe.files.scores.columns import Columns
 from skprobe.messages import listing
 from skprobe.storage.cache.reader import CacheStore
 
@@ -60,7 +61,8 @@ def _of_cache(path: Path) -> Stream:
     return Stream(path, store.n_rows, ids, chunks)
 
 
-def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
+def open_for(path: Path, options: ScoreOptions, calibrator: Any) -> tuple[ScoreFile, Columns]:
+    """A score file, and its columns in the calibrator's order."""
     step = last_step(calibrator)
     names = class_names(calibrator)
     if getattr(step, "probe_names_", None):
@@ -73,6 +75,11 @@ def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
     columns = arrange(file, options.classes, None, like)
     if like.class_names and columns.names != [str(name) for name in names]:
         raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
+    return file, columns
+
+
+def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
+    file, columns = open_for(path, options, calibrator)
     chunks = (Activations(logits=logits) for logits in logit_chunks(file, columns, options))
     return Stream(path, file.n_rows, file.ids or (lambda: _row_numbers(file.n_rows, chunk_rows(file.width))), chunks)
 

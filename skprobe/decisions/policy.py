@@ -18,7 +18,9 @@ from skprobe.calibrators.pipelines import last_step, steps_of, thawed
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.state import StoredEstimator
 from skprobe.decisions.acceptance import acceptance_thresholds, accepted
+from skprobe.decisions.drift import DriftCheck, check_rows
 from skprobe.decisions.guarantees import guarantees, shortfalls
+from skprobe.decisions.reference import as_activations, familiarity, fit_reference
 from skprobe.decisions.sets import SCORES, prediction_sets, set_thresholds
 from skprobe.decisions.threshold_rows import (
     Split,
@@ -72,6 +74,8 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         On the threshold rows.
     guarantees_ : list of str
         The promises and their condition, in plain words.
+    reference_ : dict
+        What `familiarity` and `check` compare with: a few numbers for each of up to 5,000 threshold rows.
     classes_ : array of shape (n_classes,)
     """
 
@@ -83,6 +87,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         "mean_set_size_",
         "accepted_share_",
         "guarantees_",
+        "reference_",
     )
     __metadata_request__fit = {"groups": True}
 
@@ -124,6 +129,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         unseen, proba = unseen_probabilities(self.calibrator_, _rows_of(X, split.thresholds))
         rows = split.thresholds[unseen]
         self._fit_thresholds(proba, targets[rows])
+        self.reference_ = fit_reference(self.calibrator_, _rows_of(X, rows), proba, targets[rows])
         self._copy_input_facts()
         self.classes_ = classes
         self.guarantees_ = guarantees(self)
@@ -159,6 +165,16 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
             raise ValueError("This policy has no rule for accepting. Fit it with a bound, such as max_error=0.01.")
         return accepted(self.predict_proba(X), self.accept_thresholds_)
 
+    def familiarity(self, X: Any) -> np.ndarray:
+        """One p-value a row: uniform on rows like the hold-out set's, and small for inputs unlike them."""
+        proba = self.predict_proba(X)
+        return familiarity(self.reference_, as_activations(self.calibrator_, X), proba)
+
+    def check(self, X: Any, y: Any = None, groups: Any = None) -> DriftCheck:
+        """Whether new rows have drifted from the hold-out set's. With labels, it also tests the guarantees."""
+        check_is_fitted(self)
+        return check_rows(self, X, y, groups)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
 
@@ -188,6 +204,11 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
             outputs["accept"] = accepted(proba, self.accept_thresholds_)
         if self.set_thresholds_ is not None:
             outputs["prediction_set"] = prediction_sets(proba, self.set_thresholds_, self.set_score)
+        source = as_activations(self.calibrator_, X)
+        if source.block_names or not self.reference_["scorer"]["blocks"]:
+            outputs["familiarity"] = familiarity(self.reference_, source, proba)
+        else:
+            warn("There is no familiarity for these rows, as the policy judges it from hidden layers. Give a cache.")
         return outputs
 
     def served(self) -> ServedPolicy:

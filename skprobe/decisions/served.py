@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from skprobe.calibrators.pipelines import network_order
+from skprobe.decisions.familiarity import familiarity_constants, familiarity_torch
 from skprobe.network.head import Constants, Features
 
 # Coarse probabilities put many rows exactly on a set's threshold, and float32 must not push them all out.
@@ -29,9 +30,13 @@ class ServedPolicy(nn.Module):
             else:
                 arrays["least_tail"] = _SLACK * (1 - (limits if policy.by_class else limits[:1]))
         self.constants = Constants(arrays)
-        self.blocks: set[str] = set()
+        scorer = policy.reference_["scorer"]
+        self.of_familiarity = Constants(familiarity_constants(scorer, policy.reference_["scores"]))
+        self.watched = list(scorer["blocks"])
+        self.blocks = set(self.watched)
 
-    def forward(self, features: Features, logits: Tensor) -> dict[str, Tensor]:
+    def forward(self, features: Features, logits: Tensor, network: Tensor) -> dict[str, Tensor]:
+        """`logits` are calibrated, and `network` holds the network's own."""
         state = self.constants.tensors()
         proba = logits.softmax(dim=1)
         outputs = {"logits": logits}
@@ -41,6 +46,9 @@ class ServedPolicy(nn.Module):
             outputs["prediction_set"] = proba >= state["least_odds"] * _complements(proba)
         if "least_tail" in state:
             outputs["prediction_set"] = _adaptive_sets(proba, state["least_tail"])
+        outputs["familiarity"] = familiarity_torch(
+            features, network, logits, self.of_familiarity.tensors(), self.watched
+        )
         return outputs
 
 

@@ -110,7 +110,7 @@ class CalibratedModel(nn.Module):
         with full_precision(logits):
             named = dict(zip(self._blocks, features, strict=True))
             calibrated = self.head(named, logits)
-            return calibrated if self.decisions is None else self.decisions(named, calibrated)
+            return calibrated if self.decisions is None else self.decisions(named, calibrated, logits)
 
     forward = _WithModelSignature(_serve)
 

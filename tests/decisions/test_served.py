@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.pipeline import make_pipeline
 
 from extract import extract_activations
@@ -50,6 +50,7 @@ def assert_same_decisions(outputs, policy, model, inputs):
     assert 0 < policy.accept(X).mean() < 1
     assert_array_equal(outputs["accept"], policy.accept(X))
     assert_array_equal(outputs["prediction_set"], policy.predict_set(X)[:, ORDER])
+    assert_allclose(outputs["familiarity"], policy.familiarity(X), atol=0.01)
 
 
 @pytest.mark.parametrize("by_class", [False, True])
@@ -90,7 +91,7 @@ def test_exported_files_have_named_outputs(model, suffix, score, tmp_path):
     if suffix == ".pt2":
         outputs = torch.export.load(path).module()(torch.tensor(inputs))
     else:
-        names = ["logits", "accept", "prediction_set"]
+        names = ["logits", "accept", "prediction_set", "familiarity"]
         session = pytest.importorskip("onnxruntime").InferenceSession(str(path))
         outputs = dict(zip(names, session.run(names, {"input": inputs}), strict=True))
     assert_same_decisions(outputs, policy, model, inputs)
