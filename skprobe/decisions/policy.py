@@ -255,7 +255,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
     def _copy_input_facts(self) -> None:
         first = steps_of(self.calibrator_)[0]
         for name in ("n_features_in_", "feature_names_in_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
             if hasattr(first, name):
                 setattr(self, name, getattr(first, name))
 
