@@ -68,7 +68,8 @@ def test_float32_keeps_thresholds_that_are_close_to_certainty(score, coverage):
     X, y = network_activations(2000, widths=[])
     policy = DecisionPolicy(Uncalibrated(), coverage=coverage, set_score=score).fit(3 * X.logits, y)
     logits = 3 * network_activations(500, seed=1, widths=[])[0].logits
-    outputs = policy.served()({}, torch.tensor(logits).float())
+    tensor = torch.tensor(logits).float()
+    outputs = policy.served()({}, tensor, tensor)
     assert_array_equal(outputs["prediction_set"], policy.predict_set(logits))
 
 
