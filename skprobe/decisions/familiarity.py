@@ -27,9 +27,8 @@ _COMPONENTS = 8
 _LEAST_ROWS = 12  # With fewer to fit on, the hidden layers are not used.
 _MOST_DEVIATIONS = 1e4
 _SHRINKAGE = 0.05  # Of the summaries' correlations.
-# The next two were chosen on flipped, blended and spliced hold-out images. Softening lets the unlikely classes count.
-# Novelty hardly sees such images and is far out where it does see, so a small share of the false alarms is enough.
-_SOFTENING = 0.5
+_SOFTENING = 0.5  # It lets the unlikely classes count. Chosen on flipped, blended and spliced hold-out images.
+# Another kind of input lies far out in novelty, so a small share of the false alarms is enough to find it.
 _NOVELTY_SHARE = 0.05
 _TIE_BREAK = 0.01  # Of the network's own doubt. A calibrator such as isotonic regression gives many rows one answer.
 _ROUNDING = 1e-4  # Scores this close are tied, so that float32 and float64 count the same ties.

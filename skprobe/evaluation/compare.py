@@ -2,10 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from skprobe.calibrators.review import new_classifier
 from skprobe.evaluation.advice import advise, recommend
+from skprobe.evaluation.breakdown import (
+    COVERAGE,
+    MAX_ERRORS,
+    Guesses,
+    calibration_by_class,
+    calibration_by_group,
+    doubtful_labels,
+)
 from skprobe.evaluation.comparison import Comparison
 from skprobe.evaluation.fitting import fit_method, predict
 from skprobe.evaluation.methods import Method, candidates, choose_methods, frozen_probes, scales_probes
@@ -79,8 +88,11 @@ def run_comparison(
     outcomes = {title: Outcome(split, weights) for title, split in splits.scored.items()}
     on_fit = _fit_counter(on_progress, total=len(methods) * (len(splits.folds) or 1))
     contributions = {}
+    out_of_fold = {}
     for name, method in methods.items():  # One at a time, so that one table of probabilities is held.
-        calibrators, seconds = fit_method(method, splits, n_jobs, on_fit)
+        calibrators, seconds, own_rows = fit_method(method, splits, n_jobs, on_fit)
+        if own_rows is not None:
+            out_of_fold[name] = own_rows
         for title, split in splits.scored.items():
             outcomes[title].add(name, predict(calibrators, splits.folds, split, method.labels, weights), seconds)
         if scales_probes(method.estimator) and splits.holdout.X.block_names:
@@ -88,7 +100,11 @@ def run_comparison(
     first = next(iter(outcomes.values()))
     notes += notes_on_rows(splits, first, has_class_prior=wanted is not None)
     setup = _setup(splits, judged) | {"class_prior": None if wanted is None else wanted.tolist(), "keep_top": keep_top}
-    return _conclude(outcomes, candidates(methods, keep_top), notes, setup, contributions)
+    result = _conclude(outcomes, candidates(methods, keep_top), notes, setup, contributions)
+    of_holdout = first.guesses if splits.folds else out_of_fold
+    of_recommended = contributions.get(result.recommended)
+    probes = {"recommended_probes": None if of_recommended is None else asdict(of_recommended)}
+    return replace(result, _details=_details(splits, first, result.recommended, of_holdout) | probes)
 
 
 def _conclude(
@@ -124,6 +140,20 @@ def _conclude(
         _contributions=contributions.get(setup["judged"]),
         _outcomes=outcomes,
     )
+
+
+def _details(splits: Splits, first: Outcome, recommended: str, of_holdout: dict[str, Guesses]) -> dict[str, Any]:
+    """`of_holdout` has out-of-fold guesses for the hold-out rows, by each method that gave some."""
+    scored = next(iter(splits.scored.values()))
+    guesses = first.guesses[recommended]
+    judge = recommended if recommended in of_holdout else min(of_holdout, key=first.nll, default=None)
+    doubted = None if judge is None else {"method": judge, "rows": doubtful_labels(of_holdout[judge], splits.holdout)}
+    return {
+        "decisions": {"coverage": COVERAGE, "max_errors": list(MAX_ERRORS), "methods": first.decisions},
+        "by_class": calibration_by_class(guesses, scored),
+        "by_group": calibration_by_group(guesses, scored),
+        "doubtful_labels": doubted,
+    }
 
 
 def _fit_counter(on_progress: Callable[..., None], total: int) -> Callable[[], None]:

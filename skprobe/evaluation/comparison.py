@@ -37,6 +37,7 @@ class Comparison:
     _setup: dict[str, Any]
     _contributions: Contributions | None
     _outcomes: dict[str, Outcome] = field(compare=False)
+    _details: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as plain values that JSON can hold. A figure that is not finite is None."""
@@ -69,4 +70,5 @@ class Comparison:
             "setup": self._setup,
             "tests": tests,
             "probes": probes,
+            **self._details,
         }

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import config_context
@@ -11,7 +11,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.calibrators.probing import with_trained_probes
+from skprobe.calibrators.temperature import TemperatureCalibrator
+from skprobe.evaluation.breakdown import Guesses
 from skprobe.evaluation.methods import Method, scales_probes
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.rows.classes import columns_of
@@ -19,14 +22,23 @@ from skprobe.rows.notes import already_reviewed
 from skprobe.scoring.predictions import Predictions
 
 
-def fit_method(method: Method, splits: Splits, n_jobs: int | None, on_fit: Callable[[], None]) -> tuple[list, float]:
-    """A fitted calibrator for each fold, or else one for the whole hold-out set; and the seconds that one takes."""
+class Fits(NamedTuple):
+    calibrators: list[Any]  # One for each fold, or else one for the whole hold-out set.
+    seconds: float  # That one takes.
+    own_rows: Guesses | None = None  # Without folds: for the hold-out rows, from probes that never saw them.
+
+
+def fit_method(method: Method, splits: Splits, n_jobs: int | None, on_fit: Callable[[], None]) -> Fits:
     started = time.perf_counter()
     estimator = method.estimator
     if splits.training and splits.training.X.block_names and scales_probes(estimator):
         estimator = with_trained_probes(estimator, splits.training.X, method.labels[splits.training.columns])
     probe_seconds = time.perf_counter() - started
 
+    if not splits.folds and type(estimator) in (ProbeScalingCalibrator, TemperatureCalibrator):
+        whole = _fit_and_guess(clone(estimator), splits.holdout, method.labels)
+        on_fit()
+        return whole._replace(seconds=probe_seconds + whole.seconds)
     row_sets = [np.flatnonzero(~held) for held in splits.folds] or [np.arange(len(splits.holdout.X))]
     tasks = (delayed(_timed_fit)(clone(estimator), *splits.holdout.take(rows, method.labels)) for rows in row_sets)
     fits = []
@@ -34,7 +46,7 @@ def fit_method(method: Method, splits: Splits, n_jobs: int | None, on_fit: Calla
         fits.append(fit)
         on_fit()
     calibrators, seconds = zip(*fits, strict=True)
-    return list(calibrators), probe_seconds + float(np.mean(seconds))
+    return Fits(list(calibrators), probe_seconds + float(np.mean(seconds)))
 
 
 def predict(
@@ -59,6 +71,19 @@ def _timed_fit(estimator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None)
     else:
         estimator.fit(X, y, **({"groups": groups} if has_fit_parameter(estimator, "groups") else {}))
     return estimator, time.perf_counter() - started
+
+
+@already_reviewed()
+def _fit_and_guess(calibrator: Any, holdout: Split, labels: np.ndarray) -> Fits:
+    """For the methods that fit only a few numbers on top of what is out of fold."""
+    X, y, groups = holdout.take(np.arange(len(holdout.X)), labels)
+    options = {"groups": groups} if has_fit_parameter(calibrator, "groups") else {}
+    started = time.perf_counter()
+    proba = calibrator.fit_predict_proba(X, y, **options)
+    seconds = time.perf_counter() - started
+    columns = columns_of(calibrator.classes_, labels, "classes", "Fit it on these labels.")
+    of_label = proba[np.arange(len(y)), calibrator.classes_.searchsorted(y)]
+    return Fits([calibrator], seconds, Guesses(columns[proba.argmax(axis=1)], proba.max(axis=1), of_label))
 
 
 def _by_column(calibrator: Any, X: Any, labels: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from skprobe.common.arrays import row_chunks
+from skprobe.evaluation.breakdown import Guesses, decision_figures
 from skprobe.evaluation.significance import paired_interval
 from skprobe.evaluation.splits import Split
 from skprobe.scoring.calibration_error import noise_floor
@@ -32,6 +33,8 @@ class Outcome:
         self._losses: dict[str, dict[str, np.ndarray]] = {}
         self._seconds: dict[str, float] = {}
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence and hit, for the plots.
+        self.guesses: dict[str, Guesses] = {}
+        self.decisions: dict[str, dict[str, Any] | None] = {}
 
     def add(self, method: str, predictions: Predictions, seconds: float) -> None:
         names = ("nll", "brier", "accuracy", "auc", "ece", "smooth_ece", "ks", "aurc")
@@ -50,6 +53,8 @@ class Outcome:
         }
         self._seconds[method] = seconds
         self.answers[method] = predictions.confidence, predictions.hits
+        self.guesses[method] = Guesses.of(predictions)
+        self.decisions[method] = decision_figures(predictions, self.clusters)
 
     def scores(self, method: str) -> dict[str, Any]:
         scores = dict(self._metrics[method])

@@ -36,6 +36,7 @@ class Split:
     labels: np.ndarray | None  # Of the columns, if y or classes= named them.
     headers: list[str]  # Of a DataFrame of logits.
     near_copies: Note | None = None  # If there is one, `groups` ties them together.
+    group_names: np.ndarray | None = None  # As the user gave them, or extraction recorded them.
 
     @classmethod
     def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
@@ -56,7 +57,9 @@ class Split:
                 classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
             labels, columns = resolve_classes(y, X.schema.n_classes, X.class_names, classes)
             named = classes is not None or y.dtype.kind in "USO"
-            return cls(title, X, columns, check_groups(groups, X), labels if named else None, headers)
+            numbered = check_groups(groups, X)
+            names = X.groups if groups is None else np.asarray(groups)
+            return cls(title, X, columns, numbered, labels if named else None, headers, group_names=names)
         except ValueError as error:
             raise ValueError(f"In the {title}: {error}") from None
 
@@ -69,7 +72,15 @@ class Split:
         X = self.X if kept.all() else self.X[kept]
         groups = None if self.groups is None else self.groups[kept]
         groups, note = with_near_copies(X, np.ones(len(X)), groups, self.title)
-        return replace(self, X=X, columns=self.columns[kept], groups=groups, near_copies=note)
+        names = None if self.group_names is None else self.group_names[kept]
+        return replace(self, X=X, columns=self.columns[kept], groups=groups, near_copies=note, group_names=names)
+
+    @property
+    def class_titles(self) -> list[Any]:
+        """What the user calls each column."""
+        if self.labels is not None:
+            return self.labels.tolist()
+        return self.X.class_names or list(range(self.X.schema.n_classes or 0))
 
     def frequencies_of(self, class_prior: Any) -> np.ndarray:
         """In the network's order."""

@@ -37,12 +37,13 @@ def write_report(
         error = IsADirectoryError if target.is_dir() else ValueError
         raise error(f"{path} is not a plain file. Give the report a file name, such as report.html.")
     target = target.resolve()
+    probes = summary["recommended_probes"] or summary["probes"]
     plots = {
         "reliability_plots": {name: _reliability_plots(given) for name, given in answers.items()},
         "risk_plots": {name: _svg(partial(_draw_risks, given), 5.2, 3.6) for name, given in answers.items()},
-        "probe_plot": summary["probes"] and _probe_plot(summary["probes"]),
+        "probe_plot": probes and _probe_plot(probes),
     }
-    page = as_html(summary, "report.html", title=str(title), version=__version__, **plots)
+    page = as_html(summary, "report.html", title=str(title), version=__version__, probes=probes, **plots)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with written_whole(target) as temporary:

@@ -41,6 +41,8 @@ def read_scores(
     schema = Schema({}, logits.shape[1], columns.names, {"score_columns": columns.titles} if columns.titles else {})
     groups = file.column("group")
     store = ArrayStore(schema, len(y), {None: logits}, {} if groups is None else {"groups": groups.ravel()})
+    if file.ids is not None:
+        store.columns["row_ids"] = np.concatenate(list(file.ids()))
     return Activations.from_store(store), y
 
 

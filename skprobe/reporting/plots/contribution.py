@@ -79,7 +79,8 @@ class ProbeContributionDisplay(Display):
         ax.set(xlabel="relative depth", ylabel="contribution (bars)")
         self.accuracy_ax_.set(ylim=(0, _HEADROOM), yticks=np.linspace(0, 1, 6), ylabel="accuracy (dots)")
         add_legend(ax, loc="upper left", ncols=3, columnspacing=1, handlelength=1)
-        name_at = dict(zip(depths, blocks, strict=True))
+        # The first name at each depth, since a memory's probes share the last block's and are not named after it.
+        name_at = dict(zip(depths[::-1], blocks[::-1], strict=True))
         named = places[:: -int(np.ceil(len(places) / _MOST_NAMES))][::-1]  # Counted from the logits.
         labels = [short_name(name_at[depth], 22) for depth in named]
         ax.secondary_xaxis("top").set_ticks(named, labels, rotation=90, fontsize="small", **LITERAL)
