@@ -30,7 +30,7 @@ class _Style(NamedTuple):
 # Chosen on clean and corrupted hold-out images, trading the clean gain against the worst loss. A memory holds up
 # better than a line does, gains most on hard rows, and measures novelty better, so it fades far more gradually.
 _BY_BLOCK = _Style(untouched=0.97, novelty_weight=2.0, ramp=2.0, softening=1.0)
-_JOINT = _Style(untouched=0.9, novelty_weight=3.0, ramp=12.0, softening=0.85)
+_JOINT = _Style(untouched=0.9, novelty_weight=3.0, ramp=10.0, softening=0.85)
 
 _LEAST_DISAGREEMENT = 1e-4  # Below this it is mostly rounding.
 _PRIOR_ROWS = 30  # A class's usual novelty leans to the overall mean as if by this many rows.

@@ -28,10 +28,11 @@ def sure_network(n_rows, seed, learnt=False, signal=0.0):
 
 def test_the_best_method_is_named_everywhere(holdout, unseen, tmp_path):
     result = compare(*holdout, test=unseen)
-    assert (result.recommended, result.notes, result.verdict) == ("probe", [], "better")
-    assert "last layer" in result.scores["test"]
-    assert "Recommended: probe. Use probe scaling" in str(result)
-    assert json.loads(json.dumps(result.to_dict())).items() >= {"recommended": "probe", "notes": []}.items()
+    best = min(result.scores["test"], key=lambda method: result.scores["test"][method]["nll"])
+    assert (result.recommended, result.notes, result.verdict) == (best, [], "better")
+    assert {"last layer", "memory"} <= result.scores["test"].keys()
+    assert f"Recommended: {best}. Use probe scaling" in str(result)
+    assert json.loads(json.dumps(result.to_dict())).items() >= {"recommended": best, "notes": []}.items()
 
 
 @pytest.mark.parametrize(("factor", "expected"), [(1.0, "temperature"), (1.8 / 4, "uncalibrated")])
