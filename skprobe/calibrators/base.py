@@ -169,7 +169,13 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         self._holdout_keys = logit_keys(logits[spread_over(len(logits), _REMEMBERED_ROWS)])
 
     def _review(
-        self, X: Activations, y: np.ndarray, targets: np.ndarray, weights: np.ndarray, logits: np.ndarray
+        self,
+        X: Activations,
+        y: np.ndarray,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        logits: np.ndarray,
+        groups: np.ndarray | None = None,
     ) -> None:
         """Warn of a hold-out set that cannot support a calibration."""
         check_numbering(y, targets, logits.argmax(axis=1), X.class_names if self.classes is None else None)
@@ -183,7 +189,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         if accuracy <= chance:
             warn(
                 f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
-                f"({chance:.3f}). Check that the labels match the logit columns; classes= names them."
+                f"({chance:.3f}). Check {_suspects_of_chance(X)}."
             )
         elif has_no_errors:
             warn(
@@ -192,7 +198,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
             )
         if not needs_review():
             return
-        review = Review(logits[used], targets[used], weights[used])
+        review = Review(logits[used], targets[used], weights[used], None if groups is None else groups[used])
         warn_of(review.class_subset(), None if has_no_errors else review.seen_by_network())
         if self._learns_class_mix and getattr(self, "class_prior", None) is None:
             warn_of(review.class_mix())
@@ -214,6 +220,13 @@ def without_masked_labels(of_label: np.ndarray, weights: np.ndarray) -> np.ndarr
         raise ValueError(f"{cause}, and no others are left. Check that the labels match the columns. {remedy}")
     warn(f"{cause}. A masked class stays masked, so they are left out. {remedy}")
     return weights * ~is_masked
+
+
+def _suspects_of_chance(X: Activations) -> str:
+    preprocessing = X.schema.origin.get("preprocessing") or {}
+    if preprocessing.get("prompt"):
+        return "the prompt, and that each class has the right word in extraction's --answers (answers=)"
+    return "that the labels match the logit columns; classes= names them"
 
 
 def _masked_torch(formula: Any, logits: Tensor, state: dict[str, Tensor]) -> Tensor:

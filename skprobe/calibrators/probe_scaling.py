@@ -221,7 +221,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
             logits -= row_max(logits)
         else:
             weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
-            self._review(source, y, targets, weights, logits)
+            self._review(source, y, targets, weights, logits, R.groups)
             self._remember_rows(logits)
         self._fit_combination(HoldOut.of(R, logits, targets, weights, R.groups))
         self.classes_ = np.sort(self.column_labels_)

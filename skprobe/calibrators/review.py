@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 from scipy.special import chdtrc
 
 from skprobe.calibrators.algorithm1 import combined_logits
@@ -30,6 +31,7 @@ class Review:
     logits: np.ndarray
     targets: np.ndarray
     weights: np.ndarray  # All above zero.
+    groups: np.ndarray | None = None  # Numbered from zero.
 
     @cached_property
     def n_rows(self) -> float:
@@ -66,7 +68,10 @@ class Review:
         counts = np.bincount(self.targets, self.weights) * self.n_rows / self.weights.sum()
         counts = counts[counts > 0]
         ratio = counts.max() / counts.min()
-        if ratio < _UNEVEN_RATIO or chdtrc(len(counts) - 1, counts.var() / counts.mean() * len(counts)) > 1e-3:
+        if ratio < _UNEVEN_RATIO:
+            return None
+        chi_square = counts.var() / counts.mean() * len(counts) / self._design_effect()
+        if chdtrc(len(counts) - 1, chi_square) > 1e-3:
             return None
         plain = self._models.temperature
         adjusted = self._models.with_frequencies(fit_multiple=True)
@@ -76,17 +81,19 @@ class Review:
         share = f", which is {min(gain / best_gain, 1):.0%} of the best method's gain" if best_gain > 0 else ""
         return Note(
             "class mix",
-            f"The hold-out set's commonest class has {ratio:,.3g} times the rows of its rarest, and the network does "
-            f"not expect that class mix. Knowing it alone lowers temperature scaling's NLL by {gain:.0%}{share}, and "
-            "turns into a loss where the mix differs. Give probe scaling the frequencies where the model will run, "
-            "as in --class-prior uniform (class_prior=).",
+            f"The hold-out set's commonest class has {ratio:,.3g} times the rows of its rarest, and a temperature "
+            f"cannot learn that class mix. Knowing it alone lowers temperature scaling's NLL by {gain:.0%}{share}, and "
+            "turns into a loss where the mix differs. If the model will meet this same mix, the gain is real. If not, "
+            "give probe scaling the frequencies that it will meet with --class-prior (class_prior=), which takes "
+            "'uniform' for equally common classes.",
         )
 
     def seen_by_network(self) -> Note | None:
         """A sure network that hardly errs, or errs less than it expects to, has probably learnt these rows."""
         n_errors = self.error_rate * self.n_rows
         if n_errors < min(_FEW_ERRORS, self.n_rows / 200) and self.n_rows >= 20:
-            sign = f"makes {n_errors:.0f} errors in {self.n_rows:,.0f} hold-out rows, too few to measure its confidence"
+            errors = "1 error" if round(n_errors) == 1 else f"{n_errors:.0f} errors"
+            sign = f"makes {errors} in {self.n_rows:,.0f} hold-out rows, too few to measure its confidence"
         elif self._is_sure_and_underconfident():
             sign = "is sure of most hold-out rows, and still makes fewer errors than it expects"
         else:
@@ -111,6 +118,19 @@ class Review:
     @cached_property
     def _models(self) -> InterceptModels:
         return InterceptModels(self.logits, self.targets, self.weights, self.n_rows)
+
+    def _design_effect(self) -> float:
+        """How many times more the class counts vary by chance because rows of a group tend to share a label."""
+        if self.groups is None:
+            return 1.0
+        rows = self.weights * self.n_rows / self.weights.sum()
+        counts = sparse.csr_array((rows, (self.groups, self.targets)))
+        sizes = counts.sum(axis=1)
+        shares = counts.sum(axis=0) / self.n_rows
+        # The squared distance of each group's counts from its size times the shares, without a dense table.
+        observed = counts.power(2).sum() - 2 * sizes @ (counts @ shares) + (sizes @ sizes) * (shares @ shares)
+        if_independent = self.n_rows * (1 - shares @ shares)
+        return max(float(observed / if_independent), 1.0)
 
     def _is_sure_and_underconfident(self) -> bool:
         sample = self.logits[:: 1 + self.logits.size // 2**16]

@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from skprobe.activations import Activations
 from skprobe.common.devices import resolve_device
 from skprobe.common.state import State, StoredEstimator
+from skprobe.messages import warn
 from skprobe.probes.applying import Output, Parameters, Probe, apply_probe
 from skprobe.probes.logits import ProbeLogits
 from skprobe.probes.served import ServedProbe, ServedProbes
@@ -196,6 +197,8 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         if cross_fit and needs_review():
             groups, note = with_near_copies(X, weights, groups)
             warn_of(note)
+        if cross_fit and groups is not None:
+            _warn_of_one_group(groups[weights > 0])
         data = TrainingSet.of(X, targets, weights, groups, self.cv if cross_fit else None, seed)
         self.training_keys_ = np.unique(data.keys[weights > 0])
         self.training_sketch_ = sketch_of(X, data.rows, len(self.training_keys_))
@@ -252,6 +255,14 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
             novelty=np.array(novelties) if novelties else None,
             is_joint=[output.is_joint for output in outputs],
             class_shares=[self.class_shares_] * len(outputs),
+        )
+
+
+def _warn_of_one_group(groups: np.ndarray) -> None:
+    if len(groups) > 1 and (groups == groups[0]).all():
+        warn(
+            "All rows of this fit are in one group, so none can be held out, and the probes will get no weight. Give "
+            "finer groups, or train the probes on other rows."
         )
 
 

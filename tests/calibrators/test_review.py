@@ -1,0 +1,58 @@
+"""A fit's warnings are true of the rows, and their remedies apply."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.pipeline import make_pipeline
+
+from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
+from skprobe.calibrators.review import Review
+from tests.synthetic import margin_rows, strict_about_warnings, with_counts
+
+pytestmark = strict_about_warnings()
+
+
+def test_a_prompted_model_at_chance_is_pointed_at_its_answers():
+    X, y = margin_rows(4)
+    with pytest.warns(UserWarning, match="chance.*classes="):
+        TemperatureCalibrator().fit(X, 1 - y)
+    X.schema.origin["preprocessing"] = {"prompt": "{text} It was", "answers": ["bad", "good"]}
+    with pytest.warns(UserWarning, match="chance.*--answers") as caught:
+        TemperatureCalibrator().fit(X, 1 - y)
+    assert "classes=" not in str(caught[0].message)
+
+
+def test_copies_do_not_make_a_chance_class_mix_look_real():
+    X, y = with_counts((32, 28, 16, 14))
+    groups = np.repeat(np.arange(len(y)), 6)
+    copies = Activations(logits=X.logits[groups])
+    with pytest.warns(UserWarning, match="class mix"):
+        ProbeScalingCalibrator().fit(copies, y[groups])
+    ProbeScalingCalibrator().fit(copies, y[groups], groups=groups)
+
+
+def test_a_real_class_mix_is_noted_in_groups_and_may_be_the_right_one():
+    X, y = with_counts((300, 100, 30, 10))
+    review = Review(X.shifted_logits(), y, np.ones(len(y)))
+    note = review.class_mix()
+    assert "If the model will meet this same mix, the gain is real" in note.text
+    few_and_large = np.arange(len(y)) % 3
+    pairs_of_one_class = np.argsort(np.argsort(y)) // 2
+    for groups in (few_and_large, pairs_of_one_class):
+        assert replace(review, groups=groups).class_mix() == note
+
+
+def test_one_group_for_all_rows_warns(holdout):
+    X, y = holdout
+    with pytest.warns(UserWarning, match="are in one group"):
+        calibrator = ProbeScalingCalibrator().fit(X, y, groups=np.zeros(len(y)))
+    assert not calibrator.weights_[:-1].any()
+
+
+def test_out_of_fold_probabilities_from_a_pipeline(holdout):
+    X, y = holdout
+    pipeline = make_pipeline(LinearProbes(), ProbeScalingCalibrator())
+    probabilities = pipeline[-1].fit_predict_proba(pipeline[:-1].fit_transform(X, y), y)
+    assert_allclose(probabilities, ProbeScalingCalibrator().fit_predict_proba(X, y))
