@@ -191,7 +191,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
                 f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
                 f"({chance:.3f}). Check {_suspects_of_chance(X)}."
             )
-        elif has_no_errors:
+        elif has_no_errors and needs_review():  # A comparison says so once, and not of a fold.
             warn(
                 "The network makes no errors on the hold-out set, so its confidence cannot be measured, only "
                 "bounded. Use more rows, and none that it was trained on."

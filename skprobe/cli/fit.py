@@ -100,6 +100,8 @@ def fit(
         if method == "auto":
             rows = slice(None) if policy is None else policy.split(X, y).fitting  # The choice is a fit too.
             method = _recommended(methods, (X[rows], y[rows]), training, prior, keep_top, is_first)
+            if prior is not None and method not in NEED_BLOCKS:
+                warn(f"The recommended method, {method}, makes no use of --class-prior. --method probe does.")
         calibrator = methods[method]
         with progress_bar("Fitting", 2, shown=is_first) as advance:
             if training is not None and method in NEED_BLOCKS:

@@ -50,7 +50,7 @@ def advise(outcomes: Mapping[str, Outcome], method: str, setup: dict[str, Any]) 
         return f"Keep temperature scaling: probe scaling's NLL is {loss:.1%} higher on these rows."
     if first.n_units < LEAST_UNITS:
         return f"Keep temperature scaling for now: it takes at least {LEAST_UNITS} separate rows or groups to tell."
-    more = "more rows" if setup["n_train"] else "more rows, or the training set for the probes,"
+    more = "more rows" if setup["n_train"] or not setup["blocks"] else "more rows, or the training set for the probes,"
     return f"Keep temperature scaling, which is simpler; {more} may yet show a gain."
 
 

@@ -14,12 +14,15 @@ def notes_on_rows(splits: Splits, outcome: Outcome, has_class_prior: bool) -> li
     review = _review(splits.holdout)
     first_test = next(iter(splits.tests.values()), None)
     best = min(outcome.answers, key=outcome.nll)
+    seen = review.seen_by_network()
+    if first_test is not None:
+        seen = review.easier_than(_review(first_test)) or (None if review.error_rate else seen)
     return [
         splits.holdout.near_copies,
         *(test.near_copies for test in splits.tests.values()),
         review.class_subset(),
         None if has_class_prior else review.class_mix(outcome.gain(best, BASELINE)),
-        review.seen_by_network() if first_test is None else review.easier_than(_review(first_test)),
+        seen,
     ]
 
 
@@ -37,4 +40,4 @@ def few_rows(outcome: Outcome, recommended: str, candidates: list[str]) -> Note 
 
 
 def _review(split: Split) -> Review:
-    return Review(split.X.shifted_logits(), split.columns, np.ones(len(split.X)))
+    return Review(split.X.shifted_logits(), split.columns, np.ones(len(split.X)), split.groups)

@@ -62,3 +62,9 @@ def test_the_prior_and_the_top_class_reach_the_exported_file(suffix, run, caches
     assert_allclose(exported, calibrator.predict_proba(X), atol=2e-3)
     assert_array_equal(exported.argmax(axis=1), X.logits.argmax(axis=1))
     assert (calibrator.set_params(keep_top=False).predict(X) != X.logits.argmax(axis=1)).any()
+
+
+def test_auto_says_when_the_prior_goes_unused(run, scores):
+    result = run("fit scores.npz --logits --method auto --class-prior uniform -o c.h5")
+    assert "Recommended: temperature." in result.stdout
+    assert "no use of --class-prior" in result.stderr

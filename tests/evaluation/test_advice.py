@@ -183,3 +183,17 @@ def test_without_a_note_the_recommended_method_is_near_the_best(situation):
             n_misled += losses[advice.recommended] > 1.03 * min(losses.values())
     assert n_misled <= n_unnoted // 10
     assert n_unnoted >= (8 if "blocks" in situation else 0)
+
+
+def test_no_errors_is_said_once_of_the_whole_set_and_never_of_a_fold(holdout):
+    X, y = holdout[0][:150], holdout[0].logits[:150].argmax(axis=1)
+    with warnings.catch_warnings(action="error"):
+        assert kinds(compare(X.logits, y, methods=[])) == ["seen by network"]
+        y[0] = (y[0] + 1) % 4
+        assert "seen by network" not in kinds(compare(X.logits, y, methods=[]))
+
+
+def test_copies_in_groups_make_no_class_mix():
+    X, y = network_activations(60, widths=())
+    rows = np.repeat(np.arange(60), 20)
+    assert "class mix" not in kinds(compare(X[rows], y[rows], methods=[], groups=rows))
