@@ -105,6 +105,7 @@ def test_cross_validation_on_a_dask_cluster(folder):
     assert_allclose(scores, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_joblib_workers_share_the_cores(folder, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     X, y = load_cache(folder / "holdout.h5")

@@ -62,6 +62,7 @@ def test_many_rows_are_not_all_compared(monkeypatch):
 
 @pytest.mark.parametrize("dimension", [1, 2, 3, 6, 40])
 @pytest.mark.parametrize("n_rows", [30, 300, 3000])
+@pytest.mark.slow
 def test_rows_that_are_close_by_chance_are_not_copies(dimension, n_rows):
     random = np.random.default_rng(dimension)
     features = np.maximum(random.normal(size=(2 * n_rows, dimension)) @ random.normal(size=(dimension, 64)) + 0.5, 0)
@@ -72,6 +73,7 @@ def test_rows_that_are_close_by_chance_are_not_copies(dimension, n_rows):
 
 
 @pytest.mark.parametrize("n_fresh", [0, 2000])
+@pytest.mark.slow
 def test_the_guard_knows_rows_again_in_mixed_precision(n_fresh, tmp_path):
     model, (inputs, labels) = trained_cnn(), images(3000)
     probes = FrozenEstimator(LinearProbes().fit(*extract_activations(model, (inputs[:900], labels[:900]))))

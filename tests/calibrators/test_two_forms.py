@@ -34,6 +34,7 @@ def fitted(method):
 @pytest.mark.parametrize("method", VARIANTS)
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(logits=LOGITS)
+@pytest.mark.slow
 def test_numpy_and_torch_agree(method, logits):
     calibrator, head, blocks = fitted(method)
     expected = calibrator.predict_proba(Activations(blocks, logits))

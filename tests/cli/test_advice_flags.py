@@ -12,6 +12,7 @@ from tests.synthetic import images
 
 
 @pytest.mark.parametrize("source", ["@holdout.h5", "@holdout.h5 --train @train.h5", "scores.npz --logits"])
+@pytest.mark.slow
 def test_auto_fits_what_compare_recommends(source, run, scores):
     recommended = json.loads(run(f"compare {source} --json").stdout)["recommended"]
     assert f"Recommended: {recommended}." in run(f"fit {source} --method auto -o c.h5").stdout

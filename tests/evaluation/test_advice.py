@@ -36,6 +36,7 @@ def test_the_best_method_is_named_everywhere(holdout, unseen, tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "expected"), [(1.0, "temperature"), (1.8 / 4, "uncalibrated")])
+@pytest.mark.slow
 def test_the_simpler_method_wins_a_tie(factor, expected):
     assert compare(*scaled(network_activations(1500, signal=0), factor)).recommended == expected
 
@@ -64,6 +65,7 @@ def test_a_useless_network_is_called_a_new_classifier():
         ProbeScalingCalibrator().fit(X, y)
 
 
+@pytest.mark.slow
 def test_a_class_subset_names_keep_classes_at_the_top_of_the_report(tmp_path):
     X, y = network_activations(500)
     X = rebuilt(X, np.hstack([X.logits, np.random.default_rng(0).normal(0, 4, (500, 60))]))

@@ -89,6 +89,7 @@ class Scaled(nn.Module):
 
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("change", ["weights", "code", "input", "label", "dataset", "option"])
+@pytest.mark.slow
 def test_a_change_is_never_resumed_or_reused(path, change, finished):
     model, form, options = Scaled(1), as_dataset if change == "dataset" else lambda *pair: pair, {}
     (extract_activations(model, form(X, Y), path) if finished else interrupt(path, model, form(X, Y)))

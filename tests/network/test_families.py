@@ -50,6 +50,7 @@ def assert_same_blocks(X, other):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.slow
 def test_a_classifier(kind):
     model = classifier(kind)
     tokenizer = tiny_tokenizer()
@@ -61,6 +62,7 @@ def test_a_classifier(kind):
 
 
 @pytest.mark.parametrize("kind", GENERATIVE)
+@pytest.mark.slow
 def test_a_prompted_model(kind):
     model = language_model(kind)
     tokenizer = tiny_tokenizer()

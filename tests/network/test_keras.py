@@ -82,6 +82,7 @@ def test_a_working_copy_moves_alone():
 
 
 @pytest.mark.parametrize(("build", "shape"), [(mlp, (4,)), (cnn, (6, 6, 1))])
+@pytest.mark.slow
 def test_it_exports(build, shape):
     x = torch.randn(5, *shape)
     network = tapped(build(), x)

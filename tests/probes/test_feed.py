@@ -16,6 +16,7 @@ def logits(probes, X, y):
     return np.asarray(probes.fit_transform(X, y))
 
 
+@pytest.mark.slow
 def test_a_streamed_cache_is_read_in_small_parts_and_gives_what_memory_gives(tmp_path, monkeypatch):
     for name, values in {"_KEPT_VALUES": 0, "_BUFFER_VALUES": 2**18, "_RUN_VALUES": 2**11}.items():
         monkeypatch.setattr(feed, name, values)

@@ -36,6 +36,7 @@ def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("alpha", [0, 1e-4])
 @pytest.mark.parametrize("case", ["plain", "copied columns", "constant", "separable"])
+@pytest.mark.slow
 def test_many_rows_converge_in_few_passes(case, alpha):
     X, y = network_activations(6000, widths=(20,))
     x = X.block("block0")
@@ -69,6 +70,7 @@ def test_sgd_is_the_papers_recipe(train):
 
 @pytest.mark.parametrize("width", [30, 3000])
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch):
     X, y = network_activations(2600, widths=(30,))
     features = X.block("block0") @ np.random.default_rng(0).normal(size=(30, width)).astype(np.float32) + 100
