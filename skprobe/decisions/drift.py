@@ -39,6 +39,13 @@ _ADVICE = {
     ),
     "guarantees": "A guarantee fails on these rows by more than chance explains. Fit again on rows like them.",
 }
+# With labels, the test of the inputs also asks which rows are predicted rightly, so it cannot tell the two apart.
+_LABELLED_ADVICE = _ADVICE | {
+    "inputs": (
+        "The inputs or their labels have changed, beyond what any mix of classes explains. The guarantees no longer "
+        "apply. Check that the labels are right and in the rows' order, then fit on rows like these."
+    ),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,6 +112,9 @@ def check_rows(policy: Any, X: Any, y: Any, groups: Any) -> DriftCheck:
     rows = _independent_rows(reference, source, None if groups is None else groups[looked_at])
     if len(rows) < _FEW_ROWS:
         warn(f"The new rows count as only {len(rows)}, so a check can find little. Use a few hundred.")
+    n_known = len(reference["targets"])
+    if n_known < _FEW_ROWS:
+        warn(f"The rows to compare with number only {n_known}, so a check can miss much drift. Fit on a few hundred.")
 
     prior, factors = estimate_prior(proba, reference["to_uniform"])
     confidence = np.mean(proba.max(axis=1) * factors[predicted] / (proba @ factors))
@@ -118,6 +128,7 @@ def check_rows(policy: Any, X: Any, y: Any, groups: Any) -> DriftCheck:
         p_values = _labelled_tests(reference, new_signals, predicted[rows], targets[rows]) | of_guarantees
     failed = [name for name, value in p_values.items() if value <= _LEVELS[name]]
     cause = next((name if name in _ADVICE else "guarantees" for name in failed), None)
+    advice = _ADVICE if targets is None else _LABELLED_ADVICE
     return DriftCheck(
         drifted=bool(failed),
         cause=cause,
@@ -125,7 +136,7 @@ def check_rows(policy: Any, X: Any, y: Any, groups: Any) -> DriftCheck:
         expected_accuracy=float(np.clip(confidence - reference["overconfidence"], 0, 1)),
         p_values=p_values,
         measured=measured,
-        advice=_ADVICE[cause],
+        advice=advice[cause],
         classes=policy.classes_.tolist(),
         n_rows=len(looked_at),
         n_independent=len(rows),

@@ -119,6 +119,17 @@ def test_labels_show_broken_guarantees(policy):
     assert max(broken.p_values["coverage"], broken.p_values["error"]) < 1e-4
 
 
+def test_wrong_labels_are_not_blamed_on_the_inputs_alone(policy):
+    X, y = network_activations(500, seed=2)
+    assert not policy.check(X).drifted
+    assert "Check that the labels are right" in policy.check(X, np.roll(y, 1)).advice
+
+
+def test_a_small_reference_gets_a_warning():
+    with pytest.warns(UserWarning, match="rows to compare with number only 10,"):
+        of_logits(20, 0).check(logits_of(200, 1)[0])
+
+
 def test_string_labels_and_a_frozen_calibrator_survive_saving(tmp_path):
     names = np.array(["d", "a", "c", "b"])
     (X, y), (own, of_own) = network_activations(600), network_activations(600, seed=5)
