@@ -266,7 +266,8 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         if needs_same_mix and getattr(last_step(self.calibrator_), "class_prior", None) is not None:
             warn(
                 "class_prior changes the probabilities, but the guarantees are for the hold-out set's own class "
-                "frequencies. Only coverage with by_class holds at others. Use a hold-out set with the wanted ones."
+                "frequencies, so fewer rows may be accepted, or none. Only coverage with by_class holds at others. "
+                "Use a hold-out set with the wanted ones."
             )
 
 
