@@ -96,12 +96,16 @@ class Split:
 
     @cached_property
     def sketch(self) -> Sketch | None:
-        feature_keys, keys = content_keys(self.X)
+        feature_keys, keys = self._content_keys
         return sketch_of(self.X, np.unique(feature_keys, return_index=True)[1], len(np.unique(keys)))
 
-    @cached_property
+    @property
     def keys(self) -> np.ndarray:
-        return content_keys(self.X)[1]
+        return self._content_keys[1]
+
+    @cached_property
+    def _content_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        return content_keys(self.X)
 
     @cached_property
     def clusters(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from skprobe.common.arrays import row_chunks
+from skprobe.common.arrays import row_chunks, spread_over
 from skprobe.common.devices import cpu_can
 from skprobe.probes.training.feed import Feed
 
@@ -45,8 +45,7 @@ class Standardiser:
 
 def sample_positions(feed: Feed) -> np.ndarray:
     """Evenly spaced training rows. They are in order of their hash, so this is a random sample."""
-    count = min(feed.n_rows, _SAMPLE_ROWS, max(256, _SAMPLE_VALUES // feed.width))
-    return np.arange(count) * feed.n_rows // count
+    return spread_over(feed.n_rows, min(_SAMPLE_ROWS, max(256, _SAMPLE_VALUES // feed.width)))
 
 
 def standardise(feed: Feed, dtype: torch.dtype, keep: bool = True) -> tuple[Standardiser, torch.Tensor]:
