@@ -39,6 +39,7 @@ def extract_activations(
     like: Any = None,
     tokenizer: Any = None,
     weights: str | os.PathLike[str] | None = None,
+    output: str | int | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
     amp: bool = False,
@@ -94,6 +95,8 @@ def extract_activations(
         For a model that brings none.
     weights : path, optional
         A checkpoint for a named model: safetensors, or a state dict.
+    output : str or int, optional
+        Which of the model's outputs is the logits: a key, a field or a place from 0, or several as in "heads.1".
     mc_dropout : int, optional
         Average this many passes with only dropout switched on.
     seed : int

@@ -26,6 +26,7 @@ def main(
     weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
     like: Annotated[Path | None, Option(help="Extract as this calibrator's or cache's rows were extracted.")] = None,
     tokenizer: Annotated[str | None, Option(help="A tokenizer's name or folder, for a model that has none.")] = None,
+    output: Annotated[str | None, Option(help="The logits' key or place, if the model returns several things.")] = None,
     blocks: Annotated[list[str] | None, Option(help="Module names or patterns, by commas.")] = None,
     max_features: Annotated[str, Option(help="Pool each block to this width; 'none' flattens.")] = str(MAX_FEATURES),
     batch_size: Annotated[int | None, Option(help="Rows in a forward pass; 64 by default.")] = None,
@@ -95,8 +96,11 @@ def main(
       torchrun --nproc-per-node 4 -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5
     """
     with plain_errors():
+        if output is not None and output.lower().endswith((".h5", ".hdf5")):
+            raise ValueError(f"--output picks one of the model's outputs. Name the cache to write with -o {output}.")
         if out is None and not dry_run:
-            raise ValueError("Name the cache to write with -o CACHE.h5, or pass --dry-run.")
+            other = "" if output is None else " --output picks one of the model's outputs."
+            raise ValueError(f"Name the cache to write with -o CACHE.h5, or pass --dry-run.{other}")
         if max_features.lower() != "none" and not max_features.isdecimal():
             raise ValueError(f"--max-features must be a whole number or 'none'; got {max_features!r}.")
         names = [name.strip() for part in blocks or ["auto"] for name in part.split(",")]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 import xxhash
 
 from extract.kept import KeptClasses, columns_to_keep
-from extract.labels import LabelMap, named_classes
+from extract.labels import LabelMap, count_classes, named_classes
 from extract.options import BATCH_SIZE, Options
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
@@ -30,8 +31,9 @@ from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.prompts import Prompter
 from skprobe.network.loading.texts import Tokenize
+from skprobe.network.logits import ClassCounts
 from skprobe.network.padding import check_padding
-from skprobe.network.plan import Plan, make_plan
+from skprobe.network.plan import Plan, check_output, make_plan
 from skprobe.network.witness import witness_of
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
@@ -52,7 +54,14 @@ class Pending:
 
 
 class Job:
-    def __init__(self, model: LoadedModel, data: Any, options: Options, plan: Plan | None = None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        data: Any,
+        options: Options,
+        plan: Plan | None = None,
+        class_counts: ClassCounts | None = None,
+    ) -> None:
         self.options = options
         self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
@@ -74,7 +83,9 @@ class Job:
         witness = witness_of(model)
         self._model.to(self.device)
         example = self._read_example()
-        self.plan = plan or self._make_plan(example)
+        self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model))
+        if options.output is not None:
+            check_output(self._model, example, self.plan, options.output)
         self._check_texts(model)
         origin = self._origin(model.spec, model_fingerprint, example)
         if witness is not None:
@@ -178,10 +189,17 @@ class Job:
                 return batch.inputs.take([0, len(batch.inputs) - 1]).suited_to(self._model, self.device)
         raise ValueError("The data is empty: it has no rows that can be read. Check the path or the arrays.")
 
-    def _make_plan(self, example: Inputs) -> Plan:
-        if self.options.like is not None and self.options.blocks == "auto":
-            return self.options.like.plan()
-        return make_plan(self._model, example, self.options.blocks, self.options.max_features)
+    def _make_plan(self, example: Inputs, class_counts: ClassCounts) -> Plan:
+        options = self.options
+        if options.like is not None and options.blocks == "auto":
+            return options.like.plan()
+        return make_plan(self._model, example, options.blocks, options.max_features, options.output, class_counts)
+
+    def _class_counts(self, model: LoadedModel) -> set[int]:
+        first = [batch.labels for batch in self._read_ahead]
+        is_enough = self.source.n_rows is None or first[-1] is None  # A stream may not give its rows again.
+        labels = first if is_enough and self.source.labels is None else self._all_labels()
+        return count_classes(self.source, model, self.options, labels)
 
     def _check_texts(self, model: LoadedModel) -> None:
         self.prompt_lines: list[str] = []  # What a dry run shows of a prompt.

@@ -1,14 +1,14 @@
 """Match the user's labels to the model's logit columns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from extract.options import Options
 from extract.sources.base import Source
-from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, refuse_unlabelled, sorted_classes
+from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, listed_labels, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
 from skprobe.files.tables import folded
 from skprobe.messages import listing, warn
@@ -113,6 +113,18 @@ def named_classes(model: LoadedModel, options: Options) -> Sequence[Any] | str |
     if options.classes is None and options.like is not None:
         return options.like.classes(model.class_names)
     return options.classes
+
+
+def count_classes(
+    source: Source, model: LoadedModel, options: Options, labels: Iterable[np.ndarray | None]
+) -> set[int]:
+    """How many classes there may be, by their names or else by the batches of `labels`. Empty if nothing tells."""
+    classes = named_classes(model, options)
+    if names := (model.class_names or source.label_names) if classes is None else listed_labels(classes):
+        return {len(names)}
+    distinct = {_text(label) for batch in labels if batch is not None for label in set(batch.tolist())}
+    numbers = [number for label in distinct if (number := whole_number(label)) is not None]
+    return {len(distinct), max(numbers, default=-1) + 1} - {0}
 
 
 def _text(label: Any) -> str:

@@ -10,7 +10,6 @@ from extract.options import Options
 from skprobe.activations import Activations, Schema
 from skprobe.calibrators.pipelines import class_names, last_step, steps_of
 from skprobe.network.plan import Plan
-from skprobe.network.tap import Tap
 from skprobe.storage import hdf5, saving
 from skprobe.storage.cache.reader import load_cache
 
@@ -25,9 +24,7 @@ class Template:
     labels: list[Any] | None  # What the columns were called, by the cache or else by the calibrator's labels.
 
     def plan(self) -> Plan:
-        origin = self.schema.origin
-        taps = [Tap.from_json(entry) for entry in origin["pooling"]]
-        return Plan(taps, [() for _ in taps], origin["output"], origin["logits_block"])
+        return Plan.from_json(self.schema.origin)
 
     def classes(self, own: Sequence[str] | None) -> list[Any] | None:
         """A name for each of the network's columns. None where the model's `own` serve, with their synonyms."""
@@ -83,6 +80,9 @@ def recorded_options(schema: Schema) -> dict[str, Any]:
     entries = (origin["preprocessing"] or {}) | origin
     names = {field.name for field in dataclasses.fields(Options)} - {"augment"}  # That one only adds rows.
     recorded = {name: value for name, value in entries.items() if name in names}
+    del recorded["output"]  # In an origin it is the kind of output, such as "softmax".
+    if "logits_at" in origin:
+        recorded["output"] = ".".join(origin["logits_at"])
     recorded["keep_classes"] = schema.keep_classes
     if "answers" in recorded:  # Stored as pairs, since their order matters.
         recorded["answers"] = dict(recorded["answers"])

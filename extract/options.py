@@ -29,6 +29,7 @@ class Options:
     chat: bool = False
     like: Any = None
     tokenizer: Any = None
+    output: str | None = None
     mc_dropout: int | None = None
     seed: int = 0
     amp: bool = False
@@ -54,6 +55,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.blocks is None:
             object.__setattr__(self, "blocks", "auto")
+        if self.output is not None:  # A place is a number in Python, and a text on the command line.
+            object.__setattr__(self, "output", str(self.output))
         check_choice("dtype", self.dtype, ["float16", "float32"])
         if self.augment is not None:
             check_choice("augment", self.augment, ["mirror"])

@@ -4,12 +4,14 @@ import dataclasses
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from extract.api import open_model
 from extract.job import Job
+from extract.labels import count_classes
 from extract.like import following_like
 from extract.options import Options
 from extract.sources.sequences import open_pair
@@ -57,7 +59,8 @@ class Resident:
                 if like is not None and self.options.blocks == "auto":
                     plan = like.plan()
                 options = dataclasses.replace(self.options, like=None, classes=None, keep_classes=None)
-                job = Job(self.model, self.open(inputs), options, plan)
+                class_counts = partial(count_classes, source, self.model, self.options, [source.labels])
+                job = Job(self.model, self.open(inputs), options, plan, class_counts)
                 if like is not None:
                     like.check_model(job.schema.origin["fingerprint"])
                 self._job = job

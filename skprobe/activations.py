@@ -52,6 +52,7 @@ class Schema:
     def check(self, other: Schema, *, blocks: bool = True) -> None:
         """Refuse `other` unless its columns mean the same. `blocks=False` looks at the logits only."""
         self._check_prompt(other)
+        self._check_output(other)
         self._check_kept_columns(other)
         if blocks and self.block_sizes != other.block_sizes:
             ours, theirs = (
@@ -81,6 +82,14 @@ class Schema:
                         f"{expected!s:.200}). Extract both from the same model with the same options."
                     )
         check_witness(self.origin.get("witness"), other.origin.get("witness"))
+
+    def _check_output(self, other: Schema) -> None:
+        ours, theirs = (".".join(schema.origin.get("logits_at", ["the first"])) for schema in (self, other))
+        if ours != theirs and "output" in self.origin and "output" in other.origin:
+            raise ValueError(
+                f"X has its logits from another of the model's outputs than the rows fitted on ({theirs}, not {ours}). "
+                "Extract both with the same --output (output=)."
+            )
 
     def _check_prompt(self, other: Schema) -> None:
         ours = self.origin.get("preprocessing") or {}

@@ -13,7 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from skprobe.network.kept import with_kept_columns
-from skprobe.network.tap import Tap, TappedNetwork
+from skprobe.network.plan import Plan
+from skprobe.network.tap import TappedNetwork
 
 _PRIME = 2**31 - 1  # Squares of numbers below it fit in int64.
 _AXIS_FACTORS = (1_103_515_245, 214_013_001, 1_664_525_003, 22_695_477, 134_775_813, 69_069_011)
@@ -72,11 +73,11 @@ class MCDropout(nn.Module):
 
 def tapped_network(model: nn.Module, origin: dict[str, Any], blocks: list[str] | None = None) -> nn.Module:
     """The module that gives features and logits as `origin` records, for all its blocks or for some."""
-    taps = [Tap.from_json(entry) for entry in origin["pooling"]]
-    chosen = [tap for tap in taps if blocks is None or tap.name in blocks]
-    network = TappedNetwork(model, chosen, origin["output"], origin["logits_block"])
+    plan = Plan.from_json(origin)
+    chosen = [tap for tap in plan.taps if blocks is None or tap.name in blocks]
+    network = TappedNetwork(model, chosen, plan.output, plan.logits_block, plan.logits_at)
     if origin["mc_dropout"] is None:
         return with_kept_columns(network, origin)
-    token_batch_axis = max((tap.pooling.batch_axis for tap in taps), default=0)
+    token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
     averaged = MCDropout(network, origin["mc_dropout"]["passes"], origin["mc_dropout"]["seed"], token_batch_axis)
     return with_kept_columns(averaged, origin)

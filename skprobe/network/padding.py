@@ -24,7 +24,7 @@ def check_padding(
     model: nn.Module, plan: Plan, tokenize: Callable[..., dict[str, torch.Tensor]], device: torch.device
 ) -> None:
     """Refuse a model whose blocks or logits for a text are not the same alone and beside a longer one."""
-    network = TappedNetwork(model, [tap for tap in plan.taps if tap.pooling.grid is not None])
+    network = TappedNetwork(model, [tap for tap in plan.taps if tap.pooling.grid is not None], logits_at=plan.logits_at)
     try:
         alone = _first_row(network, Inputs((), tokenize([_SHORT])).suited_to(model, device))
         padded = _first_row(network, Inputs((), tokenize([_SHORT, _LONG])).suited_to(model, device))

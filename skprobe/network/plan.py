@@ -1,9 +1,8 @@
 """Decide from one example batch where a network is tapped, and how each block is pooled."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,6 +10,8 @@ from torch import nn
 from skprobe.network.answering import Answering
 from skprobe.network.blocks import choose_blocks
 from skprobe.network.inputs import Inputs
+from skprobe.network.logits import OPTION, ClassCounts, choose_output, has_rows, named_output, recorded_route
+from skprobe.network.outputs import Route
 from skprobe.network.pooling import Pooling, TokenMask
 from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
@@ -27,24 +28,43 @@ class Plan:
     shapes: list[tuple[int, ...]]  # Of one row of each block, before pooling.
     output: str
     logits_block: str | None
+    logits_at: Route | None = None
 
     def to_json(self) -> dict[str, Any]:
         taps = [tap.to_json() for tap in self.taps]
-        return {"pooling": taps, "output": self.output, "logits_block": self.logits_block}
+        entries: dict[str, Any] = {"pooling": taps, "output": self.output, "logits_block": self.logits_block}
+        return entries if self.logits_at is None else entries | {"logits_at": list(self.logits_at)}
+
+    @classmethod
+    def from_json(cls, origin: dict[str, Any]) -> Self:
+        taps = [Tap.from_json(entry) for entry in origin["pooling"]]
+        logits_at = tuple(origin["logits_at"]) if "logits_at" in origin else None
+        return cls(taps, [() for _ in taps], origin["output"], origin["logits_block"], logits_at)
 
 
-def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], budget: int | None) -> Plan:
+def make_plan(
+    model: nn.Module,
+    example: Inputs,
+    blocks: str | Sequence[str],
+    budget: int | None,
+    output: str | None = None,
+    class_counts: ClassCounts = frozenset,
+) -> Plan:
+    """`output` names the logits among several outputs. Without it, `class_counts` may help to tell them."""
     # Shape alone cannot tell which axis holds the rows: it is the one that grows with the batch.
     pair = example.take([0, len(example) - 1])
     two, three = _traced(model, pair), _traced(model, example.take([0, 0, len(example) - 1]))
-    shape = tuple(three.output.shape)
-    if shape[0] != 3 or math.prod(shape[2:]) != 1:
+    logits = choose_output(three, class_counts) if output is None else named_output(three, output)
+    if not has_rows(logits, 3):
+        which = f" as its output {logits.name!r}" if logits.route else ""
         raise ValueError(
-            f"For 3 rows the model returned the shape {shape}, not (3, n_classes). skprobe calibrates "
-            "classifiers that give one row of logits for each input."
+            f"For 3 rows the model returned the shape {tuple(logits.tensor.shape)}{which}, not (3, n_classes). "
+            "skprobe calibrates classifiers that give one row of logits for each input."
         )
+    logits_at = recorded_route(three, logits)
+    two = two.ending_in(next(same for same in two.outputs if same.route == logits.route))
     larger = {call.label: call.shape for call in three.root.walk()}
-    mask = _padding_mask(model, pair)
+    mask = _padding_mask(model, pair, logits_at)
     overpads = _overpads(model)
     taps: list[Tap] = []
     shapes = []
@@ -64,7 +84,14 @@ def make_plan(model: nn.Module, example: Inputs, blocks: str | Sequence[str], bu
             new = _mean_and_last_token(new[0])
         taps += new
         shapes += [row] * len(new)
-    return Plan(taps, shapes, *_output_kind(two))
+    return Plan(taps, shapes, *_output_kind(two), logits_at)
+
+
+def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> None:
+    """Refuse an `output` that is not the one that a recorded plan reads."""
+    seen = _traced(model, example)
+    if recorded_route(seen, named_output(seen, output)) != plan.logits_at:
+        raise ValueError(f"{OPTION} is {output!r}, but --like (like=) was extracted from another. Drop the option.")
 
 
 def _pooling(
@@ -107,8 +134,8 @@ def _batch_axis(call: Call, larger: tuple[int, ...] | None) -> int | None:
     return grown[0] if len(grown) == 1 and (call.shape[grown[0]], larger[grown[0]]) == (2, 3) else None
 
 
-def _padding_mask(model: nn.Module, inputs: Inputs) -> TokenMask | None:
-    network = TappedNetwork(model, [])
+def _padding_mask(model: nn.Module, inputs: Inputs, logits_at: Route | None) -> TokenMask | None:
+    network = TappedNetwork(model, [], logits_at=logits_at)
     try:
         with torch.no_grad():
             return network.run(inputs.args, inputs.kwargs)[0].mask
@@ -118,7 +145,8 @@ def _padding_mask(model: nn.Module, inputs: Inputs) -> TokenMask | None:
 
 def _output_kind(seen: Trace) -> tuple[str, str | None]:
     """Whether the model ends in a softmax or sigmoid, and the call that gives the logits before it."""
-    index, output = seen.root.producer or 0, seen.output.float().reshape(2, -1)
+    index = seen.root.producer or 0
+    output = seen.outputs[0].tensor.float().reshape(2, -1)
     indexed = False
     while seen.steps[index].name in _SAME_VALUES:
         indexed |= seen.steps[index].name == "getitem"

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from skprobe.network.blocks import ACTIVATIONS
 from skprobe.network.inputs import main_tensor, tensors_in
+from skprobe.network.outputs import Route, logits_in
 from skprobe.network.pooling import Pooling, TokenMask, full_precision
 
 # Argument names of padding masks, and the value that marks a real token in each.
@@ -119,13 +120,20 @@ class TappedNetwork(nn.Module):
 
     `model` is a working copy: it keeps the hooks. `output` says what the model returns: "logits",
     "softmax" or "sigmoid". `logits_block` names the call that gives the logits before either of those.
+    `logits_at` leads to them among several outputs.
     """
 
     def __init__(
-        self, model: nn.Module, taps: Sequence[Tap], output: str = "logits", logits_block: str | None = None
+        self,
+        model: nn.Module,
+        taps: Sequence[Tap],
+        output: str = "logits",
+        logits_block: str | None = None,
+        logits_at: Route | None = None,
     ) -> None:
         super().__init__()
         self.model, self.taps, self.output, self.logits_block = model, list(taps), output, logits_block
+        self.logits_at = logits_at
         self._taps = {tap.name: tap for tap in taps}
         if logits_block is not None:
             self._taps.setdefault(logits_block, Tap(logits_block, Pooling()))
@@ -171,8 +179,7 @@ class TappedNetwork(nn.Module):
             result = self.model(*args, **kwargs)
         finally:
             _thread.current = outer
-        output = result if isinstance(result, torch.Tensor) else main_tensor(result)
-        assert output is not None
+        output = result if isinstance(result, torch.Tensor) else logits_in(result, self.logits_at)
         if output.dim() < 2:  # The model squeezed away its only column, or its only row.
             n_rows = next(tensors_in((args, kwargs))).shape[0]
             output = output.reshape(n_rows, -1)

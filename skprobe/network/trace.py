@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from skprobe.network.inputs import Inputs, main_tensor, tensors_in
+from skprobe.network.outputs import Route, routes_in
 
 _CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
 _LINEAR = {"linear", "addmm", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -52,11 +53,30 @@ class Call:
             yield child
 
 
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One of the tensors that the model returned."""
+
+    route: Route
+    tensor: torch.Tensor
+    producer: int | None
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.route)
+
+
 @dataclass
 class Trace:
     root: Call
     steps: list[Step]
-    output: torch.Tensor
+    n_rows: int
+    result: Any  # As the model returned it.
+    outputs: list[Output]
+
+    def ending_in(self, output: Output) -> "Trace":
+        """As if the model returned nothing else."""
+        return replace(self, root=replace(self.root, producer=output.producer), outputs=[output])
 
 
 def trace(model: nn.Module, inputs: Inputs) -> Trace:
@@ -86,16 +106,19 @@ def trace(model: nn.Module, inputs: Inputs) -> Trace:
     finally:
         for handle in handles:
             handle.remove()
-    output = main_tensor(result)
-    if output is None:
-        raise ValueError(f"The model returned {type(result).__name__} with no logits in it. Return logits.")
+    outputs = [Output(route, t, flow.signal.get(t, (None, None))[0]) for route, t in routes_in(result)]
+    if not outputs:
+        raise ValueError(
+            f"The model returned {type(result).__name__} with no logits in it. Make it return them, "
+            "alone or in a tuple, a dict or a dataclass."
+        )
     own = {id(tensor) for tensor in model.parameters()}
     if flow.parameters - own:
         raise ValueError(
             "The model uses weights that it does not own, perhaps through a lambda or a global. Make every "
             "layer an attribute, a Sequential or a ModuleList of the model, and call it from forward."
         )
-    return Trace(stack[0].children[0], flow.steps, output)
+    return Trace(stack[0].children[0], flow.steps, len(inputs), result, outputs)
 
 
 class _Flow(TorchFunctionMode):
