@@ -4,9 +4,8 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from extract.forward import Forward, Launched, Output
 from extract.kept import KeptClasses, columns_to_keep
 from extract.labels import LabelMap, count_classes, named_classes
 from extract.options import BATCH_SIZE, Options
@@ -21,7 +21,7 @@ from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
 from extract.sources.base import Batch
 from skprobe.activations import Schema
-from skprobe.common.arrays import decoded, row_chunks
+from skprobe.common.arrays import decoded
 from skprobe.common.devices import resolve_device
 from skprobe.network.answering import Answering
 from skprobe.network.copies import fingerprint, working_copy
@@ -43,14 +43,14 @@ MAX_BLOCK_WIDTH = 2**25
 Rows = dict[str, np.ndarray]  # Some rows of each dataset of a cache.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pending:
-    """A batch whose results may still be on their way from the device."""
+    """A batch whose results may still be on their way from the device. It does not hold the inputs."""
 
     start: int
-    batch: Batch
-    outputs: list[torch.Tensor]
-    arrived: torch.cuda.Event | None
+    n_rows: int
+    places: np.ndarray  # Of the rows that went through the network, in the batch.
+    launched: Launched | None
 
 
 class Job:
@@ -65,13 +65,11 @@ class Job:
         self.options = options
         self.device = resolve_device(options.device)
         self._model = working_copy(model.module)
-        self._is_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in self._model.parameters())
         self.source = open_source(data, model, options)
         pass_size = options.batch_size or self.source.batch_size or BATCH_SIZE
         self._pass_rows = pass_size * self.source.rows_per_input
         self.batch_size = self._pass_rows * self.source.passes_per_batch
         self.left_out: list[str] = []  # The ids of skipped rows, in a run that keeps no file to record them in.
-        self._most_rows = sys.maxsize if options.augment is None else pass_size
         # A stream may give its rows only once, so the batches that planning reads are kept for the run.
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
@@ -79,7 +77,8 @@ class Job:
         model_fingerprint = fingerprint(self._model)
         if options.like is not None:
             options.like.check_model(model_fingerprint)
-        structure = _structure(self._model)  # Before a forward pass can change it.
+        self._structure = _structure(self._model)  # Before a forward pass can change it.
+        self._code_digest = model.source_digest
         witness = witness_of(model)
         self._model.to(self.device)
         example = self._read_example()
@@ -90,20 +89,20 @@ class Job:
         origin = self._origin(model.spec, model_fingerprint, example)
         if witness is not None:
             origin["witness"] = witness
-        self._network = tapped_network(self._model, origin)
+        most_rows = sys.maxsize if options.augment is None else pass_size
+        self._forward = Forward(tapped_network(self._model, origin), self.device, options.dtype, options.amp, most_rows)
 
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
         labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
         self._kept = KeptClasses(columns_to_keep(options.keep_classes, self._all_labels(), labels), labels)
         origin |= self._kept.record()
-        self._network = with_kept_columns(self._network, origin)
+        self._forward.network = with_kept_columns(self._forward.network, origin)
         self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
         if options.like is not None:
             options.like.check(self.schema)
         self._columns = self._known_columns()
         self.datasets = self._datasets(self._read_ahead[-1])
-        self.identity = self._identity(structure, model.source_digest)
 
     def header(self, n_rows: int) -> dict[str, Any]:
         return {**schema_to_json(self.schema), "n_rows": n_rows, "datasets": self.datasets, "job": self.identity}
@@ -121,43 +120,33 @@ class Job:
 
     def launch(self, start: int, batch: Batch, advance: Callable[[int], None] = lambda n_rows: None) -> Pending:
         """Start a batch on the device, and its results on the way back, without waiting for either."""
-        if batch.inputs is None:
-            return Pending(start, batch, [], None)
-        passes = []
-        for inputs in batch.passes:
-            passes.append(self._forward_in_pieces(self._staged(inputs)))
-            advance(len(inputs))
-        outputs = _joined(passes)
-        if self.device.type != "cuda":
-            return Pending(start, batch, [output.cpu() for output in outputs], None)
-        outputs = [output.to("cpu", non_blocking=True) for output in outputs]  # Lands in pinned memory.
-        return Pending(start, batch, outputs, torch.cuda.current_stream(self.device).record_event())
-
-    def collect(self, pending: Pending) -> Rows:
-        """The rows to store for a launched batch. Skipped ones are zeros, until the end removes them."""
-        return self.bookkeeping(pending.start, pending.batch) | self.results(pending, self.source.row_ids)
+        places = batch.places
+        return Pending(start, len(batch), places, self._forward.launch(batch.passes, advance) if len(places) else None)
 
     def results(self, pending: Pending, row_ids: np.ndarray | None) -> Rows:
-        """The features and logits of a launched batch, in its rows' order. `row_ids` are for messages."""
-        if pending.arrived is not None:
-            pending.arrived.synchronize()
-        batch = pending.batch
-        read = batch.places
+        """The features and logits of a launched batch, in its rows' order. `row_ids` are for messages.
+
+        Skipped rows are zeros, until the end removes them.
+        """
+        blocks = [*self.schema.block_sizes, None]
+        formats = {block_key(block): self.datasets[block_key(block)] for block in blocks}
+        if pending.launched is None:
+            return {key: np.zeros((pending.n_rows, *shape), dtype) for key, (shape, dtype) in formats.items()}
+        is_in_order = np.array_equal(pending.places, np.arange(pending.n_rows))
         rows = {}
-        for index, block in enumerate([*self.schema.block_sizes, None]):
+        for block, output in zip(blocks, pending.launched.outputs(), strict=True):
             key = block_key(block)
-            (width,), dtype = self.datasets[key]
-            values = pending.outputs[index].numpy() if len(read) else np.zeros((0, width), np.float32)
-            values = _storable(values, block, pending.start + read, width, np.dtype(dtype), row_ids)
-            if batch.skipped or batch.order is not None:
-                rows[key] = np.zeros((len(batch), width), values.dtype)
-                rows[key][read] = values
+            (width,), _ = formats[key]
+            _check_output(output, block, pending.start + pending.places, width, row_ids)
+            if is_in_order:
+                rows[key] = output.values
             else:
-                rows[key] = values
+                rows[key] = np.zeros((pending.n_rows, width), output.values.dtype)
+                rows[key][pending.places] = output.values
         return rows
 
     def bookkeeping(self, start: int, batch: Batch) -> Rows:
-        """What is stored of a batch that needs no forward pass."""
+        """What is stored of a batch that needs no forward pass. Call it before the next batch is read."""
         rows = {key: column[start : start + len(batch)] for key, column in self._columns.items()}
         rows |= batch.columns
         if "labels" in self.datasets and "labels" not in rows:
@@ -257,40 +246,16 @@ class Job:
                 )
         return sizes
 
-    def _identity(self, structure: list[str], code_digest: str | None) -> str:
+    @cached_property
+    def identity(self) -> str:
         """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
         origin = {**self.schema.origin, "model": None}
         origin.pop("witness", None)  # Its logits differ by rounding between machines.
         unnamed = dataclasses.replace(self.schema, origin=origin)
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
-        network = [schema_to_json(unnamed), self.datasets, structure, code_digest]
+        network = [schema_to_json(unnamed), self.datasets, self._structure, self._code_digest]
         data = [self.source.identity, self.source.n_rows, columns]
         return xxhash.xxh3_128_hexdigest(json.dumps([*network, *data, self._pass_rows, self.options.amp]).encode())
-
-    def _staged(self, inputs: Inputs) -> Inputs:
-        if self.device.type == "cuda":
-            return inputs.map(lambda t: t.pin_memory() if t.device.type == "cpu" else t)
-        return inputs.map(torch.clone)  # A model may write to its input, which may be the user's own array.
-
-    def _forward_in_pieces(self, inputs: Inputs) -> list[torch.Tensor]:
-        """Halve the rows in a pass for as long as the device runs out of memory, and keep to that size."""
-        while True:
-            size = min(self._most_rows, len(inputs))
-            try:
-                pieces = [inputs] if size == len(inputs) else map(inputs.take, row_chunks(len(inputs), 1, size))
-                return _joined([self._forward(piece.suited_to(self._model, self.device)) for piece in pieces])
-            except torch.OutOfMemoryError:
-                if size == 1:
-                    raise
-            self._most_rows = size // 2
-            torch.cuda.empty_cache()
-
-    def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
-        # float16 keeps three more bits than bfloat16, and the logits need them. A CPU is only quick in bfloat16.
-        precision = torch.float16 if self.device.type == "cuda" and not self._is_bfloat16 else torch.bfloat16
-        with torch.no_grad(), torch.autocast(self.device.type, precision) if self.options.amp else nullcontext():
-            features, logits = self._network(*inputs.args, **inputs.kwargs)
-        return [*features, logits]
 
     def _known_columns(self) -> Rows:
         source = self.source
@@ -308,42 +273,26 @@ class Job:
         datasets |= {key: [[], column.dtype.str] for key, column in (self._columns | example.columns).items()}
         if example.labels is not None:
             datasets["labels"] = [[], "<i8"]
-        if self.source.identity is None:
+        if not self.source.has_identity:
             datasets["input_digests"] = [[], "<u8"]
         if self.source.may_skip:
             datasets["skipped"] = [[], "|u1"]
         return datasets
 
 
-def _storable(
-    values: np.ndarray, block: str | None, rows: np.ndarray, width: int, dtype: np.dtype, row_ids: np.ndarray | None
-) -> np.ndarray:
+def _check_output(output: Output, block: str | None, rows: np.ndarray, width: int, row_ids: np.ndarray | None) -> None:
     title = "the logits" if block is None else f"the block {block!r}"
+    values = output.values
     if values.shape != (len(rows), width):
         raise ValueError(
             f"From row {rows[0]} on, {title} has the shape {values.shape}, not {(len(rows), width)}. Give "
             "all inputs one size, or set max_features (--max-features) so that blocks are pooled."
         )
-    high = values.max(initial=0)
-    low = values.min(initial=0)
-    largest = max(high, -low)
-    if not np.isfinite(high) or (block is not None and not np.isfinite(low)):  # A logit may be -inf.
-        row = rows[np.flatnonzero(~np.isfinite(values).all(axis=1))[0]]
+    if not (output.high < np.inf and (block is None or output.low > -np.inf)):  # A logit may be -inf.
+        is_fine = values < np.inf if block is None else np.isfinite(values)
+        row = rows[np.flatnonzero(~is_fine.all(axis=1))[0]]
         name = f"row {row}" if row_ids is None else f"row {row} ({row_ids[row]})"
         raise ValueError(f"The network gave NaN or inf in {title} for {name}. Check that input, and the weights.")
-    # What float16 would turn to inf, or flush towards zero, stays float32, and its dataset widens.
-    fits = largest == 0 or 1e-3 <= largest <= np.finfo(np.float16).max
-    return values.astype(dtype, copy=False) if fits else values
-
-
-def _joined(passes: list[list[torch.Tensor]]) -> list[torch.Tensor]:
-    """Each output, over the rows of several passes."""
-    if len({tuple(output.shape[1:] for output in outputs) for outputs in passes}) > 1:
-        raise ValueError(
-            "The blocks' widths change from one batch to the next. Give all inputs one size, or set max_features "
-            "(--max-features) so that blocks are pooled."
-        )
-    return passes[0] if len(passes) == 1 else [torch.cat(parts) for parts in zip(*passes, strict=True)]
 
 
 def _structure(model: torch.nn.Module) -> list[str]:

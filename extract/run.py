@@ -12,29 +12,41 @@ from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import decoded
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import block_key
+from skprobe.storage.cache.writer import cache_bytes
 
-_IN_FLIGHT = 3  # Batches launched but not yet stored. It bounds the memory.
+# Batches that are launched but not yet stored: this many, or as many as hold these bytes. The network then goes on
+# while the store waits for the disk, or for the digest of the data.
+_LEAST_WAITING = 3
+_WAITING_BYTES = 2**26
 
 
 def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, done: int = 0) -> None:
     """Extract the rows from `start + done` up to `stop`."""
     shown = job.options.progress and current_ranks().rank == 0
     total = None if stop is None else stop - start
+    most_waiting = max(_LEAST_WAITING, _WAITING_BYTES // cache_bytes(job.batch_size, job.datasets))
     waiting: deque[Future[None]] = deque()
     failed = False
 
-    def finish(pending: Pending) -> None:
+    def finish(pending: Pending, bookkeeping: Rows) -> None:
         nonlocal failed
         if not failed:  # A later batch must never take the place of one that was not stored.
             failed = True
-            store(job.collect(pending))
+            store(bookkeeping | job.results(pending, job.source.row_ids))
             failed = False
-            advance(len(pending.batch.skipped))  # The others were counted as they ran.
+            advance(pending.n_rows - len(pending.places))  # The others were counted as they ran.
 
-    with progress_bar("Extracting", total, done, shown) as advance, ThreadPoolExecutor(1) as thread:
+    with (
+        progress_bar("Extracting", total, done, shown) as advance,
+        ThreadPoolExecutor(1) as storing,
+        ThreadPoolExecutor(1) as hashing,
+    ):
         for first, batch in job.batches(start + done, stop):
-            waiting.append(thread.submit(finish, job.launch(first, batch, advance)))
-            if len(waiting) > _IN_FLIGHT:
+            bookkeeping = hashing.submit(job.bookkeeping, first, batch)
+            pending = job.launch(first, batch, advance)
+            # Both have read the batch before the next is asked for, as a loader may use its memory again.
+            waiting.append(storing.submit(finish, pending, bookkeeping.result()))
+            while waiting and (waiting[0].done() or len(waiting) > most_waiting):
                 waiting.popleft().result()
         for future in waiting:
             future.result()

@@ -1,6 +1,8 @@
 """Extract to a cache: lock it, keep or resume what the same job left, and share the rows among ranks."""
 
+import errno
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +14,16 @@ from extract.job import Job
 from extract.run import run
 from skprobe.cli.terminal import say
 from skprobe.common.arrays import row_chunks
+from skprobe.common.atomic import write_error, writing
 from skprobe.common.ranks import current_ranks
+from skprobe.messages import warn
 from skprobe.storage.cache.layout import partial_path, schema_to_json
 from skprobe.storage.cache.reader import CacheStore, open_file
-from skprobe.storage.cache.writer import CacheWriter, write_manifest
+from skprobe.storage.cache.writer import CacheWriter, cache_bytes, make_room, write_manifest
 
 Reader = Callable[[str, int, int], np.ndarray]
+
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 def run_to_disk(job: Job, path: Path) -> None:
@@ -26,7 +32,8 @@ def run_to_disk(job: Job, path: Path) -> None:
         raise IsADirectoryError(f"The output {path} is a folder. Name a file, such as {path / 'cache.h5'}.")
     if path.suffix in (".partial", ".new", ".lock"):
         raise ValueError(f"Names that end in {path.suffix} are kept for unfinished work. End the output in .h5.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     with _locked(path) if ranks.rank == 0 else nullcontext():
         if ranks.gather(ranks.rank == 0 and _is_done(job, path))[0]:
             _tell(job, f"{path} is already finished, from the same model, data and options. Nothing to do.")
@@ -45,6 +52,10 @@ def _locked(path: Path) -> Iterator[None]:
         lock.acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"Another process is writing {path}. Wait for it, or choose another path.") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise write_error(path, error) from error
+        warn(f"The file system of {path} has no locks ({error.strerror}). Let no other process write it meanwhile.")
     try:
         yield
     finally:
@@ -105,12 +116,14 @@ def _agreed_rows(job: Job, read: Reader, start: int, stored: int, whole: bool = 
         if agreed + len(batch) > stored:
             return None if whole else agreed
         batch = replace(batch, later=[])  # One pass shows as much as all of them.
-        rows = job.collect(job.launch(first, batch)) if agreed == 0 else job.bookkeeping(first, batch)
+        rows = job.bookkeeping(first, batch)
+        if agreed == 0:
+            rows |= job.results(job.launch(first, batch), job.source.row_ids)
         seen = slice(None) if batch.order is None else batch.places
         if not all(_same(values[seen], read(key, agreed, agreed + len(batch))[seen]) for key, values in rows.items()):
             return None
         agreed += len(batch)
-        if job.source.identity is not None:
+        if job.source.has_identity:
             return stored if whole else stored - stored % job.batch_size
     return agreed
 
@@ -142,14 +155,20 @@ def _resumed(job: Job, path: Path, start: int) -> CacheWriter | None:
 
 
 def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> None:
-    header = {**job.header(1024 if stop is None else stop - start), **notes}
-    with closing(_resumed(job, path, start) or CacheWriter.create(path, header)) as writer:
+    capacity = 1024 if stop is None else stop - start
+    resumed = _resumed(job, path, start)
+    if resumed is None:
+        make_room(path, cache_bytes(capacity, job.datasets))
+    done = 0 if resumed is None else resumed.done
+    with ThreadPoolExecutor(1) as thread:  # The header needs the digest of the data, and the network does not.
+        opening = thread.submit(lambda: resumed or CacheWriter.create(path, job.header(capacity) | notes))
         try:
-            run(job, writer.append, start, stop, writer.done)
+            run(job, lambda rows: opening.result().append(rows), start, stop, done)
         except BaseException as error:
-            writer.checkpoint()
-            error.add_note(f"{writer.done:,} rows are kept; the same command resumes.")
+            if opening.exception() is None:
+                _keep_for_resuming(opening.result(), error)
             raise
+    with closing(opening.result()) as writer:
         if stop is not None and writer.done != stop - start:
             raise ValueError(f"The data promised {stop - start:,} rows but gave {writer.done:,}. Check its collate_fn.")
         skipped = writer.read("skipped", 0, writer.done) if "skipped" in job.datasets else np.zeros(0)
@@ -158,6 +177,12 @@ def _fill(job: Job, path: Path, start: int, stop: int | None, **notes: int) -> N
             writer.finish(np.flatnonzero(skipped == 0), left_out=job.unreadable(left_out))
         else:
             writer.finish()
+
+
+def _keep_for_resuming(writer: CacheWriter, error: BaseException) -> None:
+    with suppress(OSError, ValueError), closing(writer):  # If the file is what failed, its last checkpoint stands.
+        writer.checkpoint()
+        error.add_note(f"{writer.done:,} rows are kept; the same command resumes.")
 
 
 def _fill_shards(job: Job, path: Path) -> None:
@@ -173,7 +198,8 @@ def _fill_shards(job: Job, path: Path) -> None:
         min(n_rows, -(-rank * n_batches // ranks.size) * job.batch_size) for rank in (ranks.rank, ranks.rank + 1)
     )
     shard = _shard_folder(path) / f"{job.identity[:12]}-{ranks.rank}-of-{ranks.size}.h5"
-    shard.parent.mkdir(exist_ok=True)
+    with writing(path):
+        shard.parent.mkdir(exist_ok=True)
     entry = None
     if stop > start:
         with _locked(shard):

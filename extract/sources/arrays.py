@@ -4,6 +4,7 @@ import struct
 import zipfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,20 @@ class ArraySource(IndexedSource):
             counts = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
             raise ValueError(f"The data's lengths differ: {counts} rows. Give one of each for every row.")
         self.n_rows = next(iter(lengths.values()))
+
+    @property
+    def has_identity(self) -> bool:
+        return True
+
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
         digest = xxhash.xxh3_128()
         for name, values in self._arrays.items():
             digest.update(repr((name, values.shape, values.dtype.str)).encode())
             chunks = (values[rows] for rows in row_chunks(len(values), values[:1].nbytes, _HASHED_BYTES))
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # One core hashes slower than a GPU infers.
                 digest.update(b"".join(pool.map(lambda chunk: xxhash.xxh3_128_digest(raw_bytes(chunk)), chunks)))
-        self.identity = digest.hexdigest()
+        return digest.hexdigest()
 
     def row_key(self, row: int) -> bytes:
         digest = xxhash.xxh3_128()

@@ -58,6 +58,11 @@ class Source(ABC):
     rows_per_input: int = 1  # Augmented copies follow their original, in its batch.
     passes_per_batch: int = 1  # A source that regroups rows takes those of several passes at once.
 
+    @property
+    def has_identity(self) -> bool:
+        """Without the cost of working it out."""
+        return self.identity is not None
+
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         """Rows `start` up to `stop`. A source of known length gives them `size` at a time."""

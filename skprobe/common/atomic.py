@@ -1,10 +1,48 @@
-"""Write a file so that it appears whole, or not at all."""
+"""Write a file so that it appears whole, or not at all, and say which file could not be written."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class WriteError(OSError):
+    """It names the file that the user asked for, and not a temporary one."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+class _DeniedError(WriteError, PermissionError):
+    pass
+
+
+class _NoFolderError(WriteError, FileNotFoundError):
+    pass
+
+
+def write_error(path: Path | str, error: OSError) -> WriteError:
+    if isinstance(error, WriteError):
+        return error
+    kind = {errno.EACCES: _DeniedError, errno.EPERM: _DeniedError, errno.ENOENT: _NoFolderError}
+    remedy = "Free some space, raise the limit, or write elsewhere." if error.errno in NO_ROOM else "Write elsewhere."
+    message = f"{path} could not be written: {error.strerror or error}. {remedy}"
+    return kind.get(error.errno or 0, WriteError)(error.errno, message)
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Report what the system refuses inside as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, WriteError):  # It is already in our words.
+            raise
+        raise write_error(path, error) from error
 
 
 def publish(temporary: Path, path: Path) -> None:
@@ -19,7 +57,9 @@ def written_whole(path: Path) -> Iterator[Path]:
     """A temporary path to write to. It becomes `path` if all goes well, and is removed if not."""
     temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}")  # The name may be as long as names go.
     try:
-        yield temporary
-        publish(temporary, path)
+        with writing(path):
+            yield temporary
+            publish(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()

@@ -26,11 +26,14 @@ class Inputs:
     def take(self, rows: list[int] | slice) -> "Inputs":
         return self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
 
-    def suited_to(self, model: torch.nn.Module, device: torch.device) -> "Inputs":
-        """On the device, with floating-point tensors in the precision of the model's weights."""
+    def in_precision_of(self, model: torch.nn.Module) -> "Inputs":
+        """With floating-point tensors in the precision of the model's weights."""
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
-        return moved.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+    def suited_to(self, model: torch.nn.Module, device: torch.device) -> "Inputs":
+        """In the model's precision, and only then on the device, as MPS has no float64."""
+        return self.in_precision_of(model).map(lambda tensor: tensor.to(device))
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

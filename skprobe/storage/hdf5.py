@@ -1,7 +1,7 @@
 """What skprobe's two file formats share: a named, versioned, checksummed JSON header in an HDF5 file."""
 
+import io
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +13,7 @@ import xxhash
 
 from skprobe.common.arrays import raw_bytes
 
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _OPENERS = {"cache": "load_cache", "calibrator": "skprobe.load"}
 
 
@@ -23,17 +24,56 @@ def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def create(path: Path, kind: str, version: int, header: dict[str, Any]) -> h5py.File:
-    """Start a file at a path that nobody else uses."""
+class _FileOutput(io.FileIO):
+    """HDF5 crashes the process when a write fails. So it is told that all went well, and we raise afterwards."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        with self._failure_kept():
+            while len(rest):
+                rest = rest[super().write(rest) :]
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._failure_kept():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _failure_kept(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
+
+
+@contextmanager
+def created(path: Path, kind: str, version: int, header: dict[str, Any]) -> Iterator[h5py.File]:
+    """Write a file at a path that nobody else uses."""
+    text = json.dumps(header).encode()
     # The HDF5 1.8 structures carry checksums of their own. Variable-length strings would live in a heap that
     # has none, and a damaged heap can hang the library, so no file of ours holds one.
-    file = h5py.File(path, "w", libver=("v108", "v108"), locking=False, alignment_interval=64)
-    text = json.dumps(header).encode()
-    file.attrs["format"] = np.bytes_(f"skprobe-{kind}")
-    file.attrs["format_version"] = version
-    file.attrs["header_checksum"] = np.uint64(checksum(text))
-    file["header"] = np.bytes_(text)
-    return file
+    with (
+        _FileOutput(path, "w+") as output,
+        h5py.File(output, "w", libver=("v108", "v108"), alignment_interval=64) as file,
+    ):
+        file.attrs["format"] = np.bytes_(f"skprobe-{kind}")
+        file.attrs["format_version"] = version
+        file.attrs["header_checksum"] = np.uint64(checksum(text))
+        file["header"] = np.bytes_(text)
+        yield file
+    if output.failure is not None:
+        raise output.failure
+
+
+@contextmanager
+def _read(path: Path) -> Iterator[h5py.File]:
+    """Through a file of Python's, so that HDF5 takes no lock, and shares nothing with the caller's own handles."""
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
 
 
 class Damaged(Exception):
@@ -59,7 +99,7 @@ def opened(path: Path, kind: str, version: int) -> Iterator[tuple[h5py.File, dic
         raise damaged(path, kind, error) from error
     _check_format(path, kind, version, *found)
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with _read(path) as file:
             text = read_array(file, "header")
             if checksum(text) != file.attrs["header_checksum"]:
                 raise Damaged("its header fails its checksum")
@@ -78,7 +118,7 @@ def dataset(file: h5py.File, name: str) -> h5py.Dataset:
     if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "biufS":
         raise Damaged(f"{name} is not an array")
     offset = found.id.get_offset()
-    if found.nbytes and (offset is None or offset + found.nbytes > os.path.getsize(file.filename)):
+    if found.nbytes and (offset is None or offset + found.nbytes > file.id.get_filesize()):
         raise Damaged(f"{name} is not stored whole, contiguous and uncompressed")
     return found
 
@@ -96,9 +136,10 @@ def kind_of(path: Path) -> str | None:
 
 
 def _describe(path: Path) -> tuple[str | None, int]:
-    if not h5py.is_hdf5(path):
-        return None, 0
-    with h5py.File(path, "r", locking=False) as file:
+    with path.open("rb") as stream:
+        if stream.read(len(_SIGNATURE)) != _SIGNATURE:
+            return None, 0
+    with _read(path) as file:
         name = file.attrs.get("format", "")
         name = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
         if not name.startswith("skprobe-"):

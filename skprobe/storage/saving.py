@@ -42,7 +42,7 @@ def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
     target = Path(path).expanduser()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Make it, or save elsewhere.")
-    with atomic.written_whole(target) as temporary, hdf5.create(temporary, KIND, VERSION, header) as file:
+    with atomic.written_whole(target) as temporary, hdf5.created(temporary, KIND, VERSION, header) as file:
         for number, array in enumerate(encoder.arrays):
             file[f"arrays/{number}"] = array
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from skprobe.common.ranks import current_ranks
+from skprobe.common.torch_settings import limit_new_thread, usual_torch
 
 T = TypeVar("T")
 
@@ -14,6 +15,7 @@ _MOST_THREADS = 8  # Each holds a block in memory.
 _MOST_RETRIES = 10
 
 
+@usual_torch()
 def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: torch.device, n_values: int) -> list[T]:
     """`job` takes a probe's name, and the number of times that it has run out of device memory.
 
@@ -37,13 +39,8 @@ def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: t
     if threads < 2 or device.type != "cpu" or current_ranks().size > 1 or n_values < 2**20:
         return [attempt(name) for name in names]
 
-    def share_cores() -> None:
-        torch.get_num_threads()  # A new thread takes the global count on first use, so let it do that now.
-        torch.set_num_threads(cores // threads)
-
-    pool = ThreadPoolExecutor(threads, initializer=share_cores)
+    pool = ThreadPoolExecutor(threads, initializer=limit_new_thread, initargs=(cores // threads,))
     try:
         return list(pool.map(attempt, names))
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(cores)

@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,20 +35,20 @@ def cache_bytes(n_rows: int, datasets: Mapping[str, Any]) -> int:
 class CacheWriter:
     """Append rows to the partial file of a cache. The caller holds the lock on `path`."""
 
-    def __init__(self, path: Path) -> None:
-        """Open the partial file that exists, at its last trustworthy row."""
+    def __init__(self, path: Path, file: Path | None = None) -> None:
+        """Open the partial file that exists, or else `file`, at its last trustworthy row."""
         self.path = path
         self._busy = threading.RLock()  # After a second Ctrl-C, two threads may reach for the file at once.
-        self._open()
+        self._open(file or layout.partial_path(path))
         counter = int(self.read("rows_done", 0, 1)[0])
         self.done = self._sealed = self._intact_rows(min(max(counter, 0), self.capacity))
 
     @classmethod
     def create(cls, path: Path, header: dict[str, Any]) -> Self:
         """Reserve a file for `header["n_rows"]` rows of `header["datasets"]`."""
-        layout.partial_path(path).unlink(missing_ok=True)
-        _lay_out(_scratch_path(path), {**header, "id": uuid.uuid4().hex})
-        atomic.publish(_scratch_path(path), layout.partial_path(path))
+        with _scratch_file(path) as scratch:
+            _lay_out(path, {**header, "id": uuid.uuid4().hex})
+            atomic.publish(scratch, layout.partial_path(path))
         return cls(path)
 
     @property
@@ -67,7 +68,7 @@ class CacheWriter:
 
     def append(self, rows: Mapping[str, np.ndarray]) -> None:
         """Add rows to every dataset. The file grows, or widens a dataset's type, if they need it."""
-        with self._busy:
+        with self._busy, atomic.writing(self.path):
             count = len(rows["logits"])
             datasets = {
                 key: [shape, np.promote_types(dtype, rows[key].dtype).str]
@@ -75,7 +76,9 @@ class CacheWriter:
             }
             capacity = self.capacity if self.done + count <= self.capacity else 2 * (self.done + count)
             if datasets != self.header["datasets"] or capacity != self.capacity:
-                self._rebuild({**self.header, "datasets": datasets, "n_rows": capacity}, np.arange(self.done))
+                partial = layout.partial_path(self.path)
+                self._rebuild({**self.header, "datasets": datasets, "n_rows": capacity}, np.arange(self.done), partial)
+                self._open(partial)
             for key in datasets:
                 self._write(key, self.done, rows[key])
             self.done += count
@@ -84,7 +87,7 @@ class CacheWriter:
 
     def checkpoint(self) -> None:
         """Make the whole stripes written so far survive a kill or a power cut."""
-        with self._busy:
+        with self._busy, atomic.writing(self.path):
             stop = self.done if self.done == self.capacity else self.done // STRIPE * STRIPE
             for key in self.header["datasets"]:
                 for first, last in self._spans(key, self._sealed, stop):
@@ -98,25 +101,25 @@ class CacheWriter:
 
     def finish(self, keep: np.ndarray | None = None, **notes: Any) -> None:
         """Publish the cache. With `keep`, only those rows, and with `notes` added to its header."""
-        if keep is not None or notes or self.done != self.capacity:
-            keep = np.arange(self.done) if keep is None else keep
-            self._rebuild({**self.header, **notes, "n_rows": len(keep)}, keep, final=True)
-            self.close()
-            atomic.publish(_scratch_path(self.path), self.path)
-            layout.partial_path(self.path).unlink()
-        else:
-            self.checkpoint()
-            self.close()
-            atomic.publish(layout.partial_path(self.path), self.path)
+        with atomic.writing(self.path):
+            if keep is not None or notes or self.done != self.capacity:
+                keep = np.arange(self.done) if keep is None else keep
+                self._rebuild({**self.header, **notes, "n_rows": len(keep)}, keep, self.path)
+                layout.partial_path(self.path).unlink()
+            else:
+                self.checkpoint()
+                self.close()
+                atomic.publish(layout.partial_path(self.path), self.path)
 
     def close(self) -> None:
-        self._file.close()
+        with atomic.writing(self.path):
+            self._file.close()
 
-    def _open(self, path: Path | None = None) -> None:
-        path = path or layout.partial_path(self.path)
+    def _open(self, path: Path) -> None:
         with hdf5.opened(path, KIND, VERSION) as (file, self.header):
             self._extents = layout.find_extents(file, self.header)
-        self._file = path.open("rb+")
+        with atomic.writing(self.path):
+            self._file = path.open("rb+")
         self._checkpointed = time.monotonic()
 
     def _write(self, key: str, start: int, values: np.ndarray) -> None:
@@ -139,62 +142,89 @@ class CacheWriter:
                     break
         return claimed // STRIPE * STRIPE
 
-    def _rebuild(self, header: dict[str, Any], keep: np.ndarray, final: bool = False) -> None:
-        """Go on in a new file with this header and the rows `keep`. Until it is whole, the old one stands."""
+    def _rebuild(self, header: dict[str, Any], keep: np.ndarray, name: Path) -> None:
+        """Publish as `name` a new file with this header and the rows `keep`. Until it is whole, the old one stands."""
         self.checkpoint()
-        scratch = _scratch_path(self.path)
-        _lay_out(scratch, header)
-        old_file, old_extents = self._file, self._extents
-        self._open(scratch)
-        with old_file:
-            for key in header["datasets"]:
-                extent = old_extents[key]
-                for part in row_chunks(len(keep), extent.row_bytes):
-                    first, last = int(keep[part][0]), int(keep[part][-1]) + 1
-                    with extent.mapped(old_file.fileno(), first, last) as values:
-                        self._write(key, part.start, values[keep[part] - first])
-        self.done, self._sealed = len(keep), 0
-        self.checkpoint()
-        if not final:
-            self.close()
-            atomic.publish(scratch, layout.partial_path(self.path))
-            self._open()
+        with _scratch_file(self.path) as scratch:
+            _lay_out(self.path, header)
+            with closing(CacheWriter(self.path, scratch)) as new:
+                for key in header["datasets"]:
+                    for part in row_chunks(len(keep), self._extents[key].row_bytes):
+                        new._write(key, part.start, self._rows(key, keep[part]))
+                new.done = len(keep)
+                new.checkpoint()
+            self.close()  # Windows replaces no file that is open or mapped.
+            atomic.publish(scratch, name)
+
+    def _rows(self, key: str, rows: np.ndarray) -> np.ndarray:
+        """These sorted rows, read a run of neighbours at a time."""
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        return np.concatenate([self.read(key, int(run[0]), int(run[-1]) + 1) for run in runs])
 
 
 def write_manifest(path: Path, header: dict[str, Any]) -> None:
     """Publish a cache whose rows lie in the files `header["shards"]`."""
-    hdf5.create(_scratch_path(path), KIND, VERSION, {**header, "id": uuid.uuid4().hex}).close()
-    atomic.publish(_scratch_path(path), path)
+    with _scratch_file(path) as scratch:
+        with hdf5.created(scratch, KIND, VERSION, {**header, "id": uuid.uuid4().hex}):
+            pass
+        atomic.publish(scratch, path)
 
 
 def _scratch_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.new")
 
 
-def _lay_out(path: Path, header: dict[str, Any]) -> None:
-    path.unlink(missing_ok=True)
-    n_rows, needed = header["n_rows"], cache_bytes(header["n_rows"], header["datasets"])
-    free = shutil.disk_usage(path.parent).free
-    no_room = OSError(
-        errno.ENOSPC,
-        f"The cache needs {size_text(needed)}, and there is no room for that in {path.parent} "
-        f"({size_text(free)} free). Free some space, write elsewhere, or lower max_features",
-    )
-    if needed > free:
-        raise no_room
+def make_room(path: Path, n_bytes: int) -> None:
+    """Remove the unfinished cache of `path`, and raise if a new one of this size would not fit."""
+    layout.partial_path(path).unlink(missing_ok=True)
+    with _claimed(path, n_bytes) as scratch:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def _scratch_file(path: Path) -> Iterator[Path]:
+    """The file in which the next form of a cache is built. Nothing resumes from it, so a failure removes it."""
+    scratch = _scratch_path(path)
     try:
-        _reserve(path, needed)  # A quota or a file size limit fails here, and not inside HDF5.
-        with hdf5.create(path, KIND, VERSION, header) as file:
+        with atomic.writing(path):
+            yield scratch
+    except BaseException:
+        with suppress(OSError):
+            scratch.unlink()
+        raise
+
+
+@contextmanager
+def _claimed(path: Path, n_bytes: int) -> Iterator[Path]:
+    """The scratch file, once this much of the disk is known to be there for it."""
+    with _scratch_file(path) as scratch:
+        scratch.unlink(missing_ok=True)
+        free = shutil.disk_usage(path.parent).free
+        try:
+            if n_bytes > free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            _reserve(scratch, n_bytes)
+            yield scratch
+        except OSError as error:
+            if error.errno not in atomic.NO_ROOM:
+                raise
+            raise atomic.WriteError(
+                error.errno,
+                f"The cache {path} needs {size_text(n_bytes)}, and there is no room for that ({error.strerror}; "
+                f"{size_text(free)} free). Free some space, write elsewhere, or lower max_features.",
+            ) from error
+
+
+def _lay_out(path: Path, header: dict[str, Any]) -> None:
+    """Make the scratch file of the cache `path`, with room for every row."""
+    n_rows = header["n_rows"]
+    with _claimed(path, cache_bytes(n_rows, header["datasets"])) as scratch:
+        with hdf5.created(scratch, KIND, VERSION, header) as file:
             _allocate(file, "rows_done", (1,), "<i8")
             for key, (row_shape, dtype) in header["datasets"].items():
                 _allocate(file, key, (n_rows, *row_shape), dtype)
                 _allocate(file, f"checksums/{key}", (layout.n_stripes(n_rows),), "<u8")
-        _reserve(path, path.stat().st_size)
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise no_room from error
-        raise
+        _reserve(scratch, scratch.stat().st_size)
 
 
 def _allocate(file: h5py.File, key: str, shape: tuple[int, ...], dtype: str) -> None:
