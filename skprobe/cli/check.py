@@ -4,21 +4,20 @@ import json
 import shlex
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import skprobe
 from skprobe.cli import flags
-
-if TYPE_CHECKING:
-    from skprobe.files.scores import ScoreOptions
+from skprobe.files.options import ScoreOptions
 
 DRIFTED = 3  # The exit status. An error gives 1, and a wrong flag 2.
 _LEAST_FREQUENCY = 1e-4  # A zero in --class-prior would rule a class out for good.
 
 
+@flags.with_score_flags
 def check(
     calibrator: flags.Calibrator,
     new: Annotated[Path, Argument(help="A cache or a score file, with or without labels.")],
@@ -27,15 +26,9 @@ def check(
         Option(help="For a calibrator without a policy: labelled rows like its hold-out set's, but not those."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")] = False,
-    logits: flags.Logits = False,
-    probabilities: flags.Probabilities = False,
     labels: Annotated[Path | None, Option(help="A file of labels, for a score file that has none.")] = None,
-    classes: flags.Classes = None,
-    label_column: flags.LabelColumn = None,
-    id_column: flags.IdColumn = None,
-    score_columns: flags.ScoreColumns = None,
-    delimiter: flags.Delimiter = None,
-    encoding: flags.Encoding = None,
+    *,
+    options: ScoreOptions,
 ) -> None:
     """Say whether new rows have drifted, and what to do. The exit status is 3 if they have.
 
@@ -47,9 +40,7 @@ def check(
     """
     from skprobe.calibrators.pipelines import class_names, network_order
     from skprobe.cli.inputs import check_options_apply
-    from skprobe.files.scores import ScoreOptions
 
-    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
     check_options_apply([new, reference or new], options)
     policy = _policy(calibrator, reference, options)
     result = policy.check(*_read(new, options, labels, policy))
@@ -62,7 +53,7 @@ def check(
         raise typer.Exit(DRIFTED)
 
 
-def _policy(path: Path, reference: Path | None, options: "ScoreOptions") -> Any:
+def _policy(path: Path, reference: Path | None, options: ScoreOptions) -> Any:
     from sklearn.frozen import FrozenEstimator
 
     fitted = skprobe.load(path)
@@ -82,11 +73,10 @@ def _policy(path: Path, reference: Path | None, options: "ScoreOptions") -> Any:
     return skprobe.DecisionPolicy(FrozenEstimator(fitted)).fit(X, y)
 
 
-def _read(path: Path, options: "ScoreOptions", labels: Path | None, fitted: Any) -> tuple[Any, Any]:
+def _read(path: Path, options: ScoreOptions, labels: Path | None, fitted: Any) -> tuple[Any, Any]:
     """The rows, and their labels as the calibrator names them, or None."""
     from skprobe.calibrators.pipelines import last_step
     from skprobe.cli.inputs import check_options_apply, is_cache
-    from skprobe.files.scores import ScoreOptions
     from skprobe.storage.cache.reader import load_cache
 
     check_options_apply([path], ScoreOptions(), [labels] if labels else [])
@@ -95,7 +85,7 @@ def _read(path: Path, options: "ScoreOptions", labels: Path | None, fitted: Any)
     return X, None if columns is None else names[columns]
 
 
-def _read_scores(path: Path, options: "ScoreOptions", labels: Path | None, fitted: Any) -> tuple[Any, Any]:
+def _read_scores(path: Path, options: ScoreOptions, labels: Path | None, fitted: Any) -> tuple[Any, Any]:
     import numpy as np
 
     from skprobe.activations import Activations, ArrayStore, Schema

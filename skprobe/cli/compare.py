@@ -12,9 +12,11 @@ from skprobe.cli import flags
 from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar, say
+from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice
 
 
+@flags.with_score_flags
 def compare(
     holdout: flags.Holdout,
     train: flags.Train = None,
@@ -28,15 +30,9 @@ def compare(
     report: Annotated[Path | None, Option(help="Write the verdict, tables and plots as one HTML page.")] = None,
     as_json: flags.Json = False,
     jobs: Annotated[int, Option(help="Folds to fit at once; -1 uses every core.")] = 1,
-    logits: flags.Logits = False,
-    probabilities: flags.Probabilities = False,
     labels: Annotated[list[Path] | None, Option(help="A file of labels. Repeat it for each score file.")] = None,
-    classes: flags.Classes = None,
-    label_column: flags.LabelColumn = None,
-    id_column: flags.IdColumn = None,
-    score_columns: flags.ScoreColumns = None,
-    delimiter: flags.Delimiter = None,
-    encoding: flags.Encoding = None,
+    *,
+    options: ScoreOptions,
 ) -> None:
     """Compare calibrators, and recommend one.
 
@@ -58,12 +54,10 @@ def compare(
     kinds = None if probes is None else make_probes(probes)
     tests = _named_paths(test or [])
     if report is not None:
-        inputs = [holdout, train, classes, *tests.values(), *(labels or ())]
+        inputs = [holdout, train, options.classes, *tests.values(), *(labels or ())]
         check_output(report, inputs, suffixes=(".html", ".htm"), overwrite=True)
     from skprobe.cli.inputs import read_labelled, read_training
-    from skprobe.files.scores import ScoreOptions
 
-    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
     data, *others = read_labelled([holdout, *tests.values()], options, labels or [])
     training = None if train is None else read_training(train, data[0])
     from skprobe.evaluation.compare import run_comparison

@@ -12,9 +12,11 @@ from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.ranks import sharing_work
+from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice, warn
 
 
+@flags.with_score_flags
 def fit(
     holdout: flags.Holdout,
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
@@ -41,15 +43,9 @@ def fit(
     ] = None,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
-    logits: flags.Logits = False,
-    probabilities: flags.Probabilities = False,
     labels: Annotated[Path | None, Option(help="A file of labels, for a score file that has none.")] = None,
-    classes: flags.Classes = None,
-    label_column: flags.LabelColumn = None,
-    id_column: flags.IdColumn = None,
-    score_columns: flags.ScoreColumns = None,
-    delimiter: flags.Delimiter = None,
-    encoding: flags.Encoding = None,
+    *,
+    options: ScoreOptions,
 ) -> None:
     """Fit a calibrator on a hold-out set, and save it.
 
@@ -78,10 +74,9 @@ def fit(
     from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
     from skprobe.cli.inputs import read_labelled, read_training
-    from skprobe.files.scores import ScoreOptions, labels_beside
+    from skprobe.files.scores import labels_beside
 
-    check_output(out, [holdout, train, labels, labels_beside(holdout), classes], overwrite=force)
-    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
+    check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [])
     training = None if train is None else read_training(train, X)
     prior = parse_class_prior(class_prior, X.class_names)

@@ -1,11 +1,16 @@
 """The options that several commands take."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from skprobe.calibrators.catalogue import PROBES
+from skprobe.files.options import ScoreOptions
 
 Holdout = Annotated[Path, Argument(help="Labelled rows that the network never trained on: a cache, or a score file.")]
 Calibrator = Annotated[Path, Argument(help="A calibrator from skprobe fit or skprobe.save.")]
@@ -14,16 +19,39 @@ Probes = Annotated[str | None, Option(help=f"Kinds of probe, by commas, from {',
 Force = Annotated[bool, Option("--force", help="Overwrite what is at the output path.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
-Logits = Annotated[bool, Option("--logits", help="Score files (.npz, .npy, CSV, TSV) hold logits.")]
-Probabilities = Annotated[bool, Option("--probabilities", help="Score files hold probabilities.")]
-Classes = Annotated[str | None, Option(help="Each score column's class: a,b,c or a file with one name a line.")]
-LabelColumn = Annotated[str | None, Option(help="A score file's column, or array, of labels.")]
-IdColumn = Annotated[str | None, Option(help="Its column of row ids.")]
-ScoreColumns = Annotated[str | None, Option(help="Its columns of scores, by commas; * matches any text.")]
-Delimiter = Annotated[str | None, Option(help="Its delimiter, such as ';' or 'tab'.")]
-Encoding = Annotated[str | None, Option(help="Its encoding, such as cp1251.")]
 ClassPrior = Annotated[
     str | None,
     Option(help="Class frequencies where the model will run: uniform, cat=0.9,dog=0.1, or a number for each column."),
 ]
 KeepTop = Annotated[bool, Option("--keep-top", help="Never change the network's predicted class.")]
+
+_SCORE_FLAGS = {
+    "logits": Option("--logits", help="Score files (tables, .npz, .npy, .pt) hold logits."),
+    "probabilities": Option("--probabilities", help="Score files hold probabilities."),
+    "classes": Option(help="Each score column's class: a,b,c or a file with one name a line."),
+    "label_column": Option(help="A score file's column, or array, of labels; 'y_*' for one-hot columns."),
+    "id_column": Option(help="Its column of row ids."),
+    "score_columns": Option(help="Its columns of scores, by commas; * matches any text."),
+    "delimiter": Option(help="Its delimiter, such as ';' or 'tab'."),
+    "encoding": Option(help="Its encoding, such as cp1251."),
+    "sheet": Option(help="Its sheet, if it is a workbook of several."),
+    "header": Option("--header/--no-header", help="Whether its first row, if all numbers, names the columns."),
+}
+
+
+def with_score_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one flag for each field of ScoreOptions, and pass them to it together as `options`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        options = ScoreOptions(**{name: arguments.pop(name) for name in _SCORE_FLAGS})
+        command(**arguments, options=options)
+
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    for field in fields(ScoreOptions):
+        flag = Annotated[field.type, _SCORE_FLAGS[field.name]]  # type: ignore[name-defined]
+        parameters.append(
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=flag)
+        )
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run

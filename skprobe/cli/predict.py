@@ -9,20 +9,16 @@ import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar
+from skprobe.files.options import ScoreOptions
 
 
+@flags.with_score_flags
 def predict(
     calibrator: flags.Calibrator,
     new: Annotated[Path, Argument(help="A cache or a score file, with or without labels.")],
     out: Annotated[Path, Option("--out", "-o", help="The .csv or .npz to write.")],
-    logits: flags.Logits = False,
-    probabilities: flags.Probabilities = False,
-    classes: flags.Classes = None,
-    label_column: flags.LabelColumn = None,
-    id_column: flags.IdColumn = None,
-    score_columns: flags.ScoreColumns = None,
-    delimiter: flags.Delimiter = None,
-    encoding: flags.Encoding = None,
+    *,
+    options: ScoreOptions,
 ) -> None:
     """Write each row's class and calibrated probabilities.
 
@@ -31,13 +27,11 @@ def predict(
       skprobe predict calibrator.h5 new.h5 -o probabilities.csv
       skprobe predict calibrator.h5 scores.csv --logits -o probabilities.npz
     """
-    check_output(out, [calibrator, new, classes], suffixes=(".csv", ".npz"), overwrite=True)
+    check_output(out, [calibrator, new, options.classes], suffixes=(".csv", ".npz"), overwrite=True)
     from skprobe.calibrators.pipelines import class_names
     from skprobe.cli.streams import open_stream
     from skprobe.files.predictions import write_predictions
-    from skprobe.files.scores import ScoreOptions
 
-    options = ScoreOptions(logits, probabilities, classes, label_column, id_column, score_columns, delimiter, encoding)
     fitted = skprobe.load(calibrator)
     stream = open_stream(new, options, fitted)
     with progress_bar("Predicting", stream.n_rows) as advance:

@@ -7,24 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, find_named, find_usual
 from skprobe.files.tables import Table
 
 CHUNK_ROWS = 2**13
-
-
-@dataclass(frozen=True)
-class ScoreOptions:
-    """The command line's options for score files, under the same names."""
-
-    logits: bool = False
-    probabilities: bool = False
-    classes: str | None = None
-    label_column: str | None = None
-    id_column: str | None = None
-    score_columns: str | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
 
 
 @dataclass(frozen=True)

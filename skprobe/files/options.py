@@ -1,0 +1,19 @@
+"""What the user says about score files. It imports nothing heavy, as --help needs it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    """The command line's options for score files, under the same names."""
+
+    logits: bool = False
+    probabilities: bool = False
+    classes: str | None = None
+    label_column: str | None = None
+    id_column: str | None = None
+    score_columns: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    header: bool | None = None
