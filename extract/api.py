@@ -54,6 +54,7 @@ def extract_activations(
     id_column: str | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
     force: bool = False,
     progress: bool = True,
 ) -> tuple[Activations, np.ndarray | None]:
@@ -111,8 +112,8 @@ def extract_activations(
         Read the data as unlabelled.
     text_column, pair_column, image_column, label_column, group_column, id_column : str, optional
         A table's columns, where they do not have the usual names.
-    delimiter, encoding : str, optional
-        A table's, where they are not found correctly.
+    delimiter, encoding, sheet : str, optional
+        A table's, where they are not found correctly or a workbook has several.
     force : bool
         Overwrite whatever is at `out`.
     progress : bool

@@ -56,6 +56,7 @@ def main(
     id_column: Annotated[str | None, Option(help="Its column of row ids.")] = None,
     delimiter: Annotated[str | None, Option(help="Its delimiter, such as ';' or 'tab'.")] = None,
     encoding: Annotated[str | None, Option(help="Its encoding, such as cp1251.")] = None,
+    sheet: Annotated[str | None, Option(help="Its sheet, if it is a workbook of several.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the blocks and the cache's size; write nothing.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite what is at the output path.")] = False,
     version: Annotated[bool, Option("--version", callback=show_version, is_eager=True)] = False,

@@ -16,7 +16,7 @@ from skprobe.messages import listing
 
 # A transformer gives one row for each that it is given, takes its labels from y, and writes no file.
 _LEFT_OUT = {"model", "data", "augment", "skip_bad", "no_labels", "label_column"}
-_LEFT_OUT |= {"out", "force", "delimiter", "encoding"}
+_LEFT_OUT |= {"out", "force", "delimiter", "encoding", "sheet"}
 _KEEP_THE_FIT = {"batch_size", "device", "workers", "progress", "amp", "dtype"}
 _DEFAULTS = {
     name: False if name == "progress" else parameter.default

@@ -44,6 +44,7 @@ class Options:
     id_column: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
     force: bool = False
     progress: bool = True
 
@@ -73,7 +74,12 @@ class Options:
             object.__setattr__(self, name, None if value is None else int(value))
 
 
-TABLE_OPTIONS = [*(field.name for field in fields(Options) if field.name.endswith("_column")), "delimiter", "encoding"]
+TABLE_OPTIONS = [
+    *(field.name for field in fields(Options) if field.name.endswith("_column")),
+    "delimiter",
+    "encoding",
+    "sheet",
+]
 
 
 def refuse_table_options(options: Options) -> None:

@@ -14,16 +14,20 @@ from extract.sources.prompts import prompt_fields, prompt_source
 from extract.sources.texts import TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.files.tables import Table, read_table
+from skprobe.files.tables.summary import without_summary
+from skprobe.files.tables.table import MAX_NAME_LENGTH
 from skprobe.files.tables.typed import TypedTable
 from skprobe.messages import listing, warn
 from skprobe.network.loading import LoadedModel
 
-_MAX_NAME_LENGTH = 4096  # Every row's label, id, group or path is stored at the width of the longest.
-
 
 def read_table_source(path: Path, model: LoadedModel, options: Options) -> IndexedSource:
     expected = [*expected_names(options), *prompt_fields(model)]
-    table = read_table(path, expected=expected, delimiter=options.delimiter, encoding=options.encoding)
+    table = read_table(
+        path, expected=expected, delimiter=options.delimiter, encoding=options.encoding, sheet=options.sheet
+    )
+    if not isinstance(table, TypedTable):
+        table = without_summary(table)
     return table_source(table, path.parent, model, options)
 
 
@@ -100,9 +104,9 @@ def _check_cells(table: Table, role: str, name: str, lines: list[int], cells: li
             raise ValueError(f"{fault} Fill or remove those rows, or choose another column with --{role}-column.")
         warn(f"{fault} Those rows are kept.")
     longest = max(range(len(cells)), key=lambda row: len(cells[row]))
-    if not is_text and len(cells[longest]) > _MAX_NAME_LENGTH:
+    if not is_text and len(cells[longest]) > MAX_NAME_LENGTH:
         raise ValueError(
-            f"{path}, {table.unit} {lines[longest]}: the {role} is over the limit of {_MAX_NAME_LENGTH:,} characters. "
+            f"{path}, {table.unit} {lines[longest]}: the {role} is over the limit of {MAX_NAME_LENGTH:,} characters. "
             f"Check that {name!r} is the right column (--{role}-column)."
         )
 

@@ -84,7 +84,9 @@ def read_any_table(path: Path, options: ScoreOptions) -> tuple[Table, bool]:
     """The table, and whether it has a header. No class is called 0.25, so such a first row is data."""
     expected = names_in(*SCORE_ROLES.values())
     expected += [name for name in (options.label_column, options.id_column) if name]
-    read = partial(read_table, path, delimiter=options.delimiter, encoding=options.encoding)
+    read = partial(
+        read_table, path, delimiter=options.delimiter, encoding=options.encoding, sheet=options.sheet, numeric=True
+    )
     table = read(expected=expected)
     if table.find(expected) or not any(
         parse_number(name) is not None and not re.fullmatch(r"[+-]?\d+", name) for name in table.header

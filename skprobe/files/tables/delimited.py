@@ -2,20 +2,19 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 
-from skprobe.files.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long, folded
+from skprobe.files.packing import inner_suffix
+from skprobe.files.tables.grid import Grid, count_known, first_row
+from skprobe.files.tables.savetxt import is_spaced, uncommented
+from skprobe.files.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long
 from skprobe.files.tables.text_file import FENCE, TextFile
 from skprobe.messages import listing, warn
 
 _DELIMITERS = "\t;|,"  # When two fit, the earlier wins: it is the less likely to be in a text or a number.
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-_SAMPLE_ROWS = 100
-_MOST_TITLE_ROWS = 30
 
 
 class _BadQuote(ValueError):
@@ -26,57 +25,40 @@ class _BadQuote(ValueError):
 class _Dialect:
     delimiter: str
     quoted: bool = True  # Otherwise a quote is a character like any other, as in most TSV.
+    numeric: bool = False  # The table may be one of numpy's, with comments.
 
 
-def read_delimited(file: TextFile, expected: set[str], delimiter: str | None, header: bool) -> Table:
+def read_delimited(file: TextFile, expected: set[str], delimiter: str | None, header: bool, numeric: bool) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
-    dialect = _Dialect(_named_delimiter(file, delimiter) or _guess_delimiter(file, expected))
+    dialect = _Dialect(_named_delimiter(file, delimiter) or _guess_delimiter(file, expected, numeric), numeric=numeric)
     try:
-        return _read(file, dialect, expected, header)
+        table = _grid(file, dialect).table(expected, header)
     except _BadQuote:
         if dialect.delimiter != "\t":
             raise
-    return _read(file, replace(dialect, quoted=False), expected, header)
-
-
-def _read(file: TextFile, dialect: _Dialect, expected: set[str], header: bool) -> Table:
-    sample = list(islice(_records(file, dialect), _SAMPLE_ROWS))
-    if not sample:
-        raise ValueError(f"{file.path} is empty. Check the path.")
-    start = _first_row(sample, expected)
-    first_line, first = sample[start]
-    names = first if header else [""] * len(first)
-
-    def body() -> Iterator[Row]:
-        for line, cells in islice(_records(file, dialect), start + header, None):
-            if cells != names or len(names) == 1:  # Files that were joined repeat the header.
-                yield line, cells + [""] * (len(names) - len(cells))
-
-    # A trailing delimiter on the header must not make room for a cell that a stray one has split.
-    width = max(place for place, cell in enumerate(first) if cell) + 1 if header else len(first)
-    used = {place for place, name in enumerate(names) if name}
-    for line, cells in body():
-        if any(cells[width:]):
-            raise ValueError(
-                f"{file.path}, line {line}: it has {len(cells)} cells, but line {first_line} has {width}. Put "
-                f"quotes round a cell that holds {dialect.delimiter!r}, give every column a name, or set the "
-                "delimiter with --delimiter (delimiter=)."
-            )
-        if len(used) < width:
-            used.update(place for place, cell in enumerate(cells) if cell)
-    if any(_filled(cells) >= _filled(first) for _, cells in sample[:start]):
-        warn(f"{file.path}: line {first_line} is taken as the header, and what is above it as a title.")
-    if dialect.delimiter == "\t" and width == 1:  # With no tabs to count, stray quotes look like a cell's own.
-        joined = [line for line, cells in body() if "\n" in cells[0]]
+        table = _grid(file, replace(dialect, quoted=False)).table(expected, header)
+    if dialect.delimiter == "\t" and len(table.header) == 1:  # With no tabs to count, stray quotes look like a cell's.
+        joined = [line for line, cells in table.rows() if "\n" in cells[0]]
         if joined:
             warn(f"{file.path}: quotes join lines into one cell, from line {listing(joined)}. Remove stray ones.")
-    kept = sorted(used)
-    titles = [names[place] if header else str(number) for number, place in enumerate(kept, 1)]
-    return Table(file.path, titles, lambda: ((line, [cells[place] for place in kept]) for line, cells in body()))
+    return table
+
+
+def _grid(file: TextFile, dialect: _Dialect) -> Grid:
+    too_wide = (
+        f"Put quotes round a cell that holds {dialect.delimiter!r}, give every column a name, or set the delimiter "
+        "with --delimiter (delimiter=)."
+    )
+
+    def records() -> Iterator[Row]:
+        found = _records(file, dialect)
+        return uncommented(found, dialect.delimiter) if dialect.numeric else found
+
+    return Grid(file.path, records, too_wide)
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
-    """The rows that are not empty."""
+    """A row for each line that is not blank, or for several that quotes join."""
     raw: list[str] = []  # The lines of the row that is being read.
     escaped = re.escape(dialect.delimiter)
     # A quoted cell, then spaces: the csv module takes spaces only before one. Every quoted cell matches, even one
@@ -98,7 +80,7 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
             cells = [cell.strip() for cell in record]
             if max(map(len, cells), default=0) > MAX_CELL_LENGTH:
                 raise cell_too_long(file.path, line)
-            if any(cells) and not FENCE.fullmatch(raw[0]) and not (line == 1 and _declared(raw[0])):
+            if raw[0].strip(" \n") and not FENCE.fullmatch(raw[0]) and not (line == 1 and _declared(raw[0])):
                 yield line, cells
             line += len(raw)
             raw.clear()
@@ -131,46 +113,27 @@ def _named_delimiter(file: TextFile, given: str | None) -> str | None:
     return delimiter
 
 
-def _guess_delimiter(file: TextFile, expected: set[str]) -> str:
-    scores = {delimiter: _score(_sample(file, delimiter), expected) for delimiter in _DELIMITERS}
+def _guess_delimiter(file: TextFile, expected: set[str], numeric: bool) -> str:
+    if numeric and is_spaced(file.lines()):
+        return " "
+    scores = {each: _score(_sample(file, _Dialect(each, numeric=numeric)), expected) for each in _DELIMITERS}
     best = max(scores, key=scores.__getitem__)
     splits = scores[best][1]
-    return best if splits else "\t" if file.path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
+    return best if splits else "\t" if inner_suffix(file.path) in (".tsv", ".tab", ".txt") else ","
 
 
-def _sample(file: TextFile, delimiter: str) -> list[Row]:
+def _sample(file: TextFile, dialect: _Dialect) -> list[Row]:
     with suppress(_BadQuote):
-        return list(islice(_records(file, _Dialect(delimiter)), _SAMPLE_ROWS))
-    return list(islice(_records(file, _Dialect(delimiter, quoted=False)), _SAMPLE_ROWS))
+        return _grid(file, dialect).sample()
+    return _grid(file, replace(dialect, quoted=False)).sample()
 
 
 def _score(sample: list[Row], expected: set[str]) -> tuple[int, bool, float]:
     """Expected names in the header; whether it is split at all; the share of the file that is split alike."""
     if not sample:
         return 0, False, 0
-    start = _first_row(sample, expected)
+    start = first_row(sample, expected)
     first = sample[start][1]
     alike = sum(len(cells) == len(first) for _, cells in sample[start:])
     # In a table of numbers, rows passed over as a title count against a delimiter, but only a little.
-    return _known(first, expected), len(first) > 1, alike / (len(sample) - start) - start / 1000
-
-
-def _first_row(sample: list[Row], expected: set[str]) -> int:
-    """Where the table starts, below any title."""
-    top = [cells for _, cells in sample[:_MOST_TITLE_ROWS]]
-    counts = Counter(_filled(cells) for _, cells in sample)
-    usual = max(counts, key=lambda count: (counts[count], count))
-    by_shape = next((place for place, cells in enumerate(top) if _filled(cells) > usual / 2), 0)
-    known = [_known(cells, expected) for cells in top]
-    by_name = max(range(len(top)), key=lambda place: (known[place], place == by_shape))
-    # One expected name further down may be a text or a label that happens to read so.
-    is_header = known[by_name] > 1 or by_name < by_shape or (usual == 1 and by_name <= 3)
-    return by_name if known[by_name] and is_header else by_shape
-
-
-def _known(cells: list[str], expected: set[str]) -> int:
-    return len(expected.intersection(map(folded, cells))) if expected else 0
-
-
-def _filled(cells: list[str]) -> int:
-    return len(cells) - cells.count("")
+    return count_known(first, expected), len(first) > 1, alike / (len(sample) - start) - start / 1000

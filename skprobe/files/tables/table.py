@@ -2,11 +2,11 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
 
 MAX_CELL_LENGTH = 10_000_000  # Characters. "War and Peace" has a third of that.
+MAX_NAME_LENGTH = 4096  # Every row's label, id, group or path is stored at the width of the longest.
 
 Row = tuple[int, list[str]]  # The line that it starts on, and its cells.
 
@@ -20,11 +20,10 @@ def folded(name: str) -> str:
 class Table:
     """Cells are as written, less the spaces around them. Empty rows and nameless empty columns are left out."""
 
-    unit: ClassVar[str] = "line"  # What messages call the place of a row.
-
     path: Path
     header: list[str]
     rows: Callable[[], Iterator[Row]]  # Reads the file again. Each row has one cell for each name in the header.
+    unit: str = field(default="line", kw_only=True)  # What messages call the place of a row.
 
     def find(self, names: Iterable[str]) -> list[int]:
         """The columns that have any of these names."""

@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from skprobe.common.extras import require
+from skprobe.files.packing import check_expansion
 from skprobe.files.tables.table import Row, Table
 
 _PANDAS_INDEX = "__index_level_"
+_BATCH_ROWS = 512
 
 
 @dataclass(frozen=True)
 class TypedTable(Table):
     """Its cells read as text like any table's, with their spaces kept. A missing value is an empty cell."""
-
-    unit: ClassVar[str] = "row"
 
     values: Callable[[int], Sequence[Any]]  # A column as it is stored.
     label_names: Mapping[int, list[str]] = field(default_factory=dict)  # By column: what 0, 1, ... stand for.
@@ -55,22 +56,36 @@ def is_named(feature: Any) -> bool:
 
 
 def read_parquet(path: Path) -> TypedTable:
-    arrow = require("pyarrow")
-    parquet = require("pyarrow.parquet")
-
-    def read(names: list[str] | None) -> Any:
-        try:
-            with parquet.ParquetFile(path) as file:
-                return file.schema_arrow if names is None else file.read(names)
-        except arrow.ArrowException as error:
-            raise ValueError(f"{path} cannot be read as Parquet: {error} Write it again, or as CSV.") from error
-
-    schema = read(None)
+    with _opened_parquet(path) as file:
+        schema = file.schema_arrow
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    check_expansion(path, sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks))
     header = [name for name in schema.names if not name.startswith(_PANDAS_INDEX)]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     described = {place: features[name] for place, name in enumerate(header) if isinstance(features.get(name), dict)}
     names = {place: feature["names"] for place, feature in described.items() if feature.get("_type") == "ClassLabel"}
-    return _table(path, header, lambda place: read([header[place]]).column(0).to_pylist(), names)
+
+    def values(place: int) -> list[Any]:
+        with _opened_parquet(path) as file:
+            return file.read([header[place]]).column(0).to_pylist()
+
+    def records() -> Iterator[tuple[Any, ...]]:
+        with _opened_parquet(path) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, columns=header):
+                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    return replace(_table(path, header, values, names), rows=lambda: _as_rows(records()))
+
+
+@contextmanager
+def _opened_parquet(path: Path) -> Iterator[Any]:
+    arrow = require("pyarrow")
+    try:
+        with require("pyarrow.parquet").ParquetFile(path) as file:
+            yield file
+    except (arrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error} Write it again, or as CSV.") from error
 
 
 def _table(
@@ -80,10 +95,13 @@ def _table(
         raise ValueError(f"{path} is empty: it has no columns.")
 
     def rows() -> Iterator[Row]:
-        for row, cells in enumerate(zip(*map(values, range(len(header))), strict=True)):
-            yield row, [_as_text(cell) for cell in cells]
+        return _as_rows(zip(*map(values, range(len(header))), strict=True))
 
-    return TypedTable(path, header, rows, values, label_names)
+    return TypedTable(path, header, rows, values, label_names, unit="row")
+
+
+def _as_rows(records: Iterable[tuple[Any, ...]]) -> Iterator[Row]:
+    return ((row, [_as_text(cell) for cell in cells]) for row, cells in enumerate(records))
 
 
 def _as_text(value: Any) -> str:

@@ -1,0 +1,95 @@
+"""Rows such as "Total" and "Mean", which sum a table up and are no part of it."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from skprobe.files.numbers import parse_number
+from skprobe.files.tables.table import Table, folded
+from skprobe.messages import warn
+
+_WORD = re.compile(
+    r"(?:(?:grand|column|overall|macro|weighted) )?(?P<word>(?:sub ?)?totals?|sum|means?|average|avg|median|std|stdev"
+    r"|min|max|count|overall|all|summe|gesamt|mittelwert|moyenne|promedio|合计|合計|平均|итого)"
+    r"(?: rows| count)? ?(?:[:=(].{0,20})?"
+)
+_MOST_ROWS = 8  # As many as pandas' describe() gives.
+
+
+@dataclass
+class _Column:
+    """What a column holds in the other rows, as far as it bears on one cell."""
+
+    cell: str
+    n_rows: int = 0
+    n_filled: int = 0
+    n_numbers: int = 0
+    total: float = 0
+    last: float | None = None
+    has_cell: bool = False
+
+    def add(self, cell: str) -> None:
+        self.n_rows += 1
+        self.n_filled += bool(cell)
+        self.has_cell |= cell.casefold() == self.cell.casefold()
+        self.last = parse_number(cell)
+        if self.last is not None:
+            self.n_numbers += 1
+            self.total += self.last
+
+    def shows_summary(self) -> bool:
+        """Whether the cell is a gap in a full column, a word among numbers, or the sum, mean or count."""
+        value = parse_number(self.cell)
+        if self.has_cell or not self.n_rows:
+            return False
+        if not self.cell:
+            return self.n_filled == self.n_rows
+        if value is None:
+            return self.n_numbers == self.n_rows
+        if self.last is not None and value == self.last + 1:  # The next id.
+            return False
+        decimals = re.search(r"[.,](\d+)", self.cell)
+        rounding = 10.0 ** -len(decimals[1]) if decimals else 0
+        figures = [self.total, self.total / self.n_numbers] if self.n_numbers else []
+        return any(abs(value - figure) <= rounding + 1e-6 * abs(figure) for figure in [*figures, self.n_rows])
+
+
+def without_summary(table: Table) -> Table:
+    """The table less such rows at its top and foot. A word alone is no proof: a review may read "Average"."""
+    rows = table.rows()
+    top = list(islice(rows, 1))
+    suspects = {line: cells for line, cells in [*top, *deque(rows, _MOST_ROWS)] if _word_place(table, cells) >= 0}
+    if not suspects:
+        return table
+    columns = _survey(table, suspects)
+    left_out = set()
+    for line, cells in suspects.items():
+        place = _word_place(table, cells)
+        if columns[line][place].has_cell:
+            continue
+        start = f"{table.path}, {table.unit} {line} reads {cells[place]!r}"
+        if any(column.shows_summary() for column in columns[line]):
+            left_out.add(line)
+            warn(f"{start} and seems to sum up the other rows, so it is left out.")
+        else:
+            warn(f"{start}, and is kept as a row. If it sums up the other rows, remove it.")
+    return replace(table, rows=lambda: (row for row in table.rows() if row[0] not in left_out))
+
+
+def _word_place(table: Table, cells: list[str]) -> int:
+    """Where the row has such a word, or -1. A word of the header is a class's name."""
+    for place, cell in enumerate(cells):
+        match = _WORD.fullmatch(folded(cell)) if len(cell) < 50 else None
+        if match and not any(match["word"] in re.split(r"\W+", folded(name)) for name in table.header):
+            return place
+    return -1
+
+
+def _survey(table: Table, suspects: dict[int, list[str]]) -> dict[int, list[_Column]]:
+    columns = {line: [_Column(cell) for cell in cells] for line, cells in suspects.items()}
+    for _, cells in (row for row in table.rows() if row[0] not in suspects):
+        for own in columns.values():
+            for column, cell in zip(own, cells, strict=True):
+                column.add(cell)
+    return columns
