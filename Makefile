@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST ?= .venv-oldest
+PYTEST_ARGS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test quick lint gpu
+.PHONY: demo test quick lint gpu oldest
 
 demo: .venv/.base
 	$(BIN)/python docs/examples/digits.py
@@ -20,6 +22,16 @@ lint: .venv/.dev
 
 gpu: .venv/.dev
 	$(BIN)/pytest -m gpu tests benchmarks
+
+# The quick tests, with the lowest version of each package that pyproject.toml allows.
+oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -m "not slow" $(PYTEST_ARGS)
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install uv
+	$(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[dev]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
