@@ -24,8 +24,9 @@ from skprobe.activations import Schema
 from skprobe.common.arrays import decoded
 from skprobe.common.devices import resolve_device
 from skprobe.network.answering import Answering
-from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
+from skprobe.network.fingerprints import fingerprint
 from skprobe.network.inputs import Inputs
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel

@@ -10,7 +10,7 @@ from torch import nn
 
 from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.extras import is_instance
-from skprobe.network.copies import fingerprint
+from skprobe.network.fingerprints import fingerprint
 
 _PLAIN = (str, int, float, bool, type(None))
 _MAY_NAME_FILES = {"model", "weights", "tokenizer", "like", "prompt", "answers", "classes", "keep_classes"}
@@ -48,7 +48,8 @@ def _module_stamp(module: nn.Module) -> Any:
 
 def _tensor_stamp(tensor: torch.Tensor) -> tuple[int, int]:
     """torch counts the writes to a tensor, unless it was made in inference mode."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+    return address, 0 if tensor.is_inference() else tensor._version
 
 
 def _modules(model: Any) -> Iterator[nn.Module]:

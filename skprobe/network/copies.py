@@ -6,16 +6,13 @@ import types
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
-from skprobe.common.arrays import raw_bytes
 from skprobe.network.keras_network import KerasNetwork, is_keras
 from skprobe.network.last_token import find_last_token_by_mask
 
 # Values that may refer to a submodule, and so must follow it into the copy. All others are shared.
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
-_PIECE = 2**22  # Weights are widened this many at a time, as one table of them may take gigabytes.
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -61,14 +58,3 @@ def working_copy(model: nn.Module) -> nn.Module:
             if child is not None and unwrapped(child) is not child:
                 module._modules[name] = unwrapped(child)
     return twin.eval()
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A digest of a model's weights and statistics, whatever their names or device."""
-    digest = xxhash.xxh3_128()
-    for value in model.state_dict().values():
-        if isinstance(value, torch.Tensor) and not value.is_quantized:
-            digest.update(repr(tuple(value.shape)).encode())
-            for piece in value.detach().reshape(-1).split(_PIECE):
-                digest.update(raw_bytes((piece.float() if piece.is_floating_point() else piece).cpu().numpy()))
-    return digest.hexdigest()

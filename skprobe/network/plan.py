@@ -7,8 +7,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from skprobe.messages import listing, warn
 from skprobe.network.answering import Answering
-from skprobe.network.blocks import choose_blocks
+from skprobe.network.blocks import Choice, choose_blocks
 from skprobe.network.inputs import Inputs
 from skprobe.network.logits import OPTION, ClassCounts, choose_output, has_rows, named_output, recorded_route
 from skprobe.network.outputs import Route
@@ -68,7 +69,7 @@ def make_plan(
     overpads = _overpads(model)
     taps: list[Tap] = []
     shapes = []
-    for call, activation in choose_blocks(two, blocks):
+    for call, activation in _in_order(choose_blocks(two, blocks), three, blocks == "auto"):
         axis = _batch_axis(call, larger.get(call.label))
         if axis is None or call.shape is None:
             if blocks == "auto":
@@ -92,6 +93,22 @@ def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> 
     seen = _traced(model, example)
     if recorded_route(seen, named_output(seen, output)) != plan.logits_at:
         raise ValueError(f"{OPTION} is {output!r}, but --like (like=) was extracted from another. Drop the option.")
+
+
+def _in_order(choices: list[Choice], seen: Trace, may_drop: bool) -> list[Choice]:
+    """Without the blocks that run while the model has its rows sorted by length, for packing."""
+    packed = [call for call in seen.root.walk() if call.needs_sorted_rows]
+    if not packed or not seen.shuffles or seen.shuffles[0] > packed[-1].start:
+        return choices
+    restored = seen.shuffles[-1] if seen.shuffles[-1] >= packed[-1].stop else len(seen.steps)
+    sorted_calls = {call.label for call in seen.root.walk() if seen.shuffles[0] < call.stop <= restored}
+    if labels := [call.label for call, _ in choices if call.label in sorted_calls]:
+        fault = f"The model sorts a batch's rows itself, so the features of {listing(labels)} would go to other rows"
+        remedy = "Leave the sorting to pack_padded_sequence(..., enforce_sorted=False), or choose other blocks."
+        if not may_drop:
+            raise ValueError(f"{fault}. {remedy}")
+        warn(f"{fault}, and are left out. {remedy}")
+    return [choice for choice in choices if choice[0].label not in sorted_calls]
 
 
 def _pooling(

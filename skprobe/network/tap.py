@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from skprobe.network.blocks import ACTIVATIONS
-from skprobe.network.inputs import main_tensor, tensors_in
+from skprobe.network.inputs import tensors_in
+from skprobe.network.layouts import block_tensor
 from skprobe.network.outputs import Route, logits_in
 from skprobe.network.pooling import Pooling, TokenMask, full_precision
 
@@ -85,7 +86,7 @@ class _PoolHook:
             return
         number = current.calls[self.module_name] = current.calls.get(self.module_name, 0) + 1
         taps = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
-        tensor = main_tensor(output)
+        tensor = block_tensor(output)
         if taps is None or tensor is None:
             return
         # Pool now: an in-place operation may overwrite the output as soon as this returns.

@@ -12,8 +12,9 @@ from torch import nn
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.network.answering import Answering, as_recorded
-from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
+from skprobe.network.fingerprints import has_fingerprint
 from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
 from skprobe.serving.agreement import check_agreement
@@ -70,7 +71,7 @@ class CalibratedModel(nn.Module):
         if is_composite(model):
             model = from_object(model).module
         own = as_recorded(working_copy(model), origin)
-        if not allow_other_weights and "fingerprint" in origin and origin["fingerprint"] != fingerprint(own):
+        if not allow_other_weights and "fingerprint" in origin and not has_fingerprint(own, origin["fingerprint"]):
             raise ValueError(
                 "The model has other weights than the ones that were calibrated. Load those (cast to half "
                 "precision only after wrapping), calibrate again, or pass allow_other_weights=True "

@@ -8,8 +8,9 @@ from PIL import Image
 from torch.testing import assert_close
 
 from extract import extract_activations
-from skprobe.network.copies import fingerprint, working_copy
+from skprobe.network.copies import working_copy
 from skprobe.network.dropout import MCDropout
+from skprobe.network.fingerprints import fingerprint
 from skprobe.network.loading import load_model
 from tests.network.test_tapping import tapped
 
