@@ -18,6 +18,7 @@ from skprobe.network.fingerprints import has_fingerprint
 from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
 from skprobe.serving.agreement import check_agreement
+from skprobe.serving.image_size import ImageSize
 
 _LOGITS_ALONE: dict[str, Any] = {"pooling": [], "output": "logits", "logits_block": None, "mc_dropout": None}
 
@@ -57,6 +58,8 @@ class CalibratedModel(nn.Module):
     calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
     allow_other_weights : bool
         Accept a model whose weights are not the ones that were calibrated.
+    allow_other_sizes : bool
+        Accept images of another size than was calibrated.
 
     Attributes
     ----------
@@ -64,7 +67,9 @@ class CalibratedModel(nn.Module):
         The name or label of each column.
     """
 
-    def __init__(self, model: Any, calibrator: Any, *, allow_other_weights: bool = False) -> None:
+    def __init__(
+        self, model: Any, calibrator: Any, *, allow_other_weights: bool = False, allow_other_sizes: bool = False
+    ) -> None:
         super().__init__()
         probes, final = _split_pipeline(calibrator)
         origin = final.schema_.origin
@@ -98,6 +103,7 @@ class CalibratedModel(nn.Module):
         self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
         self._signature = _bare_signature(own)
+        self._image_size = None if allow_other_sizes else ImageSize.recorded(origin, own)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -105,6 +111,8 @@ class CalibratedModel(nn.Module):
         return super().train(False)
 
     def _serve(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._image_size is not None:
+            self._image_size.check(args, kwargs)
         features, logits = self.network(*args, **kwargs)
         if logits.shape[1] != len(self.class_names):
             raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
