@@ -48,7 +48,7 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None) -> None:
         return
     skipped = job.left_out or left_out(X)
     if skipped:
-        warn(f"Unreadable files were left out ({len(skipped):,} in all): {', '.join(skipped)}")
+        warn(f"Unreadable files were left out ({len(skipped):,} in all): {', '.join(job.source.paths_of(skipped))}")
     if not X.block_names and job.options.blocks == "auto":
         warn("No hidden layers were found, so only the logits are kept. Name modules with blocks= (--blocks).")
     if y is not None and job.options.keep_classes is None:

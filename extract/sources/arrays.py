@@ -64,8 +64,8 @@ class ArraySource(IndexedSource):
         return Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
 
 
-def read_npz(path: Path) -> ArraySource:
-    """The arrays X, and if they are there y and groups."""
+def read_npz(path: Path) -> list[Any]:
+    """The arrays X, y and groups, with None for the last two if they are not there."""
     arrays = []
     try:
         with np.load(path, allow_pickle=False) as file:
@@ -83,7 +83,7 @@ def read_npz(path: Path) -> ArraySource:
             f"{path} must hold the arrays 'X' and 'y' (or 'X' alone, if unlabelled), but it holds "
             f"{listing(names)}. Save it with numpy.savez(path, X=inputs, y=labels)."
         )
-    return ArraySource(*arrays)
+    return arrays
 
 
 def as_column(values: Any, title: str) -> np.ndarray | None:
@@ -93,11 +93,18 @@ def as_column(values: Any, title: str) -> np.ndarray | None:
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
     if column.ndim != 1:
-        raise ValueError(
-            f"The {title} must be one value a row, but their shape is {column.shape}. "
-            "For one-hot labels, pass labels.argmax(axis=1)."
-        )
+        advice = _advice_on_labels(column) if title == "labels" else "Give one for each row."
+        raise ValueError(f"The {title} must be one value a row, but their shape is {column.shape}. {advice}")
     return column
+
+
+def _advice_on_labels(labels: np.ndarray) -> str:
+    """An argmax would make a class of anything, so it is advised only for rows that hold one."""
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all():
+        if (labels.sum(axis=1) == 1).all():
+            return "For one-hot labels, pass labels.argmax(axis=1)."
+        return "If a row may have several classes, or none, that is multi-label data, which skprobe does not calibrate."
+    return "Give each row its one true class, after its inputs."
 
 
 def _numeric(values: Any) -> np.ndarray:

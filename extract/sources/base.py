@@ -63,6 +63,10 @@ class Source(ABC):
         """Without the cost of working it out."""
         return self.identity is not None
 
+    def paths_of(self, row_ids: list[str]) -> list[str]:
+        """What to call the inputs of these rows in a message."""
+        return row_ids
+
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         """Rows `start` up to `stop`. A source of known length gives them `size` at a time."""

@@ -1,12 +1,15 @@
 """An image file as a viewer shows it: upright, in 8-bit RGB, on white."""
 
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from extract.sources import png
 
 MAX_PIXELS = 500_000_000  # The largest phone and medium-format photos have 200 to 400 million.
 
@@ -18,7 +21,21 @@ SUFFIXES = {
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 
-def decode(path: str | BinaryIO) -> Image.Image:
+def decode(path: str | io.BytesIO) -> Image.Image:
+    try:
+        return _decoded(path)
+    except ValueError:
+        data = Path(path).read_bytes() if isinstance(path, str) else path.getvalue()
+        if not data.startswith(png.SIGNATURE):
+            raise
+    return _decoded(io.BytesIO(png.without_large_metadata(data)))
+
+
+def why_unreadable(error: Exception) -> str:
+    return "it is damaged, or in no known format" if isinstance(error, UnidentifiedImageError) else str(error)
+
+
+def _decoded(path: str | io.BytesIO) -> Image.Image:
     Image.init()
     with _strict_pillow(), Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
         if image.width * image.height > MAX_PIXELS:
@@ -28,7 +45,7 @@ def decode(path: str | BinaryIO) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image) or image
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
         values = np.asarray(image, np.float32)
         white = 1 if image.mode == "F" else 65535
@@ -38,6 +55,20 @@ def as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow writes the EXIF block again when it turns an image, which fails if any other tag is malformed."""
+    image.load()
+    try:
+        orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Its parser raises many kinds. A viewer shows such an image as it is stored.
+        orientation = 1
+    bare = image.copy()
+    bare.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(bare, in_place=True)
+    return bare
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from typing import Any
 
 from extract.options import TABLE_OPTIONS, Options
-from extract.sources.raw_items import LABEL_KEYS
+from extract.sources.layouts import LABEL_KEYS
 from skprobe.common.extras import is_instance
 from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, is_named
 from skprobe.messages import listing

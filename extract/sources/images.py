@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 import torch
 import xxhash
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from extract.options import Options
 from extract.sources.base import Batch
-from extract.sources.decoding import decode
+from extract.sources.decoding import decode, why_unreadable
 from extract.sources.workers import IndexedSource, count_workers
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
@@ -77,6 +77,15 @@ class ImageSource(IndexedSource):
             )
         self.identity = digest.hexdigest()
 
+    def paths_of(self, row_ids: list[str]) -> list[str]:
+        """With the id too, where a table gives the rows other ids than their paths."""
+        assert self.row_ids is not None
+        rows = np.flatnonzero(np.isin(self.row_ids, row_ids))
+        if len(rows) != len(row_ids):  # Ids that repeat do not tell which file it was.
+            return row_ids
+        named = zip([self._names[row] for row in rows], self.row_ids[rows].tolist(), strict=True)
+        return [name if name == row_id else f"{name} (id {row_id})" for name, row_id in named]
+
     def row_key(self, row: int) -> bytes:
         return xxhash.xxh3_128_digest(Path(self._folder, self._names[row]).read_bytes())
 
@@ -90,8 +99,7 @@ class ImageSource(IndexedSource):
             except MemoryError:
                 raise  # No fault of the file's, so it is not skipped.
             except Exception as error:  # Pillow's decoders raise many kinds.
-                unknown = isinstance(error, UnidentifiedImageError)
-                skipped[place] = "it is damaged, or in no known format" if unknown else str(error)
+                skipped[place] = why_unreadable(error)
                 if not self._skip_bad:
                     raise ValueError(
                         f"The image {path} cannot be read: {skipped[place]}. Replace it, {_REMEDY}"

@@ -49,6 +49,9 @@ class MirroredSource(Source):
             yield paired
             first += len(batch)
 
+    def paths_of(self, row_ids: list[str]) -> list[str]:
+        return self._originals.paths_of(row_ids)
+
     def _paired(self, batch: Batch) -> Batch:
         labels = None if batch.labels is None else batch.labels.repeat(2)
         skipped = {2 * place + side: reason for place, reason in batch.skipped.items() for side in (0, 1)}

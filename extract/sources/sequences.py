@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from extract.options import Options, refuse_table_options
 from extract.sources.arrays import ArraySource, as_column
 from extract.sources.decoding import SUFFIXES
 from extract.sources.frames import as_table, label_names_of
 from extract.sources.images import ImageSource
-from extract.sources.pictures import PictureSource, is_picture
+from extract.sources.pictures import PictureSource, holds_pixels, is_picture
 from extract.sources.tables import table_source
 from extract.sources.texts import TextSource
 from extract.sources.workers import IndexedSource
@@ -24,6 +27,16 @@ def holds_raw_inputs(values: Any) -> bool:
         return False
     first = next(iter(values), None)
     return isinstance(first, str | os.PathLike) or is_picture(first)
+
+
+def is_pixel_array(inputs: Any, model: LoadedModel) -> bool:
+    """One array of images as bytes, or a list of such images."""
+    has_rows = isinstance(inputs, list) or (isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim > 2)
+    if not has_rows or not len(inputs) or not holds_pixels(inputs[0], model):
+        return False
+    if inputs[0].ndim == 2 and inputs[0].shape[-1] in (3, 4):
+        raise ValueError("The inputs must hold an image for each row, and are a single one. Put it in a list: [x].")
+    return True
 
 
 def open_pair(inputs: Any, labels: Any, model: LoadedModel, options: Options) -> IndexedSource:
@@ -49,12 +62,15 @@ def _open_inputs(inputs: Any, model: LoadedModel, options: Options) -> IndexedSo
     if table is not None:
         return table_source(table, Path(), model, dataclasses.replace(options, no_labels=True, label_column=None))
     refuse_table_options(options)
+    if is_pixel_array(inputs, model):
+        return PictureSource(inputs, model, options)
     if isinstance(inputs, Mapping) or not holds_raw_inputs(inputs):
         return ArraySource(inputs)
     if any(map(is_picture, inputs)):
-        return PictureSource(inputs if isinstance(inputs, Sequence) else list(inputs), model)
+        return PictureSource(inputs if isinstance(inputs, Sequence) else list(inputs), model, options)
     strings = _strings(inputs)
-    if model.tokenize is None and any(os.path.splitext(name)[1].lower() in SUFFIXES for name in strings):
+    is_named_as_image = any(os.path.splitext(name)[1].lower() in SUFFIXES for name in strings)
+    if model.tokenize is None and (is_named_as_image or os.path.isfile(strings[0])):
         return ImageSource(Path(), strings, model, options)
     return TextSource(strings, None, model, options)
 

@@ -51,7 +51,7 @@ def table_source(table: Table, folder: Path, model: LoadedModel, options: Option
     elif kind == "text":
         source = TextSource(cells["text"], cells.get("pair"), model, options)
     elif pictures is not None:
-        source = PictureSource(pictures, model)
+        source = PictureSource(pictures, model, options)
     else:
         source = ImageSource(folder, [_portable(folder, name) for name in cells["image"]], model, options)
     source.from_files = True

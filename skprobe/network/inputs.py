@@ -21,7 +21,7 @@ class Inputs:
         return tensors_in((self.args, self.kwargs))
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
-        return Inputs(_mapped(self.args, change), _mapped(self.kwargs, change))
+        return Inputs(mapped(self.args, change), mapped(self.kwargs, change))
 
     def take(self, rows: list[int] | slice) -> "Inputs":
         return self.map(lambda tensor: tensor[rows] if tensor.ndim else tensor)
@@ -58,11 +58,11 @@ def main_tensor(output: Any) -> torch.Tensor | None:
     return next((t for t in tensors_in(output) if t.is_floating_point() and t.dim() > 0), None)
 
 
-def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _mapped(item, change) for key, item in value.items()}
+        return {key: mapped(item, change) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
+        return (list if isinstance(value, list) else tuple)(mapped(item, change) for item in value)
     return value

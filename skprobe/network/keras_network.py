@@ -54,11 +54,8 @@ class KerasNetwork(nn.Module):
                 "The Keras model has no graph of layers: it is a subclass, or not yet built. Give a Sequential an "
                 "Input, or wrap a subclass: x = keras.Input(shape); keras.Model(x, model.call(x))."
             )
-        if len(model.outputs) != 1:
-            raise ValueError(
-                f"The Keras model has {len(model.outputs)} outputs. Keep the one that classifies, as in "
-                "keras.Model(model.inputs, model.outputs[0])."
-            )
+        inputs = _graph_of(model).input
+        self.input_names = list(inputs) if isinstance(inputs, dict) else [tensor.name for tensor in model.inputs]
         self._keras = _Shared(model)
         _add_layers(self, model)
 
@@ -67,7 +64,11 @@ class KerasNetwork(nn.Module):
 
         inputs = kwargs or (args[0] if len(args) == 1 else list(args))
         with keras.device(str(next(tensors_in(inputs)).device)):
-            return _run_graph(self, self._keras.model, inputs)
+            outputs = _run_graph(self, self._keras.model, inputs)
+        if isinstance(outputs, list | tuple):
+            names = _graph_of(self._keras.model).output_names
+            return dict(zip(names, outputs, strict=True)) if len(set(names)) == len(outputs) else outputs
+        return outputs
 
 
 class _InnerModel(nn.Module):

@@ -139,9 +139,22 @@ def _traced(model: nn.Module, inputs: Inputs) -> Trace:
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in inputs.tensors())
         raise ValueError(
-            f"The model failed on a batch of {given}: {error}. Give the inputs the shape, type and scale "
-            "that it was trained on."
+            f"The model failed on a batch of {given}: {error}. {_likely_cause(model, inputs)}"
+            "Give the inputs the shape, type and scale that it was trained on."
         ) from error
+
+
+def _likely_cause(model: nn.Module, inputs: Inputs) -> str:
+    first = next(inputs.tensors())
+    channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    faults = []
+    if first.dim() == 4 and first.shape[1] != channels == first.shape[-1]:
+        faults.append("have their channels last, where the model takes (rows, channels, height, width)")
+    if first.dtype == torch.uint8:
+        faults.append("are uint8, where the model takes floats")
+    if not faults:
+        return ""
+    return f"The inputs {', and '.join(faults)}. These arrays go to it as they are, neither resized nor normalised. "
 
 
 def _batch_axis(call: Call, larger: tuple[int, ...] | None) -> int | None:
