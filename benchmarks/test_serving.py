@@ -9,13 +9,14 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from benchmarks.reference import images, network
+from benchmarks.reference import DEVICES, images, network
 from benchmarks.timing import side_by_side
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator, save
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.serving.export import export_verified
 from tests.exported import run_exported
+from tests.serving_cost import dearest_calibrator, with_every_probe
 from tests.synthetic import SHARED
 
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -87,30 +88,21 @@ def untrained(name, n_rows):
     return model, {"x": torch.randn(n_rows, 3, 224, 224)}, n_classes
 
 
-def with_every_probe(model, inputs, n_classes, probes=None):
-    """The dearest case: every class was seen, and every probe has weight."""
-    X, _ = extract_activations(model, (inputs, None), progress=False)
-    random, n_rows = np.random.default_rng(0), max(2 * n_classes, 1000)
-    store = X.store
-    store.arrays = {key: random.standard_normal((n_rows, a.shape[1]), np.float32) for key, a in store.arrays.items()}
-    store.n_rows = n_rows
-    calibrator = ProbeScalingCalibrator(probes=probes).fit(X, np.arange(n_rows) % n_classes)
-    calibrator.weights_[:] = 0.1
-    assert calibrator.fade_ is not None
-    return CalibratedModel(model, calibrator)
-
-
-def relative_latency(name, n_rows, device, benchmark, report):
+def relative_latency(name, n_rows, device, benchmark, report, prepare=lambda model: model):
     """The calibrated model's time over the bare model's."""
     model, inputs, n_classes = untrained(name, 32)
     served = with_every_probe(model, {key: value[:2] for key, value in inputs.items()}, n_classes).to(device)
     batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
-    jobs = {"bare": partial(model.to(device), **batch), "served": partial(served, **batch)}
+    jobs = {"bare": partial(prepare(model.to(device)), **batch), "served": partial(prepare(served), **batch)}
     with torch.inference_mode():
         seconds = side_by_side(benchmark, jobs, rounds=20 if (device, n_rows) == ("cpu", 32) else 200)
     ratio = seconds["served"] / seconds["bare"]
     report(f"{ratio:.3f}x the bare model's {seconds['bare'] * 1e3:.1f} ms")
     return ratio
+
+
+def compiled(model):
+    return torch.compile(model, fullgraph=True, dynamic=False)
 
 
 @pytest.mark.parametrize("name", ["resnet18-10", "distilbert"])
@@ -119,14 +111,48 @@ def test_latency_on_a_cpu(name, n_rows, benchmark, report):
     assert relative_latency(name, n_rows, "cpu", benchmark, report) <= 1.05
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_eager_latency_on_a_gpu(n_rows, benchmark, report):
+    assert relative_latency("resnet18-10", n_rows, "cuda", benchmark, report) <= 1.4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_compiled_latency(n_rows, device, benchmark, report):
+    torch.compiler.reset()
+    assert relative_latency("resnet18-10", n_rows, device, benchmark, report, compiled) <= 1.1
+
+
 @pytest.mark.parametrize(
     ("name", "device"),
     [
         ("resnet18-1000", "cpu"),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ["resnet18-10", "resnet18-1000", "distilbert"]),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ["resnet18-1000", "distilbert"]),
     ],
 )
 @pytest.mark.parametrize("n_rows", [1, 32])
 def test_report_latency(name, n_rows, device, benchmark, report):
-    """A measurement for docs/results.md. There is no target with 1,000 classes, or on a GPU."""
+    """A measurement for docs/results.md, with no target."""
     relative_latency(name, n_rows, device, benchmark, report)
+
+
+@pytest.mark.parametrize(("n_rows", "target"), [(1, 1.08), (32, 1.04)])
+def test_the_onnx_file_beside_the_bare_networks(n_rows, target, tmp_path, benchmark, report):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = untrained("resnet18-10", 1)[0]
+    x = torch.randn(32, 3, 96, 96)
+    export_verified(dearest_calibrator(model, {"x": x[:2]}, 10), LoadedModel(model), tmp_path / "served.onnx")
+    torch.onnx.export(model, (x,), tmp_path / "bare.onnx", dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # Or each session's idle threads slow the other.
+    jobs = {}
+    for name in ("bare", "served"):
+        session = onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options, ["CPUExecutionProvider"])
+        jobs[name] = partial(session.run, None, {session.get_inputs()[0].name: x[:n_rows].numpy()})
+    seconds = side_by_side(benchmark, jobs, rounds=1000 if n_rows == 1 else 60)
+    ratio = seconds["served"] / seconds["bare"]
+    report(f"{ratio:.3f}x the bare file's {seconds['bare'] * 1e3:.1f} ms")
+    assert ratio <= target

@@ -33,11 +33,9 @@ def combined_logits(stack: np.ndarray, beta: np.ndarray) -> np.ndarray:
     return np.tensordot(beta, stack, axes=1)
 
 
-def combined_logits_torch(logits: list[Tensor], beta: Tensor) -> Tensor:
-    """The same, from d tensors of shape (n_rows, n_classes)."""
-    import torch
-
-    return (torch.stack(logits) * beta.view(-1, 1, 1)).sum(dim=0)
+def combined_logits_torch(stack: Tensor, betas: Tensor) -> Tensor:
+    """The same for each row of `betas`, in one product. The result has the shape (n_betas, n_rows, n_classes)."""
+    return betas.mm(stack.flatten(1)).view(betas.shape[0], -1, stack.shape[2])
 
 
 def projected_sgd(R: ProbeLogits, gradient: Gradient, ridge: np.ndarray, seed: int) -> np.ndarray:

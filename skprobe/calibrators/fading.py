@@ -33,6 +33,7 @@ _BY_BLOCK = _Style(untouched=0.97, novelty_weight=2.0, ramp=2.0, softening=1.0)
 _JOINT = _Style(untouched=0.9, novelty_weight=3.0, ramp=10.0, softening=0.85)
 
 _LEAST_DISAGREEMENT = 1e-4  # Below this it is mostly rounding.
+_LEAST_KEPT = 1e-30
 _PRIOR_ROWS = 30  # A class's usual novelty leans to the overall mean as if by this many rows.
 
 
@@ -89,44 +90,53 @@ def faded_logits(combined: np.ndarray, logits: np.ndarray, novelty: np.ndarray, 
     rows = doubt > fade["threshold"]
     share = np.minimum((doubt[rows, None] - fade["threshold"]) / fade["ramp"], 1)
     fallback = _tempered(logits[rows] * fade["softening"], fade)
-    probed[rows] = np.logaddexp(probed[rows] + np.log(np.maximum(1 - share, 1e-30)), fallback + np.log(share))
+    probed[rows] = np.logaddexp(probed[rows] + np.log(np.maximum(1 - share, _LEAST_KEPT)), fallback + np.log(share))
     return probed
 
 
+def fallbacks(fade: dict[str, Any]) -> list[tuple[float, np.ndarray]]:
+    """The weights of the network's logits, and the biases, that `faded_logits_torch` needs applied."""
+    softenings = dict.fromkeys([fade["softening"], 1.0])
+    return [(softening * fade["inverse_temperature"], fade["bias"]) for softening in softenings]
+
+
 def fade_constants(fade: dict[str, Any], of_watched: np.ndarray) -> dict[str, Any]:
-    """What `faded_logits_torch` needs, given the weights of the watched probes. Doubt is in ramps."""
-    scale = fade["novelty_scale"] / fade["ramp"]
-    constants = {
-        "inverse_temperature": fade["inverse_temperature"],
-        "disagreement_weight": 1 / fade["ramp"],
-        "novelty_weights": scale * of_watched[:, None],
-        "allowances": scale * fade["usual_novelty"][:, None] + fade["threshold"] / fade["ramp"],  # Beliefs sum to one.
+    """What `faded_logits_torch` needs, given the weights of the watched probes.
+
+    The share that fades is linear in each sign, and so is the share that is kept. They get a column each.
+    """
+    # Beliefs sum to one, so the constant terms go with what is usual for each class.
+    allowances = fade["novelty_scale"] * fade["usual_novelty"] + fade["threshold"]
+    of_signs = np.r_[1, fade["novelty_scale"] * of_watched, -allowances] / fade["ramp"]
+    is_belief = np.arange(len(of_signs)) > len(of_watched)
+    return {
+        "least_disagreement": np.array([_LEAST_DISAGREEMENT]),
+        "of_signs": np.column_stack([is_belief - of_signs, of_signs]),
+        "least_shares": np.array([_LEAST_KEPT, 0]),
+        "most_shares": np.ones(2),
     }
-    if fade["bias"].any():
-        constants["fallback_bias"] = fade["bias"]
-    if fade["softening"] != 1:
-        constants["softening"] = fade["softening"]
-    return constants
 
 
-def faded_logits_torch(combined: Tensor, logits: Tensor, novelty: Tensor, state: dict[str, Tensor]) -> Tensor:
-    """As `faded_logits`, with no branch on the data. `novelty` has a column for each probe."""
-    probed = combined.log_softmax(dim=1)
-    tempered = _tempered_torch(logits, state)
+def faded_logits_torch(logits: Tensor, novelties: list[Tensor], state: dict[str, Tensor]) -> Tensor:
+    """As `faded_logits`, with no branch on the data and in few operations, as those set the latency on a GPU.
+
+    `logits` stacks R(x) beta and the `fallbacks`. `novelties` have a column for each watched probe.
+    """
+    import torch
+
+    from skprobe.network.head import row_dots
+
+    log_p = logits.log_softmax(dim=2)
+    probed = log_p[0]
+    tempered = log_p[-1]
     beliefs = tempered.exp()
-    disagreement = (beliefs * (tempered - probed)).sum(dim=1, keepdim=True).clamp(min=0.0)
-    doubt = (disagreement + _LEAST_DISAGREEMENT).log() * state["disagreement_weight"]
-    share = doubt.addmm(novelty, state["novelty_weights"]).addmm(beliefs, state["allowances"], alpha=-1).clamp(0.0, 1.0)
-    fallback = _tempered_torch(logits * state["softening"], state) if "softening" in state else tempered
-    kept = probed + (1 - share).clamp(min=1e-30).log()
-    faded = fallback + share.log()
-    larger = kept.maximum(faded)  # ONNX spells logaddexp in a way that underflows.
-    return larger + (kept.minimum(faded) - larger).exp().log1p()
-
-
-def _tempered_torch(logits: Tensor, state: dict[str, Tensor]) -> Tensor:
-    tempered = logits * state["inverse_temperature"]
-    return (tempered + state["fallback_bias"] if "fallback_bias" in state else tempered).log_softmax(dim=1)
+    disagreement = row_dots(beliefs, tempered - probed, state["least_disagreement"])
+    signs = torch.cat([disagreement.log(), *novelties, beliefs], dim=1)
+    shares = signs.mm(state["of_signs"]).clamp(state["least_shares"], state["most_shares"])
+    parts = log_p[:2] + shares.log().T[:, :, None]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # ONNX spells logaddexp in a way that underflows.
+        return parts.logsumexp(dim=0)
+    return torch.logaddexp(parts[0], parts[1])
 
 
 def _tempered(logits: np.ndarray, fallback: dict[str, Any]) -> np.ndarray:

@@ -14,7 +14,7 @@ from skprobe.calibrators.algorithm1 import combined_logits, combined_logits_torc
 from skprobe.calibrators.base import BaseCalibrator, without_masked_labels
 from skprobe.calibrators.beta import Score, newton, penalties
 from skprobe.calibrators.class_prior import Priors, resolve_prior
-from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fit_fade
+from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fallbacks, fit_fade
 from skprobe.calibrators.holdout import HoldOut, stray_rows
 from skprobe.calibrators.keep_top import with_top_kept, with_top_kept_torch
 from skprobe.calibrators.network_alone import NetworkAlone
@@ -186,21 +186,24 @@ class ProbeScalingCalibrator(BaseCalibrator):
         return logits_alone(X, self.column_labels_) if self.probes_ is None else transformed(self.probes_, X)
 
     def head(self, probes: Any = None) -> Head:
-        from skprobe.network.head import Constants, Head
+        from skprobe.network.head import Constants, Head, normalised, shifted
 
         if self.schema_.n_logits is None:
             raise ValueError("The calibrator was fitted without logits, so it has no network. Fit it on a cache.")
         of_probes = self.weights_[:-1]
-        beta = np.r_[of_probes[of_probes != 0], self._beta[-1]]
-        offsets = {"bias": self.bias_, "log_prior": self.log_prior_}
-        state = {"beta": beta} | {name: values for name, values in offsets.items() if values.any()}
+        used = of_probes[of_probes != 0]
+        sums = [(np.r_[used, self._beta[-1]], self.bias_)]
+        state = {"log_prior": self.log_prior_} if self.log_prior_.any() else {}
         readers = []
-        if of_probes.any():
+        if used.size:
             watched = (of_probes != 0) & (self.fade_ is not None and self.fade_["is_watched"])
             readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, watched)
             if self.fade_ is not None and watched.any():
                 state |= fade_constants(self.fade_, of_probes[watched])
-        return Head(partial(_calibrated_logits_torch, keep_top=self.keep_top), Constants(state), readers)
+                sums += [(np.r_[np.zeros_like(used), weight], bias) for weight, bias in fallbacks(self.fade_)]
+        formula = partial(_calibrated_logits_torch, keep_top=self.keep_top)
+        constants = Constants(state | _as_one_product(sums))
+        return Head(formula, constants, readers, shifted if self.keep_top else normalised)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> ProbeLogits:
         """Gives R(x) for all rows of X, from probes that never saw them."""
@@ -307,18 +310,25 @@ class ProbeScalingCalibrator(BaseCalibrator):
         return with_top_kept(calibrated, stack[-1]) if self.keep_top else calibrated
 
 
-def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *kinds: Any, keep_top: bool) -> Tensor:
-    """As `_formula`. Each of `kinds` is some probes' logits, and their novelty."""
+def _as_one_product(sums: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Each of `sums` is a beta and a bias. The biases join R(x), each with a weight of one in its own sum."""
+    betas, biases = map(np.array, zip(*sums, strict=True))
+    if not biases.any():
+        return {"betas": betas}
+    return {"betas": np.hstack([betas, np.eye(len(sums))]), "biases": biases[:, None]}
+
+
+def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *outputs: Any, keep_top: bool) -> Tensor:
+    """As `_formula`. Each of `outputs` is some probes' stacked logits, and their novelty."""
     import torch
 
-    of_probes = [part for parts, _ in kinds for part in parts]
-    calibrated = combined_logits_torch([*of_probes, logits], state["beta"])
-    if "bias" in state:
-        calibrated = calibrated + state["bias"]
-    if "allowances" in state:
-        novelties = [novelty for _, novelty in kinds if novelty is not None]
-        novelty = novelties[0] if len(novelties) == 1 else torch.cat(novelties, dim=1)
-        calibrated = faded_logits_torch(calibrated, logits, novelty, state)
+    biases = [state["biases"].expand(-1, logits.shape[0], -1)] if "biases" in state else []
+    stack = torch.cat([*(of_probes for of_probes, _ in outputs), logits[None], *biases])
+    sums = combined_logits_torch(stack, state["betas"])
+    if "of_signs" in state:
+        calibrated = faded_logits_torch(sums, [novelty for _, novelty in outputs if novelty is not None], state)
+    else:
+        calibrated = sums[0]
     if "log_prior" in state:
         calibrated = calibrated + state["log_prior"]
     return with_top_kept_torch(calibrated, logits) if keep_top else calibrated

@@ -69,7 +69,7 @@ def transformed(probes: Any, X: Activations) -> ProbeLogits:
 
 
 def served_probes(probes: Any, fit_id: str, beta: np.ndarray, watched: np.ndarray) -> list[Any]:
-    """A torch module for each kind. Probes of weight zero are left out, so their blocks need not be tapped.
+    """The torch modules of every kind. Probes of weight zero are left out, so their blocks need not be tapped.
 
     A kind also gives its novelty if any of its probes is `watched`.
     """
@@ -86,7 +86,7 @@ def served_probes(probes: Any, fit_id: str, beta: np.ndarray, watched: np.ndarra
     edges = np.cumsum([len(kind.inputs_) for kind in listed(probes)])[:-1]
     for kind, own, own_watched in zip(listed(probes), np.split(beta, edges), np.split(watched, edges), strict=True):
         if own.any():
-            modules.append(kind.served(np.flatnonzero(own), with_novelty=bool(own_watched.any())))
+            modules += kind.served(np.flatnonzero(own), with_novelty=bool(own_watched.any()))
     return modules
 
 

@@ -58,7 +58,8 @@ class MCDropout(nn.Module):
         totals: list[torch.Tensor] = []
         log_probabilities = []
         for index in range(self.passes):
-            with _SeededDropout(self.seed * self.passes + index, self.token_batch_axis) as dropout:
+            dropout = _SeededDropout(self.seed * self.passes + index, self.token_batch_axis)
+            with dropout:
                 features, logits = self.network(*args, **kwargs)
             if not dropout.sites:
                 raise ValueError(

@@ -35,20 +35,43 @@ class Constants(nn.Module):
         return super()._apply(moved, recurse)
 
 
+def shifted(logits: Tensor) -> Tensor:
+    """As `Activations.shifted_logits`."""
+    return (logits - logits.amax(dim=1, keepdim=True)).clamp(min=MASKED)
+
+
+def normalised(logits: Tensor) -> Tensor:
+    """One operation fewer than `shifted`, for a formula that no row's offset can change. It may round two to a tie."""
+    return logits.log_softmax(dim=1).clamp(min=MASKED)
+
+
 class Head(nn.Module):
-    """Computes `formula(logits, constants, *outputs)`, with one output for each of the `readers` of features.
+    """Computes `formula(centre(logits), constants, *outputs)`, with one output for each of the `readers` of features.
 
     A reader is a module of the features and the logits, whose `blocks` names the features that it needs.
     """
 
-    def __init__(self, formula: Callable[..., Tensor], constants: Constants, readers: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        formula: Callable[..., Tensor],
+        constants: Constants,
+        readers: Sequence[Any] = (),
+        centre: Callable[[Tensor], Tensor] = shifted,
+    ) -> None:
         super().__init__()
         self.formula = formula
         self.constants = constants
         self.readers = nn.ModuleList(readers)
+        self.centre = centre
         self.blocks = {block for reader in readers for block in reader.blocks}
 
     def forward(self, features: Features, logits: Tensor) -> Tensor:
-        logits = (logits - logits.amax(dim=1, keepdim=True)).clamp(min=MASKED)  # As Activations.shifted_logits.
+        logits = self.centre(logits)
         outputs = [reader.forward(features, logits) for reader in self.readers]
         return self.formula(logits, self.constants.tensors(), *outputs)
+
+
+def row_dots(a: Tensor, b: Tensor, offset: Tensor) -> Tensor:
+    """(a * b).sum(-1) + offset, as a column, in one operation."""
+    width = a.shape[-1]
+    return torch.baddbmm(offset, a.reshape(-1, 1, width), b.reshape(-1, width, 1)).view(-1, 1)

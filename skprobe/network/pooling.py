@@ -1,17 +1,14 @@
-"""Average a block's output over space or tokens, down to a grid that fits the feature budget."""
+"""Turn a block's output into features: over space or tokens, down to a grid that fits the feature budget."""
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Self
 
 import torch
-from torch.nn import functional
 
-_LARGEST_MATRIX = 2**20
-_SEPARABLE_POSITIONS = 2**9  # A larger image is quicker to pool one axis at a time.
+from skprobe.network.averaging import average
+
 _MOST_PREFIX_TOKENS = 8  # A class token, a distillation token, registers.
 _AS_IT_IS = nullcontext()
 
@@ -79,39 +76,7 @@ class Pooling:
             return mask.shares.bmm(x if self.channels_last else x.mT).flatten(1)
         if self.grid is None:
             return x.reshape(x.shape[0], -1).to(torch.float32, copy=True)
-        choose = _averager.__wrapped__ if torch.compiler.is_compiling() else _averager
-        return choose(x.shape[1:], self.channels_last, self.grid, self.prefix, x.device)(x)
-
-
-@lru_cache(maxsize=256)
-def _averager(
-    shape: tuple[int, ...], channels_last: bool, grid: tuple[int, ...], prefix: int | None, device: torch.device
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The quickest way to pool rows of this shape. It is chosen once, as a served row has little time to spare."""
-    space = tuple(shape[:-1] if channels_last else shape[1:])
-    if math.prod(grid) == 1:
-        axes = tuple(range(1, len(shape)) if channels_last else range(2, len(shape) + 1))
-        return lambda x: x.mean(axes, dtype=torch.float32)
-    separable = not channels_last and len(space) == 2 and math.prod(space) > _SEPARABLE_POSITIONS
-    if prefix is None and (space[0] * grid[1] if separable else math.prod(space)) * math.prod(grid) > _LARGEST_MATRIX:
-        pool = getattr(functional, f"adaptive_avg_pool{len(space)}d")
-        if channels_last:
-            return lambda x: pool(x.float().movedim(-1, 1), grid).movedim(1, -1).flatten(1)
-        return lambda x: pool(x.float(), grid).flatten(1)
-    # Products are several times quicker than adaptive_avg_pool on a CPU, and export to ONNX.
-    if channels_last:
-        matrix = _averaging(space, grid, prefix, device)
-        return lambda x: (matrix.T @ x.float().flatten(1, -2)).flatten(1)
-    stages = [(space[1:], grid[1:]), ((space[0], grid[1]), grid)] if separable else [(space, grid)]
-    steps = [(math.prod(sizes), _averaging(sizes, cells, None, device)) for sizes, cells in stages]
-    width = shape[0] * math.prod(grid)
-
-    def multiply(x: torch.Tensor) -> torch.Tensor:
-        for positions, matrix in steps:
-            x = x.float().reshape(-1, positions).mm(matrix)
-        return x.view(-1, width)
-
-    return multiply
+        return average(x, self.channels_last, self.grid, self.prefix)
 
 
 def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
@@ -120,20 +85,3 @@ def _grid(space: tuple[int, ...], cells: int) -> tuple[int, ...]:
     while side < max(space) and math.prod(min(side + 1, size) for size in space) <= cells:
         side += 1
     return tuple(min(side, size) for size in space)
-
-
-def _averaging(space: tuple[int, ...], grid: tuple[int, ...], prefix: int | None, device: torch.device) -> torch.Tensor:
-    """The (positions, cells) matrix of adaptive average pooling. Prefix tokens share a cell of their own."""
-    if prefix is not None:
-        space = (math.isqrt(space[0] - prefix),) * 2
-    with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
-        matrix = torch.ones(1, 1, device=device)
-        for size, cells in zip(space, grid, strict=True):
-            position, cell = torch.arange(size, device=device)[:, None], torch.arange(cells, device=device)
-            inside = ((position + 1) * cells > cell * size) & (position * cells < (cell + 1) * size)
-            share = inside.float() / inside.float().sum(0)
-            matrix = (matrix[:, None, :, None] * share[None, :, None, :]).flatten(2).flatten(0, 1)
-        if prefix:
-            first = functional.pad(torch.full((prefix, 1), 1 / prefix, device=device), (0, matrix.shape[1]))
-            matrix = torch.cat([first, functional.pad(matrix, (1, 0))])
-        return matrix

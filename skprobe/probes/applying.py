@@ -17,6 +17,8 @@ from skprobe.probes.training.feed import read_blocks, to_device
 Parameters = dict[str, np.ndarray]  # Of one trained model of one probe.
 Formula = Callable[[dict[str, Tensor], Tensor], Tensor]  # From those parameters and features to logits.
 
+LEAST_ENERGY = 1e-2  # Keeps the log of a row's novelty finite.
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -72,7 +74,7 @@ def apply_probe(probe: Probe, X: Activations, folds: np.ndarray | None, device: 
 
 
 def log_novelty(projections: Tensor) -> Tensor:
-    return (projections.square().sum(dim=-1) + 1e-2).log()
+    return (projections.square().sum(dim=-1) + LEAST_ENERGY).log()
 
 
 def class_places(present: np.ndarray) -> np.ndarray:

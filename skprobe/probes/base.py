@@ -129,11 +129,12 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
         result = self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
         return replace(result, sketches=[] if self.training_sketch_ is None else [self.training_sketch_])
 
-    def served(self, used: np.ndarray, with_novelty: bool) -> torch.nn.Module:
-        """The probes at the places `used`, as a torch module. This is for skprobe's own calibrators."""
+    def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
+        """The probes at the places `used`, as the readers of a `Head`. This is for skprobe's own calibrators."""
         names = [list(self.inputs_)[place] for place in used]
-        probes = [self._served_probe(name, with_novelty) for name in names]
-        return ServedProbes(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)
+        # The clone has only the options, so that a served model does not hold the parameters twice.
+        probes = [ServedProbe(self.probes_[name], clone(self).probe_logits, with_novelty) for name in names]
+        return [ServedProbes(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)]
 
     def remembered_rows(self) -> int:
         """How many training rows the parameters hold a projection of, with their labels."""
@@ -154,10 +155,6 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
     def _row_values(self, parameters: Parameters) -> int:
         """How much `probe_logits` holds for each row, if that is more than the features."""
         return 0
-
-    def _served_probe(self, name: str, with_novelty: bool) -> torch.nn.Module:
-        # The clone has only the options, so that a served model does not hold the parameters twice.
-        return ServedProbe(self.probes_[name], clone(self).probe_logits, with_novelty)
 
     def _fit_models(self, feed: Feed) -> list[Parameters]:
         """Train one probe for each model of the training set. skprobe's own kinds do so side by side, streaming."""

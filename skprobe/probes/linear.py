@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from skprobe.common.state import defining_class, register
 from skprobe.messages import check_choice, listing
-from skprobe.network.head import Constants
 from skprobe.probes.applying import Parameters
 from skprobe.probes.base import BaseProbes
+from skprobe.probes.served_linear import served_together
 from skprobe.probes.training.feed import Feed
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.lbfgs import lbfgs
@@ -109,10 +108,12 @@ class LinearProbes(BaseProbes):
         weight = parameters["weight"] / parameters["scale"]
         return torch.addmm(parameters["bias"], features - parameters["mean"], weight.T)
 
-    def _served_probe(self, name: str, with_novelty: bool) -> torch.nn.Module:
+    def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
         if defining_class(self, "probe_logits") is not LinearProbes:
-            return super()._served_probe(name, with_novelty)
-        return _FoldedProbe(self.probes_[name], with_novelty)
+            return super().served(used, with_novelty)
+        names = [list(self.inputs_)[place] for place in used]
+        probes = [self.probes_[name] for name in names]
+        return served_together(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)
 
 
 @register
@@ -121,17 +122,3 @@ class LastBlockProbe(LinearProbes):
 
     def choose_inputs(self, block_names: list[str]) -> dict[str, list[str]]:
         return super().choose_inputs(block_names[-1:])
-
-
-class _FoldedProbe(Constants):
-    """`LinearProbes.probe_logits` and the projections that measure novelty, in one product."""
-
-    def __init__(self, parameters: Parameters, with_novelty: bool) -> None:
-        weight = np.vstack([parameters["weight"], parameters["novelty"]]) if with_novelty else parameters["weight"]
-        self.widths = [len(parameters["bias"]), len(weight) - len(parameters["bias"])]
-        bias = np.pad(parameters["bias"], (0, self.widths[1]))
-        super().__init__({"mean": parameters["mean"], "weight": weight / parameters["scale"], "bias": bias})
-
-    def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        mean, weight, bias = self.tensors().values()
-        return functional.linear(features - mean, weight, bias).split_with_sizes(self.widths, 1)

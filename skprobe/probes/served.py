@@ -33,14 +33,16 @@ class Abstention(Constants):
     def __init__(self, seen: np.ndarray) -> None:
         super().__init__({} if seen.all() else {"places": class_places(seen), "seen": seen})
 
-    def forward(self, logits: list[Tensor], network: Tensor) -> list[Tensor]:
-        return list(abstaining(torch.stack(logits), network=network, **self.tensors())) if self.names else logits
+    def forward(self, logits: Tensor, network: Tensor) -> Tensor:
+        return abstaining(logits, network=network, **self.tensors()) if self.names else logits
 
 
 class ServedProbes(nn.Module):
-    """Gives the logits of some probes of one kind, and their novelty, of shape (n_rows, n_probes) or None."""
+    """Gives some probes' logits, of shape (n_probes, n_rows, n_classes), and their novelty, (n_rows, n_probes)."""
 
-    def __init__(self, probes: list[nn.Module], inputs: list[list[str]], seen: np.ndarray, with_novelty: bool) -> None:
+    def __init__(
+        self, probes: list[ServedProbe], inputs: list[list[str]], seen: np.ndarray, with_novelty: bool
+    ) -> None:
         super().__init__()
         self.probes = nn.ModuleList(probes)
         self.inputs = inputs
@@ -48,13 +50,13 @@ class ServedProbes(nn.Module):
         self.abstention = Abstention(seen)
         self.with_novelty = with_novelty
 
-    def forward(self, features: Features, network: Tensor) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, features: Features, network: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs = ([features[block] for block in blocks] for blocks in self.inputs)
         outputs = [
             probe.forward(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
             for probe, parts in zip(self.probes, inputs, strict=True)
         ]
-        logits = self.abstention.forward([output[0] for output in outputs], network)
+        logits = self.abstention.forward(torch.stack([output[0] for output in outputs]), network)
         if not self.with_novelty:
             return logits, None
         return logits, log_novelty(torch.stack([output[1] for output in outputs], dim=1))

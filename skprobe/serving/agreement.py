@@ -25,8 +25,9 @@ def check_agreement(calibrator: Any, head: Head) -> None:
     logits = torch.from_numpy(X.shifted_logits()).float()
     for kind in kinds if head.blocks else []:  # Made-up rows may fade, which would hide the probes.
         R = kind.transform(X)
-        served = kind.served(np.arange(len(R.names)), with_novelty=False)(features, logits)[0]
-        _compare(kind, torch.stack(served), np.exp(R.stack(slice(None))[:-1]), "probe_logits")
+        readers = kind.served(np.arange(len(R.names)), with_novelty=False)
+        served = torch.cat([reader(features, logits)[0] for reader in readers])
+        _compare(kind, served, np.exp(R.stack(slice(None))[:-1]), "probe_logits")
     expected = calibrator.predict_proba(X)[:, network_order(calibrator)]
     _compare(final, head(features, logits), expected, "calibrate and calibrate_torch")
 

@@ -3,6 +3,7 @@
 import inspect
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -33,6 +34,8 @@ class _WithModelSignature:
         if served is None:
             return self.function
         function = self.function
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace the making of a method, and needs no signature.
+            return partial(function, served)
 
         def forward(self: CalibratedModel, /, *args: Any, **kwargs: Any) -> torch.Tensor:
             return function(self, *args, **kwargs)

@@ -66,8 +66,8 @@ class MemoryProbes(BaseProbes):
     def remembered_rows(self) -> int:
         return sum(int(np.count_nonzero(parameters["votes"])) for parameters in self.probes_.values())
 
-    def served(self, used: np.ndarray, with_novelty: bool) -> torch.nn.Module:
-        return _ServedMemory(self._memory(), self._blocks(), used.tolist(), self.seen_, with_novelty)
+    def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
+        return [_ServedMemory(self._memory(), self._blocks(), used.tolist(), self.seen_, with_novelty)]
 
     def _check_options(self) -> None:
         check_count("n_components", self.n_components)
@@ -131,8 +131,8 @@ class _ServedMemory(torch.nn.Module):
         self.abstention = Abstention(seen)
         self.with_novelty = with_novelty
 
-    def forward(self, features: Features, network: Tensor) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, features: Features, network: Tensor) -> tuple[Tensor, Tensor | None]:
         points, novelty = self.memory.embed([features[block] for block in self.blocks])
         logits = vote_logits(self.memory.tally(points))
-        of_used = self.abstention.forward([logits[place] for place in self.used], network)
+        of_used = self.abstention.forward(torch.stack([logits[place] for place in self.used]), network)
         return of_used, novelty[:, None].expand(-1, len(self.used)) if self.with_novelty else None

@@ -20,6 +20,7 @@ SHARPNESSES = (8, 16, 32, 64)  # Each is twice the last, so squaring one kernel 
 _SMOOTHING = 0.01  # The share of the vote that is spread evenly over the classes.
 _CENTRE = 0.5  # Taken off each cosine, so that the sharpest kernel fits float32 with no pass to find its maximum.
 _LEAST_EXPONENT = -10.0  # Three squarings of anything less would give denormal numbers, which are slow.
+_HAS_INTEGER_UNITS = cpu_can("avx512_vnni", "avx_vnni", "amx_int8")
 
 
 class BlockProjection(Constants):
@@ -84,10 +85,12 @@ class Memory(nn.Module):
     def _exponents(self, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
         """Of the softest kernel, of shape (n_remembered, n_points)."""
         rows, scales, biases = constants["rows"], constants["row_scales"], constants["row_biases"]
-        if torch.compiler.is_compiling():  # A file keeps the rows in 8 bits.
-            return torch.addmm(biases, rows.float() * scales, points.T)
-        if points.is_cpu and not points.requires_grad and cpu_can("avx512_vnni", "avx_vnni", "amx_int8"):
+        is_traced = torch.compiler.is_compiling()
+        is_exported = is_traced and not torch.compiler.is_dynamo_compiling()
+        if _HAS_INTEGER_UNITS and points.is_cpu and not (points.requires_grad or is_exported):
             return torch.addcmul(biases, _integer_products(rows, points), scales)
+        if is_traced:  # A file keeps the rows in 8 bits.
+            return torch.addmm(biases, rows.float() * scales, points.T)
         unpacked = self._unpacked
         if unpacked is None or unpacked.device != rows.device:
             with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
