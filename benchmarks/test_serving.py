@@ -145,9 +145,7 @@ def test_the_onnx_file_beside_the_bare_networks(n_rows, target, tmp_path, benchm
     export_verified(dearest_calibrator(model, {"x": x[:2]}, 10), LoadedModel(model), tmp_path / "served.onnx")
     torch.onnx.export(model, (x,), tmp_path / "bare.onnx", dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # Or each session's idle threads slow the other.
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or idle threads slow the other file.
     jobs = {}
     for name in ("bare", "served"):
         session = onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options, ["CPUExecutionProvider"])

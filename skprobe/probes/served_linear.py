@@ -67,7 +67,7 @@ class _LinearRun(nn.Module):
 
 
 def _padded(probe: Parameters, width: int, with_novelty: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean, the weights of shape (width, n_outputs), and the bias. The projections for novelty follow the logits."""
+    """The mean, the weights of shape (width, n_outputs), and the bias. The outputs for novelty come last."""
     weight = np.vstack([probe["weight"], probe["novelty"]]) if with_novelty else probe["weight"]
     padding = (0, width - len(probe["mean"]))
     bias = np.pad(probe["bias"], (0, len(weight) - len(probe["bias"])))

@@ -128,7 +128,7 @@ def test_info_says_that_the_file_holds_rows(kind, expected, train, holdout, tmp_
 def test_integer_and_float_products_agree(train, unseen, monkeypatch):
     probes, found = MemoryProbes().fit(*train), []
     for has_integer_units in (False, cpu_can("avx512_vnni", "avx_vnni", "amx_int8")):
-        monkeypatch.setattr("skprobe.probes.memory.formula.cpu_can", lambda *_, answer=has_integer_units: answer)
+        monkeypatch.setattr("skprobe.probes.memory.formula._HAS_INTEGER_UNITS", has_integer_units)
         found.append(np.asarray(probes.transform(unseen[0])))
     if not has_integer_units:
         pytest.skip("needs a CPU with 8-bit dot products")
