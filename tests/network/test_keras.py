@@ -75,6 +75,39 @@ def test_images_take_the_models_size_and_scale(rescales, white):
     assert loaded.preprocessing["maximum"] == white
 
 
+def rescaled(*scalings):
+    return lambda x: keras.Sequential([layers.Rescaling(*scaling) for scaling in scalings])(x)
+
+
+@pytest.mark.parametrize(
+    ("first", "white"),
+    [
+        (keras.applications.mobilenet_v2.preprocess_input, 255),
+        (keras.applications.resnet50.preprocess_input, 255),
+        (keras.applications.densenet.preprocess_input, 255),
+        (lambda x: layers.ZeroPadding2D(4)(x / 255), 255),
+        (rescaled((2, -1)), 1),
+        (rescaled((1 / 127.5, -1)), 255),
+        (rescaled((255,), (1 / 127.5, -1)), 1),
+        (lambda x: layers.Normalization(mean=[0.5, 0.4, 0.4], variance=[0.05] * 3)(x), 1),
+        (lambda x: layers.Normalization(mean=[120, 110, 100], variance=[3000] * 3)(x), 255),
+    ],
+)
+def test_the_range_of_pixels_is_read_from_what_the_model_does_to_them(first, white):
+    inputs = keras.Input((6, 6, 3))
+    model = keras.Model(inputs, layers.Dense(3)(layers.Flatten()(layers.SeparableConv2D(2, 3)(first(inputs)))))
+    X, _ = extract_activations(model, [Image.new("RGB", (6, 6), "white")], device="cpu")
+    np.testing.assert_allclose(X.logits, model(torch.full((1, 6, 6, 3), float(white))).detach(), rtol=1e-4, atol=1e-5)
+
+
+def test_one_of_several_outputs_is_named_by_its_layer():
+    inputs, x = keras.Input((4,)), torch.randn(5, 4)
+    hidden = layers.Dense(8, "relu")(inputs)
+    model = keras.Model(inputs, [layers.Dense(3, "softmax", name=name)(hidden) for name in ("colour", "size")])
+    X, _ = extract_activations(model, x, output="size", device="cpu")
+    assert_close(torch.tensor(X.logits).softmax(1), model(x)[1])
+
+
 def test_a_working_copy_moves_alone():
     model, x = mlp(), torch.randn(2, 4)
     expected, network = model(x), load_model(model).module

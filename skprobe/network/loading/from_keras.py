@@ -8,6 +8,7 @@ from typing import Any
 from skprobe.common.extras import require
 from skprobe.network.keras_network import KerasNetwork, check_backend
 from skprobe.network.loading.images import PlainImage
+from skprobe.network.loading.keras_pixels import expected_maximum
 from skprobe.network.loading.loaded import LoadedModel
 
 
@@ -53,14 +54,5 @@ def described_by_keras(model: Any) -> LoadedModel:
         return LoadedModel(network)
     channels, (height, width) = (shape[-1], shape[:-1]) if last else (shape[0], shape[1:])
     size = None if height is None or width is None else (height, width)
-    plain = PlainImage(channels == 1, last, size, maximum=255 if _rescales(model) else 1)
+    plain = PlainImage(channels == 1, last, size, maximum=expected_maximum(network, shape) or 1)
     return LoadedModel(network, prepare_image=plain, preprocessing=plain.describe())
-
-
-def _rescales(model: Any) -> bool:
-    """Whether it scales its own pixels, and so expects them from 0 to 255."""
-    layers = require("keras").layers
-    return any(
-        isinstance(layer, layers.Rescaling | layers.Normalization) or _rescales(layer)
-        for layer in getattr(model, "layers", ())
-    )

@@ -13,7 +13,7 @@ import torch
 from skprobe.common.extras import require
 from skprobe.messages import listing
 from skprobe.network.loading.from_timm import from_timm
-from skprobe.network.loading.hub import located
+from skprobe.network.loading.hub import check_revision, located
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
@@ -206,6 +206,7 @@ def loading(name: str) -> Iterator[None]:
                 f"{name} needs code of its own, which skprobe never runs. If you trust it, load it in a "
                 "FILE.py:FACTORY."
             ) from error
+        check_revision(name, error)
         raise OSError(f"{name} could not be loaded: {_gist(error)}. Check the name, files and connection.") from error
 
 

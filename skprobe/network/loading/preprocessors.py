@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from skprobe.common.extras import is_instance, require
-from skprobe.network.loading.hub import located
+from skprobe.network.loading.hub import check_revision, located
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.texts import Tokenize
@@ -32,6 +32,7 @@ def _named_tokenizer(name: str) -> Any:
     try:
         return auto.from_pretrained(**located(name.removeprefix("hf:")), trust_remote_code=False)
     except (OSError, ValueError) as error:
+        check_revision(name.removeprefix("hf:"), error)
         raise OSError(f"The tokenizer {name} could not be loaded. Check the name, files and connection.") from error
 
 
