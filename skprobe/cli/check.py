@@ -94,7 +94,7 @@ def _read_scores(path: Path, options: ScoreOptions, labels: Path | None, fitted:
     from skprobe.files.scores.columns import match_labels
     from skprobe.files.scores.labels import read_labels
 
-    file, columns = open_for(path, options, fitted)
+    file, columns = open_for(path, options, fitted, labels)
     scores = np.concatenate(list(logit_chunks(file, columns, options)))
     groups = file.column("group")
     recorded = {} if groups is None else {"groups": groups.ravel()}

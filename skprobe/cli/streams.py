@@ -61,7 +61,9 @@ def _of_cache(path: Path) -> Stream:
     return Stream(path, store.n_rows, ids, chunks)
 
 
-def open_for(path: Path, options: ScoreOptions, calibrator: Any) -> tuple[ScoreFile, Columns]:
+def open_for(
+    path: Path, options: ScoreOptions, calibrator: Any, labels: Path | None = None
+) -> tuple[ScoreFile, Columns]:
     """A score file, and its columns in the calibrator's order."""
     step = last_step(calibrator)
     names = class_names(calibrator)
@@ -70,7 +72,7 @@ def open_for(path: Path, options: ScoreOptions, calibrator: Any) -> tuple[ScoreF
             f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
             "python -m extract."
         )
-    file = open_scores(path, options)
+    file = open_scores(path, options, labels)
     like = replace(step.schema_, class_names=None if names == list(range(len(names))) else names)
     columns = arrange(file, options.classes, None, like)
     if like.class_names and columns.names != [str(name) for name in names]:

@@ -120,5 +120,6 @@ def test_outputs_are_guarded(run, scores):
     assert isinstance(skprobe.load("c.h5"), skprobe.PlattCalibrator)
     run("fit scores.npz --logits -o ./scores.npz --force", error="also an input")
     run("predict c.h5 scores.npz --logits -o scores.npz", error="also an input")
-    run("predict c.h5 scores.npz --logits -o p.txt", error=".csv or .npz")
+    for name in ("p.txt", "p.xlsx", "p.parquet", "p.csv.gz"):
+        run(f"predict c.h5 scores.npz --logits -o {name}", error=".csv or .npz")
     run("fit @holdout.h5 --train @train.h5 --method platt -o d.h5", error="--train is for the probes")

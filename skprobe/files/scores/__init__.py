@@ -1,43 +1,50 @@
-"""Read the logits or probabilities of a user who has no hidden layers, from .npy, .npz or a table."""
+"""Read the logits or probabilities of a user who has no hidden layers, from arrays or a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from skprobe.activations import Activations, ArrayStore, Schema
-from skprobe.files.scores.arrays import open_npy, open_npz
-from skprobe.files.scores.base import ScoreFile, ScoreOptions
+from skprobe.files.options import ScoreOptions
+from skprobe.files.scores.agreement import check_labels, check_not_confidence, check_predictions, check_titles
+from skprobe.files.scores.arrays import holds_arrays, open_arrays
+from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.columns import Columns, arrange, match_labels
-from skprobe.files.scores.labels import labels_beside, read_labels
+from skprobe.files.scores.labels import count_labels, labels_beside, read_labels
 from skprobe.files.scores.tables import open_table
-from skprobe.messages import listing, warn
+from skprobe.messages import warn
 
 __all__ = ["ScoreOptions", "arrange", "labels_beside", "logit_chunks", "open_scores", "read_scores"]
 
 
-def open_scores(path: Path, options: ScoreOptions) -> ScoreFile:
+def open_scores(path: Path, options: ScoreOptions, labels_path: Path | None = None) -> ScoreFile:
     if not path.is_file():
-        raise FileNotFoundError(f"There is no file at {path}. Give a cache, or an .npz, .npy or CSV file of scores.")
+        raise FileNotFoundError(f"There is no file at {path}. Give a cache, or a table or an array of scores.")
     if options.logits == options.probabilities:
         raise ValueError(f"{path} is not a cache, so say what its scores are: pass either --logits or --probabilities.")
-    if path.suffix.lower() == ".npy":
-        return open_npy(path)
-    return open_npz(path, options) if path.suffix.lower() == ".npz" else open_table(path, options)
+    if holds_arrays(path):
+        file = open_arrays(path, options)
+    else:
+        file = open_table(path, options, lambda: count_labels(labels_path, options))
+    check_not_confidence(file, options)
+    return file
 
 
 def read_scores(
     path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
 ) -> tuple[Activations, np.ndarray]:
     """Labelled rows as `load_cache` gives them, with their classes in the order of `like`."""
-    file = open_scores(path, options)
+    file = open_scores(path, options, labels_path)
     labels = read_labels(file, labels_path, options)
-    columns = arrange(file, options.classes, np.unique(labels).tolist(), like)
-    logits = np.concatenate(list(logit_chunks(file, columns, options)))
-    y = match_labels(file, columns, labels, logits.argmax(axis=1))
-    absent = [title for column, title in enumerate(columns.titles or ()) if column not in y]
-    if absent and options.logits and not (file.titles_are_classes or options.score_columns or like):
-        warn(f"{path}: no row is labelled {listing(absent)}. If that is no class, choose with --score-columns.")
+    distinct = np.unique(labels).tolist()
+    columns = arrange(file, options.classes, distinct, like)
+    logits = np.concatenate(list(logit_chunks(file, columns, options, distinct)))
+    top = logits.argmax(axis=1)
+    y = match_labels(file, columns, labels, top)
+    if options.logits and not (file.titles_are_classes or options.score_columns or like):
+        check_titles(file, columns, distinct, y)
+    check_labels(file, columns, y, top)
     schema = Schema({}, logits.shape[1], columns.names, {"score_columns": columns.titles} if columns.titles else {})
     groups = file.column("group")
     store = ArrayStore(schema, len(y), {None: logits}, {} if groups is None else {"groups": groups.ravel()})
@@ -46,8 +53,10 @@ def read_scores(
     return Activations.from_store(store), y
 
 
-def logit_chunks(file: ScoreFile, columns: Columns, options: ScoreOptions) -> Iterator[np.ndarray]:
-    """Checked logits, with one column a class."""
+def logit_chunks(
+    file: ScoreFile, columns: Columns, options: ScoreOptions, labels: Sequence[str] = ()
+) -> Iterator[np.ndarray]:
+    """Checked logits, with one column a class. `labels` are the distinct ones, if the rows have any."""
     start = 0
     like_probabilities = options.logits
     for scores in file.scores():
@@ -61,6 +70,7 @@ def logit_chunks(file: ScoreFile, columns: Columns, options: ScoreOptions) -> It
             scores = np.hstack([np.zeros_like(scores), scores])
         yield scores[:, columns.order]
         start += len(scores)
+    check_predictions(file, columns, labels, options)
     if like_probabilities:
         warn(f"The scores in {file.path} look like probabilities, but are read as logits. See --probabilities.")
 

@@ -1,6 +1,7 @@
 """Which class each score column stands for, and which column each label names."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from skprobe.files.numbers import whole_number
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.titles import class_titles
 from skprobe.files.tables import folded
+from skprobe.files.tables.savetxt import COMMENT
 from skprobe.messages import listing, warn
 
 _TRUTH = {"false": "0", "true": "1"}
@@ -72,14 +74,11 @@ def match_labels(file: ScoreFile, columns: Columns, labels: np.ndarray, predicte
     """Each label's class, as a number. `predicted` is the class that each row's scores favour."""
     n_classes = len(columns.order)
     names = columns.names or []
-    aliases = [[file.titles[column]] for column in columns.order] if file.titles and len(file.titles) > 1 else []
-    index = ClassIndex(names, n_classes, aliases)
+    index = class_index(file, columns)
     distinct, inverse = np.unique(labels, return_inverse=True)
     texts = distinct.tolist()
     numbered = not any(map(index.is_name, texts))
-    if n_classes == 2 and index.is_numbered:
-        texts = [text if index.is_name(text) else _TRUTH.get(folded(text), text) for text in texts]
-    y = index.columns(texts)[inverse]
+    y = index.columns(spelled(texts, index, n_classes))[inverse]
     if (y < 0).any():
         refuse_unlabelled(np.unique(labels[y < 0]).tolist(), str(file.path))
         row = int(np.argmax(y < 0))
@@ -96,12 +95,25 @@ def match_labels(file: ScoreFile, columns: Columns, labels: np.ndarray, predicte
     return y
 
 
+def class_index(file: ScoreFile, columns: Columns) -> ClassIndex:
+    aliases = [[file.titles[column]] for column in columns.order] if file.titles and len(file.titles) > 1 else []
+    return ClassIndex(columns.names or [], len(columns.order), aliases)
+
+
+def spelled(labels: Sequence[str], index: ClassIndex, n_classes: int) -> list[str]:
+    """With true and false as the numbers of two classes, unless they are their names."""
+    if n_classes > 2 or not index.is_numbered:
+        return list(labels)
+    return [label if index.is_name(label) else _TRUTH.get(folded(label), label) for label in labels]
+
+
 def _places(wanted: list[str], titles: list[str]) -> list[int] | None:
     """Where each wanted name is among the titles, if they are the same names."""
-    for key in (str, label_key):
+    bare = class_titles([name.removeprefix(COMMENT) for name in wanted])  # Older calibrators kept ".pred_" and "# ".
+    for key, names in ((str, wanted), (label_key, wanted), (label_key, bare)):
         places = {key(title): place for place, title in enumerate(titles)}
-        if len(places) == len(titles) and set(places) == set(map(key, wanted)):
-            return [places[key(name)] for name in wanted]
+        if len(places) == len(titles) and set(places) == set(map(key, names)):
+            return [places[key(name)] for name in names]
     return None
 
 
@@ -115,7 +127,7 @@ def _binary(file: ScoreFile, title: str, names: list[str] | None, labels: list[s
         warn(f"{file.path}: {title!r} is read as the score of {names[1]!r}. If it is not, pass --classes {swapped}.")
     is_first = label_key(title) == keys[0]
     if label_key(title) == 0:  # "p_0" names a class, but "0" and "logit_0" may be any first column.
-        is_first = bool(file.titles and re.match(r"p(?!red)|class", file.titles[0], re.IGNORECASE))
+        is_first = bool(file.titles and re.match(r"p(?!red)|class|\.pred", file.titles[0], re.IGNORECASE))
         if is_first:
             warn(f"{file.path}: the one score column is read as the first class's. If it is not, rename it 'score'.")
     return Columns([1, 0] if is_first else [0, 1], names, None)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from skprobe.files.numbers import whole_number
 
-_WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|pred|class|p)"
+_WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|\.?pred|class|p)"
 _AFFIXED = (
     re.compile(rf"(?P<affix>{_WORD}) ?[(\[](?:y ?= ?)?(?P<name>.+)[)\]]", re.IGNORECASE),
     re.compile(rf"(?P<affix>{_WORD})[ _.:]+(?P<name>.+)", re.IGNORECASE),

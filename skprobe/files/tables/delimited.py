@@ -32,11 +32,11 @@ def read_delimited(file: TextFile, expected: set[str], delimiter: str | None, he
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
     dialect = _Dialect(_named_delimiter(file, delimiter) or _guess_delimiter(file, expected, numeric), numeric=numeric)
     try:
-        table = _grid(file, dialect).table(expected, header)
+        table = _grid(file, dialect, header).table(expected, header)
     except _BadQuote:
         if dialect.delimiter != "\t":
             raise
-        table = _grid(file, replace(dialect, quoted=False)).table(expected, header)
+        table = _grid(file, replace(dialect, quoted=False), header).table(expected, header)
     if dialect.delimiter == "\t" and len(table.header) == 1:  # With no tabs to count, stray quotes look like a cell's.
         joined = [line for line, cells in table.rows() if "\n" in cells[0]]
         if joined:
@@ -44,7 +44,7 @@ def read_delimited(file: TextFile, expected: set[str], delimiter: str | None, he
     return table
 
 
-def _grid(file: TextFile, dialect: _Dialect) -> Grid:
+def _grid(file: TextFile, dialect: _Dialect, header: bool = True) -> Grid:
     too_wide = (
         f"Put quotes round a cell that holds {dialect.delimiter!r}, give every column a name, or set the delimiter "
         "with --delimiter (delimiter=)."
@@ -52,7 +52,7 @@ def _grid(file: TextFile, dialect: _Dialect) -> Grid:
 
     def records() -> Iterator[Row]:
         found = _records(file, dialect)
-        return uncommented(found, dialect.delimiter) if dialect.numeric else found
+        return uncommented(found, dialect.delimiter, header) if dialect.numeric else found
 
     return Grid(file.path, records, too_wide)
 

@@ -86,7 +86,9 @@ def first_row(sample: list[Row], expected: set[str]) -> int:
     known = [count_known(cells, expected) for cells in top]
     by_name = max(range(len(top)), key=lambda place: (known[place], place == by_shape))
     # One expected name further down may be a text or a label that happens to read so.
-    is_header = known[by_name] > 1 or by_name < by_shape or (usual == 1 and by_name <= 3)
+    is_header = (
+        known[by_name] > 1 or by_name < by_shape or (usual == 1 and by_name <= 3 and top.count(top[by_name]) == 1)
+    )
     return by_name if known[by_name] and is_header else by_shape
 
 

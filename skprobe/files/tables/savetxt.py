@@ -20,7 +20,7 @@ def is_spaced(lines: Iterator[str]) -> bool:
     return n_spaced > 0 and n_spaced >= len(sample) / 2
 
 
-def uncommented(records: Iterator[Row], delimiter: str) -> Iterator[Row]:
+def uncommented(records: Iterator[Row], delimiter: str, header: bool) -> Iterator[Row]:
     """The last comment above the numbers is their header, if it has a name for each column."""
     comments = []
     for line, cells in records:
@@ -32,10 +32,8 @@ def uncommented(records: Iterator[Row], delimiter: str) -> Iterator[Row]:
         yield from comments
         return
     has_numbers = _count_numbers(cells) > 0
-    if comments and has_numbers:
+    if header and comments and (has_numbers or len(cells) == 1):
         yield from _header(comments[-1], delimiter, len(cells))
-    elif len(cells) == 1:  # Labels, one a line.
-        yield from ((line, [delimiter.join(cells).removeprefix(COMMENT)]) for line, cells in comments[-1:])
     yield line, cells
     for line, cells in records:
         is_text_alone = delimiter == " " or len(cells) == 1

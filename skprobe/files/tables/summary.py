@@ -38,16 +38,16 @@ class _Column:
             self.n_numbers += 1
             self.total += self.last
 
-    def shows_summary(self) -> bool:
-        """Whether the cell is a gap in a full column, a word among numbers, or the sum, mean or count."""
-        value = parse_number(self.cell)
-        if self.has_cell or not self.n_rows:
-            return False
+    def is_out_of_place(self) -> bool:
+        """Whether the cell is a gap in a full column, or a word among numbers."""
         if not self.cell:
-            return self.n_filled == self.n_rows
-        if value is None:
-            return self.n_numbers == self.n_rows
-        if self.last is not None and value == self.last + 1:  # The next id.
+            return 0 < self.n_filled == self.n_rows
+        return parse_number(self.cell) is None and 0 < self.n_numbers == self.n_rows
+
+    def is_figure(self) -> bool:
+        """Whether it is the sum, the mean or the count; and not just one more label, or the next id."""
+        value = parse_number(self.cell)
+        if value is None or self.has_cell or (self.last is not None and value == self.last + 1):
             return False
         decimals = re.search(r"[.,](\d+)", self.cell)
         rounding = 10.0 ** -len(decimals[1]) if decimals else 0
@@ -66,15 +66,21 @@ def without_summary(table: Table) -> Table:
     left_out = set()
     for line, cells in suspects.items():
         place = _word_place(table, cells)
-        if columns[line][place].has_cell:
+        if columns[line][place].has_cell or sum(other[place] == cells[place] for other in suspects.values()) > 1:
             continue
         start = f"{table.path}, {table.unit} {line} reads {cells[place]!r}"
-        if any(column.shows_summary() for column in columns[line]):
+        if _sums_up(columns[line]):
             left_out.add(line)
             warn(f"{start} and seems to sum up the other rows, so it is left out.")
         else:
             warn(f"{start}, and is kept as a row. If it sums up the other rows, remove it.")
     return replace(table, rows=lambda: (row for row in table.rows() if row[0] not in left_out))
+
+
+def _sums_up(columns: list[_Column]) -> bool:
+    n_numbers = sum(parse_number(column.cell) is not None for column in columns)
+    n_figures = sum(column.is_figure() for column in columns)
+    return 2 * n_figures >= max(n_numbers, 1) or any(column.is_out_of_place() for column in columns)
 
 
 def _word_place(table: Table, cells: list[str]) -> int:
