@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from extract.like import following_like
 from extract.options import MAX_FEATURES, Options
 from extract.prompting import with_prompt
 from extract.run import run_in_memory
-from extract.summary import warn_of_outcome
+from extract.summary import announce, warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.network.loading import LoadedModel, load_model
@@ -39,6 +40,12 @@ def extract_activations(
     like: Any = None,
     tokenizer: Any = None,
     weights: str | os.PathLike[str] | None = None,
+    weights_key: str | None = None,
+    transform: Any = None,
+    image_size: int | Sequence[int] | str | None = None,
+    resize: int | None = None,
+    mean: float | Sequence[float] | str | None = None,
+    std: float | Sequence[float] | str | None = None,
     output: str | int | None = None,
     mc_dropout: int | None = None,
     seed: int = 0,
@@ -95,7 +102,17 @@ def extract_activations(
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
         For a model that brings none.
     weights : path, optional
-        A checkpoint for a named model: safetensors, or a state dict.
+        A checkpoint for a named model: a file or folder as its trainer saved it. What it records of images is used.
+    weights_key : str, optional
+        Which weights to take if the checkpoint has several, by their key or prefix, such as "state_dict_ema".
+    transform : callable, or "FILE.py:NAME", optional
+        From an RGB PIL image to the model's input, in place of all its own preprocessing.
+    image_size : int or (height, width), optional
+        Resize each whole image to this, bilinearly. There is no crop, unless `resize` or the checkpoint gives one.
+    resize : int, optional
+        Resize the shorter side to this, and then crop `image_size` from the centre.
+    mean, std : float, or one for each channel, optional
+        Normalise pixels from 0 to 1 with these.
     output : str or int, optional
         Which of the model's outputs is the logits: a key, a field or a place from 0, or several as in "heads.1".
     mc_dropout : int, optional
@@ -135,13 +152,21 @@ def open_job(model: Any, weights: str | os.PathLike[str] | None, data: Any, opti
 
 
 def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Options) -> LoadedModel:
+    load = partial(
+        load_model,
+        weights_key=options.weights_key,
+        tokenizer=options.tokenizer,
+        images=options.images,
+        earlier=None if options.like is None else options.like.schema.origin,
+    )
     if options.prompt is None:
-        return load_model(model, weights, tokenizer=options.tokenizer)
+        return load(model, weights)
     precision: Precision = "stored" if options.amp else "by size"
-    return with_prompt(load_model(model, weights, tokenizer=options.tokenizer, language_model=precision), options)
+    return with_prompt(load(model, weights, language_model=precision), options)
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
+    announce(job)
     if out is None:
         X, y = run_in_memory(job)
     else:

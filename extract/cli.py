@@ -23,7 +23,13 @@ def main(
         str, Argument(help="A folder of images, a CSV, TSV, JSONL or Parquet table, an .npz or FILE.py:FACTORY.")
     ],
     out: Annotated[Path | None, Option("--out", "-o", help="The cache to write.")] = None,
-    weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
+    weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: its file, or the Trainer's folder.")] = None,
+    weights_key: Annotated[str | None, Option(help="Which of its weights, such as state_dict_ema.")] = None,
+    image_size: Annotated[str | None, Option(help="Resize each whole image to this: 96, or HEIGHTxWIDTH.")] = None,
+    resize: Annotated[int | None, Option(help="Resize the shorter side to this, then crop --image-size.")] = None,
+    mean: Annotated[str | None, Option(help="Of pixels from 0 to 1: one number, or one a channel by commas.")] = None,
+    std: Annotated[str | None, Option(help="Likewise, to divide by.")] = None,
+    transform: Annotated[str | None, Option(help="FILE.py:NAME of your own transform, in place of those four.")] = None,
     like: Annotated[Path | None, Option(help="Extract as this calibrator's or cache's rows were extracted.")] = None,
     tokenizer: Annotated[str | None, Option(help="A tokenizer's name or folder, for a model that has none.")] = None,
     output: Annotated[str | None, Option(help="The logits' key or place, if the model returns several things.")] = None,
@@ -71,6 +77,10 @@ def main(
     \b
     Only the classes that your data has, of the network's 1,000:
       python -m extract timm:resnet18.a1_in1k photos/val -o holdout.h5 --keep-classes present
+
+    \b
+    Your own checkpoint, with the preprocessing that it was trained with:
+      python -m extract timm:resnet18 photos/val --weights best.pt --image-size 96 --mean 0.5 --std 0.5 -o holdout.h5
 
     \b
     Texts, pairs of texts, and unlabelled rows to predict:

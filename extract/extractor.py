@@ -52,6 +52,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
             raise TypeError(f"Extractor has no option {listing(unknown)}. Its options are {listing(_DEFAULTS, 50)}.")
         self.model = model
         self.__dict__.update(_DEFAULTS | options)
+        self._transform = self.__dict__.pop("transform")  # Under its own name it would hide the method.
         self._own = Slot()
         self._shared = Slot()  # The one that any clone used last.
         self._is_serving = False
@@ -84,11 +85,15 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         columns = {name: column for name, column in recorded.items() if column is not None}
         return Activations.from_store(ArrayStore(naming.applied_to(job.schema), source.n_rows, arrays, columns))
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return super().get_params(deep) | {"transform": self._transform}
+
     def set_params(self, **params: Any) -> Self:
         """It forgets the fit, unless only options that leave the columns as they are change, such as `device`."""
         if not _KEEP_THE_FIT.issuperset(params):
             self.__dict__.pop("naming_", None)
             self.__dict__.pop("plan_", None)
+        self._transform = params.pop("transform", self._transform)
         return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
@@ -104,7 +109,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         return tags
 
     def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", *_DEFAULTS)}
+        return {name: getattr(self, name) for name in ("model", *_DEFAULTS)} | {"transform": self._transform}
 
     def _resident(self, read_weights: bool) -> Resident:
         arguments = self._arguments()

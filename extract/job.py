@@ -17,6 +17,7 @@ from extract.forward import Forward, Launched, Output
 from extract.kept import KeptClasses, columns_to_keep
 from extract.labels import LabelMap, count_classes, named_classes
 from extract.options import BATCH_SIZE, Options
+from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
 from extract.sources.base import Batch
@@ -88,6 +89,8 @@ class Job:
             check_output(self._model, example, self.plan, options.output)
         self._check_texts(model)
         origin = self._origin(model.spec, model_fingerprint, example)
+        origin |= model.choices | record_images(self.source, model, options, example)
+        self.image_sources = model.image_sources
         if witness is not None:
             origin["witness"] = witness
         most_rows = sys.maxsize if options.augment is None else pass_size
@@ -252,6 +255,8 @@ class Job:
         """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
         origin = {**self.schema.origin, "model": None}
         origin.pop("witness", None)  # Its logits differ by rounding between machines.
+        origin.pop("images", None)  # It spells out `preprocessing`, or what the inputs' digests cover.
+        origin.pop("weights_key", None)  # The fingerprint covers it.
         unnamed = dataclasses.replace(self.schema, origin=origin)
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
         network = [schema_to_json(unnamed), self.datasets, self._structure, self._code_digest]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from extract.options import Options
+from extract.recorded_classes import with_recorded_classes
 from extract.sources.base import Source
 from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, listed_labels, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
@@ -23,6 +24,7 @@ class LabelMap:
         self, source: Source, model: LoadedModel, classes: Sequence[Any] | str | os.PathLike[str] | None, n_classes: int
     ) -> None:
         self.n_classes = max(n_classes, 2)  # One logit z stands for (0, z).
+        model = with_recorded_classes(model, source, classes, self.n_classes)
         self._label_names = None if source.label_names is None else [_text(name) for name in source.label_names]
         is_prompted = isinstance(model.module, Answering)
         self._how_to_name = "give each class its word, with --answers CLASS=WORD,..." if is_prompted else NAME_THEM
@@ -120,7 +122,11 @@ def count_classes(
 ) -> set[int]:
     """How many classes there may be, by their names or else by the batches of `labels`. Empty if nothing tells."""
     classes = named_classes(model, options)
-    if names := (model.class_names or source.label_names) if classes is None else listed_labels(classes):
+    if (
+        names := (model.recorded_classes or model.class_names or source.label_names)
+        if classes is None
+        else listed_labels(classes)
+    ):
         return {len(names)}
     distinct = {_text(label) for batch in labels if batch is not None for label in set(batch.tolist())}
     numbers = [number for label in distinct if (number := whole_number(label)) is not None]

@@ -14,6 +14,8 @@ from skprobe.storage import hdf5, saving
 from skprobe.storage.cache.reader import load_cache
 
 _OPTION = "--like (like=)"
+# The first only adds rows. The others are repeated as the model is loaded, from the whole origin.
+_NOT_BY_NAME = {"augment", "weights_key", "transform", "image_size", "resize", "mean", "std"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,7 @@ def recorded_options(schema: Schema) -> dict[str, Any]:
     """An option is repeated if the origin, or its preprocessing, has an entry of the option's name."""
     origin = schema.origin
     entries = (origin["preprocessing"] or {}) | origin
-    names = {field.name for field in dataclasses.fields(Options)} - {"augment"}  # That one only adds rows.
+    names = {field.name for field in dataclasses.fields(Options)} - _NOT_BY_NAME
     recorded = {name: value for name, value in entries.items() if name in names}
     del recorded["output"]  # In an origin it is the kind of output, such as "softmax".
     if "logits_at" in origin:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Self
 
+from skprobe.common.image_options import ImageOptions
 from skprobe.messages import check_choice
 
 MAX_FEATURES = 2048
@@ -29,6 +30,12 @@ class Options:
     chat: bool = False
     like: Any = None
     tokenizer: Any = None
+    weights_key: str | None = None
+    transform: Any = None
+    image_size: int | Sequence[int] | str | None = None
+    resize: int | None = None
+    mean: float | Sequence[float] | str | None = None
+    std: float | Sequence[float] | str | None = None
     output: str | None = None
     mc_dropout: int | None = None
     seed: int = 0
@@ -52,6 +59,10 @@ class Options:
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """The options that a function or a command was called with."""
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+
+    @property
+    def images(self) -> ImageOptions:
+        return ImageOptions.parsed(self.transform, self.image_size, self.resize, self.mean, self.std)
 
     def __post_init__(self) -> None:
         if self.blocks is None:

@@ -13,7 +13,7 @@ from skprobe.common.extras import is_instance
 from skprobe.network.fingerprints import fingerprint
 
 _PLAIN = (str, int, float, bool, type(None))
-_MAY_NAME_FILES = {"model", "weights", "tokenizer", "like", "prompt", "answers", "classes", "keep_classes"}
+_MAY_NAME_FILES = {"model", "weights", "tokenizer", "transform", "like", "prompt", "answers", "classes", "keep_classes"}
 
 
 def stamp(arguments: Mapping[str, Any]) -> list[Any]:

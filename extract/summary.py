@@ -6,12 +6,25 @@ import numpy as np
 
 from extract.job import Job
 from skprobe.activations import Activations
+from skprobe.cli.terminal import say
 from skprobe.common.arrays import row_chunks
+from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
 from skprobe.messages import size_text, warn
 from skprobe.storage.cache.reader import left_out
 from skprobe.storage.cache.writer import cache_bytes
+
+
+def describe_preprocessing(job: Job) -> str:
+    is_ours = job.source.preprocessing is not None
+    sources = f" Set by {', '.join(job.image_sources)}." if is_ours and job.image_sources else ""
+    return f"Preprocessing: {preprocessing_text(job.schema.origin)}.{sources}"
+
+
+def announce(job: Job) -> None:
+    if job.options.progress and current_ranks().rank == 0:
+        say(describe_preprocessing(job))
 
 
 def describe_plan(job: Job) -> str:
@@ -22,7 +35,7 @@ def describe_plan(job: Job) -> str:
             sides[0 if tap.pooling.channels_last else 1] = "tokens"
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
-    lines = [*job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
+    lines = [describe_preprocessing(job), *job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")
     n_rows = job.source.n_rows

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import row_max
+from skprobe.common.preprocessing import are_prepared_alike, preprocessing_mismatch, transforms_input
 from skprobe.common.witness import check_witness
 from skprobe.messages import listing
 
@@ -25,7 +26,6 @@ MASKED = -(2.0**100)
 _MEANING = {
     "fingerprint": "network weights",
     "pooling": "pooling",
-    "preprocessing": "preprocessing",
     "mc_dropout": "MC dropout settings",
 }
 
@@ -68,7 +68,7 @@ class Schema:
                 f"X has {other.n_logits or 'no'} logit columns, but the fit had {self.n_logits or 'no'}. "
                 "Use activations of the same network, in the same form."
             )
-        if self._is_named and other._is_named and self.class_names != other.class_names:
+        if self._is_named and other._is_named and not _are_same_names(self.class_names, other.class_names):
             raise ValueError(
                 f"X has the class names {listing(other.class_names or ())}, but the fit had "
                 f"{listing(self.class_names or ())}. Extract both with the same classes, in the same order."
@@ -81,6 +81,7 @@ class Schema:
                         f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
                         f"{expected!s:.200}). Extract both from the same model with the same options."
                     )
+        self._check_preprocessing(other)
         check_witness(self.origin.get("witness"), other.origin.get("witness"))
 
     def _check_output(self, other: Schema) -> None:
@@ -89,6 +90,21 @@ class Schema:
             raise ValueError(
                 f"X has its logits from another of the model's outputs than the rows fitted on ({theirs}, not {ours}). "
                 "Extract both with the same --output (output=)."
+            )
+
+    def _check_preprocessing(self, other: Schema) -> None:
+        ours = self.origin
+        theirs = other.origin
+        if "preprocessing" not in ours or "preprocessing" not in theirs:
+            return
+        if _settings(ours["preprocessing"]) != _settings(theirs["preprocessing"]) and not are_prepared_alike(
+            ours, theirs
+        ):
+            raise ValueError(preprocessing_mismatch(ours, theirs))
+        if {transforms_input(ours), transforms_input(theirs)} == {True, False}:
+            raise ValueError(
+                f"X was extracted with transform_input={transforms_input(theirs)}, unlike the rows fitted on. "
+                "Extract it with --like (like=)."
             )
 
     def _check_prompt(self, other: Schema) -> None:
@@ -400,6 +416,12 @@ def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
 
 def _columns_text(kept: list[int] | None) -> str:
     return "all of the network's classes" if kept is None else f"only the network's columns {listing(kept)}"
+
+
+def _are_same_names(ours: Any, theirs: Any) -> bool:
+    """Names that came from folders are in lower case and without underscores, unlike a checkpoint's."""
+    first, second = ([str(name).casefold().replace("_", " ") for name in names] for names in (ours, theirs))
+    return ours == theirs or (first == second and len(set(first)) == len(first))
 
 
 def _settings(value: Any) -> Any:

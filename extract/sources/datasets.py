@@ -29,7 +29,7 @@ class DatasetSource(IndexedSource):
         indices: Sequence[Any] | None = None,
         loader: data.DataLoader[Any] | None = None,
     ) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._no_labels = options.no_labels
         self._indices = range(len(dataset)) if indices is None else indices
         self.n_rows = len(self._indices)
@@ -51,19 +51,23 @@ class DatasetSource(IndexedSource):
         else:
             self._workers = 0 if loader is None else loader.num_workers
 
+    @property
+    def has_own_collate(self) -> bool:
+        return self._collate is not None
+
     def _read(self, rows: Sequence[int]) -> Batch:
         return self._reader(self._fetch(rows))
 
     def _fetch(self, rows: Sequence[int]) -> Any:
         """The items, or the batch that the user's own collate_fn makes of them."""
         indices = [self._indices[row] for row in rows]
-        at_once = getattr(self._dataset, "__getitems__", None)
-        items = at_once(indices) if at_once else [self._dataset[index] for index in indices]
+        at_once = getattr(self.dataset, "__getitems__", None)
+        items = at_once(indices) if at_once else [self.dataset[index] for index in indices]
         return items if self._collate is None else self._collate(items)
 
     def _learn_layout(self, model: LoadedModel) -> ItemReader | BatchReader:
         rows = range(min(self.n_rows, _SAMPLE))
-        numberings = _numberings(self._dataset, [self._indices[row] for row in rows])
+        numberings = _numberings(self.dataset, [self._indices[row] for row in rows])
         if self._collate is not None:
             return BatchReader([self._fetch(rows)], numberings, model, self._no_labels)
         return ItemReader(self._fetch(rows), numberings, model, self._no_labels)

@@ -23,7 +23,7 @@ class MirroredSource(Source):
     rows_per_input = 2
 
     def __init__(self, originals: Source, model: LoadedModel) -> None:
-        self._originals = originals
+        self.originals = originals
         self._model = model
         self.from_files = originals.from_files
         self.label_names = originals.label_names
@@ -41,7 +41,7 @@ class MirroredSource(Source):
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         first = start // 2
-        for batch in self._originals.batches(first, None if stop is None else stop // 2, size // 2):
+        for batch in self.originals.batches(first, None if stop is None else stop // 2, size // 2):
             paired = self._paired(batch)
             if self.n_rows is None:
                 numbers = np.arange(first, first + len(batch))
@@ -50,7 +50,7 @@ class MirroredSource(Source):
             first += len(batch)
 
     def paths_of(self, row_ids: list[str]) -> list[str]:
-        return self._originals.paths_of(row_ids)
+        return self.originals.paths_of(row_ids)
 
     def _paired(self, batch: Batch) -> Batch:
         labels = None if batch.labels is None else batch.labels.repeat(2)

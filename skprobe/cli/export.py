@@ -16,7 +16,8 @@ def export(
     calibrator: flags.Calibrator,
     model: Annotated[str, Argument(help="The network, named as it was for python -m extract.")],
     out: Annotated[Path, Option("--out", "-o", help="The .onnx or .pt2 to write.")],
-    weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: safetensors, or a state dict.")] = None,
+    weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: its file, or the Trainer's folder.")] = None,
+    weights_key: Annotated[str | None, Option(help="Which of its weights; by default those calibrated.")] = None,
     allow_other_weights: Annotated[
         bool, Option("--allow-other-weights", help="Accept other weights than those that were calibrated.")
     ] = False,
@@ -35,15 +36,16 @@ def export(
     from skprobe.calibrators.pipelines import last_step
     from skprobe.network.answering import prompt_record
     from skprobe.network.loading import load_model
+    from skprobe.network.loading.factories import defined_in_file
+    from skprobe.network.loading.from_transformers import Precision
     from skprobe.serving.export import export_verified
 
-    if ".py:" in model:  # The factory first, as its file may register the calibrator's class.
-        loaded = load_model(model, weights)
-        fitted = skprobe.load(calibrator)
-    else:
-        fitted = skprobe.load(calibrator)
-        is_prompted = prompt_record(last_step(fitted).schema_.origin) is not None
-        loaded = load_model(model, weights, language_model="float32" if is_prompted else None)
+    if ".py:" in model:  # Its file may register the calibrator's class.
+        defined_in_file(model)
+    fitted = skprobe.load(calibrator)
+    origin = last_step(fitted).schema_.origin
+    precision: Precision | None = None if prompt_record(origin) is None else "float32"
+    loaded = load_model(model, weights, weights_key=weights_key, earlier=origin, language_model=precision)
     say(f"Exporting {model}, then running the exported file.")
     difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
     print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

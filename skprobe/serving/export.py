@@ -1,6 +1,5 @@
 """Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
 
-import json
 import logging
 import os
 import warnings
@@ -27,6 +26,7 @@ from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.witness import witness_of
 from skprobe.serving.decisions import check_decisions
+from skprobe.serving.metadata import export_metadata
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 TOLERANCE = 1e-3
@@ -60,7 +60,7 @@ def export_verified(
     if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
         axes = {name: {0: "batch"} for name in axes}
     trials = [_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8))]
-    metadata = {"class_names": json.dumps(served.class_names), "preprocessing": json.dumps(origin["preprocessing"])}
+    metadata = export_metadata(served.class_names, origin, model)
     reference = tapped_network(network, origin)
     with written_whole(path) as temporary, torch.no_grad():
         with _quietly():

@@ -7,6 +7,7 @@ from typing import Any
 from skprobe.activations import Schema
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common.extras import require
+from skprobe.common.image_options import ImageOptions
 from skprobe.network.answering import prompt_record
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.prompts import prompted
@@ -16,13 +17,21 @@ from skprobe.storage.saving import load
 
 
 def calibrated_pipeline(
-    model: Any, calibrator: Any, *, tokenizer: Any = None, weights: str | os.PathLike[str] | None = None, **options: Any
+    model: Any,
+    calibrator: Any,
+    *,
+    tokenizer: Any = None,
+    weights: str | os.PathLike[str] | None = None,
+    weights_key: str | None = None,
+    transform: Any = None,
+    **options: Any,
 ) -> Any:
     """A text or image classification pipeline of transformers, whose scores are calibrated probabilities.
 
     Parameters
     ----------
-    model, tokenizer, weights : as for `extract_activations`
+    model, tokenizer, weights, weights_key, transform : as for `extract_activations`
+        The calibrator's own choice of weights and its images' steps are repeated.
         Other weights or other preprocessing than were calibrated are refused.
     calibrator : fitted calibrator, or the path of a saved one
     **options
@@ -35,7 +44,15 @@ def calibrated_pipeline(
         calibrator = load(calibrator)
     schema = last_step(calibrator).schema_
     record = prompt_record(schema.origin)
-    loaded = load_model(model, weights, tokenizer=tokenizer, language_model=None if record is None else "by size")
+    loaded = load_model(
+        model,
+        weights,
+        weights_key=weights_key,
+        tokenizer=tokenizer,
+        images=ImageOptions(transform),
+        earlier=schema.origin,
+        language_model=None if record is None else "by size",
+    )
     if record is not None:
         loaded = prompted(loaded, record["prompt"], dict(record["answers"]), record["chat"])
     served = CalibratedModel(loaded.module, calibrator)
@@ -47,5 +64,6 @@ def _check_preprocessing(loaded: LoadedModel, schema: Schema) -> None:
     if loaded.tokenize is None and loaded.prepare_image is None:
         raise ValueError("The model brings no tokenizer or image processor. Pass it as tokenizer=, or name the model.")
     if schema.origin.get("preprocessing") is not None:  # Else the rows were tensors, which the user had prepared.
-        found = {"preprocessing": loaded.preprocessing, "witness": witness_of(loaded)}
+        found: dict[str, Any] = {"preprocessing": loaded.preprocessing, "images": {"steps": loaded.image_steps}}
+        found["witness"] = witness_of(loaded)
         schema.check(dataclasses.replace(schema, origin=schema.origin | found))

@@ -143,7 +143,7 @@ def test_a_prefix_that_the_model_has_stays_and_tied_weights_are_stored_once(fact
         (lambda net: {k: v for k, v in net.state_dict().items() if k != "3.bias"}, "lacks '3.bias'"),
         (lambda net: {**net.state_dict(), "4.weight": torch.ones(1)}, "no place for '4.weight'"),
         (lambda net: {**net.state_dict(), "3.bias": torch.ones(5)}, r"3.bias is \(5,\), not \(3,\)"),
-        (lambda net: {"net": net.state_dict()}, "the keys 'net'"),
+        (lambda net: {"epoch": 3}, "the keys 'epoch'"),
         (lambda net: net, r"pickled model.*model.state_dict\(\)"),
     ],
 )

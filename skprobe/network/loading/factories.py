@@ -12,6 +12,16 @@ from skprobe.messages import listing
 
 def call_factory(spec: str) -> tuple[Any, str]:
     """What the function returns, and a digest of the file that defines it."""
+    factory, digest = defined_in_file(spec)
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise ValueError(f"{spec} must be callable with no arguments ({error}). Wrap it in one that is.") from error
+    return factory(), digest
+
+
+def defined_in_file(spec: str) -> tuple[Any, str]:
+    """Run the file, and give the callable that it has under the name, and the file's digest."""
     name, colon, function = spec.rpartition(":")
     if not colon or not name.endswith(".py"):
         raise ValueError(f"{spec!r} does not name a function. Write it as FILE.py:FACTORY, as in mynet.py:build.")
@@ -35,8 +45,4 @@ def call_factory(spec: str) -> tuple[Any, str]:
     if not callable(factory):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise ValueError(f"{name} has no function {function!r}. It defines: {listing(defined)}.")
-    try:
-        inspect.signature(factory).bind()
-    except TypeError as error:
-        raise ValueError(f"{spec} must be callable with no arguments ({error}). Wrap it in one that is.") from error
-    return factory(), digest
+    return factory, digest

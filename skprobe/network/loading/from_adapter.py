@@ -2,13 +2,13 @@
 
 import copy
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from skprobe.common.extras import require
 from skprobe.messages import listing
+from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_transformers import (
     Precision,
     add_processor,
@@ -32,7 +32,7 @@ def is_adapter(name: str) -> bool:
     return _has_file(name, "adapter_config.json")
 
 
-def from_adapter(name: str, checkpoint: Path | None, language_model: Precision | None) -> LoadedModel:
+def from_adapter(name: str, checkpoint: Checkpoint | None, language_model: Precision | None) -> LoadedModel:
     if checkpoint is not None:
         raise ValueError(f"{name} is an adapter, which brings its own weights. Drop --weights (weights=).")
     transformers = require("transformers")

@@ -79,7 +79,7 @@ def _described(model: Any) -> LoadedModel:
     if is_instance(inner, "transformers.modeling_utils", "PreTrainedModel"):
         check_problem("The model", inner.config)
         return dataclasses.replace(described_by_transformers(inner), module=model)
-    plain = PlainImage.suiting(model)
-    if "timm" in sys.modules and getattr(model, "pretrained_cfg", None) and not plain.grey:
+    if "timm" in sys.modules and getattr(model, "pretrained_cfg", None):
         return described_by_timm(model)
+    plain = PlainImage.suiting(model)
     return LoadedModel(model, prepare_image=plain, preprocessing=plain.describe())

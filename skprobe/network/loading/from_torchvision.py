@@ -1,23 +1,29 @@
-"""torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default."""
+"""torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default, or NAME.NONE for none."""
 
 import difflib
+import re
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 from skprobe.common.extras import require
-from skprobe.messages import listing
+from skprobe.common.preprocessing import transforms_input
+from skprobe.messages import listing, warn
+from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
-from skprobe.network.loading.weights import State, load_state, read_state, resize_heads, without_prefixes
+from skprobe.network.loading.weights import load_state, resize_heads
 
 
-def from_torchvision(name: str, checkpoint: Path | None) -> LoadedModel:
+def from_torchvision(
+    name: str, checkpoint: Checkpoint | None, size: tuple[int, int] | None, earlier: dict[str, Any]
+) -> LoadedModel:
     models = require("torchvision").models
     architecture, _, version = name.lower().partition(".")
-    published = _published(models, architecture, version.upper() or "DEFAULT")
+    published = _published(models, architecture, "DEFAULT" if version in ("", "none") else version.upper())
+    if version == "none" and checkpoint is None:
+        raise ValueError(f"torchvision:{name} has no weights. Give your checkpoint with --weights (weights=).")
     categories = published.meta["categories"]
     n_classes = len(categories)
     if checkpoint is None:
@@ -30,11 +36,13 @@ def from_torchvision(name: str, checkpoint: Path | None) -> LoadedModel:
                 f"fetch {published.url} and give that file with --weights."
             ) from error
     else:
-        state = read_state(checkpoint)
-        model = models.get_model(architecture, weights=None, **_options(architecture, published, state))
-        state = without_prefixes(state, model)
+        options = _options(architecture, published, size or checkpoint.record.size)
+        if architecture in ("googlenet", "inception_v3"):
+            options = _inception_options(architecture, version, checkpoint, earlier)
+        model = models.get_model(architecture, weights=None, **options)
+        state = checkpoint.state_for(model)
         n_classes = resize_heads(model, state, n_classes)
-        load_state(model, state, checkpoint)
+        load_state(model, state, checkpoint.path)
     names, aliases = own_names(categories) if n_classes == len(categories) else (None, None)
     transform = published.transforms()
     settings = {key: getattr(transform, key) for key in ("resize_size", "crop_size", "mean", "std")}
@@ -44,6 +52,7 @@ def from_torchvision(name: str, checkpoint: Path | None) -> LoadedModel:
         class_aliases=aliases,
         prepare_image=transform,
         preprocessing=as_json({"kind": "torchvision", "interpolation": transform.interpolation.value, **settings}),
+        choices={} if getattr(model, "transform_input", True) else {"transform_input": False},
     )
 
 
@@ -58,9 +67,29 @@ def _published(models: Any, architecture: str, version: str) -> Any:
     return versions[version]
 
 
-def _options(architecture: str, published: Any, state: State) -> dict[str, Any]:
-    """What torchvision sets only when it loads its own weights, which fine-tuning starts from."""
-    if architecture in ("googlenet", "inception_v3"):
-        has_auxiliary = any("aux" in key.lower() for key in state)
-        return {"transform_input": True, "aux_logits": has_auxiliary, "init_weights": False}
-    return {"image_size": published.meta["min_size"][0]} if architecture.startswith("vit_") else {}
+def _options(architecture: str, published: Any, size: tuple[int, int] | None) -> dict[str, Any]:
+    if not architecture.startswith("vit_"):
+        return {}
+    return {"image_size": published.meta["min_size"][0] if size is None else size[0]}
+
+
+def _inception_options(
+    architecture: str, version: str, checkpoint: Checkpoint, earlier: dict[str, Any]
+) -> dict[str, Any]:
+    """torchvision turns `transform_input` on only with its own weights, and a state dict does not show it."""
+    keys = [key.lower() for table in checkpoint.tables.values() for key in table]
+    has_auxiliary = any(re.search(r"(^|\.)aux(\d|logits)\.", key) for key in keys)
+    named = None if not version else version != "none"
+    before = transforms_input(earlier)
+    if None not in (named, before) and named != before:
+        raise ValueError(f"The extraction had transform_input={before}. Name the model as then: {earlier['model']}.")
+    transforms = next((said for said in (named, before, checkpoint.record.transform_input) if said is not None), None)
+    if transforms is None:
+        # With its own weights, torchvision also drops GoogLeNet's auxiliary heads.
+        transforms = not (architecture == "googlenet" and has_auxiliary)
+        warn(
+            f"The checkpoint does not say whether its {architecture} had transform_input, and {transforms} is assumed. "
+            f"Write torchvision:{architecture}.NONE if it was trained from scratch (False), or "
+            f"torchvision:{architecture}.IMAGENET1K_V1 if it was tuned from torchvision's weights (True)."
+        )
+    return {"transform_input": transforms, "aux_logits": has_auxiliary, "init_weights": False}

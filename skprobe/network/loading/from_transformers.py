@@ -12,13 +12,14 @@ import torch
 
 from skprobe.common.extras import require
 from skprobe.messages import listing
+from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_timm import from_timm
 from skprobe.network.loading.hub import check_revision, located
 from skprobe.network.loading.images import ProcessedImage
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
 from skprobe.network.loading.texts import Tokenize
-from skprobe.network.loading.weights import check_fit, read_state, resize_heads, without_prefixes
+from skprobe.network.loading.weights import check_fit, resize_heads
 
 _FINE_TUNED = "Name a fine-tuned classifier, or give the checkpoint of one with --weights."
 _LARGE = 10**9  # Weights. Fewer take under 4 GB in float32, which is exact and on most CPUs quicker.
@@ -27,28 +28,54 @@ _LARGE = 10**9  # Weights. Fewer take under 4 GB in float32, which is exact and 
 Precision = Literal["float32", "stored", "by size"]
 
 
-def from_transformers(name: str, checkpoint: Path | None, language_model: Precision | None = None) -> LoadedModel:
+def from_transformers(
+    name: str,
+    checkpoint: Checkpoint | None,
+    language_model: Precision | None = None,
+    size: tuple[int, int] | None = None,
+) -> LoadedModel:
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder)
         if "pretrained_cfg" in _folder_config(folder):
-            return from_timm(f"local-dir:{name}", checkpoint)
+            return from_timm(f"local-dir:{name}", checkpoint, size)
     transformers = require("transformers")
     with quiet(transformers):
         with loading(name):
             config = transformers.AutoConfig.from_pretrained(**located(name), trust_remote_code=False)
         if config.model_type == "timm_wrapper":
-            return from_timm(f"hf-hub:{name}", checkpoint)
+            return from_timm(f"hf-hub:{name}", checkpoint, size)
+        config = _as_trained(transformers, config, checkpoint)
         if language_model is not None:
             loaded = LoadedModel(_language_model(transformers, name, config, checkpoint, language_model).eval())
-            add_tokenizer(loaded, transformers, name)
+            add_tokenizer(loaded, transformers, _folder_with(checkpoint, "tokenizer_config.json") or name)
             return loaded
         takes_images = _takes_images(transformers, name, config, has_checkpoint=checkpoint is not None)
         auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
         model = _published(auto, name, config) if checkpoint is None else _fine_tuned(auto, config, checkpoint)
         loaded = described_by_transformers(model.eval())
-        (add_processor if takes_images else add_tokenizer)(loaded, transformers, name)
+        if takes_images:
+            trained_with = _folder_with(checkpoint, "preprocessor_config.json")
+            add_processor(loaded, transformers, trained_with or name)
+            loaded.has_own_preprocessing = trained_with is not None
+        else:
+            add_tokenizer(loaded, transformers, _folder_with(checkpoint, "tokenizer_config.json") or name)
     return loaded
+
+
+def _folder_with(checkpoint: Checkpoint | None, file: str) -> str | None:
+    """The checkpoint's folder, if the Trainer saved this file there too."""
+    path = checkpoint and checkpoint.beside(file)
+    return str(path.parent) if path else None
+
+
+def _as_trained(transformers: Any, config: Any, checkpoint: Checkpoint | None) -> Any:
+    """The config that was saved with the weights, if it is of this kind of model."""
+    folder = _folder_with(checkpoint, "config.json")
+    if folder is None or _folder_config(Path(folder)).get("model_type") != config.model_type:
+        return config
+    with loading(folder):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def described_by_transformers(model: Any) -> LoadedModel:
@@ -103,7 +130,9 @@ def _language_class(transformers: Any, config: Any) -> Any:
     return transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
 
 
-def _language_model(transformers: Any, name: str, config: Any, checkpoint: Path | None, precision: Precision) -> Any:
+def _language_model(
+    transformers: Any, name: str, config: Any, checkpoint: Checkpoint | None, precision: Precision
+) -> Any:
     auto = _language_class(transformers, config)
     if auto is None:
         raise ValueError(
@@ -115,7 +144,7 @@ def _language_model(transformers: Any, name: str, config: Any, checkpoint: Path 
     as_stored = precision == "stored" or (precision == "by size" and skeleton.num_parameters() >= _LARGE)
     if checkpoint is None:
         return _published(auto, name, config, as_stored)
-    return _from_state(skeleton, config, without_prefixes(read_state(checkpoint), skeleton), checkpoint, as_stored)
+    return _from_state(skeleton, config, checkpoint.state_for(skeleton), checkpoint, as_stored)
 
 
 def _published(auto: Any, name: str, config: Any, as_stored: bool = False) -> Any:
@@ -129,10 +158,10 @@ def _published(auto: Any, name: str, config: Any, as_stored: bool = False) -> An
     return model
 
 
-def _fine_tuned(auto: Any, config: Any, checkpoint: Path) -> Any:
+def _fine_tuned(auto: Any, config: Any, checkpoint: Checkpoint) -> Any:
     with torch.device("meta"):
         skeleton = auto.from_config(config, trust_remote_code=False)
-    state = without_prefixes(read_state(checkpoint), skeleton)
+    state = checkpoint.state_for(skeleton)
     n_classes = resize_heads(skeleton, state, config.num_labels)
     if n_classes != config.num_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
@@ -140,10 +169,10 @@ def _fine_tuned(auto: Any, config: Any, checkpoint: Path) -> Any:
     return _from_state(skeleton, config, state, checkpoint, as_stored=False)
 
 
-def _from_state(skeleton: Any, config: Any, state: dict[str, Any], checkpoint: Path, as_stored: bool) -> Any:
+def _from_state(skeleton: Any, config: Any, state: dict[str, Any], checkpoint: Checkpoint, as_stored: bool) -> Any:
     # transformers renames the keys of checkpoints that its earlier releases wrote.
     model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **load_options(as_stored))
-    check_fit(checkpoint, report["missing_keys"], report["unexpected_keys"], reshaped(report))
+    check_fit(checkpoint.path, report["missing_keys"], report["unexpected_keys"], reshaped(report))
     return model
 
 

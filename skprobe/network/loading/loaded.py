@@ -1,7 +1,7 @@
 """A model, with what it knows of its inputs and its classes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,3 +21,9 @@ class LoadedModel:
     tokenize: Callable[[list[str], list[str] | None], dict[str, Tensor]] | None = None
     preprocessing: dict[str, Any] | None = None  # What those two do, as JSON. Caches must agree on it.
     source_digest: str | None = None  # Of the code that built it, if that is the user's.
+    has_own_preprocessing: bool = False  # Whether the user gave it, and it is not the default of a name.
+    image_steps: list[dict[str, Any]] | None = None  # What `prepare_image` does, unless it is opaque.
+    image_sources: list[str] = field(default_factory=list)  # The flags and records that decided it.
+    image_doubts: list[str] = field(default_factory=list)  # Warnings, which matter only if it is called.
+    recorded_classes: list[str] | None = None  # The checkpoint's names for the columns.
+    choices: dict[str, Any] = field(default_factory=dict)  # For the origin: what loading it again must repeat.

@@ -20,6 +20,7 @@ def add_preprocessor(loaded: LoadedModel, given: Any) -> None:
     elif hasattr(given, "to_json_string"):
         loaded.prepare_image = ProcessedImage(getattr(given, "image_processor", given))
         loaded.preprocessing = loaded.prepare_image.describe()
+        loaded.has_own_preprocessing = True
     else:
         raise TypeError(
             "tokenizer must be a tokenizer or an image processor of transformers, or a tokenizer's name or folder, "

@@ -1,61 +1,14 @@
-"""Read a checkpoint without running code from it, and load all of it or none."""
+"""Load all of a state dict into a model, or none of it."""
 
-import argparse
-import pickle
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from skprobe.messages import listing
 
 State = dict[str, torch.Tensor]
-
-_NESTS = ("state_dict", "model", "model_state_dict")
-_PREFIXES = ("module.", "model.")  # From data-parallel wrappers, and from Lightning.
-_SAVE = "Save the weights alone, with torch.save(model.state_dict(), PATH) or as safetensors."
-
-
-def read_state(path: Path) -> State:
-    content = _read(path)
-    while isinstance(content, Mapping) and (nests := [k for k in _NESTS if isinstance(content.get(k), Mapping)]):
-        content = content[nests[0]]
-    if not isinstance(content, Mapping) or not any(isinstance(value, torch.Tensor) for value in content.values()):
-        found = f"the keys {listing(content)}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
-        raise ValueError(f"{path} holds {found}, and no state dict at the top or under {listing(_NESTS)}. {_SAVE}")
-    return {str(key).replace("_orig_mod.", ""): value for key, value in content.items()}
-
-
-def _read(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"  # A length, then a JSON header.
-    try:
-        if is_safetensors:
-            return safetensors.torch.load_file(path)
-        # Training scripts often store their parsed arguments beside the weights.
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file fails in many ways.
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            cause = "holds a pickled model or other Python objects, and loading those could run any code"
-        elif "TorchScript" in str(error):
-            cause = "is a TorchScript archive, which cannot be tapped"
-        else:
-            cause = "is damaged, or is neither safetensors nor a torch checkpoint"
-        raise ValueError(f"{path} {cause}. {_SAVE}") from error
-
-
-def without_prefixes(state: State, model: nn.Module) -> State:
-    """The state under the model's own keys. A prefix stays if the model has it too."""
-    wanted = model.state_dict().keys()
-    versions = [state]
-    while prefix := next((p for p in _PREFIXES if all(key.startswith(p) for key in versions[-1])), None):
-        versions.append({key.removeprefix(prefix): value for key, value in versions[-1].items()})
-    return max(versions, key=lambda version: len(wanted & version.keys()))
 
 
 def resize_heads(model: nn.Module, state: State, n_classes: int) -> int:
@@ -99,6 +52,8 @@ def load_state(model: nn.Module, state: State, path: Path) -> None:
 def check_fit(path: Path, missing: Collection[str], unexpected: Collection[str], reshaped: Collection[str]) -> None:
     kinds = {"It lacks": missing, "The model has no place for": unexpected, "Shapes differ:": reshaped}
     faults = [f"{title} {listing(sorted(keys), most=4)}." for title, keys in kinds.items() if keys]
+    if any("pos" in key and "embed" in key for key in reshaped):
+        faults.append("If it was trained at another size, give that with --image-size (image_size=). Otherwise:")
     if faults:
         raise ValueError(
             f"The checkpoint {path} does not fit the model. {' '.join(faults)} Name the architecture that it was "
