@@ -13,7 +13,7 @@ from extract.like import following_like
 from extract.options import MAX_FEATURES, Options
 from extract.prompting import with_prompt
 from extract.run import run_in_memory
-from extract.summary import announce, warn_of_outcome
+from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.network.loading import LoadedModel, load_model
@@ -166,7 +166,6 @@ def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Opti
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
-    announce(job)
     if out is None:
         X, y = run_in_memory(job)
     else:

@@ -122,11 +122,8 @@ def count_classes(
 ) -> set[int]:
     """How many classes there may be, by their names or else by the batches of `labels`. Empty if nothing tells."""
     classes = named_classes(model, options)
-    if (
-        names := (model.recorded_classes or model.class_names or source.label_names)
-        if classes is None
-        else listed_labels(classes)
-    ):
+    own = model.recorded_classes or model.class_names or source.label_names
+    if names := own if classes is None else listed_labels(classes):
         return {len(names)}
     distinct = {_text(label) for batch in labels if batch is not None for label in set(batch.tolist())}
     numbers = [number for label in distinct if (number := whole_number(label)) is not None]

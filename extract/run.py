@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from extract.job import Job, Pending, Rows
+from extract.summary import describe_preprocessing
 from skprobe.activations import Activations, ArrayStore
-from skprobe.cli.terminal import progress_bar
+from skprobe.cli.terminal import progress_bar, say
 from skprobe.common.arrays import decoded
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import block_key
@@ -23,6 +24,8 @@ _WAITING_BYTES = 2**26
 def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, done: int = 0) -> None:
     """Extract the rows from `start + done` up to `stop`."""
     shown = job.options.progress and current_ranks().rank == 0
+    if shown:
+        say(describe_preprocessing(job))
     total = None if stop is None else stop - start
     most_waiting = max(_LEAST_WAITING, _WAITING_BYTES // cache_bytes(job.batch_size, job.datasets))
     waiting: deque[Future[None]] = deque()

@@ -6,7 +6,6 @@ import numpy as np
 
 from extract.job import Job
 from skprobe.activations import Activations
-from skprobe.cli.terminal import say
 from skprobe.common.arrays import row_chunks
 from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.ranks import current_ranks
@@ -22,11 +21,6 @@ def describe_preprocessing(job: Job) -> str:
     return f"Preprocessing: {preprocessing_text(job.schema.origin)}.{sources}"
 
 
-def announce(job: Job) -> None:
-    if job.options.progress and current_ranks().rank == 0:
-        say(describe_preprocessing(job))
-
-
 def describe_plan(job: Job) -> str:
     rows = [("block", "output", "features")]
     for tap, shape in zip(job.plan.taps, job.plan.shapes, strict=True):
@@ -35,7 +29,8 @@ def describe_plan(job: Job) -> str:
             sides[0 if tap.pooling.channels_last else 1] = "tokens"
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
-    lines = [describe_preprocessing(job), *job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
+    prepared = [] if job.source.preprocessing is None else [describe_preprocessing(job)]
+    lines = [*prepared, *job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")
     n_rows = job.source.n_rows

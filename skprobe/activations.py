@@ -97,9 +97,8 @@ class Schema:
         theirs = other.origin
         if "preprocessing" not in ours or "preprocessing" not in theirs:
             return
-        if _settings(ours["preprocessing"]) != _settings(theirs["preprocessing"]) and not are_prepared_alike(
-            ours, theirs
-        ):
+        is_same = _settings(ours["preprocessing"]) == _settings(theirs["preprocessing"])
+        if not is_same and not are_prepared_alike(ours, theirs):
             raise ValueError(preprocessing_mismatch(ours, theirs))
         if {transforms_input(ours), transforms_input(theirs)} == {True, False}:
             raise ValueError(
