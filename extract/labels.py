@@ -69,6 +69,8 @@ class LabelMap:
     def columns(self, labels: np.ndarray) -> np.ndarray:
         if labels.dtype.kind in "OS":
             labels = np.array([_text(label) for label in labels.tolist()], str)
+        if labels.dtype.kind == "f" and np.isnan(labels).any():
+            raise ValueError("Some labels are NaN. Drop the rows that have no label, or give them theirs.")
         distinct, inverse = np.unique(labels, return_inverse=True)
         texts = [self._spelled(label) for label in distinct.tolist()]
         columns = self._index.columns(texts)

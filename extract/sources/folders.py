@@ -60,8 +60,9 @@ def _labels(folder: Path, names: list[str], options: Options) -> np.ndarray | No
     tops = sorted(set(labels))
     # "train" alone may be the vehicle.
     if options.classes is None and len(tops) > 1 and {top.lower() for top in tops} <= _SPLITS:
+        unseen = max(tops, key=lambda top: (not top.lower().startswith("train"), top))
         raise ValueError(
             f"The folders in {folder} look like splits, not classes: {listing(tops)}. Give one of them, such as "
-            f"{folder / tops[-1]}, or name the classes with --classes (classes=)."
+            f"{folder / unseen}, or name the classes with --classes (classes=)."
         )
     return np.array(labels)

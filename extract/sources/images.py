@@ -13,13 +13,20 @@ from PIL import Image
 
 from extract.options import Options
 from extract.sources.base import Batch
-from extract.sources.decoding import decode, why_unreadable
+from extract.sources.decoding import SUFFIXES, decode, why_unreadable
 from extract.sources.workers import IndexedSource, count_workers
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 
 _REMEDY = "or leave such files out with --skip-bad (skip_bad=True)."
+
+
+def are_image_paths(strings: Sequence[str], model: LoadedModel) -> bool:
+    """To a model with a tokeniser any string is a text."""
+    if model.tokenize is not None:
+        return False
+    return any(os.path.splitext(name)[1].lower() in SUFFIXES for name in strings) or os.path.isfile(strings[0])
 
 
 @dataclass(frozen=True)
@@ -71,16 +78,17 @@ class ImageSource(IndexedSource):
                 missing.append(name)
                 digest.update(ascii(name).encode())
         if missing and (not self._skip_bad or len(missing) == len(names)):
+            remedy = "which start from there unless they are absolute." if len(missing) == len(names) else _REMEDY
             raise FileNotFoundError(
                 f"{len(missing):,} of {len(names):,} images are not found from {folder.absolute()}: "
-                f"{listing(missing)}. Correct the paths, {_REMEDY}"
+                f"{listing(missing)}. Correct the paths, {remedy}"
             )
         self.identity = digest.hexdigest()
 
     def paths_of(self, row_ids: list[str]) -> list[str]:
         """With the id too, where a table gives the rows other ids than their paths."""
         assert self.row_ids is not None
-        rows = np.flatnonzero(np.isin(self.row_ids, row_ids))
+        rows = np.flatnonzero(np.isin(self.row_ids, row_ids)).tolist()
         if len(rows) != len(row_ids):  # Ids that repeat do not tell which file it was.
             return row_ids
         named = zip([self._names[row] for row in rows], self.row_ids[rows].tolist(), strict=True)

@@ -30,7 +30,7 @@ class ItemReader:
         self.is_raw = is_raw(arguments[0], model)
         if self.is_raw:
             self._layout = Layout(self._layout.inputs, self._layout.label)
-        self._collate = RawCollator(arguments[0], model) if self.is_raw else _collated
+        self._collate = RawCollator(arguments[0], model) if self.is_raw else _collated_arguments
 
     def __call__(self, items: Sequence[Any]) -> Batch:
         arguments, labels = map(list, zip(*map(self._layout.split, items), strict=True))
@@ -51,13 +51,27 @@ class BatchReader:
         return _batch(*self._layout.split(batch), self._no_labels)
 
 
+def _collated_arguments(rows: list[list[Any]]) -> Any:
+    return _collated([[_with_tensors(argument) for argument in row] for row in rows])
+
+
+def _with_tensors(value: Any) -> Any:
+    """torch would collate lists of numbers, as a `datasets.Dataset` gives them, with the rows on the last axis."""
+    if isinstance(value, Mapping):
+        return {key: _with_tensors(member) for key, member in value.items()}
+    leaf = value
+    while isinstance(leaf, list) and leaf:
+        leaf = leaf[0]
+    return torch.tensor(value) if isinstance(value, list) and isinstance(leaf, int | float) else value
+
+
 def _collated(values: list[Any]) -> Any:
     try:
         return default_collate(values)
     except (RuntimeError, TypeError) as error:
         raise ValueError(
-            f"The Dataset's items cannot be stacked into a batch: {error}. Make them tensors of one shape, or give "
-            "the DataLoader that you evaluate with, which has your collate_fn."
+            f"The Dataset's items cannot be stacked into a batch: {error}. Give each the same parts in the same "
+            "shapes, or give the DataLoader that you evaluate with, which has your collate_fn."
         ) from error
 
 

@@ -74,17 +74,26 @@ class _Takes:
 
 def choose_layout(example: Any, parts: list[Part], model: LoadedModel, no_labels: bool, n_seen: int) -> Layout:
     """`example` is an item or a batch, and `parts` describe the first `n_seen` rows."""
+    if not parts:
+        raise ValueError(f"The Dataset's items are empty. {_REMEDY}")
     takes = _Takes.of(model)
     if isinstance(example, Mapping):
         return _by_name(parts, takes, model, no_labels)
     raw = _raw_inputs(parts, model)
     inputs, label = _by_place(parts, _Takes(["input"] * len(raw), [], set()) if raw else takes, raw, no_labels)
-    if label is not None and label.is_row_number and n_seen >= _FEWEST_TO_DOUBT and not no_labels:
+    if label is not None and n_seen >= _FEWEST_TO_DOUBT:
+        _doubt_label(label, parts, raw, no_labels)
+    return Layout(tuple(part.key for part in inputs), None if label is None else label.key)
+
+
+def _doubt_label(label: Part, parts: list[Part], raw: list[Part], no_labels: bool) -> None:
+    if label.is_row_number and not no_labels:
         warn(
             f"The Dataset's items are {_shown(parts)}, and the part taken as the label counts the rows. If it is an "
             "index, give each item its label, or pass --no-labels (no_labels=True)."
         )
-    return Layout(tuple(part.key for part in inputs), None if label is None else label.key)
+    if no_labels and label.is_distinct and raw and raw[0].kind is label.kind is Kind.TEXT:
+        warn("Each item's last text is taken as its label, and is not read. Give pairs of texts as a table.")
 
 
 def _raw_inputs(parts: list[Part], model: LoadedModel) -> list[Part]:
@@ -103,9 +112,7 @@ def _raw_inputs(parts: list[Part], model: LoadedModel) -> list[Part]:
 def _by_place(parts: list[Part], takes: _Takes, raw: list[Part], no_labels: bool) -> tuple[list[Part], Part | None]:
     if len(parts) == 1:
         return parts, None
-    needs_all = len(parts) - 1 == len(takes.required) > 1 and not parts[0].is_row_number
-    takes_index = parts[-2].is_row_number and takes.name_at(len(parts) - 2) in _ID_WORDS
-    if (needs_all or takes_index) and parts[-1].may_be_label:
+    if not raw and _is_arguments_and_label(parts, takes):
         return parts[:-1], parts[-1]
     kept = _without_bookkeeping(parts, raw)
     inputs = raw or [part for part in kept if not part.may_be_label]
@@ -121,6 +128,14 @@ def _by_place(parts: list[Part], takes: _Takes, raw: list[Part], no_labels: bool
     label = labels[0] if no_labels else _only_label(labels, parts)
     before = [part for part in inputs if part.key < label.key]
     return _checked(before or inputs, parts, takes), label
+
+
+def _is_arguments_and_label(parts: list[Part], takes: _Takes) -> bool:
+    """Whether the model needs every part before the last, even one that looks like an index."""
+    needs_all = len(parts) - 1 == max(len(takes.required), 1)
+    takes_index = parts[-2].is_row_number and takes.name_at(len(parts) - 2) in _ID_WORDS
+    names_a_class = isinstance(parts[-1].example, str) and not parts[-1].is_distinct  # Even if it is like a path.
+    return (needs_all or takes_index) and (parts[-1].may_be_label or names_a_class)
 
 
 def _without_bookkeeping(parts: list[Part], raw: list[Part]) -> list[Part]:

@@ -73,7 +73,7 @@ def _rows(column: Any) -> list[Any]:
 def _part(key: Any, values: list[Any], numberings: Sequence[Sequence[Any]]) -> Part:
     singles = [_single(value) for value in values]
     kind = _kind(singles)
-    if kind not in (Kind.WHOLE, Kind.TEXT):
+    if kind not in (Kind.WHOLE, Kind.TEXT, Kind.PATH):
         return Part(key, kind, values[0])
     found = set(singles)
     is_distinct = len(found) == len(singles)

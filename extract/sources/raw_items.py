@@ -5,7 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-from extract.sources.images import ImagePreparer
+from extract.sources.decoding import why_unreadable
+from extract.sources.images import ImagePreparer, are_image_paths
 from extract.sources.pictures import as_image, holds_pixels
 from extract.sources.texts import tokenizer_of
 from skprobe.network.loading import LoadedModel
@@ -19,8 +20,7 @@ class RawCollator:
     """Makes a batch's arguments of each row's: an image, a text or a pair of texts."""
 
     def __init__(self, example: Any, model: LoadedModel) -> None:
-        is_file = isinstance(example, str) and model.tokenize is None and os.path.isfile(example)
-        is_text = isinstance(example, str) and not is_file
+        is_text = isinstance(example, str) and not are_image_paths([example], model)
         self._tokenize = tokenizer_of(model) if is_text else None
         self._preparer = None if is_text else ImagePreparer.of(model)
 
@@ -31,5 +31,13 @@ class RawCollator:
         if self._tokenize is not None:
             return [dict(self._tokenize(inputs, rest[0] if rest else None))]
         assert self._preparer is not None
-        pixels = self._preparer.stack([self._preparer.prepare(as_image(image)) for image in inputs])
+        pixels = self._preparer.stack([self._preparer.prepare(_decoded(image)) for image in inputs])
         return [pixels.kwargs or pixels.args[0]]
+
+
+def _decoded(image: Any) -> Image.Image:
+    try:
+        return as_image(image)
+    except (OSError, ValueError, SyntaxError) as error:
+        name = f"The image {image}" if isinstance(image, str | os.PathLike) else "An image of the Dataset"
+        raise ValueError(f"{name} cannot be read: {why_unreadable(error)}. Replace it, or drop its item.") from error

@@ -11,9 +11,8 @@ import torch
 
 from extract.options import Options, refuse_table_options
 from extract.sources.arrays import ArraySource, as_column
-from extract.sources.decoding import SUFFIXES
 from extract.sources.frames import as_table, label_names_of
-from extract.sources.images import ImageSource
+from extract.sources.images import ImageSource, are_image_paths
 from extract.sources.pictures import PictureSource, holds_pixels, is_picture
 from extract.sources.tables import table_source
 from extract.sources.texts import TextSource
@@ -69,8 +68,7 @@ def _open_inputs(inputs: Any, model: LoadedModel, options: Options) -> IndexedSo
     if any(map(is_picture, inputs)):
         return PictureSource(inputs if isinstance(inputs, Sequence) else list(inputs), model, options)
     strings = _strings(inputs)
-    is_named_as_image = any(os.path.splitext(name)[1].lower() in SUFFIXES for name in strings)
-    if model.tokenize is None and (is_named_as_image or os.path.isfile(strings[0])):
+    if are_image_paths(strings, model):
         return ImageSource(Path(), strings, model, options)
     return TextSource(strings, None, model, options)
 

@@ -136,7 +136,7 @@ def _mean_and_last_token(tap: Tap) -> list[Tap]:
 def _traced(model: nn.Module, inputs: Inputs) -> Trace:
     try:
         return trace(model, inputs)
-    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+    except (RuntimeError, TypeError, IndexError, AttributeError, AssertionError) as error:
         given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in inputs.tensors())
         raise ValueError(
             f"The model failed on a batch of {given}: {error}. {_likely_cause(model, inputs)}"

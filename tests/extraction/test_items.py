@@ -122,6 +122,19 @@ def test_a_required_integer_reaches_the_model():
     check(Two(), items(lambda x, y, row: {"image": x, "other": row % 2, "y": y}), ROWS, torch.arange(20) % 2)
 
 
+def test_an_input_that_counts_the_rows_is_still_the_input():
+    check(nn.Sequential(nn.Embedding(20, 3)), items(lambda x, y, row: (row, y)), torch.arange(20))
+
+
+def test_lists_of_numbers_are_rows():
+    check(One(), items(lambda x, y, row: {"x": x.tolist(), "label": y}), ROWS)
+
+
+def test_a_class_may_be_named_like_a_path():
+    classes = [f"image/x.{number}" for number in range(30)]
+    check(One(), items(lambda x, y, row: (x, classes[y])), ROWS, classes=classes)
+
+
 def test_unlabelled_items():
     check(One(), items(lambda x, y, row: (x, f"{row}.jpg")), ROWS, labels=None)
     check(One(), items(lambda x, y, row: (row, x)), ROWS, labels=None)
@@ -157,6 +170,9 @@ def test_a_reading_that_may_be_wrong_is_announced(kind, form, notice):
         (One, lambda x, y, row: (x, torch.eye(3)[y], row), "For one-hot labels"),
         (One, lambda x, y, row: (x, 1 - torch.eye(3)[y]), "multi-label"),
         (One, lambda x, y, row: (x[: 2 + y], y), "cannot be stacked"),
+        (One, lambda x, y, row: (x, y / 1 if row else np.nan), "Drop the rows that have no label"),
+        (One, lambda x, y, row: ("gone.jpg", y), "The image gone.jpg cannot be read"),
+        (One, lambda x, y, row: (), "items are empty"),
     ],
 )
 def test_a_doubt_is_refused_by_its_cause(kind, form, cause):
@@ -260,6 +276,14 @@ def test_skipped_files_are_listed_by_path_also_with_an_id_column(photos, tmp_pat
     (tmp_path / "a.csv").write_text(f"id,path,label\n7,{photos[1][0]},0\n8,gone.png,1\n")
     with pytest.warns(CalibrationWarning, match=r"gone.png \(id 8\)"):
         extracted(photos[0], tmp_path / "a.csv", skip_bad=True)
+
+
+def test_the_split_that_is_suggested_is_not_the_training_one(photos, tmp_path):
+    for split in ("test", "train"):
+        (tmp_path / split).mkdir()
+        Image.fromarray(PIXELS[0]).save(tmp_path / split / "a.png")
+    with pytest.raises(ValueError, match=r"such as \S+test,"):
+        extracted(photos[0], tmp_path)
 
 
 def encoded(kind, **options):
