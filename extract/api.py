@@ -16,6 +16,8 @@ from extract.run import run_in_memory
 from extract.summary import warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
+from skprobe.common.devices import resolve_device
+from skprobe.common.torch_settings import building_model, usual_torch
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.from_transformers import Precision
 from skprobe.storage.cache.reader import load_cache
@@ -148,9 +150,11 @@ def extract_activations(
 
 def open_job(model: Any, weights: str | os.PathLike[str] | None, data: Any, options: Options) -> Job:
     options = following_like(options)
-    return Job(open_model(model, weights, options), data, options)
+    with usual_torch(resolve_device(options.device)):
+        return Job(open_model(model, weights, options), data, options)
 
 
+@building_model()
 def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Options) -> LoadedModel:
     load = partial(
         load_model,
@@ -166,10 +170,11 @@ def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Opti
 
 
 def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
-    if out is None:
-        X, y = run_in_memory(job)
-    else:
-        run_to_disk(job, Path(out).expanduser())
-        X, y = load_cache(out)
+    with usual_torch(job.device):
+        if out is None:
+            X, y = run_in_memory(job)
+        else:
+            run_to_disk(job, Path(out).expanduser())
+            X, y = load_cache(out)
     warn_of_outcome(job, X, y)
     return X, y

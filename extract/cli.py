@@ -7,13 +7,13 @@ import typer
 from typer import Argument, Option
 
 from extract.options import MAX_FEATURES, Options
-from skprobe.cli.terminal import plain_errors, show_version
+from skprobe.cli.terminal import PlainCommand, plain_errors, show_version
 from skprobe.common.ranks import sharing_work
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=PlainCommand, no_args_is_help=True)
 def main(
     context: typer.Context,
     model: Annotated[
@@ -123,7 +123,7 @@ def main(
         from extract.api import execute, open_job
         from extract.summary import describe_outcome, describe_plan
 
-        with sharing_work() as ranks:
+        with sharing_work(device) as ranks:
             job = open_job(model, weights, data, options)
             text = describe_plan(job) if dry_run else f"{out}: {describe_outcome(*execute(job, out))}"
             if ranks.rank == 0:

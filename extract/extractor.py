@@ -5,13 +5,14 @@ import os
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from extract.api import extract_activations
 from extract.naming import name_columns
 from extract.resident import Resident, Slot
 from skprobe.activations import Activations, ArrayStore
+from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.messages import listing
 
 # A transformer gives one row for each that it is given, takes its labels from y, and writes no file.
@@ -25,7 +26,7 @@ _DEFAULTS = {
 }
 
 
-class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Run a network over raw inputs, as the first step of a Pipeline.
 
     X is a sequence of texts, image paths or PIL images, a DataFrame or Dataset of those, or the model's inputs as
@@ -76,7 +77,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
             resident = self._resident(read_weights=True)
         job = resident.job(X, source, getattr(self, "plan_", None))
         naming = getattr(self, "naming_", None) or name_columns(source, resident.model, resident.options, job.schema)
-        rows = resident.remembered(job, source) if is_remembered else list(resident.computed(job, source, [0]))
+        rows = resident.remembered(job, source) if is_remembered else resident.computed(job, source, [0])
         self._is_serving = source.n_rows == 1
 
         *features, logits = (np.stack(block) for block in zip(*rows, strict=True))

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from extract.transfers import Delivery, Parcel, Transfers
 from skprobe.common.arrays import row_chunks
-from skprobe.common.torch_settings import usual_torch
 from skprobe.network.inputs import Inputs
 
 _FLOAT16_RANGE = (1e-3, float(np.finfo(np.float16).max))  # For a batch's largest value in a block.
@@ -63,7 +62,7 @@ class Forward:
 
     def launch(self, passes: Sequence[Inputs], advance: Callable[[int], None]) -> Launched:
         """Start these passes on the device, and their outputs on the way back, without waiting for either."""
-        with usual_torch(self._device), torch.no_grad():
+        with torch.no_grad():
             parts = []
             for inputs in passes:
                 parts.append(self._in_pieces(inputs))

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from extract.sources.sequences import open_pair
 from extract.sources.workers import IndexedSource
 from extract.stamps import stamp, weights_digests
 from skprobe.cli.terminal import progress_bar
+from skprobe.common.devices import resolve_device
+from skprobe.common.torch_settings import usual_torch
 from skprobe.network.plan import Plan
 
 MEMORY_BYTES = 2**30
@@ -34,7 +36,9 @@ class Resident:
         self._stamp = stamp(arguments)
         self._digests = weights_digests(arguments["model"])
         self.options = following_like(Options.among(arguments))
-        self.model = open_model(arguments["model"], arguments["weights"], self.options)
+        self._device = resolve_device(self.options.device)
+        with usual_torch(self._device):
+            self.model = open_model(arguments["model"], arguments["weights"], self.options)
         self._job: Job | None = None
         self._rows: OrderedDict[bytes, Row] = OrderedDict()  # The last used comes last.
         self._bytes = 0
@@ -53,7 +57,7 @@ class Resident:
 
     def job(self, inputs: Any, source: IndexedSource, plan: Plan | None = None) -> Job:
         """It gives all of the network's logit columns, so that its rows serve whichever classes are kept."""
-        with self._lock:
+        with self._lock, usual_torch(self._device):
             if self._job is None or self._job.source.preprocessing != source.preprocessing:
                 like = self.options.like
                 if like is not None and self.options.blocks == "auto":
@@ -68,15 +72,14 @@ class Resident:
                 self._bytes = 0
             return self._job
 
-    def computed(self, job: Job, source: IndexedSource, rows: Sequence[int]) -> Iterator[Row]:
+    def computed(self, job: Job, source: IndexedSource, rows: Sequence[int]) -> list[Row]:
         names = np.array(rows) if source.row_ids is None else source.row_ids[rows]
-        done = 0
-        with progress_bar("Extracting", len(rows), 0, self.options.progress) as advance:
+        found: list[Row] = []
+        with usual_torch(job.device), progress_bar("Extracting", len(rows), 0, self.options.progress) as advance:
             for batch in source.batches_of(rows, job.batch_size):
-                outputs = job.results(job.launch(done, batch, advance), names).values()
-                for place in range(len(batch)):
-                    yield [output[place].copy() for output in outputs]
-                done += len(batch)
+                outputs = job.results(job.launch(len(found), batch, advance), names).values()
+                found += [[output[place].copy() for output in outputs] for place in range(len(batch))]
+        return found
 
     def remembered(self, job: Job, source: IndexedSource) -> list[Row]:
         """Every row of the source. The network runs only on those whose content it has not seen."""

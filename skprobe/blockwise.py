@@ -3,14 +3,15 @@
 from typing import Any, Self
 
 from scipy import sparse
-from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
+from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.rows.validation import PLAIN_BLOCK, check_activations
 
 
-class Blockwise(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class Blockwise(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Apply a copy of a transformer to each block, and leave the logits alone.
 
     The transformer never sees y, which would leak labels past the probes' folds. It is given one whole block

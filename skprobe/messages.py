@@ -1,8 +1,12 @@
 """The warning that skprobe raises, and the wording that its messages share."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
+
+# What a terminal obeys, what reorders or breaks a line, and the stray bytes of a file's name.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class CalibrationWarning(UserWarning):
@@ -10,7 +14,12 @@ class CalibrationWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, CalibrationWarning, stacklevel=3)
+    warnings.warn(escaped(message), CalibrationWarning, stacklevel=3)
+
+
+def escaped(text: object, keep: str = "") -> str:
+    """With each control character but those in `keep` spelled out, so that a terminal shows it and does not obey."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], str(text))
 
 
 def listing(values: Iterable[Any], most: int = 8) -> str:

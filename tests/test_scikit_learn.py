@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import clone, config_context
 from sklearn.base import BaseEstimator
 from sklearn.decomposition import PCA
 from sklearn.frozen import FrozenEstimator
@@ -128,3 +129,27 @@ def test_pandas_output_does_not_wrap_probe_logits(holdout):
     with sklearn.config_context(transform_output="pandas"):
         pipeline = make_pipeline(Blockwise(StandardScaler()), LinearProbes(), ProbeScalingCalibrator())
         assert np.isfinite(nll(pipeline.fit(*holdout), *holdout))
+
+
+@pytest.mark.parametrize("output", ["default", "pandas"])
+def test_set_output_leaves_a_pipelines_result_as_it_is(output, holdout, unseen):
+    pipeline = make_pipeline(Blockwise(StandardScaler()), LinearProbes(), ProbeScalingCalibrator())
+    expected = clone(pipeline).fit(*holdout).predict_proba(unseen[0])
+    assert_allclose(pipeline.set_output(transform=output).fit(*holdout).predict_proba(unseen[0]), expected)
+    with config_context(transform_output=output):
+        assert_allclose(pipeline.fit(*holdout).predict_proba(unseen[0]), expected, atol=1e-6)
+
+
+def test_options_of_the_default_probes(holdout):
+    found = ProbeScalingCalibrator().set_params(probes__alpha=0.3).fit(*holdout)
+    assert_allclose(found.weights_, ProbeScalingCalibrator(probes=LinearProbes(alpha=0.3)).fit(*holdout).weights_)
+    with pytest.raises(ValueError, match="Set or search probes itself"):
+        ProbeScalingCalibrator(probes=[LinearProbes()]).set_params(probes__alpha=0.3)
+
+
+def test_a_pipeline_as_probes_takes_the_calibrators_folds(holdout):
+    def weights(inner, outer):
+        probes = make_pipeline(Blockwise(StandardScaler()), LinearProbes(cv=inner))
+        return ProbeScalingCalibrator(probes=probes, cv=outer).fit(*holdout).weights_.tolist()
+
+    assert weights(5, 3) == weights(3, 5) != weights(5, 5)

@@ -18,6 +18,7 @@ from torch.utils import data
 from extract.options import Options
 from extract.sources.base import Batch, Source
 from skprobe.common.devices import resolve_device
+from skprobe.common.torch_settings import usual_torch
 
 _MOST_WORKERS = 16
 _SHARED_BYTES = 2**28  # What a worker's waiting batches take of /dev/shm: two of 64 images at 384 px.
@@ -66,7 +67,8 @@ class IndexedSource(Source):
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # Else it draws from the user's global one.
         )
-        results = iter(loader)
+        with usual_torch():  # A forked worker cannot use a GPU, even as the default device.
+            results = iter(loader)
         try:
             for result in results:
                 if isinstance(result, Exception):
@@ -93,7 +95,8 @@ class _Reader(data.Dataset):
 
 
 def _start_worker(number: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():  # A terminal sends these to the parent too.
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -22,6 +22,7 @@ from skprobe.calibrators.penalty import choose_penalty
 from skprobe.calibrators.probing import (
     fit_probes,
     logits_alone,
+    one_kind,
     refuse_fitted,
     served_probes,
     transformed,
@@ -154,6 +155,12 @@ class ProbeScalingCalibrator(BaseCalibrator):
     def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> np.ndarray:
         """Fit, and give the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
         return self.predict_proba(self._fit(X, y, sample_weight, groups))
+
+    def set_params(self, **params: Any) -> Self:
+        """With `probes=None`, a name such as `probes__alpha` sets that option of the default probes."""
+        if any(name.startswith("probes__") for name in params):
+            params["probes"] = one_kind(params.get("probes", self.probes), self.default_probes)
+        return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
         refuse_fitted(self.probes)

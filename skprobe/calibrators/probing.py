@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -95,7 +96,27 @@ def ready_probes(calibrator: Any) -> list[Any]:
     values = {name: getattr(calibrator, name) for name in _PASSED_ON}
     changed = {k: v for k, v in values.items() if type(v) is not type(_PASSED_ON[k]) or v != _PASSED_ON[k]}
     kinds = listed(calibrator.probes) or [calibrator.default_probes()]
-    return [kind if isinstance(kind, FrozenEstimator) else clone(kind).set_params(**changed) for kind in kinds]
+    return [kind if isinstance(kind, FrozenEstimator) else _with_options(clone(kind), changed) for kind in kinds]
+
+
+def _with_options(kind: Any, options: dict[str, Any]) -> Any:
+    """In a Pipeline, they are for the probes at its end."""
+    final = kind
+    while isinstance(final, Pipeline):
+        final = final[-1]
+    if not isinstance(final, FrozenEstimator):
+        final.set_params(**options)
+    return kind
+
+
+def one_kind(probes: Any, default: Callable[[], Any]) -> Any:
+    """The estimator that an option named probes__NAME belongs to."""
+    if isinstance(probes, list | tuple):
+        raise ValueError(
+            "probes is a list, so probes__NAME cannot tell which kind it means. Set or search probes itself, as in "
+            "{'probes': [[LinearProbes(alpha=alpha), MemoryProbes()] for alpha in (0.01, 0.1)]}."
+        )
+    return default() if probes is None else probes
 
 
 def with_trained_probes(calibrator: Any, X: Any, y: Any) -> Any:

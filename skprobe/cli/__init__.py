@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from skprobe.cli import check, compare, export, fit, info, predict
-from skprobe.cli.terminal import plain_errors, show_version
+from skprobe.cli.terminal import PlainCommand, plain_errors, show_version
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 
@@ -28,4 +28,4 @@ def main(
 
 
 for command in (info.info, compare.compare, fit.fit, predict.predict, check.check, export.export):
-    app.command(no_args_is_help=True)(plain_errors()(command))
+    app.command(cls=PlainCommand, no_args_is_help=True)(plain_errors()(command))

@@ -16,7 +16,7 @@ from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
-from skprobe.messages import listing, size_text
+from skprobe.messages import escaped, listing, size_text
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
 
@@ -130,7 +130,7 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         text += ["", *text_table(table, "<>", least=[14, 9], gap=" ")]
     if "policy" in facts:
         text += _policy_lines(facts["policy"])
-    return f"{path}: a {facts['kind']}\n" + textwrap.indent("\n".join(text), "  ")
+    return f"{escaped(path)}: a {facts['kind']}\n" + textwrap.indent("\n".join(text), "  ")
 
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def fit(
         methods.setdefault("probe", make_calibrator("probe"))
     for name in methods.keys() & NEED_BLOCKS:
         methods[name].set_params(class_prior=prior, keep_top=keep_top, device=device if X.block_names else "auto")
-    with sharing_work() as ranks:
+    with sharing_work(device) as ranks:
         is_first = ranks.rank == 0
         if method == "auto":
             rows = slice(None) if policy is None else policy.split(X, y).fitting  # The choice is a fit too.

@@ -1,22 +1,60 @@
-"""What the two commands share: one-line errors and warnings, and a progress bar."""
+"""What the two commands share: one-line errors and warnings, output that stays text, and a progress bar."""
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 import typer
+from typer.core import TyperCommand
 
 import skprobe
+from skprobe.cli.signals import interruptible
+from skprobe.common.atomic import write_error
+from skprobe.messages import escaped
+
+
+class PlainCommand(TyperCommand):
+    """Its usage errors quote arguments, which may be any file's name."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if hasattr(error, "message"):
+                error.message = escaped(error.message, keep="\n")
+            raise
+
+
+class _PlainOutput:
+    """Standard output, on which whatever is printed stays text, and a failed write shows at once."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        encoding = self._stream.encoding or "utf-8"
+        try:
+            self._stream.write(escaped(text, keep="\n\t").encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
+        except OSError as error:
+            with suppress(OSError):  # Else Python tries again as it exits.
+                self._stream.close()
+            raise write_error("the standard output", error) from error
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def say(message: str) -> None:
     """Tell the user something, apart from the command's output."""
-    print(message, file=sys.stderr, flush=True)
+    print(escaped(message), file=sys.stderr, flush=True)
 
 
 def show_version(wanted: bool) -> None:
@@ -35,16 +73,23 @@ def plain_errors() -> Iterator[None]:
             said.add(str(message))
             say(f"WARNING: {_one_line(message)}")
 
+    signals: list[int] = []
+    output = sys.stdout and _PlainOutput(sys.stdout)
     try:
-        with warnings.catch_warnings():
+        with (
+            interruptible(signals),
+            warnings.catch_warnings(),
+            redirect_stdout(output),
+        ):
             warnings.showwarning = show
             yield
     except (typer.Exit, typer.Abort):
         raise
-    except KeyboardInterrupt as error:
-        say(" ".join(["Interrupted.", *getattr(error, "__notes__", [])]))
-        raise typer.Exit(130) from None
-    except Exception as error:
+    except (KeyboardInterrupt, Exception) as error:
+        if signals or isinstance(error, KeyboardInterrupt):  # A library may have made another error of it.
+            with suppress(OSError):  # After SIGHUP the terminal may be gone.
+                say(" ".join(["Interrupted.", *getattr(error, "__notes__", [])]))
+            raise typer.Exit(128 + (signals[0] if signals else signal.SIGINT)) from None
         if os.environ.get("SKPROBE_TRACEBACK"):
             raise
         if isinstance(error, ValueError | TypeError | OSError | ImportError):

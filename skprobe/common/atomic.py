@@ -30,17 +30,21 @@ def write_error(path: Path | str, error: OSError) -> WriteError:
         return error
     kind = {errno.EACCES: _DeniedError, errno.EPERM: _DeniedError, errno.ENOENT: _NoFolderError}
     remedy = "Free some space, raise the limit, or write elsewhere." if error.errno in NO_ROOM else "Write elsewhere."
-    message = f"{path} could not be written: {error.strerror or error}. {remedy}"
+    message = f"Cannot write {path}: {error.strerror or error}. {remedy}"
     return kind.get(error.errno or 0, WriteError)(error.errno, message)
 
 
 @contextmanager
-def writing(path: Path | str) -> Iterator[None]:
-    """Report what the system refuses inside as a failure to write `path`."""
+def writing(path: Path | str, through: Path | None = None) -> Iterator[None]:
+    """Report what the system refuses inside as a failure to write `path`.
+
+    With `through`, an error that names any other file is about an input, and stays as it is.
+    """
     try:
         yield
     except OSError as error:
-        if error.errno is None or isinstance(error, WriteError):  # It is already in our words.
+        is_of_input = through is not None and error.filename not in (None, str(through)) and error.errno not in NO_ROOM
+        if is_of_input or error.errno is None or isinstance(error, WriteError):  # The last two are in our words.
             raise
         raise write_error(path, error) from error
 
@@ -57,7 +61,7 @@ def written_whole(path: Path) -> Iterator[Path]:
     """A temporary path to write to. It becomes `path` if all goes well, and is removed if not."""
     temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}")  # The name may be as long as names go.
     try:
-        with writing(path):
+        with writing(path, through=temporary):
             yield temporary
             publish(temporary, path)
     finally:

@@ -32,6 +32,18 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return chosen
 
 
+def probe_device(device: str | torch.device) -> torch.device:
+    """Where probes train and predict. They need float64, which Apple's MPS lacks, so there it is the CPU."""
+    chosen = resolve_device(device)
+    return torch.device("cpu") if chosen.type == "mps" else chosen
+
+
+def free_memory(device: torch.device) -> int:
+    """Of a CUDA device, in bytes. The driver counts what torch has freed, but keeps for later, as in use."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def cpu_can(*abilities: str) -> bool:
     """Whether the processor has any of these instruction sets. An older torch does not say."""
     found: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()

@@ -27,7 +27,7 @@ class Ranks:
         return values
 
     def add_up(self, tensors: list[Any]) -> None:
-        """Replace each tensor by its sum over the ranks."""
+        """Replace each tensor by its sum over the ranks. Gloo sums on the host, so this waits for the device."""
         if self.size > 1:
             import torch
 
@@ -46,7 +46,7 @@ def current_ranks() -> Ranks:
 
 
 @contextmanager
-def sharing_work() -> Iterator[Ranks]:
+def sharing_work(device: str = "cpu") -> Iterator[Ranks]:
     """Share the work done inside with the other ranks, if torchrun started this process.
 
     Only the commands join. A library call inside somebody's training job must not wait for its other ranks.
@@ -55,8 +55,13 @@ def sharing_work() -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
         yield _current
         return
+    import torch
     from torch import distributed
 
+    from skprobe.common.devices import resolve_device
+
+    if (own := resolve_device(device)).type == "cuda":  # Else a model that says "cuda" lands on GPU 0 in every rank.
+        torch.cuda.set_device(own)
     # Ranks may finish hours apart. One that dies closes its connections, which ends the wait at once.
     distributed.init_process_group("gloo", timeout=timedelta(days=7))
     _current = Ranks(distributed.get_rank(), distributed.get_world_size())

@@ -1,6 +1,6 @@
 """Keep the caller's torch settings from changing our results, and our work from changing those settings.
 
-The default dtype belongs to the whole process, so it is never set. Code that makes a float tensor names its dtype.
+The default dtype belongs to the whole process, so our own code names the dtype of each float tensor that it makes.
 """
 
 import threading
@@ -11,14 +11,15 @@ import torch
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _thread_counts = threading.Lock()
-_random_state = threading.RLock()
+_building = threading.RLock()
 
 
 @contextmanager
 def usual_torch(model_device: torch.device | None = None) -> Iterator[None]:
     """In this thread: no autocast, no inference mode, and new tensors on the CPU. It is also a decorator.
 
-    A default device of the kind of `model_device` stays, as the user's model may count on it.
+    For the sake of the user's model on `model_device`, a plain "cuda" means that device, and a default device of
+    its kind stays.
     """
     with _thread_counts:
         torch.get_num_threads()  # A new thread takes the process's count on first use.
@@ -30,13 +31,18 @@ def usual_torch(model_device: torch.device | None = None) -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         if torch.empty(0).device.type not in ("cpu", model_device and model_device.type):
             stack.enter_context(torch.device("cpu"))
+        if model_device is not None and model_device.type == "cuda":
+            stack.enter_context(torch.cuda.device(model_device))
         yield
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
-    """For code of others that draws from torch's global generator, as building a model does."""
-    with _random_state, torch.random.fork_rng(devices=[]):
+def building_model() -> Iterator[None]:
+    """Libraries build a model in the default dtype, and draw its first weights from torch's global generator."""
+    with _building, torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        if torch.get_default_dtype() != torch.float32:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
         yield
 
 

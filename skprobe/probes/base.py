@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 import xxhash
-from sklearn.base import TransformerMixin, clone
+from sklearn.base import clone
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
-from skprobe.common.devices import resolve_device
+from skprobe.common.devices import probe_device
+from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.common.state import State, StoredEstimator
 from skprobe.messages import warn
 from skprobe.probes.applying import Output, Parameters, Probe, apply_probe
@@ -44,7 +45,7 @@ def _add_shares_and_sketch(state: State) -> None:
         state.update(class_shares_=None, training_sketch_=None)
 
 
-class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The base of every kind of probe. A new kind defines `fit_probe` and `probe_logits`; see docs/extending.md.
 
     Parameters
@@ -208,7 +209,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
 
     def _outputs(self, X: Activations) -> list[Output]:
         """Of each probe, as it was trained on all rows."""
-        device = resolve_device(self.device)
+        device = probe_device(self.device)
 
         def job(name: str, retries: int) -> Output:
             return apply_probe(self._probe(name, [self.probes_[name]], self.seen_[None]), X, None, device, retries)
@@ -217,7 +218,7 @@ class BaseProbes(TransformerMixin, StoredEstimator, auto_wrap_output_keys=None):
 
     def _train(self, data: TrainingSet) -> list[Output]:
         """Set `probes_`, and give each probe's out-of-fold output if there are folds."""
-        device = resolve_device(self.device)
+        device = probe_device(self.device)
         seen_by_fold = np.zeros((len(data.seen) - 1, len(self.seen_)), bool)
         seen_by_fold[:, self.seen_] = data.seen[1:]
 

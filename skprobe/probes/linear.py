@@ -80,7 +80,7 @@ class LinearProbes(BaseProbes):
         passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed)[1]
         alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
-            shared = Standardiser(torch.zeros(feed.width), torch.ones(feed.width)).to_numpy()
+            shared = Standardiser(torch.zeros(feed.width).float(), torch.ones(feed.width).float()).to_numpy()
             feed.open(torch.Tensor.copy_, feed.take(np.arange(1)).dtype)
             W, b = paper_sgd(Problem(feed, alpha), passes)
         else:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
+from skprobe.common.atomic import writing
 from skprobe.rows.sketches import Sketch
 from skprobe.rows.validation import DerivedRows
 
@@ -28,15 +29,16 @@ class LogitTable:
             self._values = np.empty(self.shape, dtype)
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+            weakref.finalize(self, self._file.raw.close)  # With no flush, which could fail again.
 
     def write(self, rows: slice, values: np.ndarray) -> None:
         if self._values is not None:
             self._values[rows] = values
         else:
-            self._file.seek(rows.start * self.shape[1] * self.dtype.itemsize)
-            self._file.write(np.ascontiguousarray(values, self.dtype).data)
-            self._file.flush()
+            with writing(f"the probes' logits to a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
+                self._file.seek(rows.start * self.shape[1] * self.dtype.itemsize)
+                self._file.write(np.ascontiguousarray(values, self.dtype).data)
+                self._file.flush()
 
     def read(self, rows: Rows) -> np.ndarray:
         if self._values is not None:

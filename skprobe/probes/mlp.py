@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -90,15 +91,16 @@ class _Networks:
         self.loss = CrossEntropy(feed)
         n_models, n_classes = self.loss.barred.shape
         random = torch.Generator().manual_seed(feed.data.seed)  # On the CPU, so that devices and ranks agree.
+        uniform = partial(torch.rand, generator=random, dtype=torch.float32)
         start = {
-            "hidden_weight": (2 * torch.rand(units, feed.width, generator=random) - 1) / feed.width**0.5,
-            "hidden_bias": torch.zeros(units),
-            "weight": (2 * torch.rand(n_classes, units, generator=random) - 1) / units**0.5,
-            "bias": torch.zeros(n_classes),
+            "hidden_weight": (2 * uniform(units, feed.width) - 1) / feed.width**0.5,
+            "hidden_bias": torch.zeros(units, dtype=torch.float32),
+            "weight": (2 * uniform(n_classes, units) - 1) / units**0.5,
+            "bias": torch.zeros(n_classes, dtype=torch.float32),
         }
         self.layers = {name: torch.stack([values.to(feed.device)] * n_models) for name, values in start.items()}
         # Drawing a mask for every row would cost more than the products. Each step deals these out afresh.
-        kept = torch.rand(min(_MASKS, max(61, 2**22 // feed.width)), feed.width, generator=random) >= dropout
+        kept = uniform(min(_MASKS, max(61, 2**22 // feed.width)), feed.width) >= dropout
         self.masks = (kept / (1 - dropout)).to(feed.device, fast_dtype(feed))
 
     def set_gradients(self, batch: Iterator[Piece], step: int) -> None:

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from skprobe import __version__
-from skprobe.common.atomic import written_whole
+from skprobe.common.atomic import writing, written_whole
 from skprobe.reporting.plots.contribution import ProbeContributionDisplay
 from skprobe.reporting.plots.reliability import ReliabilityDisplay, bin_means
 from skprobe.reporting.plots.risk_coverage import RiskCoverageDisplay
@@ -44,12 +44,10 @@ def write_report(
         "probe_plot": probes and _probe_plot(probes),
     }
     page = as_html(summary, "report.html", title=str(title), version=__version__, probes=probes, **plots)
-    try:
+    with writing(path):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with written_whole(target) as temporary:
-            temporary.write_text(page, "utf-8", errors="replace")  # A file's name need not be valid Unicode.
-    except OSError as error:
-        raise type(error)(f"Cannot write the report to {path}: {error.strerror}. Choose another place.") from error
+    with written_whole(target) as temporary:
+        temporary.write_text(page, "utf-8", errors="replace")  # A file's name need not be valid Unicode.
 
 
 def _reliability_plots(answers: Answers) -> dict[str, str]:

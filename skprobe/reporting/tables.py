@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from skprobe.common.text_table import text_table
+from skprobe.messages import escaped
 
 HEADINGS = ("method", "NLL", "vs temperature [95%]", "Brier", "ECE (floor)", "accuracy", "fixed/broken", "fit s")
 LEGEND = (
@@ -21,12 +22,13 @@ def as_text(summary: dict[str, Any]) -> str:
     lines = []
     for name, test in summary["tests"].items():
         rows = [HEADINGS, *(cells(method, scores) for method, scores in test["methods"].items())]
-        lines += [caption(summary, name), *text_table(rows, align="<>>>>>>>"), ""]
+        lines += [escaped(caption(summary, name)), *text_table(rows, align="<>>>>>>>"), ""]
     lines += [*LEGEND, ""]
     for note in summary["notes"]:
         lines += [textwrap.fill(f"Note, {note['kind']}: {note['text']}", 110, break_on_hyphens=False), ""]
     lines.append(f"Verdict: {summary['verdict']}, for probe scaling against temperature scaling.")
-    return "\n".join([*lines, f"Recommended: {summary['recommended']}. {summary['advice']}"])
+    lines.append(f"Recommended: {summary['recommended']}. {summary['advice']}")
+    return escaped("\n".join(lines), keep="\n")
 
 
 def as_html(summary: dict[str, Any], template: str, **values: Any) -> str:

@@ -1,5 +1,6 @@
 """Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
 
+import io
 import logging
 import os
 import warnings
@@ -18,6 +19,7 @@ from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, network_order, policy_of
 from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
+from skprobe.common.torch_settings import usual_torch
 from skprobe.common.witness import check_witness
 from skprobe.network.answering import as_recorded
 from skprobe.network.copies import working_copy
@@ -36,6 +38,7 @@ Axes = dict[str, dict[int, str]]  # For each input, the names of the axes whose 
 Runner = Callable[[Inputs], dict[str, np.ndarray]]  # Gives the outputs by name.
 
 
+@usual_torch()
 def export_verified(
     calibrator: Any, model: LoadedModel, path: str | os.PathLike[str], allow_other_weights: bool = False
 ) -> float:
@@ -148,8 +151,9 @@ def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedPr
 
 
 def _write_program(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
-    with path.open("wb") as file:
-        torch.export.save(program, file, extra_files=metadata)
+    archive = io.BytesIO()  # torch aborts the process if a write to a file fails.
+    torch.export.save(program, archive, extra_files=metadata)
+    path.write_bytes(archive.getbuffer())
     with path.open("rb") as saved:
         module = torch.export.load(saved).module()
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
+from skprobe.common.torch_settings import usual_torch
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
@@ -70,6 +71,7 @@ class CalibratedModel(nn.Module):
         The name or label of each column.
     """
 
+    @usual_torch()
     def __init__(
         self, model: Any, calibrator: Any, *, allow_other_weights: bool = False, allow_other_sizes: bool = False
     ) -> None:

@@ -150,7 +150,7 @@ class _Joint:
             return function([read_block(self.data.X, name, some, self.device) for name in self.blocks])
 
         ranks = current_ranks()
-        result = torch.zeros(len(rows), of_rows(rows[:1]).shape[1], device=self.device)
+        result = torch.zeros(len(rows), of_rows(rows[:1]).shape[1], dtype=torch.float32, device=self.device)
         order = np.argsort(rows)
         for chunk in list(row_chunks(len(rows), 1, self.step))[ranks.rank :: ranks.size]:
             places = np.sort(order[chunk])  # Rounding depends on a row's place in a product.

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
-from skprobe.common.devices import resolve_device
+from skprobe.common.devices import probe_device
+from skprobe.common.torch_settings import usual_torch
 from skprobe.network.head import Features
 from skprobe.probes.applying import Output, abstaining, class_places, network_logits
 from skprobe.probes.base import BaseProbes
@@ -83,15 +84,16 @@ class MemoryProbes(BaseProbes):
         if not self.inputs_:
             self.probes_ = {}
             return []
-        parameters, positions = build_memory(data, self.n_components, self.max_rows, resolve_device(self.device))
+        parameters, positions = build_memory(data, self.n_components, self.max_rows, probe_device(self.device))
         self.probes_ = {"memory": parameters}
         return [] if data.units is None else self._outputs(data.X, data.units, data.units[data.rows[positions]])
 
+    @usual_torch()
     def _outputs(self, X: Activations, units: Any = None, remembered_units: Any = None) -> list[Output]:
         """If units are given, no row gets a vote from its own."""
         if not self.inputs_:
             return []
-        device = resolve_device(self.device)
+        device = probe_device(self.device)
         memory = self._memory().to(device)
         places = to_device(class_places(self.seen_), device)
         seen = to_device(self.seen_, device)

@@ -8,7 +8,7 @@ import torch
 
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.arrays import row_chunks
-from skprobe.common.devices import as_tensor
+from skprobe.common.devices import as_tensor, free_memory
 from skprobe.common.ranks import current_ranks
 from skprobe.probes.training.training_set import TrainingSet
 
@@ -52,7 +52,7 @@ class Feed:
         self._prepare, self._dtype = prepare, dtype
         fits = self._modest
         if self.device.type == "cuda":
-            fits = len(self._own) * self.width * dtype.itemsize < torch.cuda.mem_get_info(self.device)[0] / 2
+            fits = len(self._own) * self.width * dtype.itemsize < free_memory(self.device) / 2
         if keep and fits and not self.retries:
             self._kept = self._load(np.asarray(self._own))
 

@@ -87,7 +87,7 @@ class Spectrum:
         n_rows, width = sample.shape
         rank = max(1, min(rank, width, n_rows // 2))  # Past half the rows, a sample says little of variance.
         exact = torch.promote_types(sample.dtype, torch.float32)
-        start = torch.randn(width, rank, generator=torch.Generator().manual_seed(seed))
+        start = torch.randn(width, rank, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
         basis = start.to(sample.device, exact)
         for _ in range(2):
             basis = torch.linalg.qr((sample.T @ (sample @ basis.to(sample.dtype))).to(exact)).Q

@@ -1,0 +1,17 @@
+"""The base of transformers whose result is not a table."""
+
+from typing import Self
+
+from sklearn.base import TransformerMixin
+
+from skprobe.messages import check_choice
+
+
+class OwnOutputTransformer(TransformerMixin, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """Its result keeps blocks and logits apart for the next step, which a DataFrame cannot."""
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Change nothing, so that `Pipeline.set_output` can set the other steps."""
+        if transform is not None:
+            check_choice("transform", transform, ["default", "pandas", "polars"])
+        return self
