@@ -199,10 +199,22 @@ def test_probes_need_float64_so_they_stay_off_mps(kind, holdout):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_served_model_holds_no_float64_for_mps_to_refuse(method):
+def test_a_served_model_sends_no_float64_to_mps(method):
     X, y = extract_activations(MODEL, DATA, progress=False)
     served = CalibratedModel(MODEL, DecisionPolicy(make_calibrator(method), coverage=0.8).fit(X, y))
-    assert torch.float64 not in {tensor.dtype for tensor in served.buffers()}
+    sent = set()
+
+    class OnMPS(torch.Tensor):
+        device = torch.device("mps")
+
+    def move(tensor):
+        sent.add(tensor.dtype)
+        return tensor.as_subclass(OnMPS)
+
+    for part in (served.head, served.decisions):
+        part._apply(move)
+    assert torch.float32 in sent
+    assert torch.float64 not in sent
 
 
 def test_free_device_memory_includes_what_torch_has_cached(monkeypatch):

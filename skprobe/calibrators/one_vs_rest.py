@@ -58,6 +58,8 @@ class CurveCalibrator(BaseCalibrator, ABC):
 
     def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
         """A piecewise linear curve is a sum of ramps."""
+        if logits.device.type == "mps":  # It has no float64.
+            return self.calibrate_torch(logits.cpu(), state).to(logits.device)
         scores = (logits.double() * self.inverse_temperature_).softmax(dim=1)
         climbed = ((scores[..., None] - state["starts"]) / state["widths"]).clamp(0.0, 1.0)
         calibrated = state["first"] + (climbed * state["rises"]).sum(dim=2)

@@ -29,6 +29,8 @@ class Constants(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def moved(tensor: Tensor) -> Tensor:
+            if tensor.dtype == torch.float64 and fn(tensor.new_empty(0, dtype=torch.float32)).device.type == "mps":
+                return tensor  # Apple's MPS has no float64, so it stays on the CPU.
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 

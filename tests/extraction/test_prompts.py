@@ -224,7 +224,8 @@ class Net(torch.nn.Module):
 
 def build():
     tokenizer = tiny_tokenizer()
-    return Net(), lambda texts: tokenizer([text + " is" for text in texts], padding=True, return_tensors="pt")
+    options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+    return Net(), lambda texts: tokenizer([text + " is" for text in texts], **options)
 """
 
 
