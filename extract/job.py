@@ -99,6 +99,7 @@ class Job:
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
         labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
+        self.class_lines = labels.assumptions
         self._kept = KeptClasses(columns_to_keep(options.keep_classes, self._all_labels(), labels), labels)
         origin |= self._kept.record()
         self._forward.network = with_kept_columns(self._forward.network, origin)

@@ -29,6 +29,7 @@ class LabelMap:
         is_prompted = isinstance(model.module, Answering)
         self._how_to_name = "give each class its word, with --answers CLASS=WORD,..." if is_prompted else NAME_THEM
         self.class_names: list[Any] | None
+        self._assumed_order: str | None = None
         aliases: Sequence[Sequence[str]] = ()
         if classes is not None:
             self.class_names = given_classes(classes, self.n_classes)
@@ -42,8 +43,10 @@ class LabelMap:
             aliases = model.class_aliases or ()
         elif self._label_names is not None:
             self.class_names = _dataset_names(self._label_names, self.n_classes)
+            self._assumed_order = "in the data's own order"
         else:
             self.class_names = _sorted_names(source, self.n_classes)
+            self._assumed_order = "in sorted order"
         self._index = ClassIndex([_text(name) for name in self.class_names or ()], self.n_classes, aliases)
         if source.may_ignore_label_names and self._names_are_foreign():
             warn(
@@ -56,6 +59,16 @@ class LabelMap:
     def takes_numbers(self) -> bool:
         """Whether a whole number means that column. It does not where classes are called by other numbers."""
         return self._index.is_numbered
+
+    @property
+    def assumptions(self) -> list[str]:
+        """A line for the user, if it is the data that names the columns."""
+        if self.class_names is None or self._assumed_order is None:
+            return []
+        return [
+            f"Classes: {listing(self.class_names)}, {self._assumed_order}, as the model names none. If training "
+            f"numbered them otherwise, {NAME_THEM}."
+        ]
 
     def find(self, names: Sequence[Any]) -> list[int]:
         """The column that each name, alias or number means, and -1 where it means none."""

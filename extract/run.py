@@ -25,7 +25,7 @@ def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, d
     """Extract the rows from `start + done` up to `stop`."""
     shown = job.options.progress and current_ranks().rank == 0
     if shown:
-        say(describe_preprocessing(job))
+        say("\n".join([describe_preprocessing(job), *job.class_lines]))
     total = None if stop is None else stop - start
     most_waiting = max(_LEAST_WAITING, _WAITING_BYTES // cache_bytes(job.batch_size, job.datasets))
     waiting: deque[Future[None]] = deque()

@@ -30,7 +30,7 @@ def describe_plan(job: Job) -> str:
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))
     prepared = [] if job.source.preprocessing is None else [describe_preprocessing(job)]
-    lines = [*prepared, *job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
+    lines = [*prepared, *job.class_lines, *job.prompt_lines, *text_table(rows, align="<>>", least=[0, 0, 10])]
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")
     n_rows = job.source.n_rows

@@ -89,7 +89,7 @@ def _width_axis(shape: tuple[int, ...], model: LoadedModel) -> int:
         may_be_last = shape[-1] in counts
         if may_be_first != may_be_last:
             return -1 if may_be_first else -2
-    if isinstance(model.module, KerasNetwork) and model.preprocessing is not None:
+    if isinstance(model.module, KerasNetwork) and model.preprocessing and "channels_last" in model.preprocessing:
         return -2 if model.preprocessing["channels_last"] else -1
     raise ValueError(
         f"{_OPTION} cannot tell whether images of shape {shape} have their channels first or last, and so which "

@@ -16,6 +16,7 @@ from extract.sources.base import Batch
 from extract.sources.decoding import as_rgb, decode, why_unreadable
 from extract.sources.images import ImagePreparer
 from extract.sources.workers import IndexedSource
+from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading import LoadedModel
 
 _CHANNELS = (1, 3, 4)
@@ -33,7 +34,8 @@ def holds_pixels(row: Any, model: LoadedModel) -> bool:
     is_prepared = (
         known.get("shape") == list(row.shape) and known.get("range", [0])[-1] > 127
     )  # A transform's own bytes.
-    if model.prepare_image is None or known.get("kind") == "pixels" or is_prepared:
+    asks_for_unit = isinstance(model.module, KerasNetwork) and known.get("maximum") == 1 and not model.range_doubt
+    if model.prepare_image is None or is_prepared or (known.get("kind") == "pixels" and not asks_for_unit):
         return False
     return row.ndim == 2 or (row.ndim == 3 and (row.shape[0] in _CHANNELS) != (row.shape[-1] in _CHANNELS))
 

@@ -1,5 +1,6 @@
 import os
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from extract import extract_activations
+from skprobe.messages import CalibrationWarning
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import MCDropout
 from skprobe.network.fingerprints import fingerprint
@@ -98,6 +100,33 @@ def test_the_range_of_pixels_is_read_from_what_the_model_does_to_them(first, whi
     model = keras.Model(inputs, layers.Dense(3)(layers.Flatten()(layers.SeparableConv2D(2, 3)(first(inputs)))))
     X, _ = extract_activations(model, [Image.new("RGB", (6, 6), "white")], device="cpu")
     np.testing.assert_allclose(X.logits, model(torch.full((1, 6, 6, 3), float(white))).detach(), rtol=1e-4, atol=1e-5)
+
+
+def test_bytes_are_scaled_for_a_model_that_asks_for_0_to_1():
+    stack = [layers.Rescaling(2, -1), layers.Flatten(), layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((6, 6, 1)), *stack])
+    X, _ = extract_activations(model, np.full((2, 6, 6, 1), 255, np.uint8), device="cpu")
+    assert_close(torch.tensor(X.logits).softmax(1), model(torch.ones(2, 6, 6, 1)))
+
+
+@pytest.mark.parametrize(("mean", "std", "white"), [(0, 1, 1), (0.5, 0.5, 1), (0, 0.003921569, 255)])
+def test_a_range_that_the_model_does_not_tell_is_asked_for(mean, std, white):
+    inner = keras.Sequential([layers.Conv2D(2, 3), layers.Rescaling(1 / 255)], name="mobilenetv2")
+    model = keras.Sequential([keras.Input((6, 6, 3)), inner, layers.Flatten(), layers.Dense(3)])
+    images = [Image.new("RGB", (6, 6), "red")]
+    with pytest.warns(CalibrationWarning, match=f"0 to 1 is assumed.*gives them from -1 to 1.* {mean} and {std} for"):
+        extract_activations(model, images, device="cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CalibrationWarning)
+        X, _ = extract_activations(model, images, device="cpu", mean=mean, std=std)
+        extract_activations(model, images, device="cpu", like=X)
+    red = torch.tensor([white, -2 * mean, -2 * mean]).float().expand(1, 6, 6, 3)
+    np.testing.assert_allclose(X.logits, model(red).detach(), rtol=1e-4, atol=1e-6)
+
+
+def test_scaling_twice_is_warned_of():
+    with pytest.warns(CalibrationWarning, match="scaled twice"):
+        extract_activations(cnn(layers.Rescaling(1 / 255)), [Image.new("L", (6, 6))], device="cpu", mean=0.5, std=0.5)
 
 
 def test_one_of_several_outputs_is_named_by_its_layer():

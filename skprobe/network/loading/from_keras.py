@@ -8,7 +8,7 @@ from typing import Any
 from skprobe.common.extras import require
 from skprobe.network.keras_network import KerasNetwork, check_backend
 from skprobe.network.loading.images import PlainImage
-from skprobe.network.loading.keras_pixels import expected_maximum
+from skprobe.network.loading.keras_pixels import expected_maximum, range_doubt
 from skprobe.network.loading.loaded import LoadedModel
 
 
@@ -54,5 +54,7 @@ def described_by_keras(model: Any) -> LoadedModel:
         return LoadedModel(network)
     channels, (height, width) = (shape[-1], shape[:-1]) if last else (shape[0], shape[1:])
     size = None if height is None or width is None else (height, width)
-    plain = PlainImage(channels == 1, last, size, maximum=expected_maximum(network, shape) or 1)
-    return LoadedModel(network, prepare_image=plain, preprocessing=plain.describe())
+    maximum = expected_maximum(network, shape)
+    plain = PlainImage(channels == 1, last, size, maximum or 1)
+    doubt = None if maximum else range_doubt(model)
+    return LoadedModel(network, prepare_image=plain, preprocessing=plain.describe(), range_doubt=doubt)

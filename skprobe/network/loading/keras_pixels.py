@@ -12,8 +12,8 @@ from skprobe.network.keras_network import KerasNetwork
 _ANY_SIDE = 32
 # The scalings that keras.applications leaves to the caller, by the model's name.
 _FAMILIES = {
-    r"mobilenet|xception|inception|nasnet|resnet\d+v2": "from -1 to 1, which is --mean 0.5 --std 0.5",
-    r"densenet": "with --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225",
+    r"mobilenet|xception|inception|nasnet|resnet\d+v2": "from -1 to 1",
+    r"densenet": "with the mean 0.485,0.456,0.406 and the std 0.229,0.224,0.225",
     r"vgg|resnet\d+$": "as BGR less a mean, which needs a transform",
 }
 
@@ -36,13 +36,24 @@ def expected_maximum(network: KerasNetwork, shape: tuple[int | None, ...]) -> in
     return 1 if 200 < gain < 300 else None
 
 
-def usual_scaling(model: Any) -> str | None:
+def range_doubt(model: Any) -> str:
+    """The warning for a model that does not tell."""
+    usual = _usual_scaling(model)
+    family = "" if usual is None else f" The preprocess_input of this kind of network gives them {usual}."
+    return (
+        f"The Keras model does not say how its pixels are scaled, so 0 to 1 is assumed.{family} Say what training "
+        "used with --mean and --std (mean=, std=): 0 and 1 for 0 to 1; 0.5 and 0.5 for -1 to 1; 0 and 0.003921569 for "
+        "0 to 255. Or give the whole preprocessing as --transform (transform=)."
+    )
+
+
+def _usual_scaling(model: Any) -> str | None:
     """How the network of keras.applications that it is, or holds, takes its pixels."""
     for pattern, scaling in _FAMILIES.items():
         if re.match(pattern, model.name.lower()):
             return scaling
     inner = (layer for layer in model.layers if hasattr(layer, "layers"))
-    return next(filter(None, map(usual_scaling, inner)), None)
+    return next(filter(None, map(_usual_scaling, inner)), None)
 
 
 def _at_first_kernel(network: KerasNetwork, shape: tuple[int | None, ...]) -> torch.Tensor | None:

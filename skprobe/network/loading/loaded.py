@@ -25,5 +25,6 @@ class LoadedModel:
     image_steps: list[dict[str, Any]] | None = None  # What `prepare_image` does, unless it is opaque.
     image_sources: list[str] = field(default_factory=list)  # The flags and records that decided it.
     image_doubts: list[str] = field(default_factory=list)  # Warnings, which matter only if it is called.
+    range_doubt: str | None = None  # Another, unless the user says how pixels are scaled.
     recorded_classes: list[str] | None = None  # The checkpoint's names for the columns.
     choices: dict[str, Any] = field(default_factory=dict)  # For the origin: what loading it again must repeat.

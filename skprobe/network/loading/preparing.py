@@ -18,6 +18,10 @@ from skprobe.network.loading.translation import steps_of
 
 _SIZE = "--image-size (image_size=)"
 _STATISTICS = "--mean and --std (mean=, std=)"
+_SCALED_TWICE = (
+    "The model scales pixels from 0 to 255 itself, so they are scaled twice. Unless they were in training too, "
+    f"drop {_STATISTICS}."
+)
 _OPAQUE = "The model's own transform is not made of known steps. Change that, or give another as --transform."
 
 
@@ -33,6 +37,10 @@ def settle_images(
         _take_transform(loaded, options.transform)
     elif loaded.preprocessing is not None and loaded.prepare_image is not None:
         loaded.image_steps = steps_of(loaded.prepare_image)
+    if loaded.range_doubt and not (options.mean or options.std or loaded.has_own_preprocessing or earlier):
+        loaded.image_doubts.append(loaded.range_doubt)
+    if (options.mean or options.std) and (loaded.preprocessing or {}).get("maximum") == 255:
+        loaded.image_doubts.append(_SCALED_TWICE)
     own = loaded.image_steps
     record = record and _applicable(record, loaded.module, _entry(own or [], "channels") or 3)
     steps = _wanted_steps(loaded, options, record, earlier) if options.transform is None else own
