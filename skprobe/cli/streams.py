@@ -12,6 +12,7 @@ from skprobe.calibrators.pipelines import class_names, last_step, network_order,
 from skprobe.cli.inputs import check_options_apply, is_cache
 from skprobe.files.predictions import Chunk
 from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
+from skprobe.files.scores.agreement import check_titles
 from skprobe.files.scores.base import ScoreFile, chunk_rows
 from skprobe.files.scores.columns import Columns
 from skprobe.messages import listing
@@ -75,6 +76,7 @@ def open_for(
     file = open_scores(path, options, labels)
     like = replace(step.schema_, class_names=None if names == list(range(len(names))) else names)
     columns = arrange(file, options.classes, None, like)
+    check_titles(file, columns, options, names)
     if like.class_names and columns.names != [str(name) for name in names]:
         raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
     return file, columns

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from skprobe.files.numbers import whole_number
-from skprobe.files.tables import folded
+from skprobe.files.tables import folded, is_parquet, is_workbook, read_table
 from skprobe.files.tables.text_file import TextFile
 from skprobe.messages import listing
 
 NAME_THEM = "name the class of every column, in order, with --classes (classes=)"
 
+_HEADERS = ("class", "classes", "class name", "class names", "label", "labels", "name", "names")
 _PADDING = re.compile(r"^[+-]?(0+)\d")
 
 
@@ -61,7 +62,7 @@ def listed_labels(given: Sequence[Any] | str | os.PathLike[str]) -> list[Any] | 
     if not isinstance(given, str | os.PathLike):
         return np.asarray(given).ravel().tolist()
     if os.path.isfile(path := os.path.expanduser(given)):
-        return [line.strip() for line in TextFile(Path(path), None).lines() if line.strip()]
+        return _listed_in(Path(path))
     if isinstance(given, str) and "," in given:
         return [name.strip() for name in given.split(",")]
     return None
@@ -105,6 +106,17 @@ def sorted_classes(labels: Sequence[str], n_classes: int, owner: str) -> list[st
             f"underscores than without. To say which order the columns have, {NAME_THEM}."
         )
     return names
+
+
+def _listed_in(path: Path) -> list[str]:
+    """A line of a text file is one name, commas and all."""
+    if not (is_workbook(path) or is_parquet(path)):
+        return [line.strip() for line in TextFile(path, None).lines() if line.strip()]
+    table = read_table(path, header=False)
+    if len(table.header) > 1:
+        raise ValueError(f"{path} has {len(table.header)} columns. Keep only the one of names, in the classes' order.")
+    names = [cells[0] for _, cells in table.rows()]
+    return names[1:] if names and is_workbook(path) and folded(names[0]) in _HEADERS else names
 
 
 def _index(pairs: Iterable[tuple[str | int, int]]) -> dict[str | int, list[int]]:

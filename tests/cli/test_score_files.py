@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from skprobe.files.scores import ScoreOptions, read_scores
@@ -180,3 +181,16 @@ def test_unlabelled_rows_are_to_be_dropped(read, labels):
     with pytest.raises(ValueError, match="Drop those rows") as caught:
         read(table("0,1,2,label", labels))
     assert "--classes" not in str(caught.value)
+
+
+def test_the_commands_take_the_flags_and_predict_checks_the_columns(run, scores):
+    margins = scores[0][:, 1] - scores[0][:, 0]
+    table = pd.DataFrame({"weight": 0.5, "logit": margins, "label": (scores[1] == 1) * 1})
+    with pd.ExcelWriter("s.xlsx") as book:
+        table[:150].to_excel(book, sheet_name="val", index=False)
+        table[150:].to_excel(book, sheet_name="new", index=False)
+    run("fit s.xlsx --sheet val --logits --score-columns logit --method temperature -o c.h5")
+    run("predict c.h5 s.xlsx --sheet new --logits -o p.npz", error="'logit' is not called like one")
+    assert "50 rows" in run("predict c.h5 s.xlsx --sheet new --logits --score-columns logit -o p.npz").stdout
+    np.savetxt("p.csv", [[0, 1], [0.5, 0.5]], "%g", ",")
+    assert "2 rows" in run("predict c.h5 p.csv --probabilities --no-header -o p.npz").stdout

@@ -132,6 +132,12 @@ def test_predictions_may_call_the_classes_otherwise(read, pred):
     assert_read(read("s.csv", csv(label=NAMES[Y], pred=pred)))
 
 
+def test_predictions_may_count_from_0_where_the_classes_count_from_1(read):
+    scores = np.tile(np.eye(12) + 0.5, (2, 1))
+    y = scores.argmax(axis=1)
+    assert_read(read("s.csv", csv(scores, range(1, 13), label=y + 1, y_pred=y)), scores, y)
+
+
 def test_predictions_that_nothing_explains(read):
     with pytest.warns(CalibrationWarning, match="'pred' is not the class that the scores favour in 1.7%"):
         assert_read(read("s.csv", csv(label=Y, pred=[(TOP[0] + 1) % 3, *TOP[1:]])))
@@ -159,6 +165,13 @@ def test_a_score_beside_something_else_is_no_class(read, titles):
     with pytest.raises(ValueError, match="is not called like one.*--score-columns"):
         read("s.csv", text)
     assert_read(read("s.csv", text, score_columns=titles[1]), np.column_stack([0 * logit, logit]), BINARY)
+
+
+def test_a_class_that_is_called_like_the_labels_is_not_lost(read):
+    np.save("labels.npy", BINARY)
+    with pytest.raises(ValueError, match="'y' may be the label, or a class"):
+        read("s.csv", csv(LOGITS[:, :2], ["n", "y"]), "labels.npy")
+    assert_read(read("s.csv", labels="labels.npy", score_columns="n,y"), LOGITS[:, :2], BINARY)
 
 
 def test_a_class_may_have_any_name_that_the_labels_give_it(read):

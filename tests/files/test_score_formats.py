@@ -78,6 +78,7 @@ def test_parquet_keeps_its_header_and_its_label_names(read):
         {"header": "The scores of my second run", "footer": "end of run"},
         {"header": "Run 7\ndog cat fox"},
         {"header": "dog,cat,fox"},
+        {"header": "dog cat fox", "newline": "  \n"},
         {"header": "dog cat fox", "comments": ""},
         {"header": "dog,cat,fox", "delimiter": ",", "footer": "end"},
         {"header": "dog cat fox", "delimiter": "\t"},
@@ -143,6 +144,13 @@ def test_one_hot_labels_in_another_file(read):
 def test_a_row_with_two_classes_is_refused(read):
     with pytest.raises(ValueError, match="line 3: the one-hot labels 'y0', 'y1' must hold one 1"):
         read("s.csv", "z0,z1,y0,y1\n0.5,1.5,0,1\n0.5,0.5,1,1")
+
+
+@pytest.mark.parametrize("name", ["c.txt.gz", "c.xlsx", "c.parquet"])
+def test_a_file_of_classes(read, name):
+    table = pd.DataFrame({"class": NAMES})
+    table.to_csv(name, header=False, index=False) if "txt" in name else save(table, name)
+    assert_read(read("s.csv", csv(columns=["z0", "z1", "z2"], label=NAMES[Y]), classes=name))
 
 
 def test_labels_that_read_like_a_header(read):

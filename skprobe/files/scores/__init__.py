@@ -7,7 +7,13 @@ import numpy as np
 
 from skprobe.activations import Activations, ArrayStore, Schema
 from skprobe.files.options import ScoreOptions
-from skprobe.files.scores.agreement import check_labels, check_not_confidence, check_predictions, check_titles
+from skprobe.files.scores.agreement import (
+    check_labels,
+    check_not_confidence,
+    check_predictions,
+    check_titles,
+    check_unlabelled_columns,
+)
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.columns import Columns, arrange, match_labels
@@ -39,11 +45,12 @@ def read_scores(
     labels = read_labels(file, labels_path, options)
     distinct = np.unique(labels).tolist()
     columns = arrange(file, options.classes, distinct, like)
+    check_titles(file, columns, options, [*distinct, *((like and like.class_names) or ())])
     logits = np.concatenate(list(logit_chunks(file, columns, options, distinct)))
     top = logits.argmax(axis=1)
     y = match_labels(file, columns, labels, top)
-    if options.logits and not (file.titles_are_classes or options.score_columns or like):
-        check_titles(file, columns, distinct, y)
+    if like is None:
+        check_unlabelled_columns(file, columns, options, distinct, y)
     check_labels(file, columns, y, top)
     schema = Schema({}, logits.shape[1], columns.names, {"score_columns": columns.titles} if columns.titles else {})
     groups = file.column("group")

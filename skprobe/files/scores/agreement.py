@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -86,23 +87,42 @@ def check_labels(file: ScoreFile, columns: Columns, y: np.ndarray, top: np.ndarr
         warn(f"{file.path}: the labels contradict the scores: {_other_order(file, columns, moves)}")
 
 
-def check_titles(file: ScoreFile, columns: Columns, labels: Sequence[str], y: np.ndarray) -> None:
-    """Any column of fractions may be logits, so one that no label names must at least be called like a class."""
-    named = set(map(label_key, labels))
-    unnamed = {column: title for column, title in enumerate(columns.titles or ()) if label_key(title) not in named}
-    absent = [title for column, title in unnamed.items() if column not in y]
-    scores = [title for title in unnamed.values() if _SCORE.fullmatch(folded(title))]
-    others = [title for title in unnamed.values() if _NO_CLASS.fullmatch(folded(title))]
-    is_pair = len(unnamed) == len(columns.order) == 2
-    if (scores and (others or is_pair) and not _are_paired(scores)) or set(others) & set(absent):
-        raise ValueError(
-            f"{file.path}: {listing(columns.titles or ())} would each be read as a class, but "
-            f"{(scores or others)[0]!r} is not called like one, and no label names it. {CHOOSE}."
-        )
+def check_titles(file: ScoreFile, columns: Columns, options: ScoreOptions, names: Sequence[Any]) -> None:
+    """Any column of fractions may be logits, so it must be called like a class, or by one of the classes' `names`."""
+    doubtful = _unconfirmed(file, columns, options, names).values()
+    scores = [title for title in doubtful if _SCORE.fullmatch(folded(title))]
+    has_other = any(_NO_CLASS.fullmatch(folded(title)) for title in doubtful)
+    if scores and (has_other or len(doubtful) == file.width == 2) and not _are_paired(scores):
+        raise _no_class(file, scores[0])
+
+
+def check_unlabelled_columns(
+    file: ScoreFile, columns: Columns, options: ScoreOptions, labels: Sequence[str], y: np.ndarray
+) -> None:
+    doubtful = _unconfirmed(file, columns, options, labels)
+    absent = [title for column, title in doubtful.items() if column not in y]
+    odd = [title for title in doubtful.values() if _NO_CLASS.fullmatch(folded(title))]
+    if both := [title for title in odd if title in absent]:
+        raise _no_class(file, both[0])
     if absent:
         warn(f"{file.path}: no row is labelled {listing(absent)}. If that is no class, choose with --score-columns.")
-    elif scores or others:
-        warn(f"{file.path}: {listing(scores + others)} is read as a class. If it is none, choose with --score-columns.")
+    elif odd:
+        warn(f"{file.path}: {listing(odd)} is read as a class. If it is none, choose with --score-columns.")
+
+
+def _unconfirmed(file: ScoreFile, columns: Columns, options: ScoreOptions, names: Sequence[Any]) -> dict[int, str]:
+    """The headers that only their numbers make a class. Probabilities prove themselves by their sum."""
+    if options.probabilities or options.score_columns or file.titles_are_classes:
+        return {}
+    known = {label_key(str(name)) for name in (*names, *((options.classes and columns.names) or ()))}
+    return {column: title for column, title in enumerate(columns.titles or ()) if label_key(title) not in known}
+
+
+def _no_class(file: ScoreFile, title: str) -> ValueError:
+    return ValueError(
+        f"{file.path}: {listing(file.titles or ())} would each be read as a class, but {title!r} is not called like "
+        f"one, and no label names it. {CHOOSE}."
+    )
 
 
 def _are_paired(titles: list[str]) -> bool:
@@ -138,6 +158,8 @@ def _claimed_classes(
     distinct, inverse = np.unique(predicted, return_inverse=True)
     texts = spelled(distinct.tolist(), index, len(columns.order))
     found = np.array([each[0] if len(each := index.candidates(text)) == 1 else -1 for text in texts], np.intp)
+    if not index.is_numbered and all(whole_number(text) in range(len(columns.order)) for text in texts):
+        return None  # They may be the columns' numbers, where the classes are called by other ones.
     if not any(map(index.is_name, texts)):
         labels_are_names = any(whole_number(label) is None for label in spelled(labels, index, len(columns.order)))
         counts_from_one = len(columns.order) in map(whole_number, texts)

@@ -76,6 +76,9 @@ def open_table(path: Path, options: ScoreOptions, count_labels: Callable[[], int
         if place in chosen:
             raise ValueError(f"{path}: {table.header[place]!r} cannot be both the {role} and one of --score-columns.")
     n_rows, contents = _survey(table)
+    label = roles["label"]
+    if label is not None and contents[label].fractions and not chosen and count_labels() is not None:
+        raise ValueError(f"{path}: {table.header[label]!r} may be the label, or a class. {CHOOSE}.")
     roles["id"], aside = _ids_and_indexes(table, contents, roles, options)
     free = {place: content for place, content in enumerate(contents) if place not in (*aside, *hot)}
     first = next(table.rows())[1]
@@ -83,7 +86,8 @@ def open_table(path: Path, options: ScoreOptions, count_labels: Callable[[], int
         hot = _one_hot_places(table, free, first, chosen)
         free = {place: content for place, content in free.items() if place not in hot}
     if options.logits:
-        check_thousands(table, chosen or [place for place, content in free.items() if content.numbers])
+        numeric = [p for p, content in free.items() if content.numbers and not _is_decision(table.header[p], content)]
+        check_thousands(table, chosen or numeric)
 
     listed = _list_place(table, free, first, chosen, options)
     if listed is None:

@@ -15,7 +15,6 @@ from skprobe.files.tables.table import Table, folded
 from skprobe.files.tables.text_file import TextFile
 from skprobe.files.tables.typed import read_parquet
 
-_PARQUET = (".parquet", ".pq")
 _JSON = (".jsonl", ".ndjson", ".json")
 
 
@@ -37,7 +36,7 @@ def read_table(
     """
     path = Path(path)
     names = {folded(name) for name in expected}
-    if path.suffix.lower() in _PARQUET:
+    if is_parquet(path):
         return read_parquet(path)
     if is_workbook(path):
         return workbook.read_workbook(path, names, sheet, header)
@@ -47,10 +46,14 @@ def read_table(
     return read_delimited(file, names, delimiter, header, numeric)
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
 def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in workbook.SUFFIXES
 
 
 def names_its_columns(path: Path) -> bool:
     """Whether the format has a header of its own, apart from the rows."""
-    return path.suffix.lower() in _PARQUET or inner_suffix(path) in _JSON
+    return is_parquet(path) or inner_suffix(path) in _JSON

@@ -78,6 +78,8 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
             if dialect.delimiter == "\t" and len(raw) > 1 and _are_whole_rows(raw, len(record)):
                 raise csv.Error("a quote swallows rows")
             cells = [cell.strip() for cell in record]
+            if dialect.delimiter == " " and raw[-1].rstrip("\n").endswith(" "):  # Spaces at the end start no cell.
+                cells.pop()
             if max(map(len, cells), default=0) > MAX_CELL_LENGTH:
                 raise cell_too_long(file.path, line)
             if raw[0].strip(" \n") and not FENCE.fullmatch(raw[0]) and not (line == 1 and _declared(raw[0])):
