@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+_LONGEST = 400  # Characters. Longer cells are texts or lists, which are slow to normalise.
 _SIGNS = str.maketrans({"−": "-", "–": "-", ",": "."})
 
 
@@ -11,6 +12,8 @@ def parse_number(cell: str) -> float | None:
     try:
         value = float(cell)
     except ValueError:
+        if len(cell) > _LONGEST:
+            return None
         text = unicodedata.normalize("NFKC", cell).translate(_SIGNS).removeprefix("'").strip()
         text = re.sub(r"^\(([\d.]+%?)\)$|^([\d.]+)-$", r"-\1\2", text)  # How accountants write a negative.
         try:

@@ -1,5 +1,6 @@
 """Scores and labels that torch.save or safetensors wrote. No code in the file is run."""
 
+import math
 import pickle
 import re
 import warnings
@@ -13,7 +14,8 @@ from skprobe.files.packing import check_archive, check_expansion
 
 SUFFIXES = (".pt", ".pth", ".safetensors")
 
-_MOST_DEPTH = 4  # A dict of lists of batches, whose rows are lists.
+_MOST_DEPTH = 16
+_MOST_FIELDS = 4  # Logits, labels, predictions and ids. A longer sequence is of batches.
 _SAVE = "Save them as tensors: torch.save({'logits': logits, 'labels': labels}, PATH)."
 
 
@@ -62,20 +64,22 @@ def _load(path: Path) -> Any:
 
 def _check_size(path: Path, content: Any) -> None:
     """A small file may hold a huge view of one number, or the same batch a million times."""
-    n_bytes = 0
-    waiting = [(content, 0)]
-    while waiting:
-        value, depth = waiting.pop()
+    known: dict[int, int] = {}
+
+    def size(value: Any, depth: int) -> int:
         if hasattr(value, "shape"):
-            n_bytes += int(np.prod(value.shape, dtype=object)) * value.dtype.itemsize
-        elif isinstance(value, Mapping | list | tuple):
-            if depth > 2 * _MOST_DEPTH:
-                raise ValueError(f"{path} is nested too deeply for scores. {_SAVE}")
+            return math.prod(value.shape) * value.dtype.itemsize
+        if not isinstance(value, Mapping | list | tuple):
+            return 8
+        if depth > _MOST_DEPTH:
+            raise ValueError(f"{path} is nested too deeply for scores. {_SAVE}")
+        if id(value) not in known:
             items = list(value.values() if isinstance(value, Mapping) else value)
             longest = max((len(item) for item in items if isinstance(item, str)), default=0)
-            n_bytes += 64 + len(items) * max(8, 4 * longest)
-            waiting += [(item, depth + 1) for item in items if not isinstance(item, float | int | str)]
-        check_expansion(path, n_bytes)
+            known[id(value)] = 8 + 4 * longest * len(items) + sum(size(item, depth + 1) for item in items)
+        return known[id(value)]
+
+    check_expansion(path, size(content, 0))
 
 
 def _is_sequence(value: Any) -> bool:
@@ -84,7 +88,7 @@ def _is_sequence(value: Any) -> bool:
 
 def _is_fields(value: Any) -> bool:
     """Whether it is such as (logits, labels), as opposed to a list of batches or of numbers."""
-    if not _is_sequence(value) or len(value) > _MOST_DEPTH:
+    if not _is_sequence(value) or len(value) > _MOST_FIELDS:
         return False
     arrays = [_joined(item) for item in value]
     if any(array is None or not array.ndim for array in arrays):
