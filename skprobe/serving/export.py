@@ -1,6 +1,5 @@
 """Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
 
-import io
 import logging
 import os
 import warnings
@@ -30,6 +29,7 @@ from skprobe.network.witness import witness_of
 from skprobe.serving.decisions import check_decisions
 from skprobe.serving.metadata import export_metadata
 from skprobe.serving.model import CalibratedModel, named_outputs
+from skprobe.serving.program import save_program
 
 TOLERANCE = 1e-3
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -151,9 +151,7 @@ def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedPr
 
 
 def _write_program(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
-    archive = io.BytesIO()  # torch aborts the process if a write to a file fails.
-    torch.export.save(program, archive, extra_files=metadata)
-    path.write_bytes(archive.getbuffer())
+    save_program(program, metadata, path)
     with path.open("rb") as saved:
         module = torch.export.load(saved).module()
 

@@ -1,0 +1,91 @@
+"""A .pt2 file runs on any device, and holds no path of the computer that wrote it."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+import skprobe
+from extract import extract_activations
+from skprobe import DecisionPolicy, LinearProbes, ProbeScalingCalibrator
+from skprobe.calibrators.catalogue import make_calibrator
+from skprobe.network.loading import load_model
+from skprobe.serving.export import export_verified
+from skprobe.serving.model import named_outputs
+from skprobe.serving.program import save_program
+from tests.synthetic import images, trained_cnn
+
+
+def assert_portable(path, **inputs):
+    """It is moved to CUDA with fake tensors, which refuse an operation on two devices as real ones do."""
+    with zipfile.ZipFile(path) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    for module in (skprobe, torch):
+        assert str(Path(module.__file__).parents[1]).encode() not in content
+    program = torch.export.load(path)
+    for module in program.graph_module.modules():
+        assert not [node for node in module.graph.nodes if "device(" in str((node.args, node.kwargs))]
+    device = "cuda" if torch.backends.cuda.is_built() else "meta"
+    module = program.module()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+
+        def moved(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+
+        state = {name: moved(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+        args = [moved(inputs.pop("input"))] if "input" in inputs else []
+        outputs = torch.func.functional_call(module, state, tuple(args), {k: moved(v) for k, v in inputs.items()})
+    assert {output.device.type for output in named_outputs(outputs).values()} == {device}
+
+
+class Making(nn.Module):
+    """Makes tensors beside its input in each of the usual ways."""
+
+    def forward(self, x):
+        n_rows, width = x.shape
+        there = {"device": x.device}
+        with torch.no_grad():
+            x = x + torch.arange(width, **there) + torch.arange(2, n_rows + 2, **there)[:, None]
+        x = x + torch.arange(0, 2 * width, 2, **there) + torch.linspace(0, 1, width, **there)
+        x = x + torch.zeros(n_rows, 1, **there) + torch.ones(width, **there) + torch.full((1,), 0.5, **there)
+        x = x + torch.tensor([1.0, 2.0, 3.0], **there) + torch.ones_like(x, **there) + x.to(x.device, torch.float64)
+        return torch.where(x > 20, x, 0.0).to(x.device).float() @ torch.eye(width, **there)
+
+
+def test_every_way_of_making_a_tensor(tmp_path):
+    x = torch.rand(4, 3, generator=torch.Generator().manual_seed(0))
+    program = torch.export.export(Making(), (x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=False)
+    save_program(program, {}, tmp_path / "model.pt2")
+    assert_allclose(torch.export.load(tmp_path / "model.pt2").module()(x), Making()(x))
+    assert_portable(tmp_path / "model.pt2", input=x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["memory", "isotonic", "platt"])
+def test_an_image_model_with_a_policy(method, tmp_path):
+    model, data = trained_cnn(0.2), images(400)
+    X, y = extract_activations(model, data, max_features=20, mc_dropout=2, progress=False)
+    calibrator = make_calibrator(method)
+    if method == "memory":
+        calibrator.set_params(alpha=0.01, keep_top=True)
+    export_verified(DecisionPolicy(calibrator, coverage=0.9).fit(X, y), load_model(model), tmp_path / "model.pt2")
+    assert_portable(tmp_path / "model.pt2", input=torch.from_numpy(data[0][:5]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_a_text_model(kind, tmp_path):
+    from tests.language_models import classifier
+
+    model = classifier(kind)
+    ids = np.random.default_rng(0).integers(10, 50, (120, 9))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    X, y = extract_activations(model, (inputs, ids[:, 0] % 2), progress=False)
+    calibrator = ProbeScalingCalibrator(probes=LinearProbes(), alpha=0.0, solver="sgd").fit(X, y)
+    export_verified(calibrator, load_model(model), tmp_path / "model.pt2")
+    assert_portable(tmp_path / "model.pt2", **{name: torch.from_numpy(values[:4]) for name, values in inputs.items()})
