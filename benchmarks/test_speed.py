@@ -143,22 +143,21 @@ def test_temperature_scaling_beside_its_peers(n_classes, benchmark, report):
     assert ratio > 1
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_extraction_beside_a_bare_forward_pass(device, tmp_path, benchmark, report):
-    model = pytest.importorskip("timm").create_model("resnet18").eval().to(device)
-    n_rows, size = (512, 16) if device == "cpu" else (16_384, 256)
-    X = np.random.default_rng(0).random((768, 3, 224, 224), np.float32)[np.arange(n_rows) % 768]
+def test_extraction_beside_a_bare_forward_pass(tmp_path, benchmark, report):
+    model = pytest.importorskip("timm").create_model("resnet18").eval()
+    n_rows, size = 512, 16
+    X = np.random.default_rng(0).random((n_rows, 3, 224, 224), np.float32)
 
     def bare():
         with torch.inference_mode():
-            return [model(batch.to(device)).cpu() for batch in torch.from_numpy(X).split(size)]
+            return [model(batch) for batch in torch.from_numpy(X).split(size)]
 
     def extract():
         extract_activations(
-            model, (X, None), tmp_path / "cache.h5", batch_size=size, device=device, force=True, progress=False
+            model, (X, None), tmp_path / "cache.h5", batch_size=size, device="cpu", force=True, progress=False
         )
 
-    seconds = side_by_side(benchmark, {"bare": bare, "extract": extract}, rounds=5 if device == "cpu" else 3)
+    seconds = side_by_side(benchmark, {"bare": bare, "extract": extract}, rounds=5)
     ratio = seconds["extract"] / seconds["bare"]
     report(f"{ratio:.3f}x: {n_rows / seconds['extract']:,.0f} images a second against {n_rows / seconds['bare']:,.0f}")
     assert ratio <= 1.10

@@ -56,7 +56,8 @@ def test_staging_uses_three_buffers_again_and_changes_no_value(request):
     model, data = trained_cnn(), images(205)
     expected = extract_activations(model, data, batch_size=10, progress=False)[0]
     addresses = request.getfixturevalue("staged")
-    assert_array_equal(extract_activations(model, data, batch_size=10, progress=False)[0], expected)
+    found = extract_activations(model, data, batch_size=10, progress=False)[0]
+    assert_array_equal(found.to_numpy(), expected.to_numpy())
     assert len(addresses) == 21
     assert len(set(addresses)) == 3
 
@@ -96,7 +97,9 @@ def test_a_loader_that_uses_its_buffer_again(tmp_path):
     for name, batches in (("refilled.h5", Refilled(X, y)), ("fresh.h5", fresh)):
         extract_activations(model, DataLoader(batches, batch_size=None), tmp_path / name, progress=False)
     for key in ("logits", "labels", "input_digests"):
-        found, expected = (CacheStore(tmp_path / name).dataset(key, slice(None)) for name in ("refilled.h5", "fresh.h5"))
+        found, expected = (
+            CacheStore(tmp_path / name).dataset(key, slice(None)) for name in ("refilled.h5", "fresh.h5")
+        )
         assert_array_equal(found, expected)
     assert_array_equal(CacheStore(tmp_path / "refilled.h5").dataset("labels", slice(None)), y)
 

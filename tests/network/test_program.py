@@ -51,6 +51,7 @@ class Making(nn.Module):
         there = {"device": x.device}
         with torch.no_grad():
             x = x + torch.arange(width, **there) + torch.arange(2, n_rows + 2, **there)[:, None]
+        x = x + torch.arange(width).to(x.device) + torch.ones(width).type_as(x) + x.new_tensor([1.0, 2.0, 3.0])
         x = x + torch.arange(0, 2 * width, 2, **there) + torch.linspace(0, 1, width, **there)
         x = x + torch.zeros(n_rows, 1, **there) + torch.ones(width, **there) + torch.full((1,), 0.5, **there)
         x = x + torch.tensor([1.0, 2.0, 3.0], **there) + torch.ones_like(x, **there) + x.to(x.device, torch.float64)
