@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from skprobe import load_cache
+from skprobe import __version__, load_cache
 
 ROOT = Path(__file__).parents[1]
 NETWORK = "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))\n"
@@ -27,7 +27,7 @@ def test_installed_outside_the_checkout(origin, tmp_path):
     source, site, python = tmp_path / "source", tmp_path / "site", sys.executable
     for name in ("skprobe", "extract"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     if origin == "wheel":
         run(python, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
@@ -39,6 +39,8 @@ def test_installed_outside_the_checkout(origin, tmp_path):
     run(
         python, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement
     )
+
+    assert (site / f"skprobe-{__version__}.dist-info" / "licenses" / "LICENSE").is_file()
 
     (tmp_path / "net.py").write_text(NETWORK)
     np.savez(tmp_path / "data.npz", X=np.random.default_rng(0).normal(size=(30, 4)), y=np.arange(30) % 3)
