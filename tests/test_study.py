@@ -217,6 +217,10 @@ def test_publishing_replaces_marked_tables_and_ignores_unfinished_repeats(tmp_pa
     assert "| WRN-28-10 | .5000 | .2500 (-50.0%, 1 of 1) |" in text
     assert "stale" not in text
     assert json.loads((tmp_path / "images/study-a.png").read_text()) == "drawn"
+    long = (tmp_path / "page-tables.md").read_text(encoding="utf-8")
+    assert "[the study](page.md)" in long
+    assert long.count("| skprobe default | .2500 |") == len(methods.METRICS)
+    assert "in the paper" not in long
 
     page.write_text(text.replace("svhn", "cifar10"))
     with pytest.raises(SystemExit):

@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--imagenet", type=Path, metavar="FOLDER", help="study a pretrained network on its train/ and val/ instead")
     add("--imagenet-c", type=Path, metavar="FOLDER", help="holds CORRUPTION/SEVERITY/CLASS/")
     add("--imagenet-model", default=imagenet.MODEL, metavar="MODEL", help="(default: %(default)s)")
-    add("--publish", type=Path, metavar="PAGE", help="refresh the tables and figures that a Markdown page quotes")
+    add("--publish", type=Path, metavar="PAGE", help="refresh what a Markdown page quotes, and write PAGE-tables.md")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--redo", nargs="+", choices=methods.GROUPS, default=[], help="discard these groups' results first")
     add("--report-only", action="store_true", help="only write the tables and figures of what has finished")
