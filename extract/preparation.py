@@ -16,7 +16,7 @@ from skprobe.common.ranks import current_ranks
 from skprobe.messages import warn
 from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.steps import are_alike, size_after, trial_rows
+from skprobe.network.loading.steps import are_alike, one_shape, size_after, trial_rows
 from skprobe.network.loading.translation import steps_of
 
 
@@ -38,7 +38,7 @@ def _of_model(model: LoadedModel) -> dict[str, Any]:
     if model.image_steps is not None:
         return {"steps": model.image_steps, "one_size": size_after(model.image_steps) is not None}
     assert model.prepare_image is not None
-    return {"steps": None, "one_size": _have_one_shape(trial_rows(model.prepare_image))}
+    return {"steps": None, "one_size": one_shape(trial_rows(model.prepare_image)) is not None}
 
 
 def _of_tensors(source: Source, model: LoadedModel) -> dict[str, Any]:
@@ -52,11 +52,7 @@ def _of_tensors(source: Source, model: LoadedModel) -> dict[str, Any]:
     rows = trial_rows(transform)
     if model.preprocessing is not None and model.prepare_image and are_alike(rows, trial_rows(model.prepare_image)):
         return _of_model(model) | {"same_as": model.preprocessing}
-    return {"steps": steps_of(transform), "one_size": _have_one_shape(rows)}
-
-
-def _have_one_shape(rows: list[Any] | None) -> bool:
-    return rows is not None and len({row.shape for row in rows}) == 1
+    return {"steps": steps_of(transform), "one_size": one_shape(rows) is not None}
 
 
 def _leaves(dataset: Any) -> list[Any]:

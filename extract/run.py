@@ -24,8 +24,8 @@ _WAITING_BYTES = 2**26
 def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, done: int = 0) -> None:
     """Extract the rows from `start + done` up to `stop`."""
     shown = job.options.progress and current_ranks().rank == 0
-    if shown:
-        say("\n".join([describe_preprocessing(job), *job.class_lines]))
+    for line in [describe_preprocessing(job), *job.class_lines] if shown else ():
+        say(line)
     total = None if stop is None else stop - start
     most_waiting = max(_LEAST_WAITING, _WAITING_BYTES // cache_bytes(job.batch_size, job.datasets))
     waiting: deque[Future[None]] = deque()

@@ -70,6 +70,8 @@ def preprocessing_mismatch(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
         )
     elif ours["preprocessing"] is None and not (ours.get("images") or {}).get("steps"):
         remedy = "The fit's rows came as tensors. Prepare X in the same way, or extract both from the raw inputs"
+    elif (ours["preprocessing"] or {}).get("kind") == "transform" and not (ours.get("images") or {}).get("steps"):
+        remedy = "That transform is opaque, so give it again: from its factory, or as --transform (transform=)"
     else:
         remedy = "Extract both from the same model with the same options, which --like (like=) repeats"
     return f"X was extracted with other preprocessing than the rows fitted on ({found}, not {expected}). {remedy}."

@@ -50,7 +50,7 @@ def load_model(
         add_preprocessor(loaded, tokenizer)
     record = None if checkpoint is None or isinstance(loaded.module, KerasNetwork) else checkpoint.record
     settle_images(loaded, images, record, earlier)
-    if record is not None:
+    if record is not None and language_model is None:
         loaded.recorded_classes = record.classes
     if checkpoint is not None and checkpoint.key is not None:
         loaded.choices["weights_key"] = checkpoint.key

@@ -14,7 +14,7 @@ from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import Names, imagenet_names, own_names
-from skprobe.network.loading.record import Record
+from skprobe.network.loading.record import Record, without_default_crop
 from skprobe.network.loading.weights import State, load_state
 
 _NOT_FROM_FILES = ("pretrained", "checkpoint", "cache", "model_name")  # These would load other files.
@@ -47,6 +47,8 @@ def _fine_tuned(name: str, checkpoint: Checkpoint, size: tuple[int, int] | None)
         model = _create(name, **options | changes)
     load_state(model, state, checkpoint.path)
     checkpoint.record = _with_defaults(checkpoint.record, model)
+    if "img_size" in changes:
+        checkpoint.record = without_default_crop(checkpoint.record)
     return model
 
 

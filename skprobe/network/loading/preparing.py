@@ -13,7 +13,18 @@ from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.own_transforms import add_transform, given_transform
 from skprobe.network.loading.preprocessors import add_preprocessor
 from skprobe.network.loading.record import Record
-from skprobe.network.loading.steps import Step, Steps, center_crop, is_geometry, normalize, resize, size_after, tidied
+from skprobe.network.loading.steps import (
+    Step,
+    Steps,
+    center_crop,
+    is_geometry,
+    normalize,
+    one_shape,
+    resize,
+    size_after,
+    tidied,
+    trial_rows,
+)
 from skprobe.network.loading.translation import steps_of
 
 _SIZE = "--image-size (image_size=)"
@@ -49,7 +60,7 @@ def settle_images(
         loaded.preprocessing = _restated(loaded.preprocessing or {}, steps)
         loaded.image_steps = steps
     if record is not None and earlier is None:
-        loaded.image_doubts += _contradictions(record, steps, loaded)
+        loaded.image_doubts += _contradictions(record, loaded)
         loaded.image_doubts += [] if loaded.has_own_preprocessing else _assumptions(record, options, loaded)
 
 
@@ -192,7 +203,7 @@ def _restated(own: dict[str, Any], steps: list[Step]) -> dict[str, Any]:
     size = size_after(steps)
     channels = _entry(steps, "channels") or 3
     first = next(filter(is_geometry, steps), {})
-    resized = [first["size"]] if "size" in first else [first.get("height"), first.get("width")]
+    resized: list[Any] = [first["size"]] if "size" in first else [first.get("height"), first.get("width")]
     told = {"mean": _entry(steps, "mean") or [0] * channels, "std": _entry(steps, "std") or [1] * channels}
     told |= {"input_size": size and [channels, *size], "interpolation": first.get("interpolation")}
     if size is not None and own.get("kind") == "timm":
@@ -205,13 +216,24 @@ def _restated(own: dict[str, Any], steps: list[Step]) -> dict[str, Any]:
     return as_json({"kind": "steps", **told, "steps": steps})
 
 
-def _contradictions(record: Record, steps: list[Step] | None, loaded: LoadedModel) -> list[str]:
-    if steps is None:
-        return []
+def _contradictions(record: Record, loaded: LoadedModel) -> list[str]:
+    differences = [] if loaded.image_steps is None else _other_settings(record, loaded.image_steps)
+    size = None if record.size is None else _size_made(loaded)
+    if record.size is not None and size is not None and size != record.size:
+        differences.insert(0, "the size {} x {}, and not {} x {}".format(*record.size, *size))
+    winner = "Your own preprocessing" if loaded.has_own_preprocessing else "What you gave"
+    return [f"The checkpoint records {'; '.join(differences)}. {winner} is used."] if differences else []
+
+
+def _size_made(loaded: LoadedModel) -> tuple[int, ...] | None:
+    if loaded.image_steps is not None or loaded.prepare_image is None:
+        return size_after(loaded.image_steps or [])
+    shape = one_shape(trial_rows(loaded.prepare_image))
+    return shape[1:] if shape is not None and len(shape) == 3 else None
+
+
+def _other_settings(record: Record, steps: list[Step]) -> list[str]:
     differences = []
-    size = size_after(steps)
-    if record.size is not None and size not in (None, record.size):
-        differences.append("the size {} x {}, and not {} x {}".format(*record.size, *size))
     for name, unset in (("mean", [0]), ("std", [1])):
         recorded = getattr(record, name)
         used = numbers_text(_entry(steps, name) or unset)
@@ -219,8 +241,7 @@ def _contradictions(record: Record, steps: list[Step] | None, loaded: LoadedMode
             differences.append(f"the {name} {numbers_text(recorded)}, and not {used}")
     if record.resize is not None and _entry(steps, "size") not in (None, record.resize):
         differences.append(f"a resize to {record.resize}, and not {_entry(steps, 'size')}")
-    winner = "Your own preprocessing" if loaded.has_own_preprocessing else "What you gave"
-    return [f"The checkpoint records {'; '.join(differences)}. {winner} is used."] if differences else []
+    return differences
 
 
 def _assumptions(record: Record, options: ImageOptions, loaded: LoadedModel) -> list[str]:
@@ -235,6 +256,6 @@ def _assumptions(record: Record, options: ImageOptions, loaded: LoadedModel) -> 
     unread = f" Not used, as they disagree or cannot be read: {'; '.join(record.doubts)}." if record.doubts else ""
     return [
         f"The checkpoint does not record the {' or the '.join(unknown)} of its images, so the model's default is "
-        f"assumed. If training used another, the calibration will be wrong. Give {' and '.join(unknown.values())}, "
+        f"assumed. If training used another, the calibration will be wrong. Give {', '.join(unknown.values())}, "
         f"or the whole preprocessing as --transform (transform=).{unread}"
     ]

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -49,6 +49,13 @@ def read_record(content: Any) -> Record:
         doubts.append(f"std={list(found['std'])}")
         found["std"] = None
     return Record(**found, timm_args=_timm_args(places), doubts=doubts)
+
+
+def without_default_crop(record: Record) -> Record:
+    """For a model that was built for the recorded size, whose pretrained crop would pass for its own."""
+    if record.size is None or record.resize or record.crop_pct:
+        return record
+    return replace(record, crop_pct=1.0, crop_mode="squash", interpolation=record.interpolation or "bilinear")
 
 
 def _places(content: Any, depth: int) -> Iterator[Mapping[str, Any]]:
@@ -166,7 +173,8 @@ def _classes(value: Any) -> list[str] | None:
     if not all(isinstance(name, str | int) for name in names):
         raise ValueError
     texts = [str(name) for name in names]
-    return None if texts == [str(column) for column in range(len(texts))] else texts
+    are_numbers = [text.removeprefix("LABEL_") for text in texts] == [str(column) for column in range(len(texts))]
+    return None if are_numbers or len(texts) < 2 else texts
 
 
 def _switch(value: Any) -> bool:

@@ -14,9 +14,10 @@ Step = dict[str, Any]
 Prepare = Callable[[Image.Image], Any]
 
 _TRIAL_SIZES = ((83, 60), (47, 71), (334, 301))  # Wide, tall and large, with odd margins to round.
-# In grey levels. torch's resize of 8-bit tensors differs from Pillow's by a rounding in a few pixels.
+# In grey levels. torch's resize of 8-bit tensors differs from Pillow's by roundings, which cancel out.
 _WORST_GAP = 2.1
-_MEAN_GAP = 0.1
+_MEAN_GAP = 0.4
+_BIAS = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def trial_rows(prepare: Prepare) -> list[np.ndarray] | None:
     """What it makes of fixed images. None if it fails on them or is random."""
     random = np.random.default_rng(0)
     images = [Image.fromarray(random.integers(0, 256, (h, w, 3), np.uint8)) for w, h in _TRIAL_SIZES]
+    images += [Image.new("RGB", _TRIAL_SIZES[0], colour) for colour in ("black", "white")]
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
         try:
@@ -45,13 +47,20 @@ def trial_rows(prepare: Prepare) -> list[np.ndarray] | None:
         return rows if torch.equal(before, torch.get_rng_state()) else None
 
 
+def one_shape(rows: list[np.ndarray] | None) -> tuple[int, ...] | None:
+    """Of a result of `trial_rows`: the shape that every image gets, if there is one."""
+    shapes = {row.shape for row in rows or ()}
+    return shapes.pop() if len(shapes) == 1 else None
+
+
 def are_alike(first: list[np.ndarray] | None, second: list[np.ndarray] | None) -> bool:
     """Of two results of `trial_rows`."""
     if first is None or second is None or [row.shape for row in first] != [row.shape for row in second]:
         return False
-    level = max(np.ptp(row) for row in first) / 255
-    gaps = [np.abs(ours - theirs) for ours, theirs in zip(first, second, strict=True)]
-    return all(gap.max() <= _WORST_GAP * level and gap.mean() <= _MEAN_GAP * level for gap in gaps)
+    level = np.abs(first[-1] - first[-2]).max() / 255  # From black to white.
+    gaps = [ours - theirs for ours, theirs in zip(first, second, strict=True)]
+    limits = np.array([_WORST_GAP, _MEAN_GAP, _BIAS]) * level
+    return all((np.array([abs(gap).max(), abs(gap).mean(), abs(gap.mean())]) <= limits).all() for gap in gaps)
 
 
 def _array(pixels: Any) -> np.ndarray:
@@ -66,7 +75,8 @@ def _resized(pixels: Any, height: int, width: int, step: Step) -> Any:
     resampling = Image.Resampling[step["interpolation"].upper()]
     if isinstance(pixels, Image.Image):
         return pixels.resize((width, height), resampling)
-    return np.dstack([Image.fromarray(band).resize((width, height), resampling) for band in pixels.transpose(2, 0, 1)])
+    bands = [Image.fromarray(band) for band in pixels.transpose(2, 0, 1)]
+    return np.dstack([np.asarray(band.resize((width, height), resampling)) for band in bands])
 
 
 def _resize_shorter_side(pixels: Any, step: Step) -> Any:
@@ -134,8 +144,11 @@ def center_crop(size: Any, fill: Any = 0, rounding: str = "half to even") -> Ste
 
 def normalize(mean: Any, std: Any) -> Step:
     """With the digits of a float32, so that numbers which went through one compare equal."""
-    mean, std = ([float(f"{value:.7g}") for value in np.ravel(values)] for values in (mean, std))
-    return {"step": "normalize", "mean": mean, "std": std}
+    return {"step": "normalize", "mean": _rounded(mean), "std": _rounded(std)}
+
+
+def _rounded(values: Any) -> list[float]:
+    return [float(f"{value:.7g}") for value in np.asarray(values).ravel()]
 
 
 def tidied(steps: list[Step]) -> list[Step]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -81,7 +80,7 @@ _PARTS: dict[str, Any] = {
     "CenterCrop": lambda part: [center_crop(part.size)],
     "CenterCropOrPad": lambda part: [center_crop(part.size, part.fill)],
     "Grayscale": lambda part: [{"step": "grey", "channels": part.num_output_channels}],
-    "Normalize": lambda part: [normalize(np.array(part.mean), np.array(part.std))],
+    "Normalize": lambda part: [normalize(part.mean, part.std)],
     **dict.fromkeys(["ToTensor", "MaybeToTensor"], lambda part: [_UNIT, _FIRST]),
     **dict.fromkeys(["ToImage", "PILToTensor", "MaybePILToTensor"], lambda part: [_FIRST]),
     **dict.fromkeys(["ToDtype", "ConvertImageDtype"], _of_cast),

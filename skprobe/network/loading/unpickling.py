@@ -76,7 +76,7 @@ def _cause(error: Exception) -> str:
     named = re.search(r"GLOBAL (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and named:
         return f"holds {named[1]!r}, a pickled model or other Python object, and loading that could run any code"
-    if "TorchScript" in str(error):
+    if "torchscript" in str(error).lower():
         return "is a TorchScript archive, which cannot be tapped"
     if re.search(r"Unsupported operand 149|pickle protocol", str(error)):
         return "was saved with a pickle protocol that torch cannot read safely"
