@@ -34,7 +34,7 @@ _SIZES = {
     "longformer": {**_USUAL, "attention_window": 8},
     "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "d_head": 8, "initializer_range": 0.3},
     "funnel": {"d_model": 16, "block_sizes": [1, 1], "n_head": 2, "d_head": 8, "d_inner": 24}
-    | {"architectures": ["FunnelBaseModel"]},
+    | {"architectures": ["FunnelBaseModel"], "pad_token_id": None},
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "initializer_range": 0.3},
     "llama": _GROUPED,
     "qwen2": _GROUPED,

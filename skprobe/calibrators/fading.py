@@ -133,7 +133,7 @@ def faded_logits_torch(logits: Tensor, novelties: list[Tensor], state: dict[str,
     disagreement = row_dots(beliefs, tempered - probed, state["least_disagreement"])
     signs = torch.cat([disagreement.log(), *novelties, beliefs], dim=1)
     shares = signs.mm(state["of_signs"]).clamp(state["least_shares"], state["most_shares"])
-    parts = log_p[:2] + shares.log().T[:, :, None]
+    parts = log_p[:2] + shares.log().T[..., None]
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # ONNX spells logaddexp in a way that underflows.
         return parts.logsumexp(dim=0)
     return torch.logaddexp(parts[0], parts[1])

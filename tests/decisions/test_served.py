@@ -36,7 +36,7 @@ def model():
 
 
 def fitted(model, calibrator=None, **options):
-    inputs, y = images(800)
+    inputs, y = images(1600)
     X = extract_activations(model, (inputs, y), dtype="float32", classes=NAMES.tolist())[0]
     return DecisionPolicy(calibrator, coverage=0.9, max_error=0.08, **options).fit(X, NAMES[y])
 

@@ -99,7 +99,8 @@ def test_a_file_that_differs_is_not_kept(tmp_path, monkeypatch):
 def test_torch_export_sees_the_models_own_arguments():
     model, (X, y) = trained_cnn(), images(300)
     served, X = CalibratedModel(model, ProbeScalingCalibrator().fit(*activations(model, X, y))), torch.tensor(X)
-    program = torch.export.export(served, (X[:2],), dynamic_shapes={"input": {0: torch.export.Dim("batch")}})
+    shapes = {"input": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(served, (X[:2],), dynamic_shapes=shapes, strict=False)
     assert_allclose(program.module()(X[:7]), served(X[:7]), atol=1e-5)
 
 

@@ -20,9 +20,11 @@ from skprobe.serving.model import named_outputs
 from skprobe.serving.program import save_program
 from tests.synthetic import images, trained_cnn
 
+OTHER_DEVICE = "cuda" if torch.backends.cuda.is_built() else "meta"
 
-def assert_portable(path, **inputs):
-    """It is moved to CUDA with fake tensors, which refuse an operation on two devices as real ones do."""
+
+def assert_portable(path, device=OTHER_DEVICE, **inputs):
+    """It is moved with fake tensors, which refuse an operation on two devices as real ones do."""
     with zipfile.ZipFile(path) as archive:
         content = b"".join(map(archive.read, archive.namelist()))
     for module in (skprobe, torch):
@@ -30,7 +32,6 @@ def assert_portable(path, **inputs):
     program = torch.export.load(path)
     for module in program.graph_module.modules():
         assert not [node for node in module.graph.nodes if "device(" in str((node.args, node.kwargs))]
-    device = "cuda" if torch.backends.cuda.is_built() else "meta"
     module = program.module()
     with FakeTensorMode(allow_non_fake_inputs=True):
 
@@ -50,7 +51,8 @@ class Making(nn.Module):
         n_rows, width = x.shape
         there = {"device": x.device}
         with torch.no_grad():
-            x = x + torch.arange(width, **there) + torch.arange(2, n_rows + 2, **there)[:, None]
+            x = x + torch.arange(width, **there)
+        x = x + torch.arange(2, n_rows + 2, **there)[:, None]
         x = x + torch.arange(width).to(x.device) + torch.ones(width).type_as(x) + x.new_tensor([1.0, 2.0, 3.0])
         x = x + torch.arange(0, 2 * width, 2, **there) + torch.linspace(0, 1, width, **there)
         x = x + torch.zeros(n_rows, 1, **there) + torch.ones(width, **there) + torch.full((1,), 0.5, **there)
@@ -63,7 +65,7 @@ def test_every_way_of_making_a_tensor(tmp_path):
     program = torch.export.export(Making(), (x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=False)
     save_program(program, {}, tmp_path / "model.pt2")
     assert_allclose(torch.export.load(tmp_path / "model.pt2").module()(x), Making()(x))
-    assert_portable(tmp_path / "model.pt2", input=x)
+    assert_portable(tmp_path / "model.pt2", "meta", input=x)  # An older torch computes fake constants for real.
 
 
 @pytest.mark.slow
