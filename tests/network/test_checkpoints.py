@@ -187,6 +187,16 @@ def test_the_metadata_of_safetensors(tmp_path):
     assert (record.size, record.mean, record.std, record.classes) == ((96, 96), (0.1, 0.2, 0.3), (0.5,), ["b", "a"])
 
 
+def test_the_processor_saved_with_the_weights_is_used(tmp_path):
+    model, processor = hf.vit()
+    base = hf.saved(tmp_path / "base", model, processor)
+    processor.image_mean = [0.1, 0.2, 0.3]
+    tuned = load_model(base, hf.saved(tmp_path / "tuned", model, processor))
+    assert (tuned.preprocessing["image_mean"], tuned.image_doubts) == ([0.1, 0.2, 0.3], [])
+    (doubt,) = load_model(base, hf.saved(tmp_path / "bare", model)).image_doubts
+    assert "does not record the size or the normalisation" in doubt
+
+
 @pytest.mark.slow
 def test_what_lightning_writes(load, tmp_path):
     lightning = pytest.importorskip("lightning")

@@ -19,6 +19,8 @@ from skprobe.network.loading.weights import State
 
 _SINGLE = ("model.safetensors", "pytorch_model.bin")
 _SAVED_PRETRAINED = (*_SINGLE, *(f"{name}.index.json" for name in _SINGLE))
+# Not the image_size of transformers, which stays at the architecture's default whatever the training used.
+_OF_CONFIG = ("id2label", "label_names", "pretrained_cfg")
 _DEPTH = 4
 
 
@@ -43,7 +45,8 @@ class Checkpoint:
     def record(self) -> Record:
         settings = self._content[1]
         if config := self.beside("config.json"):
-            settings = {"metadata": settings, "config": _read_json(config)}
+            kept = {key: value for key, value in _read_json(config).items() if key in _OF_CONFIG}
+            settings = {"metadata": settings, "config": kept}
         return read_record(settings)
 
     @cached_property
