@@ -13,7 +13,6 @@ from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import row_chunks, row_max
 from skprobe.messages import warn
-from skprobe.probes.linear import LastBlockProbe
 
 
 class LastLayerCalibrator(ProbeScalingCalibrator):
@@ -59,6 +58,8 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
         self.random_state = random_state
 
     def default_probes(self) -> Any:
+        from skprobe.probes.linear import LastBlockProbe  # Here, so that logits alone never load torch.
+
         return LastBlockProbe()
 
     def _warn_of_new_classifier(self, holdout: HoldOut) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from skprobe.calibrators.catalogue import traits_of
 from skprobe.evaluation.outcome import BASELINE, LEAST_UNITS, Outcome
 
 # A gain this large is worth having even if it is only likely, and not yet beyond doubt. Without that, a few hundred
@@ -10,18 +11,6 @@ from skprobe.evaluation.outcome import BASELINE, LEAST_UNITS, Outcome
 _WORTHWHILE_GAIN = 0.02
 _LIKELY = 0.8  # The level of an interval that leaves a one in ten chance of no gain.
 _NEGLIGIBLE_GAIN = 0.01
-
-_TITLES = {
-    "uncalibrated": "the network as it is",
-    "temperature": "temperature scaling",
-    "platt": "Platt scaling",
-    "isotonic": "isotonic regression",
-    "spline": "spline calibration",
-    "matrix": "matrix scaling",
-    "last layer": "a refitted last layer",
-    "probe": "probe scaling",
-    "memory": "probe scaling with memory probes",
-}
 
 
 def recommend(outcome: Outcome, candidates: list[str]) -> str:
@@ -41,8 +30,7 @@ def advise(outcomes: Mapping[str, Outcome], method: str, setup: dict[str, Any]) 
     if method != BASELINE:
         worse = ", ".join(name for name, outcome in outcomes.items() if outcome.verdict(method) == "worse")
         unless = f", unless you expect data like {worse}, where it is worse" if worse else ""
-        caveat = " Its file will hold projections of your rows, with their labels." if method == "memory" else ""
-        return f"{_advice_to_change(first, method)}{unless}.{caveat}"
+        return f"{_advice_to_change(first, method)}{unless}. {traits_of(method).caveat}".rstrip()
     if judged is None:
         return "With no hidden layers probe scaling is temperature scaling, and no baseline clearly beats it."
     if first.verdict(judged) == "worse":
@@ -59,9 +47,8 @@ def _advice_to_change(outcome: Outcome, method: str) -> str:
     is_clear = outcome.verdict(method) == "better"
     if method == "uncalibrated" and not is_clear:
         return "Leave the network uncalibrated: no method clearly improves on it"
-    title = _TITLES.get(method, f"the method {method!r}")
     doubt = "" if is_clear else "; that gain is likely, though more rows are needed to be sure"
-    return f"Use {title}, whose NLL is {gain:.1%} below temperature scaling's{doubt}"
+    return f"Use {traits_of(method).title}, whose NLL is {gain:.1%} below temperature scaling's{doubt}"
 
 
 def _beats(outcome: Outcome, method: str, simpler: str) -> bool:

@@ -8,14 +8,13 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, method_name
+from skprobe.calibrators.catalogue import METHODS, Traits, make_calibrator, method_name, traits_of
+from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.evaluation.outcome import BASELINE
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.messages import listing
-
-_SIMPLEST_FIRST = ["uncalibrated", "temperature", "platt", "matrix", "spline", "isotonic", "last layer", "probe"]
 
 
 class Method(NamedTuple):
@@ -24,7 +23,7 @@ class Method(NamedTuple):
 
 
 def default_methods(has_blocks: bool) -> list[str]:
-    return [name for name in METHODS if has_blocks or name not in NEED_BLOCKS]
+    return [name for name, traits in METHODS.items() if has_blocks or not traits.needs_blocks]
 
 
 def choose_methods(
@@ -40,11 +39,7 @@ def choose_methods(
         estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
     judged = None
     if has_blocks or class_prior is not None:
-        own = (
-            name
-            for name, each in estimators.items()
-            if scales_probes(each) and name != "memory" and _short_name(each) != "last layer"
-        )
+        own = (name for name, estimator in estimators.items() if _may_be_judged(name, estimator))
         judged = "probe" if "probe" in estimators else next(own, "probe")
         estimators.setdefault(judged, make_calibrator("probe"))
     methods = {}
@@ -65,13 +60,11 @@ def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
 
     def complexity(name: str) -> tuple[int, int]:
         estimator = methods[name].estimator
-        kind = _short_name(estimator).replace("memory", "probe")
-        place = _SIMPLEST_FIRST.index(kind) if kind in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST)
-        return place, len(listed(getattr(estimator, "probes", None)))
+        return _traits(estimator).complexity, len(listed(getattr(estimator, "probes", None)))
 
     def keeps_top(name: str) -> bool:
         estimator = methods[name].estimator
-        return _short_name(estimator) in KEEP_TOP or scales_probes(estimator)
+        return _traits(estimator).keeps_top or scales_probes(estimator)
 
     return sorted((name for name in methods if not keep_top or keeps_top(name)), key=complexity)
 
@@ -85,8 +78,13 @@ def scales_probes(estimator: Any) -> bool:
     return isinstance(estimator[-1] if isinstance(estimator, Pipeline) else estimator, ProbeScalingCalibrator)
 
 
-def _short_name(estimator: Any) -> str:
-    return method_name(last_step(estimator))
+def _traits(estimator: Any) -> Traits:
+    return traits_of(method_name(last_step(estimator)))
+
+
+def _may_be_judged(name: str, estimator: Any) -> bool:
+    is_rival = traits_of(name).is_rival or isinstance(last_step(estimator), LastLayerCalibrator)
+    return scales_probes(estimator) and not is_rival
 
 
 def _named_estimators(methods: Any) -> dict[str, Any]:
