@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skprobe.activations import Activations
+from skprobe.common.reuse import reusable
 from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.notes import needs_review, warn_of
-from skprobe.rows.sketches import overlap_note, shared_rows
+from skprobe.rows.sketches import Overlap, Sketch, overlap_note, shared_rows
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def _unleaked_rows(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
     n_rows = int(np.count_nonzero(weights))
     used = np.flatnonzero((weights > 0) & ~R.trained_on)
     n_identical = n_rows - len(used)
-    n_leaked, found = shared_rows(R.trained_on[weights > 0], R.sketches, R.source[weights > 0])
+    n_leaked, found = _trained_rows(R.source, weights > 0, R.trained_on, list(R.sketches))
     if n_leaked > stray_rows(n_rows):
         raise ValueError(
             f"The probes were trained on {n_leaked:,} of these {n_rows:,} hold-out rows. That leak would make the "
@@ -62,3 +64,10 @@ def _unleaked_rows(R: ProbeLogits, weights: np.ndarray) -> np.ndarray:
     if needs_review():
         warn_of(overlap_note(found, "hold-out set", "probes' training set"))
     return used
+
+
+@reusable
+def _trained_rows(
+    X: Activations, counted: np.ndarray, trained_on: np.ndarray, sketches: list[Sketch]
+) -> tuple[int, Overlap]:
+    return shared_rows(trained_on[counted], sketches, X[counted])

@@ -72,7 +72,9 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
             return super()._fit_beta(holdout, inverse, priors)
         if len(R.names) > 1:
             raise ValueError("LastLayerCalibrator takes one probe. For several, use ProbeScalingCalibrator.")
-        logits = np.concatenate([R.stack(rows)[0] for rows in row_chunks(*R.shape)])
+        logits = np.empty(holdout.logits.shape)
+        for rows in row_chunks(*R.shape):
+            logits[rows] = R.stack(rows)[0]
         logits[holdout.logits == MASKED] = MASKED
         logits -= row_max(logits)
         beta = np.zeros(R.depth)

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import listed, thawed
+from skprobe.common.reuse import reusable, reusing
 from skprobe.probes.logits import ProbeLogits, concatenated
 from skprobe.rows.classes import resolve_classes
 from skprobe.rows.near_copies import with_near_copies
@@ -26,6 +27,7 @@ _FROZEN = "The probes are frozen, so they cannot learn from train=. Leave out on
 _PASSED_ON = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
 
 
+@reusing()
 def fit_probes(
     calibrator: Any, X: Activations | ProbeLogits, y: np.ndarray, weights: np.ndarray, groups: Any
 ) -> tuple[Any, ProbeLogits]:
@@ -42,18 +44,31 @@ def fit_probes(
     if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes)):
         labels = resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)[0]
         return None, replace(logits_alone(X, labels), groups=merged)
-    kinds = ready_probes(calibrator)
+    fitted = []
     parts = []
-    for kind in kinds:
+    for kind in ready_probes(calibrator):
         options: dict[str, Any] = {} if (weights == 1).all() else {"sample_weight": weights}
         is_wrapped = isinstance(kind, Pipeline)  # It takes only what it routes, and its probes search for themselves.
         if groups is not None or not is_wrapped:
             options["groups"] = merged
         with already_reviewed(not is_wrapped):
-            is_frozen = isinstance(kind, FrozenEstimator)
-            parts.append(kind.transform(X) if is_frozen else kind.fit_transform(X, y, **options))
-    fitted = [thawed(kind) for kind in kinds]
+            probes, logits = _probed(kind, X, y, options)
+        fitted.append(probes)
+        parts.append(logits)
     return fitted if len(fitted) > 1 else fitted[0], replace(_concatenated(parts, fitted), groups=merged)
+
+
+@reusable
+def _probed(kind: Any, X: Activations, y: np.ndarray, options: dict[str, Any]) -> tuple[Any, ProbeLogits]:
+    """The fitted probes, and their logits for X."""
+    if isinstance(kind, FrozenEstimator):
+        return thawed(kind), kind.transform(X)
+    return kind, kind.fit_transform(X, y, **options)
+
+
+@reusable
+def _trained(kind: Any, X: Activations, y: Any) -> FrozenEstimator:
+    return FrozenEstimator(kind.fit(X, y))
 
 
 def _with_near_copies(X: Activations, weights: np.ndarray, given: Any, known: np.ndarray | None) -> np.ndarray | None:
@@ -64,6 +79,7 @@ def _with_near_copies(X: Activations, weights: np.ndarray, given: Any, known: np
     return groups
 
 
+@reusing()
 def transformed(probes: Any, X: Activations) -> ProbeLogits:
     """The logits of what `fit_probes` returned."""
     return _concatenated([kind.transform(X) for kind in listed(probes)], listed(probes))
@@ -119,6 +135,7 @@ def one_kind(probes: Any, default: Callable[[], Any]) -> Any:
     return default() if probes is None else probes
 
 
+@reusing()
 def with_trained_probes(calibrator: Any, X: Any, y: Any) -> Any:
     """A copy of a ProbeScalingCalibrator, or its Pipeline, whose probes are trained on these rows and frozen."""
     from skprobe.probes.base import BaseProbes
@@ -137,7 +154,7 @@ def with_trained_probes(calibrator: Any, X: Any, y: Any) -> Any:
     kinds = ready_probes(calibrator)
     if any(isinstance(kind, FrozenEstimator) for kind in kinds):
         raise ValueError(_FROZEN)
-    frozen = [FrozenEstimator(kind.fit(X, y)) for kind in kinds]
+    frozen = [_trained(kind, X, y) for kind in kinds]
     return clone(calibrator).set_params(probes=frozen if len(frozen) > 1 else frozen[0])
 
 

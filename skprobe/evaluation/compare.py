@@ -16,7 +16,7 @@ from skprobe.evaluation.breakdown import (
     doubtful_labels,
 )
 from skprobe.evaluation.comparison import Comparison
-from skprobe.evaluation.fitting import fit_method, predict
+from skprobe.evaluation.fitting import fit_methods, predict
 from skprobe.evaluation.methods import Method, candidates, choose_methods, frozen_probes, scales_probes
 from skprobe.evaluation.notes import few_rows, notes_on_rows
 from skprobe.evaluation.outcome import Outcome
@@ -89,8 +89,9 @@ def run_comparison(
     on_fit = _fit_counter(on_progress, total=len(methods) * (len(splits.folds) or 1))
     contributions = {}
     out_of_fold = {}
-    for name, method in methods.items():  # One at a time, so that one table of probabilities is held.
-        calibrators, seconds, own_rows = fit_method(method, splits, n_jobs, on_fit)
+    # One at a time, so that one table of probabilities is held.
+    for name, (calibrators, seconds, own_rows) in fit_methods(methods, splits, n_jobs, on_fit):
+        method = methods[name]
         if own_rows is not None:
             out_of_fold[name] = own_rows
         for title, split in splits.scored.items():
@@ -166,8 +167,8 @@ def _fit_counter(on_progress: Callable[..., None], total: int) -> Callable[[], N
 def _contributions(calibrator: Any, method: Method, splits: Splits) -> Contributions:
     """Measured on the first test set, or on the first fold, which this calibrator did not see."""
     first = next(iter(splits.scored.values()))
-    X, y, _ = first.take(splits.folds[0] if splits.folds else slice(None), method.labels)
-    return measure_contributions(calibrator, X, y)
+    X, columns, _ = first.take(splits.folds[0] if splits.folds else slice(None))
+    return measure_contributions(calibrator, X, method.labels[columns])
 
 
 def _setup(splits: Splits, judged: str | None) -> dict[str, Any]:

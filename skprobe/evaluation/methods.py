@@ -12,6 +12,7 @@ from skprobe.calibrators.catalogue import METHODS, Traits, make_calibrator, meth
 from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.common.reuse import key_of
 from skprobe.evaluation.outcome import BASELINE
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.messages import listing
@@ -70,8 +71,10 @@ def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
 
 
 def frozen_probes(methods: dict[str, Method]) -> list[Any]:
+    """One of them for each set of rows that any were trained on."""
     parts = [part for method in methods.values() for part in parts_of(method.estimator)]
-    return [part for part in parts if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_")]
+    frozen = [part for part in parts if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_")]
+    return list({key_of([probes.training_keys_, probes.training_sketch_]): probes for probes in frozen}.values())
 
 
 def scales_probes(estimator: Any) -> bool:

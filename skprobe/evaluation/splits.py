@@ -112,9 +112,9 @@ class Split:
         """Copies of a row, and rows of a group, are one unit. Equal logits alone do not make a copy."""
         return find_clusters(self.keys if self.X.block_names else np.arange(len(self.X)), self.groups)
 
-    def take(self, rows: np.ndarray | slice, labels: np.ndarray) -> tuple[Activations, np.ndarray, np.ndarray | None]:
-        """X, y and the groups of some rows, with `labels` for the columns."""
-        return self.X[rows], labels[self.columns[rows]], None if self.groups is None else self.groups[rows]
+    def take(self, rows: np.ndarray | slice) -> tuple[Activations, np.ndarray, np.ndarray | None]:
+        """X, each label's column, and the groups, of some rows."""
+        return self.X[rows], self.columns[rows], None if self.groups is None else self.groups[rows]
 
     def check_apart(self, other: Split) -> Note | None:
         """Refuse more than a stray few of `other`'s rows in this set, and note near copies of them."""

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
 from skprobe.common.atomic import writing
+from skprobe.common.reuse import distinct
 from skprobe.rows.sketches import Sketch
 from skprobe.rows.validation import DerivedRows
 
@@ -141,7 +142,7 @@ def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
         tables=[table for part in parts for table in part.tables],
         is_joint=[flag for part in parts for flag in part.is_joint],
         class_shares=[shares for part in parts for shares in part.class_shares],
-        sketches=[sketch for part in parts for sketch in part.sketches],
+        sketches=distinct(sketch for part in parts for sketch in part.sketches),
         fit_id="+".join(part.fit_id for part in parts),
         trained_on=np.any([part.trained_on for part in parts], axis=0),
         novelty=np.vstack(novelties) if len(novelties) == len(parts) else None,

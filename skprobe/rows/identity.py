@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import row_chunks
+from skprobe.common.reuse import reusable
 
 # A row is known by this many evenly spaced features, rounded to float16. Rounding lets it be recognised in
 # another precision or from another batch. Where those features say too little, all of them are used, exactly.
@@ -14,6 +15,7 @@ _SAMPLE = 96
 _DISTINCT_VALUES = 24
 
 
+@reusable
 def content_keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
     """Two 64-bit keys for each row: of its blocks, and of the whole row.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks, spread_over
+from skprobe.common.reuse import reusable
 from skprobe.rows.embedding import Embedding, copy_radii, squared_distances
 from skprobe.rows.notes import Note
 
@@ -29,6 +30,7 @@ class Overlap(NamedTuple):
     near: float  # This includes the same ones.
 
 
+@reusable
 def sketch_of(X: Activations, rows: np.ndarray, n_distinct: int) -> Sketch | None:
     """`rows` have distinct features, and a random order. `n_distinct` counts those that logits tell apart too."""
     if not X.block_names or 2 * len(rows) < n_distinct:

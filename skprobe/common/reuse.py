@@ -1,0 +1,100 @@
+"""Do the same work on the same rows only once, within a block of code during which those rows cannot change."""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import xxhash
+from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class _Identity:
+    address: int
+    holder: Any = field(compare=False)  # While it is held, no other object takes its address.
+
+
+class _Call(NamedTuple):
+    result: Any
+    seconds: float
+
+
+class Reuse:
+    """The results of the `reusable` calls so far."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[Hashable, ...], _Call] = {}
+        self._saved_seconds = 0.0
+
+    def clock(self) -> float:
+        """Seconds, as they would have passed with nothing reused."""
+        return time.perf_counter() + self._saved_seconds
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        key = (function, *map(key_of, arguments))
+        if key in self._calls:
+            self._saved_seconds += self._calls[key].seconds
+        else:
+            started = self.clock()
+            result = function(*arguments)
+            self._calls[key] = _Call(result, self.clock() - started)
+        return self._calls[key].result
+
+    def forget(self, keys: set[Hashable]) -> None:
+        """Free the result of each call that had an argument with one of these keys."""
+        self._calls = {key: call for key, call in self._calls.items() if keys.isdisjoint(key)}
+
+
+_current: ContextVar[Reuse | None] = ContextVar("reuse", default=None)
+
+
+@contextmanager
+def reusing() -> Iterator[Reuse]:
+    """Results are kept until the outermost such block ends."""
+    reuse = _current.get() or Reuse()
+    token = _current.set(reuse)
+    try:
+        yield reuse
+    finally:
+        _current.reset(token)
+
+
+def reusable(function: Function) -> Function:
+    """Inside `reusing`, calls with the same positional arguments share one result, which no caller may change."""
+
+    @wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        reuse = _current.get()
+        return function(*arguments) if reuse is None else reuse.call(function, arguments)
+
+    return cast(Function, wrapper)
+
+
+def key_of(value: Any) -> Hashable:
+    """Plain data goes by its content, an unfitted estimator with a seed by its options, and the rest by identity."""
+    if isinstance(value, str | int | float | np.generic | None):
+        return type(value), value
+    if isinstance(value, np.ndarray):
+        content = key_of(value.tolist()) if value.dtype.hasobject else xxhash.xxh3_128_digest(value.tobytes())
+        return value.dtype, value.shape, content
+    if isinstance(value, list | tuple | dict):
+        return type(value), *map(key_of, value.items() if isinstance(value, dict) else value)
+    if isinstance(value, FrozenEstimator):
+        return _Identity(id(value.estimator), value.estimator)
+    if isinstance(value, BaseEstimator) and isinstance(value.get_params(deep=False).get("random_state"), int):
+        return type(value), key_of(value.get_params(deep=False))
+    return _Identity(id(value), value)
+
+
+def distinct(values: Iterable[Value]) -> list[Value]:
+    """One of each key."""
+    return list({key_of(value): value for value in values}.values())
