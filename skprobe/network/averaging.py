@@ -64,8 +64,6 @@ def _averager(
     space = shape[:-1] if channels_last else shape[1:]
     if math.prod(grid) == 1:
         axes = tuple(range(1, len(shape)) if channels_last else range(2, len(shape) + 1))
-        if torch.compiler.is_compiling():  # An older onnxscript cannot give a mean a dtype.
-            return lambda x: x.float().mean(axes)
         return lambda x: x.mean(axes, dtype=torch.float32)
     matrix_size = math.prod(space) * math.prod(grid)
     largest_whole = _SEPARABLE_MATRIX if neighbour.is_cpu else _LARGEST_MATRIX

@@ -44,7 +44,7 @@ def write_report(
         "probe_plot": probes and _probe_plot(probes),
     }
     page = as_html(summary, "report.html", title=str(title), version=__version__, probes=probes, **plots)
-    with writing(path):
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     with written_whole(target) as temporary:
         temporary.write_text(page, "utf-8", errors="replace")  # A file's name need not be valid Unicode.
