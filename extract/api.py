@@ -78,7 +78,7 @@ def extract_activations(
         `inputs` may be a dict of the model's keyword arguments, or texts or images, and `labels` may be None.
     out : path, optional
         The cache to write. With None the activations stay in memory.
-    blocks : "auto" or None, or module names and patterns such as "layer*.*"
+    blocks : "auto" or None, or module names and patterns such as ``"layer*.*"``
     max_features : int or None
         A wider block is average-pooled over space or tokens to fit; channels are never dropped.
         None flattens every block whole.
@@ -143,6 +143,11 @@ def extract_activations(
     X : Activations
     y : array of shape (n_rows,), or None for unlabelled data
         Each label as the number of its logit column in X.
+
+    References
+    ----------
+    For `mc_dropout`: Gal and Ghahramani (2016), "Dropout as a Bayesian approximation".
+    https://arxiv.org/abs/1506.02142
     """
     options = Options.among(locals())
     return execute(open_job(model, weights, data, options), out)

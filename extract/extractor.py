@@ -59,6 +59,7 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         self._is_serving = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Choose the blocks, and match the labels y, of shape (n_rows,), to the model's classes."""
         resident = self._resident(read_weights=True)
         source = resident.open(_checked(X), y)
         job = resident.job(X, source)

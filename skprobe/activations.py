@@ -253,6 +253,7 @@ class Activations:
 
     @property
     def block_names(self) -> list[str]:
+        """The blocks' names, in order of depth."""
         return list(self.schema.block_sizes)
 
     @property
@@ -262,15 +263,18 @@ class Activations:
 
     @property
     def class_names(self) -> list[Any] | None:
+        """The name of each logit column, if they are known."""
         names = self.schema.class_names
         return None if names is None else list(names)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """That of `to_numpy()`: (n_rows, all blocks' features + logit columns)."""
         return len(self), sum(self.block_sizes) + (self.schema.n_logits or 0)
 
     @property
     def logits(self) -> np.ndarray | None:
+        """The network's logits, of shape (n_rows, n_classes), or None."""
         return None if self.schema.n_logits is None else _widened(self.stored(None))
 
     @property

@@ -61,23 +61,38 @@ def expected_calibration_error(
 
     Parameters
     ----------
+    n_bins : int
     strategy : "uniform" or "quantile"
         Bins of equal width, or of equal mass. They are closed on the left, and 1.0 is in the last.
     classwise : bool
         Bin each class's probability instead, and average over the classes.
     debiased : bool
         Subtract an estimate of what sampling noise adds. It lessens that bias, and does not remove it.
+
+    References
+    ----------
+    Guo et al. (2017), "On calibration of modern neural networks". https://arxiv.org/abs/1706.04599
     """
     return Predictions.from_proba(y_true, y_proba, labels, sample_weight).ece(n_bins, strategy, classwise, debiased)
 
 
 def smooth_calibration_error(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
-    """Smooth ECE: the top label's calibration error under a kernel that sets its own width, with no bins."""
+    """Smooth ECE: the top label's calibration error under a kernel that sets its own width, with no bins.
+
+    References
+    ----------
+    Błasiok and Nakkiran (2024), "Smooth ECE". https://arxiv.org/abs/2309.12236
+    """
     return Predictions.from_proba(y_true, y_proba, labels, sample_weight).smooth_ece()
 
 
 def ks_error(y_true: Any, y_proba: Any, *, labels: Any = None, sample_weight: Any = None) -> float:
-    """The largest gap between cumulative confidence and cumulative accuracy, with rows sorted by confidence."""
+    """The largest gap between cumulative confidence and cumulative accuracy, with rows sorted by confidence.
+
+    References
+    ----------
+    Gupta et al. (2021), "Calibration of neural networks using splines". https://arxiv.org/abs/2006.12800
+    """
     return Predictions.from_proba(y_true, y_proba, labels, sample_weight).ks()
 
 

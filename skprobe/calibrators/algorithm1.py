@@ -1,11 +1,11 @@
-"""Algorithm 1 of "Improving the post-hoc calibration of modern neural networks with probe scaling" (anonymous).
+"""Algorithm 1 of "Improving the post-hoc calibration of modern neural networks with probe scaling".
 
 1. Train a probe on each block of the frozen network, and freeze the probes too (`skprobe.probes`).
 2. For a row x, let R(x) hold the logits of the d - 1 probes, and then the network's (`ProbeLogits.stack`).
 3. On hold-out rows, minimise the loss of softmax(R(x) beta) over beta >= 0 (`projected_sgd`).
 4. Predict softmax(R(x) beta) (`combined_logits`).
 
-By default, step 3 is solved by Newton's method instead, in beta.py.
+The paper is by Khalifa and Alabdulmohsin (2021). By default, step 3 is solved by Newton's method instead, in beta.py.
 """
 
 from __future__ import annotations

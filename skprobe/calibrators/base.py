@@ -32,7 +32,7 @@ _REMEMBERED_ROWS = 256
 
 
 class BaseCalibrator(ClassifierMixin, StoredEstimator):
-    """The base of every calibrator; see docs/extending.md.
+    """The base of every calibrator; see docs/guides/extending.md.
 
     A new method defines `fit_logits`, `calibrate` and, to be served, `calibrate_torch`. All three work in the
     network's column order, on finite logits whose largest in each row is zero. A class that is masked with -inf
@@ -75,7 +75,16 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         raise NotImplementedError(f"{type(self).__name__} must define calibrate_torch.")
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit on hold-out rows. X is Activations, or an array of logits of shape (n_rows, n_classes)."""
+        """Fit on hold-out rows, which the network was not trained on.
+
+        Parameters
+        ----------
+        X : Activations, or logits of shape (n_rows, n_classes)
+        y : array of shape (n_rows,)
+            Numbers of logit columns, or class names.
+        sample_weight : array of shape (n_rows,), optional
+            A whole number acts as that many copies of the row.
+        """
         self.__dict__.pop("classes_", None)
         source = check_activations(self, X, reset=True, plain="logits")
         logits = source.shifted_logits()
@@ -91,7 +100,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         return self
 
     def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None) -> np.ndarray:
-        """Fit, and give the hold-out rows' probabilities. Where there are probes, from ones that never saw them."""
+        """Fit, and give the hold-out rows' probabilities. Where there are probes, from ones that never saw them.
+
+        The arguments are those of `fit`, and the result is shaped as that of `predict_proba`.
+        """
         return self.fit(X, y, sample_weight).predict_proba(X)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -107,7 +119,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         return as_probabilities(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row."""
+        """The most probable label of each row, of shape (n_rows,)."""
         best = [values.argmax(axis=1) for _, values in self._log_proba_chunks(X)[1]]
         return self.classes_[np.concatenate(best)]
 

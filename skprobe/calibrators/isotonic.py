@@ -13,6 +13,11 @@ class IsotonicCalibrator(CurveCalibrator):
     ----------
     classes : sequence, optional
         The label of each logit column, in the network's order.
+
+    References
+    ----------
+    Zadrozny and Elkan (2002), "Transforming classifier scores into accurate multiclass probability estimates".
+    https://doi.org/10.1145/775047.775151
     """
 
     def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -45,6 +45,10 @@ class MatrixScalingCalibrator(BaseCalibrator):
     intercept_ : array of shape (n_classes,)
         The calibrated logits are z @ coef_.T + intercept_, or z * coef_ + intercept_, in the network's order.
 
+    References
+    ----------
+    Berta et al. (2026), "Structured matrix scaling for multi-class calibration". https://arxiv.org/abs/2511.03685
+
     Examples
     --------
     >>> calibrator = MatrixScalingCalibrator().fit([[4.0, 0.0]] * 20, [0] * 15 + [1] * 5)

@@ -35,6 +35,10 @@ class PlattCalibrator(BaseCalibrator):
         Each logit column gets sigmoid(coef_ * log-odds + intercept_). A class that the hold-out set lacks
         has 1 and 0, and so keeps the network's probability.
 
+    References
+    ----------
+    Platt (2000), "Probabilities for SV machines". https://doi.org/10.7551/mitpress/1113.003.0008
+
     Examples
     --------
     >>> calibrator = PlattCalibrator().fit([[4.0, 0.0]] * 20, [0] * 15 + [1] * 5)

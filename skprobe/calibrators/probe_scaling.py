@@ -104,6 +104,13 @@ class ProbeScalingCalibrator(BaseCalibrator):
     probes_ : fitted probe estimator or a list of them, or None after probes in a Pipeline
     probe_names_ : list of str
     classes_ : array of shape (n_classes,)
+
+    References
+    ----------
+    Khalifa and Alabdulmohsin (2021), "Improving the post-hoc calibration of modern neural networks with probe
+    scaling".
+
+    For `alpha="auto"`: MacKay (1992), "Bayesian interpolation". https://doi.org/10.1162/neco.1992.4.3.415
     """
 
     stored = (
@@ -148,7 +155,18 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit on hold-out rows, which the network was not trained on. Rows of a group stay in one fold."""
+        """Fit on hold-out rows, which the network was not trained on. Rows of a group stay in one fold.
+
+        Parameters
+        ----------
+        X : Activations, or the output of a probe estimator
+        y : array of shape (n_rows,)
+            Numbers of logit columns, or class names.
+        sample_weight : array of shape (n_rows,), optional
+            A whole number acts as that many copies of the row.
+        groups : array of shape (n_rows,), optional
+            Rows that belong together, such as one patient's. By default those that extraction recorded.
+        """
         self._fit(X, y, sample_weight, groups)
         return self
 

@@ -14,8 +14,8 @@ _TIED = 1e-12  # Rounding may part the scores of equal rows, but by a smaller fr
 class SplineCalibrator(CurveCalibrator):
     """Temperature scaling, then each class's probability plus the slope of a spline through its cumulative error.
 
-    The paper has no temperature. But a class's errors crowd into the top of its ranks, where even knots cannot
-    follow them, so the splines alone leave the NLL about where it was.
+    The published method has no temperature. But a class's errors crowd into the top of its ranks, where even knots
+    cannot follow them, so the splines alone leave the NLL about where it was.
 
     Parameters
     ----------
@@ -30,6 +30,10 @@ class SplineCalibrator(CurveCalibrator):
         For each logit column, that probability and the calibrated one, at up to 257 points.
     floor_ : float
         The calibrated values are clipped to [floor_, 1], then renormalised.
+
+    References
+    ----------
+    Gupta et al. (2021), "Calibration of neural networks using splines". https://arxiv.org/abs/2006.12800
     """
 
     stored = ("inverse_temperature_",)

@@ -29,6 +29,10 @@ class TemperatureCalibrator(BaseCalibrator):
     weights_ : array of shape (1,)
         1 / temperature_, which is probe scaling's beta with no blocks.
 
+    References
+    ----------
+    Guo et al. (2017), "On calibration of modern neural networks". https://arxiv.org/abs/1706.04599
+
     Examples
     --------
     >>> calibrator = TemperatureCalibrator().fit([[4.0, 0.0]] * 20, [0] * 15 + [1] * 5)

@@ -77,6 +77,22 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
     reference_ : dict
         What `familiarity` and `check` compare with: a few numbers for each of up to 5,000 threshold rows.
     classes_ : array of shape (n_classes,)
+
+    References
+    ----------
+    Sets by probability: Sadinle et al. (2019), "Least ambiguous set-valued classifiers with bounded error levels".
+    https://arxiv.org/abs/1609.00451
+
+    Adaptive sets: Romano et al. (2020), "Classification with valid and adaptive coverage".
+    https://arxiv.org/abs/2006.02544
+
+    `max_error`: Angelopoulos et al. (2021), "Learn then Test". https://arxiv.org/abs/2110.01052
+
+    `familiarity`: Bates et al. (2023), "Testing for outliers with conformal p-values".
+    https://arxiv.org/abs/2104.08279
+
+    The class frequencies in `check`: Saerens et al. (2002), "Adjusting the outputs of a classifier to new a priori
+    probabilities". https://doi.org/10.1162/089976602753284446
     """
 
     stored = (
@@ -113,7 +129,16 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fit the calibrator on some hold-out rows, unless it is frozen, and the thresholds on the others."""
+        """Fit the calibrator on some hold-out rows, unless it is frozen, and the thresholds on the others.
+
+        Parameters
+        ----------
+        X : Activations, or logits of shape (n_rows, n_classes)
+        y : array of shape (n_rows,)
+            Numbers of logit columns, or class names.
+        groups : array of shape (n_rows,), optional
+            Rows that belong together, such as one patient's. By default those that extraction recorded.
+        """
         self.__dict__.pop("classes_", None)
         self.check_options()
         X = checked_rows(X)
@@ -159,19 +184,26 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         return prediction_sets(self.predict_proba(X), self.set_thresholds_, self.set_score)
 
     def accept(self, X: Any) -> np.ndarray:
-        """One boolean a row: whether its prediction can go without review."""
+        """Booleans of shape (n_rows,): whether each row's prediction can go without review."""
         check_is_fitted(self)
         if self.accept_thresholds_ is None:
             raise ValueError("This policy has no rule for accepting. Fit it with a bound, such as max_error=0.01.")
         return accepted(self.predict_proba(X), self.accept_thresholds_)
 
     def familiarity(self, X: Any) -> np.ndarray:
-        """One p-value a row: uniform on rows like the hold-out set's, and small for inputs unlike them."""
+        """P-values of shape (n_rows,): uniform on rows like the hold-out set's, and small for inputs unlike them."""
         proba = self.predict_proba(X)
         return familiarity(self.reference_, as_activations(self.calibrator_, X), proba)
 
     def check(self, X: Any, y: Any = None, groups: Any = None) -> DriftCheck:
-        """Whether new rows have drifted from the hold-out set's. With labels, it also tests the guarantees."""
+        """Whether new rows have drifted from the hold-out set's. With labels, it also tests the guarantees.
+
+        The arguments are as for `fit`, but y is optional.
+
+        Returns
+        -------
+        ~skprobe.decisions.drift.DriftCheck
+        """
         check_is_fitted(self)
         return check_rows(self, X, y, groups)
 

@@ -65,6 +65,11 @@ def compare(
         its rows to them. A test set is scored as it is.
     keep_top : bool
         Recommend only what never changes the network's predicted class, and make the methods with probes so.
+
+    Returns
+    -------
+    ~skprobe.evaluation.comparison.Comparison
+        The method to ship, the reasons to doubt it, and every score.
     """
     splits = Splits.checked((X, y), train=train, test=test, groups=groups, classes=classes)
     return run_comparison(splits, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)

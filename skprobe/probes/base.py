@@ -46,7 +46,9 @@ def _add_shares_and_sketch(state: State) -> None:
 
 
 class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """The base of every kind of probe. A new kind defines `fit_probe` and `probe_logits`; see docs/extending.md.
+    """The base of every kind of probe; see docs/guides/extending.md.
+
+    A new kind defines `fit_probe` and `probe_logits`.
 
     Parameters
     ----------
@@ -111,7 +113,18 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         raise NotImplementedError(f"{type(self).__name__} must define probe_logits.")
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train the probes on all rows. `groups` matters only to `fit_transform`."""
+        """Train the probes on all rows. `groups` matters only to `fit_transform`.
+
+        Parameters
+        ----------
+        X : Activations, or one block's features of shape (n_rows, n_features)
+        y : array of shape (n_rows,)
+            Numbers of logit columns, or class names.
+        sample_weight : array of shape (n_rows,), optional
+            A whole number acts as that many copies of the row.
+        groups : array of shape (n_rows,), optional
+            Rows that belong together, such as one patient's. By default those that extraction recorded.
+        """
         self._fit(self._training_set(X, y, sample_weight, groups, cross_fit=False))
         return self
 
@@ -122,7 +135,10 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         return self._result(data.X, outputs, data.keys, np.zeros(len(data.X), bool), data.groups)
 
     def transform(self, X: Any) -> ProbeLogits:
-        """The logits of the probes that were trained on all rows."""
+        """The logits of the probes that were trained on all rows.
+
+        The result is an X for `ProbeScalingCalibrator`, with logits of shape (n_rows, n_classes) for each probe.
+        """
         check_is_fitted(self)
         X = check_activations(self, X, reset=False, plain="block")
         outputs = self._outputs(X)

@@ -28,7 +28,7 @@ class LinearProbes(BaseProbes):
     Parameters
     ----------
     alpha : "auto" or float
-        The probes minimise the mean cross-entropy + alpha / 2 * |W|^2, where W acts on standardised
+        The probes minimise the mean cross-entropy + ``alpha / 2 * |W|^2``, where W acts on standardised
         features. "auto" falls as the number of distinct rows grows.
     solver : "auto", "lbfgs" or "sgd"
         "auto" is a few epochs of preconditioned SGD. "lbfgs" converges, or warns. "sgd" is the paper's
@@ -49,6 +49,11 @@ class LinearProbes(BaseProbes):
     seen_ : bool array of shape (n_classes,)
         The columns that occurred in training. On the others, probes repeat the network.
     classes_ : array of shape (n_classes,)
+
+    References
+    ----------
+    Alain and Bengio (2016), "Understanding intermediate layers using linear classifier probes".
+    https://arxiv.org/abs/1610.01644
     """
 
     kind = "linear"

@@ -37,6 +37,11 @@ class NeighborProbes(BaseProbes):
         Past this many training rows, a random sample of them is kept. Out-of-fold votes use up to 5,000.
     cv, classes, device, random_state
         As for `LinearProbes`.
+
+    References
+    ----------
+    A related vote at each layer: Papernot and McDaniel (2018), "Deep k-nearest neighbors".
+    https://arxiv.org/abs/1803.04765
     """
 
     kind = "neighbors"

@@ -44,5 +44,5 @@ def _compare(estimator: Any, logits: torch.Tensor, expected: np.ndarray, hooks: 
     if not gap <= _TOLERANCE:
         raise TypeError(
             f"{type(estimator).__name__} cannot be served: its torch form differs from its own predictions by "
-            f"{gap:.2g}. Put the whole formula in {hooks}; see docs/extending.md."
+            f"{gap:.2g}. Put the whole formula in {hooks}; see docs/guides/extending.md."
         )

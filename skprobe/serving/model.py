@@ -46,7 +46,7 @@ class _WithModelSignature:
 
 
 class CalibratedModel(nn.Module):
-    """Takes the model's own inputs, and returns calibrated logits in the network's class order.
+    """From the model's own inputs to calibrated logits of shape (n_rows, n_classes), in the network's class order.
 
     It runs a copy of the model in eval mode, so neither affects the other. The calibration is computed in
     float32, also under autocast or after `.half()`. A model with one logit gives two columns.

@@ -30,7 +30,10 @@ _ONLY_FOR_FITTING = ("cv", "random_state")  # Where one is an object, the defaul
 
 
 def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted calibrator, or a Pipeline of probes and a calibrator, to one file, atomically."""
+    """Write a fitted calibrator, or a Pipeline of probes and a calibrator, to one file, atomically.
+
+    It also takes a `DecisionPolicy`. The file holds arrays and JSON, and no code.
+    """
     last = last_step(calibrator)
     if not isinstance(last, BaseCalibrator):
         raise TypeError(f"save takes a calibrator and then a path, not {type(last).__name__}. Use joblib for others.")
