@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST ?= .venv-oldest
 PYTEST_ARGS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test quick lint gpu oldest
+.PHONY: demo test quick lint docs gpu oldest
 
 demo: .venv/.base
 	$(BIN)/python docs/examples/digits.py
@@ -19,6 +19,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
+
+# Any warning, such as a broken link or a malformed docstring, fails it.
+docs: .venv/.docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
+	@echo "The manual is in build/docs/index.html"
 
 gpu: .venv/.dev
 	$(BIN)/pytest -m gpu tests benchmarks
@@ -42,4 +47,8 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e ".[dev]"
+	touch $@ .venv/.base
+
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e ".[docs]"
 	touch $@ .venv/.base

@@ -40,10 +40,10 @@ class MatrixScalingCalibrator(BaseCalibrator):
     Attributes
     ----------
     inverse_temperature_, floor_ : float
-        z = log(max(softmax(inverse_temperature_ * logits), floor_)).
+        ``z = log(max(softmax(inverse_temperature_ * logits), floor_))``.
     coef_ : array of shape (n_classes, n_classes), or (n_classes,) in the vector form
     intercept_ : array of shape (n_classes,)
-        The calibrated logits are z @ coef_.T + intercept_, or z * coef_ + intercept_, in the network's order.
+        The calibrated logits are ``z @ coef_.T + intercept_``, or ``z * coef_ + intercept_``, in the network's order.
 
     References
     ----------

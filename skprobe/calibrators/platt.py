@@ -32,7 +32,7 @@ class PlattCalibrator(BaseCalibrator):
     Attributes
     ----------
     coef_, intercept_ : arrays of shape (n_classes,)
-        Each logit column gets sigmoid(coef_ * log-odds + intercept_). A class that the hold-out set lacks
+        Each logit column gets ``sigmoid(coef_ * log-odds + intercept_)``. A class that the hold-out set lacks
         has 1 and 0, and so keeps the network's probability.
 
     References

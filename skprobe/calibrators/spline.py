@@ -25,11 +25,11 @@ class SplineCalibrator(CurveCalibrator):
     Attributes
     ----------
     inverse_temperature_ : float
-        The curves act on softmax(inverse_temperature_ * logits).
+        The curves act on ``softmax(inverse_temperature_ * logits)``.
     curves_ : list of arrays of shape (2, n_points)
         For each logit column, that probability and the calibrated one, at up to 257 points.
     floor_ : float
-        The calibrated values are clipped to [floor_, 1], then renormalised.
+        The calibrated values are clipped to ``[floor_, 1]``, then renormalised.
 
     References
     ----------

@@ -27,7 +27,7 @@ class TemperatureCalibrator(BaseCalibrator):
     temperature_ : float
         Infinite when the logits say nothing of the labels.
     weights_ : array of shape (1,)
-        1 / temperature_, which is probe scaling's beta with no blocks.
+        ``1 / temperature_``, which is probe scaling's beta with no blocks.
 
     References
     ----------

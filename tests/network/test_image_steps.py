@@ -1,8 +1,6 @@
 """Transforms spelled out as steps, and the docs' recipe that follows them without torch."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,14 +14,14 @@ from skprobe.network.loading.images import PlainImage, ProcessedImage
 from skprobe.network.loading.steps import Steps
 from skprobe.network.loading.translation import steps_of
 from skprobe.serving.metadata import export_metadata
+from tests.manual.pages import blocks, read
 from tests.photos import photo
 
 timm = pytest.importorskip("timm")
 T = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "checkpoint.md").read_text()
-RECIPE = next(code for code in re.findall("```python\n(.*?)```", PAGE, re.S) if "onnxruntime" in code)
+(RECIPE,) = blocks(read("docs/guides/checkpoint.md"), "python")
 NORMALIZE = T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])
 
 

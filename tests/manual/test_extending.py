@@ -1,9 +1,5 @@
 """The guide to extending skprobe, run as it is written; and subclasses that must not be served or saved wrongly."""
 
-import re
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -26,9 +22,11 @@ from skprobe import (
 )
 from tests.commands import python, write_job
 from tests.exported import run_exported
+from tests.manual.pages import blocks, read, run_page
 from tests.synthetic import images, trained_cnn
 
-CODE = re.findall("```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / "extending.md").read_text(), re.S)
+PAGE = read("docs/guides/extending.md")
+CODE = blocks(PAGE, "python")
 MODEL, (IMAGES, LABELS) = trained_cnn(), images(400)
 X, Y = extract_activations(MODEL, (IMAGES, LABELS), dtype="float32", device="cpu")
 
@@ -39,10 +37,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guide")
     write_job(folder, 10)
     extract_activations(MODEL, (IMAGES, LABELS), folder / "holdout.h5", dtype="float32")
-    (folder / "guide.py").write_text("\n".join(CODE))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        runpy.run_path("guide.py", {"model": MODEL})
+        run_page(PAGE, model=MODEL)
     return folder
 
 

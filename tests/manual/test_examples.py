@@ -4,11 +4,12 @@ import importlib.util
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+from tests.manual.pages import ROOT
+
+EXAMPLES = ROOT / "docs" / "examples"
 
 
 def run_example(name, folder):
@@ -26,6 +27,11 @@ def test_the_demo(tmp_path):
     output = run_example("digits.py", tmp_path)
     assert "out/report.html" in output
     assert re.search(r"Verdict: [a-z ]+", output)[0] in (tmp_path / "out" / "report.html").read_text("utf-8")
+    recommended = re.search(r"Recommended: ([a-z ]+)", output)[1]
+    last = re.fullmatch(rf".* {recommended}, accepts (\d+)% .*; (\d+) of those (\d+) .*", output.splitlines()[-1])
+    share, n_wrong, n_accepted = map(int, last.groups())
+    assert share > 50
+    assert n_wrong <= 0.02 * n_accepted
 
 
 @pytest.mark.slow

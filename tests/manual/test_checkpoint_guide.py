@@ -3,19 +3,15 @@
 import contextlib
 import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from PIL import Image
-from typer.testing import CliRunner
 
 import skprobe
-from extract.cli import app as extract_app
-from skprobe.cli import app as skprobe_app
 from tests.commands import python
+from tests.manual.pages import blocks, read, run_commands
 from tests.photos import logits_of, photo, write_folder
 
 timm = pytest.importorskip("timm")
@@ -25,24 +21,14 @@ T = torchvision.transforms
 
 pytestmark = pytest.mark.slow
 
-PAGE = (Path(__file__).parents[1] / "docs" / "guides" / "checkpoint.md").read_text()
+PAGE = read("docs/guides/checkpoint.md")
+COMMANDS = "".join(blocks(PAGE, "sh"))
 TRANSFORM = T.Compose([T.Resize((96, 96)), T.ToTensor(), T.Normalize([0.5] * 3, [0.5] * 3)])
 SERVE = """
 import pathlib, sys
 print(json.dumps([classify(path) for path in sorted(pathlib.Path("photos/new").iterdir())]))
 assert not {"torch", "skprobe", "scipy"} & set(sys.modules)
 """
-
-
-def blocks(language):
-    return "".join(re.findall(f"```{language}\n(.*?)```", PAGE, re.S))
-
-
-def run(line):
-    app = extract_app if line.startswith("python") else skprobe_app
-    result = CliRunner().invoke(app, shlex.split(line.removeprefix("python -m extract").removeprefix("skprobe")))
-    assert result.exit_code == 0, result.output
-    return result.stderr
 
 
 def tuned(folder):
@@ -77,11 +63,11 @@ def done(tmp_path_factory):
     write_folder(folder / "photos" / "val", 20)
     write_new_photos(folder / "photos" / "new")
     with contextlib.chdir(folder):
-        yield folder, model, "".join(map(run, blocks("sh").splitlines()))
+        yield folder, model, run_commands(COMMANDS)
 
 
 def assert_served_like_predict_proba(folder):
-    result = python("-c", blocks("python") + SERVE, cwd=folder)
+    result = python("-c", "".join(blocks(PAGE, "python")) + SERVE, cwd=folder)
     assert result.returncode == 0, result.stderr
     served = [list(row.values()) for row in json.loads(result.stdout.splitlines()[-1])]
     expected = skprobe.load("calibrator.h5").predict_proba(skprobe.load_cache("new.h5")[0])
@@ -93,12 +79,12 @@ def test_the_scripts_own_logits_reach_the_cache(done):
     folder, model, said = done
     X, _ = skprobe.load_cache("holdout.h5")
     assert_allclose(X.stored(None, slice(None)), logits_of(model, TRANSFORM, folder / "photos" / "val"), atol=1e-4)
-    assert blocks("text") in said
+    assert blocks(PAGE, "text")[0] in said
     assert "does not record" not in said
 
 
 def test_without_flags_it_warns(done):
-    said = run("python -m extract timm:resnet18 photos/new --weights best.pt --no-labels --dry-run")
+    said = run_commands("python -m extract timm:resnet18 photos/new --weights best.pt --no-labels --dry-run")
     assert re.search("WARNING.*--image-size.*--mean and --std", said)
 
 
@@ -117,9 +103,9 @@ def test_the_recipe_with_a_recorded_crop_and_chosen_weights(done, tmp_path):
     args = {"img_size": 96, "mean": [0.5], "std": [0.5], "crop_pct": None}
     torch.save({"state_dict": raw, "state_dict_ema": model.state_dict(), "args": args}, tmp_path / "best.pt")
     (tmp_path / "photos").symlink_to(folder / "photos")
-    commands = blocks("sh").replace("--image-size 96 --mean 0.5 --std 0.5", "--weights-key state_dict_ema")
+    commands = COMMANDS.replace("--image-size 96 --mean 0.5 --std 0.5", "--weights-key state_dict_ema")
     with contextlib.chdir(tmp_path):
-        said = "".join(map(run, commands.splitlines()))
+        said = run_commands(commands)
         assert "shorter side of 101 px (bicubic), centre cropped to 96 x 96" in said
         assert "several sets" not in said
         assert_served_like_predict_proba(tmp_path)
