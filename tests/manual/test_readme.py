@@ -7,9 +7,18 @@ import pytest
 from tests.commands import python
 from tests.manual.pages import blocks, read
 
-# A name that is None in sys.modules cannot be imported.
-EXTRAS = ["datasets", "keras", "onnx", "onnxruntime", "pandas", "pyarrow", "timm", "torchvision", "transformers"]
-WITHOUT_EXTRAS = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))\n"
+WITHOUT_EXTRAS = """
+import sys
+from importlib.machinery import PathFinder
+
+class WithoutExtras(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        extras = "datasets keras onnx onnxruntime onnxscript pandas pyarrow timm torchvision transformers".split()
+        return None if name in extras else super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutExtras
+"""
 
 
 @pytest.mark.slow
