@@ -27,7 +27,7 @@ from skprobe.common.devices import resolve_device
 from skprobe.network.answering import Answering
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
-from skprobe.network.fingerprints import fingerprint
+from skprobe.network.fingerprints import fingerprint_record
 from skprobe.network.inputs import Inputs
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
@@ -76,9 +76,9 @@ class Job:
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
 
-        model_fingerprint = fingerprint(self._model)
+        fingerprints = fingerprint_record(self._model)
         if options.like is not None:
-            options.like.check_model(model_fingerprint)
+            options.like.check_model(fingerprints)
         self._structure = _structure(self._model)  # Before a forward pass can change it.
         self._code_digest = model.source_digest
         witness = witness_of(model)
@@ -88,7 +88,7 @@ class Job:
         if options.output is not None:
             check_output(self._model, example, self.plan, options.output)
         self._check_texts(model)
-        origin = self._origin(model.spec, model_fingerprint, example)
+        origin = self._origin(model.spec, fingerprints, example)
         origin |= model.choices | record_images(self.source, model, options, example)
         self.image_sources = model.image_sources
         if witness is not None:
@@ -225,12 +225,12 @@ class Job:
                 "once. List the classes to keep instead."
             )
 
-    def _origin(self, spec: str | None, model_fingerprint: str, example: Inputs) -> dict[str, Any]:
+    def _origin(self, spec: str | None, fingerprints: dict[str, str], example: Inputs) -> dict[str, Any]:
         """How the features are made, as it reads back from a cache."""
         options = self.options
         origin = {
             "model": spec,
-            "fingerprint": model_fingerprint,
+            **fingerprints,
             "preprocessing": self.source.preprocessing,
             "max_features": options.max_features,
             "mc_dropout": options.mc_dropout and {"passes": options.mc_dropout, "seed": options.seed},
@@ -258,6 +258,7 @@ class Job:
         origin.pop("witness", None)  # Its logits differ by rounding between machines.
         origin.pop("images", None)  # It spells out `preprocessing`, or what the inputs' digests cover.
         origin.pop("weights_key", None)  # The fingerprint covers it.
+        origin.pop("plain_fingerprint", None)  # That too.
         unnamed = dataclasses.replace(self.schema, origin=origin)
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
         network = [schema_to_json(unnamed), self.datasets, self._structure, self._code_digest]

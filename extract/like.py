@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from extract.options import Options
-from skprobe.activations import Activations, Schema
+from skprobe.activations import Activations, Schema, have_same_weights
 from skprobe.calibrators.pipelines import class_names, last_step, steps_of
 from skprobe.network.plan import Plan
 from skprobe.storage import hdf5, saving
@@ -40,9 +40,10 @@ class Template:
             return None
         return [names.get(column, f"(column {column})") for column in range(kept["of"])]
 
-    def check_model(self, fingerprint: str) -> None:
+    def check_model(self, found: dict[str, Any]) -> None:
+        """`found` has the fingerprints of the model, as in an origin."""
         origin = self.schema.origin
-        if fingerprint != origin["fingerprint"]:
+        if not have_same_weights(origin, found):
             raise ValueError(
                 f"{_OPTION} was extracted with {origin['model'] or 'a model object'}, and this model has other "
                 "weights. Give that model, with the same --weights (weights=) if it had them."

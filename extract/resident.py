@@ -66,7 +66,7 @@ class Resident:
                 class_counts = partial(count_classes, source, self.model, self.options, [source.labels])
                 job = Job(self.model, self.open(inputs), options, plan, class_counts)
                 if like is not None:
-                    like.check_model(job.schema.origin["fingerprint"])
+                    like.check_model(job.schema.origin)
                 self._job = job
                 self._rows.clear()
                 self._bytes = 0

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from skprobe.common.arrays import row_max
 from skprobe.common.preprocessing import are_prepared_alike, preprocessing_mismatch, transforms_input
 from skprobe.common.witness import check_witness
-from skprobe.messages import listing
+from skprobe.messages import counted, listing
 
 Rows = slice | np.ndarray
 
@@ -76,7 +76,8 @@ class Schema:
         for key, meaning in _MEANING.items():
             if key in self.origin and key in other.origin and (blocks or key != "pooling"):
                 expected, found = self.origin[key], other.origin[key]
-                if _settings(expected) != _settings(found):
+                is_same_model = key == "fingerprint" and have_same_weights(self.origin, other.origin)
+                if _settings(expected) != _settings(found) and not is_same_model:
                     raise ValueError(
                         f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
                         f"{expected!s:.200}). Extract both from the same model with the same options."
@@ -146,6 +147,13 @@ class Schema:
         raise ValueError(
             f"X has {_columns_text(theirs)}, but the fit had {_columns_text(ours)}. Extract X again {remedy}."
         )
+
+
+def have_same_weights(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Of two origins. The "fingerprint" in a file of skprobe 0.1 is what a newer one calls "plain_fingerprint"."""
+    if "plain_fingerprint" in ours and "plain_fingerprint" in theirs:
+        return ours["fingerprint"] == theirs["fingerprint"]
+    return ours.get("plain_fingerprint", ours["fingerprint"]) == theirs.get("plain_fingerprint", theirs["fingerprint"])
 
 
 class Store(Protocol):
@@ -315,7 +323,7 @@ class Activations:
 
     def __repr__(self) -> str:
         schema = self.schema
-        return f"Activations({len(self):,} rows, blocks={schema.block_sizes}, logits={schema.n_logits})"
+        return f"Activations({counted(len(self))}, blocks={schema.block_sizes}, logits={schema.n_logits})"
 
     # The rest is for skprobe's and extract's own code, and is no part of the public interface.
 

@@ -20,9 +20,16 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def has_fingerprint(model: nn.Module, recorded: str) -> bool:
-    """Files of skprobe 0.1 have a digest of the plain tensors alone."""
-    plain = (value for value in model.state_dict().values() if _is_plain(value))
-    return recorded == fingerprint(model) or recorded == _digest(plain)
+    return recorded in fingerprint_record(model).values()
+
+
+def fingerprint_record(model: nn.Module) -> dict[str, str]:
+    """The entries of an origin. Files of skprobe 0.1 have a digest of the plain tensors alone, which may differ."""
+    record = {"fingerprint": fingerprint(model)}
+    values = model.state_dict().values()
+    if not all(map(_is_plain, values)):
+        record["plain_fingerprint"] = _digest(filter(_is_plain, values))
+    return record
 
 
 def _digest(leaves: Iterator[torch.Tensor | bytes]) -> str:

@@ -109,6 +109,31 @@ def test_fingerprints_of_the_first_release_hold():
     assert has_fingerprint(quantization.quantize_dynamic(model), "94bc0eee73af7b91d16f58de66e39f42")
 
 
+def with_extra_state(seed):
+    model = mlp(1)
+    model[1].add_module("extra", WithState({"scale": seed}))
+    return model
+
+
+@pytest.mark.parametrize("build", [lambda seed: quantization.quantize_dynamic(mlp(seed)), with_extra_state])
+def test_a_fit_of_the_first_release_takes_new_rows_of_its_model_and_new_fits_tell_models_apart(build, tmp_path):
+    X = extracted(build(1))
+    new = skprobe.TemperatureCalibrator().fit(X, LABELS)
+    old = copy.deepcopy(new)
+    old.schema_.origin["fingerprint"] = old.schema_.origin.pop("plain_fingerprint")
+    assert old.schema_.origin["fingerprint"] != X.schema.origin["fingerprint"]
+    skprobe.save(old, tmp_path / "old.h5")
+    assert_allclose(old.predict_proba(extracted(build(1), like=tmp_path / "old.h5")), new.predict_proba(X))
+    assert_allclose(Extractor(build(1), like=old).transform(ROWS).logits, X.logits, atol=1e-5)
+    X.schema.check(old.schema_)
+    with pytest.raises(ValueError, match="other network weights"):
+        new.predict_proba(extracted(build(2)))
+    with pytest.raises(ValueError, match="other weights"):
+        extracted(build(2), like=new)
+    with pytest.raises(ValueError, match="other weights"):
+        extracted(mlp(2), like=old)
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind, sorts=False):
         super().__init__()
