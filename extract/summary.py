@@ -10,7 +10,7 @@ from skprobe.common.arrays import row_chunks
 from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
-from skprobe.messages import size_text, warn
+from skprobe.messages import counted, size_text, warn
 from skprobe.storage.cache.reader import left_out
 from skprobe.storage.cache.writer import cache_bytes
 
@@ -38,12 +38,12 @@ def describe_plan(job: Job) -> str:
     if n_rows is None:
         return "\n".join([*lines, f"The cache takes {each} a row."])
     total = size_text(cache_bytes(n_rows, job.datasets))
-    return "\n".join([*lines, f"{n_rows:,} rows of {each}: the cache takes {total}."])
+    return "\n".join([*lines, f"{counted(n_rows)} of {each}: the cache takes {total}."])
 
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     score = "no labels" if y is None else f"the network's accuracy is {accuracy(X, y):.4f}"
-    return f"{len(X):,} rows, {len(X.block_names)} blocks, {X.schema.n_classes} classes; {score}"
+    return f"{counted(len(X))}, {counted(len(X.block_names), 'block')}, {X.schema.n_classes} classes; {score}"
 
 
 def accuracy(X: Activations, y: np.ndarray) -> float:

@@ -15,7 +15,7 @@ from skprobe.activations import MASKED, Activations
 from skprobe.calibrators.review import Review
 from skprobe.common.arrays import log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
-from skprobe.messages import warn
+from skprobe.messages import counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.classes import check_numbering, resolve_classes
 from skprobe.rows.identity import counted_rows, logit_keys
@@ -197,7 +197,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         used = slice(None) if weights.all() else weights > 0
         has_no_errors = right[used].all()
         if counted_rows(weights) < _FEW_ROWS:
-            warn(f"Only {np.count_nonzero(weights)} hold-out rows: too few to calibrate reliably. Use a few hundred.")
+            rows = counted(int(np.count_nonzero(weights)), "hold-out row")
+            warn(f"Only {rows}: too few to calibrate reliably. Use a few hundred.")
         if accuracy <= chance:
             warn(
                 f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
@@ -226,7 +227,7 @@ def without_masked_labels(of_label: np.ndarray, weights: np.ndarray) -> np.ndarr
     is_masked = (of_label == MASKED) & (weights > 0)
     if not is_masked.any():
         return weights
-    cause = f"The label's own logit is -inf in {is_masked.sum():,} rows, first in row {is_masked.argmax()}"
+    cause = f"The label's own logit is -inf in {counted(is_masked.sum())}, first in row {is_masked.argmax()}"
     remedy = "If these are logs of probabilities that were rounded to 0, use Activations.from_probabilities."
     if not weights[~is_masked].any():
         raise ValueError(f"{cause}, and no others are left. Check that the labels match the columns. {remedy}")

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 
 from skprobe.activations import MASKED
 from skprobe.calibrators.beta import Score, newton
@@ -12,7 +13,11 @@ from skprobe.calibrators.holdout import HoldOut
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import row_chunks, row_max
-from skprobe.messages import warn
+from skprobe.messages import counted, warn
+from skprobe.rows.notes import needs_review
+
+_LEAST_ROWS = 100
+_LEAST_ROWS_A_CLASS = 10
 
 
 class LastLayerCalibrator(ProbeScalingCalibrator):
@@ -65,6 +70,16 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
     def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
         """That is what was asked for."""
 
+    def _warn_of_few_rows(self, holdout: HoldOut) -> None:
+        """Unlike probe scaling, this method cannot fall back to the network."""
+        needed = max(_LEAST_ROWS, _LEAST_ROWS_A_CLASS * len(self.column_labels_))
+        is_trained_elsewhere = bool(holdout.R.sketches) or isinstance(self.probes, FrozenEstimator)
+        if round(holdout.n_units) < needed and not is_trained_elsewhere and needs_review():
+            warn(
+                f"A last layer that is refitted on {counted(round(holdout.n_units), 'separate row')} is likely to be "
+                f"worse than the network's own. Use at least {needed:,}, or probe scaling, which falls back to it."
+            )
+
     def _fit_beta(self, holdout: HoldOut, inverse: float, priors: Priors | None) -> tuple[float, np.ndarray]:
         R = holdout.R
         if not R.names:
@@ -72,6 +87,7 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
             return super()._fit_beta(holdout, inverse, priors)
         if len(R.names) > 1:
             raise ValueError("LastLayerCalibrator takes one probe. For several, use ProbeScalingCalibrator.")
+        self._warn_of_few_rows(holdout)
         logits = np.empty(holdout.logits.shape)
         for rows in row_chunks(*R.shape):
             logits[rows] = R.stack(rows)[0]

@@ -16,7 +16,7 @@ from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
-from skprobe.messages import escaped, listing, size_text
+from skprobe.messages import counted, escaped, listing, size_text
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
 
@@ -82,7 +82,7 @@ def _describe_policy(policy: Any) -> dict[str, Any]:
 
 
 def _policy_lines(facts: dict[str, Any]) -> list[str]:
-    rows = [("thresholds", f"from {facts['n_threshold_rows']:,} rows that the calibrator never saw")]
+    rows = [("thresholds", f"from {counted(facts['n_threshold_rows'])} that the calibrator never saw")]
     if facts["accepted_share"] is not None:
         rows.append(("accepted", f"{facts['accepted_share']:.1%} of them"))
     if facts["mean_set_size"] is not None:

@@ -10,7 +10,7 @@ from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.cli.terminal import progress_bar
 from skprobe.files.options import ScoreOptions
-from skprobe.messages import escaped
+from skprobe.messages import counted, escaped
 
 
 @flags.with_score_flags
@@ -37,4 +37,4 @@ def predict(
     stream = open_stream(new, options, fitted)
     with progress_bar("Predicting", stream.n_rows) as advance:
         write_predictions(out, class_names(fitted), stream.ids, stream.predicted(fitted, advance))
-    print(f"{escaped(out)}: {stream.n_rows:,} rows, {len(fitted.classes_):,} classes")
+    print(f"{escaped(out)}: {counted(stream.n_rows)}, {len(fitted.classes_):,} classes")

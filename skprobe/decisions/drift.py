@@ -15,7 +15,7 @@ from skprobe.decisions.class_mix import class_weights, estimate_prior
 from skprobe.decisions.reference import Reference, as_activations, signals, signs_of
 from skprobe.decisions.sets import prediction_sets
 from skprobe.decisions.shift_tests import excess_p_value, inputs_p_value, mix_p_value
-from skprobe.messages import warn
+from skprobe.messages import counted, warn
 from skprobe.rows.classes import columns_of
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import content_keys
@@ -90,7 +90,8 @@ class DriftCheck:
         tests = ", ".join(f"{name} {value:.2g}" for name, value in self.p_values.items())
         return "\n".join(
             [
-                f"Drift: {self.cause or 'none found'}, in {self.n_rows:,} rows that count as {self.n_independent:,}.",
+                f"Drift: {self.cause or 'none found'}, in {counted(self.n_rows)} that count{'s' * (self.n_rows == 1)} "
+                f"as {self.n_independent:,}.",
                 f"p-values: {tests}",
                 f"Expected accuracy: {self.expected_accuracy:.3f}",
                 *(f"Measured {name}: {value:.3f}" for name, value in self.measured.items()),

@@ -6,7 +6,7 @@ import numpy as np
 
 from skprobe.decisions.acceptance import rows_for_error
 from skprobe.decisions.sets import rows_for_coverage
-from skprobe.messages import listing
+from skprobe.messages import counted, listing
 
 
 def guarantees(policy: Any) -> list[str]:
@@ -53,7 +53,7 @@ def _nothing_accepted(policy: Any) -> str | None:
     if policy.by_class:
         subject += f" as {listing(policy.classes_[np.isinf(policy.accept_thresholds_)])}"
     return (
-        f"{subject}: {policy.n_threshold_rows_:,} threshold rows cannot show an error rate of at most "
+        f"{subject}: {counted(policy.n_threshold_rows_, 'threshold row')} cannot show an error rate of at most "
         f"{_percent(policy.max_error)}. That needs about {needed:,} confident rows{' a class' * policy.by_class} "
         "if none is wrong, and more if some are. Use more rows, or allow more errors."
     )

@@ -26,6 +26,7 @@ from skprobe.decisions.threshold_rows import (
     Split,
     checked_rows,
     refuse_calibration_rows,
+    refuse_raw_inputs,
     split_rows,
     unseen_probabilities,
 )
@@ -164,16 +165,19 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The calibrator's most probable label for each row, accepted or not."""
         check_is_fitted(self)
+        refuse_raw_inputs(X)
         return self.calibrator_.predict(X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The calibrator's probabilities, in the order of `classes_`."""
         check_is_fitted(self)
+        refuse_raw_inputs(X)
         return self.calibrator_.predict_proba(X)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The calibrator's log-probabilities, in the order of `classes_`."""
         check_is_fitted(self)
+        refuse_raw_inputs(X)
         return self.calibrator_.predict_log_proba(X)
 
     def predict_set(self, X: Any) -> np.ndarray:
@@ -205,6 +209,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         ~skprobe.decisions.drift.DriftCheck
         """
         check_is_fitted(self)
+        refuse_raw_inputs(X)
         return check_rows(self, X, y, groups)
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -1,5 +1,6 @@
 """The rows that thresholds are set on: independent of each other, and new to the calibrator."""
 
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,11 +35,18 @@ def checked_rows(X: Any) -> Any:
         )
     if isinstance(source_of(X), Activations):
         return X
-    if isinstance(X, list | tuple) and X and not np.ndim(X[0]) and not np.isreal(X[0]):
-        raise TypeError("A policy takes activations or logits. For raw inputs: make_pipeline(extractor, policy).")
+    refuse_raw_inputs(X)
     X = X.detach().cpu().double().numpy() if hasattr(X, "detach") else X
     array = check_array(X, ensure_all_finite=False)
     return X if hasattr(X, "iloc") else array
+
+
+def refuse_raw_inputs(X: Any) -> None:
+    """Texts, paths and images, in a list, an array or a Series."""
+    is_sequence = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
+    first = next(iter(X), 0) if is_sequence else 0
+    if isinstance(first, str | PathLike) or hasattr(first, "getpixel"):
+        raise TypeError("A policy takes activations or logits. For raw inputs: make_pipeline(extractor, policy).")
 
 
 def split_rows(X: Any, y: np.ndarray, groups: Any, share: float, random_state: Any) -> Split:

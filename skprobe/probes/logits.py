@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
 from skprobe.common.atomic import writing
 from skprobe.common.reuse import distinct
+from skprobe.messages import counted
 from skprobe.rows.sketches import Sketch
 from skprobe.rows.validation import DerivedRows
 
@@ -127,7 +128,7 @@ class ProbeLogits(DerivedRows):
         return np.asarray(stack.transpose(1, 0, 2).reshape(self.shape), dtype)
 
     def __repr__(self) -> str:
-        return f"ProbeLogits({len(self):,} rows, probes={self.names})"
+        return f"ProbeLogits({counted(len(self))}, probes={self.names})"
 
 
 def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:

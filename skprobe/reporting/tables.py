@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from skprobe.common.text_table import text_table
-from skprobe.messages import escaped
+from skprobe.messages import counted, escaped
 
 HEADINGS = ("method", "NLL", "vs temperature [95%]", "Brier", "ECE (floor)", "accuracy", "fixed/broken", "fit s")
 LEGEND = (
@@ -47,7 +47,8 @@ def caption(summary: dict[str, Any], name: str) -> str:
         weighted = ", weighted to the class prior" if setup["class_prior"] else ""
         return f"{setup['n_folds']}-fold cross-validation of {test['n_rows']:,} hold-out rows{weighted}{probes}"
     verdict = f": {test['verdict']}" if len(summary["tests"]) > 1 else ""
-    return f"{name} ({test['n_rows']:,} rows), fitted on {setup['n_holdout']:,} hold-out rows{probes}{verdict}"
+    fitted_on = counted(setup["n_holdout"], "hold-out row")
+    return f"{name} ({counted(test['n_rows'])}), fitted on {fitted_on}{probes}{verdict}"
 
 
 def cells(method: str, scores: dict[str, Any]) -> tuple[str, ...]:

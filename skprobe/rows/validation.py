@@ -33,6 +33,8 @@ def check_activations(
             raise TypeError("X is the output of probes. Give it to a calibrator, and give probes the Activations.")
         X = X.source
     if not reset and not isinstance(X, Activations):
+        if plain == "block":
+            _refuse_logits_alone(X, estimator.schema_)
         X = _unflattened(X, estimator.schema_)
     if isinstance(X, Activations):
         if len(X) == 0:
@@ -70,6 +72,14 @@ def check_activations(
     else:
         estimator.schema_.check(X.schema, blocks=plain == "block")
     return X
+
+
+def _refuse_logits_alone(X: Any, schema: Schema) -> None:
+    if schema.block_sizes and schema.n_logits and tuple(getattr(X, "shape", ()))[1:] == (schema.n_logits,):
+        raise ValueError(
+            f"X has only {schema.n_logits:,} columns, as logits alone do, but the probes need the hidden layers too. "
+            "Extract X with --like (like=), or fit a method that takes logits, such as temperature scaling."
+        )
 
 
 def _unflattened(X: Any, schema: Schema) -> Any:

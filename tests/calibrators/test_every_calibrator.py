@@ -155,7 +155,7 @@ def test_a_row_whose_label_is_masked_is_left_out(kind, holdout, unseen):
     X, y = holdout
     logits = X.logits.copy()
     logits[7, y[7]] = -np.inf
-    with pytest.warns(UserWarning, match="-inf in 1 rows, first in row 7.*from_probabilities"):
+    with pytest.warns(UserWarning, match="-inf in 1 row, first in row 7.*from_probabilities"):
         calibrator = kind().fit(rebuilt(X, logits), y)
     assert_allclose(calibrator.predict_proba(unseen[0]), kind().fit(X, y).predict_proba(unseen[0]), atol=0.03)
 

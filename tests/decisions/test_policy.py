@@ -111,3 +111,14 @@ def test_mapie_takes_a_calibrator_as_it_is_and_gives_the_same_sets(kind):
     test = network_activations(2000, seed=2)[0]
     assert_array_equal(theirs.predict_set(test)[1][:, :, 0], ours.predict_set(test))
     assert_allclose(calibrator.predict_proba(test.to_numpy()), calibrator.predict_proba(test), atol=1e-5)
+
+
+def test_texts_and_bare_logits_are_told_the_fix():
+    X, y = network_activations(200)
+    policy = DecisionPolicy(coverage=0.9).fit(X, y)
+    for texts in (["a text"] * 200, np.array(["a text"] * 200)):
+        for call in (policy.predict, policy.predict_set, policy.check, lambda rows: DecisionPolicy().fit(rows, y)):
+            with pytest.raises(TypeError, match=r"make_pipeline\(extractor, policy\)"):
+                call(texts)
+    with pytest.raises(ValueError, match="need the hidden layers too. Extract X with --like"):
+        policy.predict_set(X.logits)
