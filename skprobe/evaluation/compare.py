@@ -129,7 +129,8 @@ def _conclude(
     else:
         recommended = recommend(first, names)
         advice = advise(outcomes, recommended, setup)
-        notes.append(few_rows(first, recommended, names))
+        if not was_seen:  # More of such rows would not help.
+            notes.append(few_rows(first, recommended, names))
     if recommended in contributions:
         changed = first.scores(recommended)["changed"] / first.n_rows
         notes.append(new_classifier(contributions[recommended].contributions[-1], changed))

@@ -5,6 +5,7 @@ import numpy as np
 from skprobe.calibrators.review import Review
 from skprobe.evaluation.outcome import BASELINE, Outcome
 from skprobe.evaluation.splits import Split, Splits
+from skprobe.messages import counted
 from skprobe.rows.notes import Note
 
 _COSTLY_DOUBT = 0.03  # Of the NLL.
@@ -27,16 +28,24 @@ def notes_on_rows(splits: Splits, outcome: Outcome, has_class_prior: bool) -> li
 
 
 def few_rows(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:
-    """A method looks much better than the recommended one, and the rows cannot confirm it."""
-    best = min(candidates, key=outcome.nll)
-    gain = outcome.gain(best, recommended)
-    if not gain > _COSTLY_DOUBT:
+    """The rows cannot rule out that another method is much better than the recommended one."""
+    gains = {name: _possible_gain(outcome, name, recommended) for name in candidates}
+    rival = max(gains, key=gains.__getitem__)
+    if not gains[rival] > _COSTLY_DOUBT:
         return None
     return Note(
         "few rows",
-        f"The NLL of {best!r} is {gain:.0%} below that of {recommended!r}, but {outcome.n_units:,} separate rows "
-        "cannot tell that from chance. Label more rows, and compare again.",
+        f"With {counted(outcome.n_units, 'separate row')} to score, {recommended!r} cannot be told from {rival!r}, "
+        f"whose NLL may be as much as {gains[rival]:.1%} lower. Label more rows, and compare again.",
     )
+
+
+def _possible_gain(outcome: Outcome, method: str, other: str) -> float:
+    """The share of `other`'s NLL that `method` takes off, at the hopeful end of its 95% interval."""
+    if method == other or not outcome.nll(other) or not np.isfinite(outcome.nll(method)):
+        return 0.0
+    low = outcome.interval("nll", method, other)[1]
+    return min(1.0, -low / outcome.nll(other))
 
 
 def _review(split: Split) -> Review:

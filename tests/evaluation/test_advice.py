@@ -5,9 +5,10 @@ import warnings
 
 import numpy as np
 import pytest
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 
-from skprobe import Activations, ProbeScalingCalibrator, TemperatureCalibrator, compare
+from skprobe import Activations, LastLayerCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, compare
 from tests.synthetic import network_activations, rebuilt, with_counts
 
 
@@ -46,6 +47,23 @@ def test_a_baseline_is_recommended_when_it_is_best():
     result = compare(rebuilt(X, X.logits + np.array([6, 0, 0, -6])), y, methods=["matrix", "isotonic"])
     assert result.recommended == "matrix"
     assert result.advice.startswith("Use matrix scaling")
+
+
+@pytest.mark.parametrize(("n_rows", "expected"), [(100, ["few rows"]), (3000, [])])
+def test_a_choice_that_the_rows_cannot_settle_is_noted(n_rows, expected):
+    """The classes' biases give matrix scaling a real gain, which only many rows show."""
+    X, y = network_activations(n_rows, widths=(), seed=1)
+    result = compare(X.logits + np.array([1.5, 0, 0, -1.5]), y, methods=["matrix"])
+    assert (result.recommended, kinds(result)) == ("temperature" if expected else "matrix", expected)
+    assert all("Label more rows" in note["text"] for note in result.notes)
+
+
+def test_a_last_layer_on_few_rows_warns():
+    with pytest.warns(UserWarning, match="refitted on 40 separate rows.*at least 100"):
+        LastLayerCalibrator().fit(*network_activations(40))
+    with warnings.catch_warnings(action="error"):
+        trained = LastLayerCalibrator().fit(*network_activations(400, seed=1))
+        LastLayerCalibrator(probes=FrozenEstimator(trained.probes_)).fit(*network_activations(40))
 
 
 def test_keep_top_recommends_only_what_keeps_it():
