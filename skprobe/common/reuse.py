@@ -79,7 +79,7 @@ def reusable(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> Any:
     """Plain data goes by its content, an unfitted estimator with a seed by its options, and the rest by identity."""
     if isinstance(value, str | int | float | np.generic | None):
         return type(value), value
