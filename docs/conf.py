@@ -10,7 +10,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_theme_options = {"light_css_variables": {"code-font-size": "75%"}}
 html_show_sourcelink = False
-smartquotes = False  # Quoted values are there to be copied.
+smartquotes_action = "D"  # Only dashes: quoted values are there to be copied.
 
 myst_heading_anchors = 3  # So that links to headings are the same here and on GitHub.
 

@@ -206,7 +206,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
 
         Returns
         -------
-        ~skprobe.decisions.drift.DriftCheck
+        DriftCheck
         """
         check_is_fitted(self)
         refuse_raw_inputs(X)

@@ -68,7 +68,7 @@ def compare(
 
     Returns
     -------
-    ~skprobe.evaluation.comparison.Comparison
+    Comparison
         The method to ship, the reasons to doubt it, and every score.
     """
     splits = Splits.checked((X, y), train=train, test=test, groups=groups, classes=classes)
