@@ -13,7 +13,7 @@ from skprobe.probes.served_linear import served_together
 from skprobe.probes.training.feed import Feed
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.lbfgs import lbfgs
-from skprobe.probes.training.solvers import Problem, default_schedule, paper_sgd, preconditioned_sgd
+from skprobe.probes.training.solvers import Problem, default_solver, paper_sgd
 from skprobe.rows.validation import check_count, check_penalty
 
 _PASSES = {"lbfgs": 1000, "sgd": 50}
@@ -82,7 +82,8 @@ class LinearProbes(BaseProbes):
             check_count("max_iter", self.max_iter)
 
     def _fit_models(self, feed: Feed) -> list[Parameters]:
-        passes = self.max_iter or _PASSES.get(self.solver) or default_schedule(feed)[1]
+        solve, epochs = default_solver(feed)
+        passes = self.max_iter or _PASSES.get(self.solver, epochs)
         alpha = self._penalty(feed.n_rows)
         if self.solver == "sgd":
             shared = Standardiser(torch.zeros(feed.width).float(), torch.ones(feed.width).float()).to_numpy()
@@ -96,7 +97,7 @@ class LinearProbes(BaseProbes):
             if self.solver == "lbfgs":
                 W, b = lbfgs(Problem(feed, alpha, exact), sample, passes)
             else:
-                W, b = preconditioned_sgd(Problem(feed, alpha), spectrum, passes)
+                W, b = solve(Problem(feed, alpha), spectrum, passes)
         if not (W.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"The probe on {listing(feed.blocks)} diverged. Use solver='auto', or rescale its inputs.")
         self.n_iter_ = passes

@@ -41,7 +41,8 @@ class Feed:
         ranks = current_ranks()
         self._own = range(self.n_rows * ranks.rank // ranks.size, self.n_rows * (ranks.rank + 1) // ranks.size)
         self._modest = self.n_rows * self.width <= _KEPT_VALUES and self.n_rows * data.X.shape[1] <= _MODEST_VALUES
-        self._kept: torch.Tensor | None = None
+        self._kept: torch.Tensor | None = None  # This rank's rows, in the order of their positions.
+        self._kept_positions = np.sort(self._file_order[self._own])
 
     def take(self, positions: np.ndarray) -> torch.Tensor:
         """A few rows, as stored, whichever rank they belong to."""
@@ -54,14 +55,14 @@ class Feed:
         if self.device.type == "cuda":
             fits = len(self._own) * self.width * dtype.itemsize < free_memory(self.device) / 2
         if keep and fits and not self.retries:
-            self._kept = self._load(np.asarray(self._own))
+            self._kept = self._load_own()
 
     def in_order(self) -> Iterator[Piece]:
         """Every row of this rank once."""
         values = (2**21 if self.device.type == "cpu" else 2**25) >> self.retries
-        own = np.asarray(self._own)
+        own = self._file_order[self._own] if self._kept is None else self._kept_positions
         for buffer in row_chunks(len(own), self.width, max(values, _BUFFER_VALUES >> self.retries)):
-            positions = self.on_device(self._file_order[own[buffer]])
+            positions = self.on_device(own[buffer])
             features = self._load(own[buffer]) if self._kept is None else self._kept[buffer]
             for part in row_chunks(len(positions), self.width, values):
                 yield positions[part], features[part]
@@ -80,24 +81,46 @@ class Feed:
                 is_own = (order >= self._own.start) & (order < self._own.stop)
                 order, edges = order[is_own], np.r_[0, np.cumsum(is_own)][edges].tolist()
                 if self.retries:
-                    yield from (self._pieces(order[a:b], max(1, size >> self.retries)) for a, b in pairwise(edges))
+                    positions = self._file_order[order]
+                    yield from (self._pieces(positions[a:b], max(1, size >> self.retries)) for a, b in pairwise(edges))
                 else:
                     yield from self._batches(order, edges, batch)
+
+    def in_fixed_batches(self, size: int, epochs: int) -> Iterator[Iterator[Piece]]:
+        """As `shuffled`, but a batch holds the same rows in each epoch, so kept rows are used where they lie.
+
+        Positions are in the order of the rows' hashes, so neighbours are a random sample. Never write to a batch.
+        """
+        if not self._modest:
+            yield from self.shuffled(size, epochs)
+            return
+        edges = np.searchsorted(self._kept_positions, self._bounds(size)).tolist()
+        batches = [slice(a, b) for a, b in pairwise(edges)]
+        positions = self.on_device(self._kept_positions)
+        for _ in range(epochs):
+            for batch in map(batches.__getitem__, self._random.permutation(len(batches))):
+                if self._kept is None:
+                    yield self._pieces(self._kept_positions[batch], max(1, size >> self.retries))
+                else:
+                    yield iter([(positions[batch], self._kept[batch])] if batch.stop > batch.start else [])
 
     def on_device(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)
 
+    def _bounds(self, size: int) -> np.ndarray:
+        count = self.n_batches(size)
+        return np.arange(count + 1) * self.n_rows // count
+
     def _buffers(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """One epoch as shuffled places in the file's order, with the edges of the batches among them."""
-        count = self.n_batches(size)
-        bounds = np.arange(count + 1) * self.n_rows // count
+        bounds = self._bounds(size)
         if self._modest:
             yield np.argsort(self._file_order)[self._random.permutation(self.n_rows)], bounds
             return
         run = max(1, _RUN_VALUES // self.width)
         order = (self._random.permutation(-(-self.n_rows // run))[:, None] * run + np.arange(run)).ravel()
         order = order[order < self.n_rows]
-        for batches in row_chunks(count, size * self.width, _BUFFER_VALUES):
+        for batches in row_chunks(len(bounds) - 1, size * self.width, _BUFFER_VALUES):
             edges = bounds[batches.start : batches.stop + 1]
             yield self._random.permutation(order[edges[0] : edges[-1]]), edges - edges[0]
 
@@ -107,7 +130,7 @@ class Feed:
             held = np.sort(order)
             source, places = self.take(self._file_order[held]), np.searchsorted(held, order)
         else:
-            source, places = self._kept, order - self._own.start
+            source, places = self._kept, np.searchsorted(self._kept_positions, self._file_order[order])
         positions, index = self.on_device(self._file_order[order]), self.on_device(places)
         for a, b in pairwise(edges):
             features = batch[: b - a]
@@ -117,9 +140,9 @@ class Feed:
                 torch.index_select(source, 0, index[a:b], out=features)
             yield iter([(positions[a:b], features)] if b > a else [])
 
-    def _pieces(self, places: np.ndarray, size: int) -> Iterator[Piece]:
-        for part in row_chunks(len(places), 1, size):
-            yield self.on_device(self._file_order[places[part]]), self._load(places[part])
+    def _pieces(self, positions: np.ndarray, size: int) -> Iterator[Piece]:
+        for part in row_chunks(len(positions), 1, size):
+            yield self.on_device(positions[part]), self._load(positions[part])
 
     def _empty(self, n_rows: int) -> torch.Tensor:
         if self.device.type != "cpu" or not n_rows:
@@ -127,14 +150,30 @@ class Feed:
         # numpy asks Linux for huge pages, which makes both filling and shuffling much quicker.
         return torch.from_numpy(np.empty((n_rows, self.width * self._dtype.itemsize), np.uint8)).view(self._dtype)
 
-    def _load(self, places: np.ndarray) -> torch.Tensor:
-        result = self._empty(len(places))
-        for outer in row_chunks(len(places), self.width, 2**22 if self.device.type == "cpu" else 2**24):
-            stored, target = self.take(self._file_order[places[outer]]), result[outer]
-            # On a CPU, few enough values at a time to stay in its cache.
-            for rows in row_chunks(len(stored), self.width, 2**17 if self.device.type == "cpu" else 2**24):
-                self._prepare(target[rows], stored[rows])
+    def _load(self, positions: np.ndarray) -> torch.Tensor:
+        result = self._empty(len(positions))
+        for rows, stored in self._read(positions):
+            self._prepare(result[rows], stored)
         return result
+
+    def _load_own(self) -> torch.Tensor:
+        """This rank's rows are read in the file's order, and put in that of their positions."""
+        positions = self._file_order[self._own]
+        places = self.on_device(np.searchsorted(self._kept_positions, positions))
+        result = self._empty(len(positions))
+        for rows, stored in self._read(positions):
+            prepared = torch.empty_like(stored, dtype=self._dtype)
+            self._prepare(prepared, stored)
+            result.index_copy_(0, places[rows], prepared)
+        return result
+
+    def _read(self, positions: np.ndarray) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Stored rows, and their places among `positions`. On a CPU, few enough at a time to stay in its cache."""
+        is_cpu = self.device.type == "cpu"
+        for outer in row_chunks(len(positions), self.width, 2**22 if is_cpu else 2**24):
+            stored = self.take(positions[outer])
+            for rows in row_chunks(len(stored), self.width, 2**17 if is_cpu else 2**24):
+                yield slice(outer.start + rows.start, outer.start + rows.stop), stored[rows]
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:

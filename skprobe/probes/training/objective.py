@@ -24,6 +24,12 @@ class CrossEntropy:
         of_label = log_p.gather(1, self.targets[positions].expand(len(log_p), 1, -1))[:, 0]
         return -(of_label * self.weights[:, positions]).sum(dim=1, dtype=torch.float64)
 
+    def curvatures(self, log_p: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """The Hessian of `losses` by the bias, of shape (n_models, n_classes, n_classes)."""
+        p = log_p.clamp(min=-20).exp_()
+        weighted = p * self.weights[:, None, positions]
+        return weighted.sum(dim=2).diag_embed().baddbmm_(weighted, p.mT, alpha=-1)
+
     def slopes(self, log_p: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient of `losses` by the logits, in place of `log_p`, and each model's total weight."""
         weights = self.weights[:, positions]
