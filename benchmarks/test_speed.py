@@ -69,20 +69,35 @@ def papers_recipe(name, device):
     return seconds, functional.cross_entropy(R["test"] @ beta, labels["test"]).item()
 
 
+def default_fit(train, holdout, device):
+    probes = FrozenEstimator(LinearProbes(device=device).fit(*train))
+    return ProbeScalingCalibrator(probes=probes).fit(*holdout)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "target"), [("vgg", 0.1750), ("resnet", 0.1875)])
 def test_default_fit_beside_the_papers_recipe(name, target, device, benchmark, report):
-    train, holdout, test = (activations(name, split) for split in ("train", "holdout", "test"))
-
-    def fit():
-        probes = FrozenEstimator(LinearProbes(device=device).fit(*train))
-        return ProbeScalingCalibrator(probes=probes).fit(*holdout)
-
-    ours, loss = side_by_side(benchmark, {"ours": fit}, rounds=3)["ours"], nll(fit(), *test)
+    fit = partial(default_fit, activations(name, "train"), activations(name, "holdout"), device)
+    ours = side_by_side(benchmark, {"ours": fit}, rounds=3)["ours"]
+    loss = nll(fit(), *activations(name, "test"))
     theirs, their_loss = papers_recipe(name, device)
     report(f"{theirs / ours:.0f}x: {ours:.2f} s and NLL {loss:.4f}, against {theirs:.0f} s and {their_loss:.4f}")
-    assert theirs / ours >= 20
+    assert theirs / ours >= 30
     assert loss <= target
+
+
+@pytest.mark.parametrize("name", ["vgg", "resnet"])
+def test_default_fit_beside_one_read_of_its_cache(name, benchmark, report):
+    train, holdout = (activations(name, split) for split in ("train", "holdout"))
+
+    def read():
+        for X, _ in (train, holdout):
+            for block in X.block_names:
+                torch.from_numpy(X.stored(block)).float()  # Quicker than numpy's cast, which `X.block` uses.
+
+    seconds = side_by_side(benchmark, {"fit": partial(default_fit, train, holdout, "cpu"), "read": read}, rounds=5)
+    report(f"{seconds['fit'] / seconds['read']:.1f}x: {seconds['fit']:.2f} s against {seconds['read']:.2f} s")
+    assert seconds["fit"] <= 8 * seconds["read"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

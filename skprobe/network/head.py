@@ -73,12 +73,7 @@ class Head(nn.Module):
         return self.formula(logits, self.constants.tensors(), *outputs)
 
 
-def biased_products(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """bias + a @ b for stacks of matrices. An older torch cannot export baddbmm with a varying number of rows."""
-    return a.bmm(b) + bias if torch.compiler.is_compiling() else torch.baddbmm(bias, a, b)
-
-
 def row_dots(a: Tensor, b: Tensor, offset: Tensor) -> Tensor:
     """(a * b).sum(-1) + offset, as a column, in one operation."""
     width = a.shape[-1]
-    return biased_products(offset, a.reshape(-1, 1, width), b.reshape(-1, width, 1)).view(-1, 1)
+    return torch.baddbmm(offset, a.reshape(-1, 1, width), b.reshape(-1, width, 1)).view(-1, 1)

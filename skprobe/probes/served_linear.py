@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skprobe.network.head import Constants, Features, biased_products, row_dots
+from skprobe.network.head import Constants, Features, row_dots
 from skprobe.probes.applying import LEAST_ENERGY, Parameters
 from skprobe.probes.served import Abstention
 
@@ -58,7 +58,7 @@ class _LinearRun(nn.Module):
                 columns.append(state["zero"].expand(network.shape[0], padding))
         # The mean could go into the bias, but where it dwarfs the scale that would cost digits.
         centred = (torch.cat(columns, dim=1) - state["means"]).view(-1, n_probes, widest)
-        outputs = biased_products(state["biases"], centred.transpose(0, 1), state["weights"])
+        outputs = torch.baddbmm(state["biases"], centred.transpose(0, 1), state["weights"])
         logits = self.abstention.forward(outputs[..., : self.n_classes], network)
         if not self.with_novelty:
             return logits, None

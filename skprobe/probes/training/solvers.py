@@ -120,12 +120,14 @@ def natural_sgd(problem: Problem, spectrum: Spectrum, epochs: int) -> Solution:
     """
     size = 1024
     steps = epochs * problem.feed.n_batches(size)
-    damping = _DAMPING + 2 * problem.alpha
+    # Damping holds down the noise of a wide block's many quiet directions, and keeps the penalty's steps stable.
+    damping = _DAMPING * min(1.0, max(0.1, problem.feed.width / size))
+    damping += 2 * problem.alpha * _NEWTON_SHARE / _LEAST_CURVATURE
     peak = _peak_rate(_MOMENTUM, size, spectrum.whitened_variance(damping))
     whiten = spectrum.whitener(damping, fast_dtype(problem.feed))
     W, b = problem.zeros()
     velocities = problem.zeros()
-    floor = torch.full_like(b, _LEAST_CURVATURE + problem.alpha / damping).diag_embed()
+    floor = torch.full_like(b, _LEAST_CURVATURE).diag_embed()
     usual = torch.zeros_like(floor)
     for step, batch in enumerate(problem.feed.in_fixed_batches(size, epochs)):
         curvatures = torch.zeros_like(floor)
