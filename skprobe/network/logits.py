@@ -36,11 +36,13 @@ class _Candidate:
     def feeds(self, other: "_Candidate") -> bool:
         return self.layers < other.layers and self.depth < other.depth
 
-    def yields_to(self, other: "_Candidate") -> bool:
-        """As an early exit does to the last one, and a confidence to the scores that it sums up."""
-        if self.width == other.width:
-            return self.depth < other.depth
-        return self.width == 1 and self.layers == other.layers
+    def may_precede(self, other: "_Candidate") -> bool:
+        """As an early exit does the last one. A second task's deeper head looks just the same."""
+        return self.width == other.width and self.depth < other.depth
+
+    def sums_up(self, other: "_Candidate") -> bool:
+        """As a confidence does the scores."""
+        return self.width == 1 < other.width and self.layers == other.layers
 
 
 def named_output(seen: Trace, name: str) -> Output:
@@ -77,8 +79,10 @@ def choose_output(seen: Trace, class_counts: ClassCounts) -> Output:
             f"each class, and not features, name it with {OPTION}."
         )
     if not is_sure:
+        deeper = [one.output.name for one in heads if chosen.may_precede(one)]
+        caveat = f", though {deeper[-1]!r} lies deeper, as the last of several exits would" if deeper else ""
         warn(
-            f"The model returns {_described(seen)}. The output {chosen.output.name!r} is taken as the logits. "
+            f"The model returns {_described(seen)}. The output {chosen.output.name!r} is taken as the logits{caveat}. "
             f"Name it, or another, with {OPTION}."
         )
     return chosen.output
@@ -106,8 +110,9 @@ def _by_width(
     fitting = [one for one in heads if one.n_classes in counts]
     if first in heads:
         rivals = [one for one in fitting or heads if one is not first]
-        is_widest = bool(counts) and not fitting and any(1 < one.width < first.width for one in rivals)
-        if (fitting and first not in fitting) or is_widest or any(map(first.yields_to, rivals)):
+        narrower = [one for one in rivals if 1 < one.width < first.width]
+        is_widest = bool(counts) and not fitting and any(one.width >= min(counts) for one in narrower)
+        if (fitting and first not in fitting) or is_widest or any(map(first.sums_up, rivals)):
             return None, False
         return first, not rivals
     if len(fitting) == 1:

@@ -122,12 +122,11 @@ def test_a_first_output_that_has_a_rival_is_announced(other):
 @pytest.mark.parametrize(
     "pick",
     [
-        lambda t: (t.early, t.z),
         lambda t: (t.wide, t.z),
         lambda t: (t.features, t.z, t.twin),
         lambda t: (t.z.softmax(1).amax(1), t.z),
     ],
-    ids=["early exit", "projection", "two heads", "confidence"],
+    ids=["projection", "two heads", "confidence"],
 )
 def test_a_doubt_is_refused_and_the_advice_works(pick):
     model = Many(pick)
@@ -137,6 +136,21 @@ def test_a_doubt_is_refused_and_the_advice_works(pick):
         Extractor(model).fit(ROWS, LABELS)
     assert_allclose(extracted(model, output=1).logits, own(model), atol=1e-6)
     assert_allclose(Extractor(model, output=1).fit_transform(ROWS, LABELS).logits, own(model), atol=1e-6)
+
+
+def test_a_first_head_is_taken_before_a_deeper_one_which_is_named():
+    model = Many(lambda t: (t.early, t.z))
+    with pytest.warns(CalibrationWarning, match="'0' is taken as the logits, though '1' lies deeper.*output="):
+        X = extracted(model)
+    assert_allclose(X.logits, own(model, "early"), atol=1e-6)
+    assert_allclose(extracted(model, output=1).logits, own(model), atol=1e-6)
+
+
+def test_a_head_too_narrow_for_the_labels_does_not_displace_the_first():
+    model = Many(lambda t: (t.wide, t.z))
+    with pytest.warns(CalibrationWarning, match="'0' is taken as the logits.*output="):
+        X = extracted(model, (ROWS, torch.arange(30) % 5))
+    assert_allclose(X.logits, own(model, "wide"), atol=1e-6)
 
 
 def heads(t):
