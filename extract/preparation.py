@@ -8,6 +8,7 @@ from PIL import Image
 from torch.utils import data
 
 from extract.options import Options
+from extract.pixel_range import doubt_pixel_range
 from extract.sources.arrays import ArraySource
 from extract.sources.base import Source
 from extract.sources.datasets import DatasetSource
@@ -31,6 +32,8 @@ def record_images(source: Source, model: LoadedModel, options: Options, example:
     images = _of_tensors(source, model) if len(shape) == 3 else {}
     if "same_as" not in images:
         _refuse_unused_flags(options, shape)
+        if images and current_ranks().rank == 0:
+            doubt_pixel_range(next(example.tensors()), model)
     return {"images": images} if images else {}
 
 

@@ -40,6 +40,8 @@ class ImageSize:
         if tuple(images.shape[1:]) == self.shape:
             return
         found = f"The images have the shape {tuple(images.shape)}"
+        if tuple(images.shape) == self.shape:
+            raise ValueError(f"{found}, which is one image with no axis of rows. Pass image.unsqueeze(0).")
         remedy = "Prepare them as for the extraction, calibrate at this size, or pass allow_other_sizes=True."
         if self.is_certain:
             raise ValueError(f"{found}, but the calibration holds for the size {self.shape}. {remedy}")

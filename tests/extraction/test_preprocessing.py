@@ -315,3 +315,43 @@ def test_serving_refuses_another_size(model, folder, form):
     assert served(torch.rand(2, 3, 32, 32)).shape == (2, 3)
     with pytest.raises(ValueError, match=r"size \(3, 32, 32\)"):
         served(torch.rand(2, 3, 64, 64))
+
+
+@pytest.mark.parametrize("key", ["val_img_size", "eval_image_size", "TEST_IMG_SIZE"])
+def test_the_size_for_evaluation_wins_over_that_for_training(run, model, folder, key):
+    X = run({"config": {"img_size": 24, key: 32, "val_size": 500, "mean": 0.5, "std": 0.25}})
+    assert_logits(X, model, WHOLE, folder)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"crop_size": 32}, {"img_size": 37, "crop_size": 32}, {"img_size": 32, "resize": (37, 37)}]
+)
+def test_a_crop_from_an_unknown_size_is_announced_and_the_advice_works(run, model, folder, sizes):
+    settings = {"config": {"mean": 0.5, "std": 0.25, **sizes}}
+    with pytest.warns(CalibrationWarning, match="tells of a crop.*nothing is cut.*--resize"):
+        assert_logits(run(settings), model, WHOLE, folder)
+    assert_logits(run(settings, image_size=32, resize=37), model, CROPPED, folder)
+
+
+def test_a_wrapper_around_the_weights_and_their_average_leaves_the_usual_choice(run, model, folder):
+    state = {f"backbone.{key}": value for key, value in model.state_dict().items()}
+    average = {f"module.{key}": value * 2 for key, value in state.items()}
+    with pytest.warns(CalibrationWarning, match="'state_dict.backbone' were taken, and not 'ema.module.backbone'"):
+        assert_logits(run({"ema": average}, state=state, **FLAGS), model, WHOLE, folder)
+
+
+PIXELS = torch.rand(6, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 255), (FLAGS, 255), (FLAGS, 1)])
+def test_floats_on_another_scale_than_the_models_are_announced(run, model, settings, most):
+    with pytest.warns(CalibrationWarning, match=f"values from .* to {most}, and the model's own preprocessing gives -"):
+        X = run(settings, data=(PIXELS * most).numpy())
+    assert_allclose(X.logits, model(PIXELS * most).detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_floats_that_may_be_as_in_training_pass_in_silence(run, model):
+    normalised = (PIXELS - 0.5) / 0.25
+    assert_allclose(run(FLAGS, data=normalised).logits, model(normalised).detach(), atol=1e-5)
+    for X in (run(data=PIXELS), extract_activations(model, PIXELS, progress=False)[0]):
+        assert_allclose(X.logits, model(PIXELS).detach(), atol=1e-5)

@@ -41,3 +41,8 @@ def test_images_of_several_sizes_are_still_served():
         served(torch.rand(1, 3, 8, 8))
     with pytest.warns(CalibrationWarning, match="first that were calibrated"):
         assert served(torch.rand(1, 3, 9, 8)).shape == (1, 2)
+
+
+def test_one_image_with_no_axis_of_rows_is_told_from_another_size():
+    with pytest.raises(ValueError, match=r"no axis of rows.*unsqueeze"):
+        skprobe.CalibratedModel(*fitted())(torch.rand(3, 8, 10))

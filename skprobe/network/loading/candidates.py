@@ -29,10 +29,10 @@ class _Candidate:
     state: State
     fit: tuple[int, int, bool]  # The model's keys that it has, those of the right shape, and whether it has no others.
 
-    @property
-    def preference(self) -> list[int] | None:
+    def preference(self, wrapper: str) -> list[int] | None:
         """None unless this is where a trainer keeps the weights that it trains."""
-        parts = self.name.split(".") if self.name else []
+        name = self.name.removesuffix(wrapper).removesuffix(".")
+        parts = name.split(".") if name else []
         return [*map(_USUAL.index, parts), len(_USUAL)] if set(parts) <= set(_USUAL) else None
 
 
@@ -135,7 +135,7 @@ def _named(candidates: list[_Candidate], key: str, path: Path) -> list[_Candidat
 
 
 def _among(best: list[_Candidate], path: Path) -> _Candidate:
-    usual = sorted((each for each in best if each.preference is not None), key=lambda each: each.preference or [])
+    usual = _usual(best, "") or _usual(best, _shared_ending(best))
     first = (usual or best)[0]
     others = [candidate.name for candidate in best if candidate is not first and not _are_equal(first, candidate)]
     if others and not usual:
@@ -149,6 +149,18 @@ def _among(best: list[_Candidate], path: Path) -> _Candidate:
             f"{listing(others)}. Choose the one that you serve with {_OPTION}."
         )
     return first
+
+
+def _usual(candidates: list[_Candidate], wrapper: str) -> list[_Candidate]:
+    usual = [each for each in candidates if each.preference(wrapper) is not None]
+    return sorted(usual, key=lambda each: each.preference(wrapper) or [])
+
+
+def _shared_ending(candidates: list[_Candidate]) -> str:
+    """The prefix that a wrapper module gives every copy: "net", in "model.net" and "ema.module.net"."""
+    parts = candidates[0].name.split(".")
+    endings = (".".join(parts[start:]) for start in range(len(parts)))
+    return next((end for end in endings if all(f".{each.name}".endswith(f".{end}") for each in candidates)), "")
 
 
 def _are_equal(first: _Candidate, second: _Candidate) -> bool:

@@ -90,6 +90,8 @@ def _folder_config(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
+        if inner := sorted(str(path.parent) for path in folder.glob("*/config.json")):
+            raise ValueError(f"The folder {folder} is no model, but holds some. Name one: {listing(inner)}.") from error
         raise ValueError(
             f"The folder {folder} has no readable config.json, so it holds no model. Give a folder that "
             "save_pretrained wrote. The model comes first in a command, and the data second."
@@ -200,7 +202,10 @@ def add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(**located(name), trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
-        fix = "Save it beside the model, with processor.save_pretrained(FOLDER)."
+        fix = (
+            "Save it beside the model, with processor.save_pretrained(FOLDER). If training had none, give "
+            "--image-size, --mean and --std, or --transform."
+        )
         loaded.prepare_image = _Absent(f"{name} has no usable image processor ({_gist(error)}). {fix}")
     else:
         loaded.prepare_image = ProcessedImage(processor)

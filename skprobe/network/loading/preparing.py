@@ -61,7 +61,8 @@ def settle_images(
         loaded.image_steps = steps
     if record is not None and earlier is None:
         loaded.image_doubts += _contradictions(record, loaded)
-        loaded.image_doubts += [] if loaded.has_own_preprocessing else _assumptions(record, options, loaded)
+        if not loaded.has_own_preprocessing:
+            loaded.image_doubts += _assumptions(record, options, loaded) + _unknown_resize(record, options, loaded)
 
 
 def _take_transform(loaded: LoadedModel, transform: Any) -> None:
@@ -258,4 +259,15 @@ def _assumptions(record: Record, options: ImageOptions, loaded: LoadedModel) -> 
         f"The checkpoint does not record the {' or the '.join(unknown)} of its images, so the model's default is "
         f"assumed. If training used another, the calibration will be wrong. Give {', '.join(unknown.values())}, "
         f"or the whole preprocessing as --transform (transform=).{unread}"
+    ]
+
+
+def _unknown_resize(record: Record, options: ImageOptions, loaded: LoadedModel) -> list[str]:
+    if not record.lacks_resize or record.size is None or options.image_size:
+        return []
+    is_whole = any(step["step"] == "resize" for step in loaded.image_steps or [])
+    assumed = "the whole image is resized, and nothing is cut" if is_whole else "the model's default is assumed"
+    return [
+        f"The checkpoint tells of a crop, but gives no one size for the shorter side before it, so {assumed}. Give "
+        f"{_SIZE} and, for a crop, --resize (resize=); or the whole preprocessing as --transform (transform=)."
     ]

@@ -30,6 +30,7 @@ class Record:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     resize: int | None = None  # Of the shorter side, before a crop.
+    lacks_resize: bool = False  # Whether it tells of a crop, and not of the size that it is cut from.
     crop_pct: float | None = None
     crop_mode: str | None = None
     interpolation: str | None = None
@@ -48,7 +49,8 @@ def read_record(content: Any) -> Record:
     if found["std"] is not None and min(found["std"]) <= 0:
         doubts.append(f"std={list(found['std'])}")
         found["std"] = None
-    return Record(**found, timm_args=_timm_args(places), doubts=doubts)
+    lacks_resize = _tells_of_crop(places) and not (found["resize"] or found["crop_pct"])
+    return Record(**found, lacks_resize=lacks_resize, timm_args=_timm_args(places), doubts=doubts)
 
 
 def without_default_crop(record: Record) -> Record:
@@ -67,6 +69,14 @@ def _places(content: Any, depth: int) -> Iterator[Mapping[str, Any]]:
     for key, value in place.items():
         if isinstance(key, str) and key.lower() in _PLACES:
             yield from _places(value, depth - 1)
+
+
+def _tells_of_crop(places: list[Mapping[str, Any]]) -> bool:
+    """By the crop's size, or by a resize before it that cannot be used."""
+    unread: list[str] = []
+    crop = _agreed(places, _CROPS, _size, unread)
+    _agreed(places, _RESIZES, _side, unread)
+    return crop is not None or bool(unread)
 
 
 def _timm_args(places: list[Mapping[str, Any]]) -> Mapping[str, Any] | None:
@@ -181,13 +191,24 @@ def _switch(value: Any) -> bool:
     return {"true": True, "false": False}[str(value).lower()]
 
 
-_SIZES = ("val_crop_size", "crop_size", "input_size", "img_size", "image_size", "imgsz", "im_size", "input_shape")
+def _for_evaluation(*keys: str) -> tuple[str, ...]:
+    return tuple(f"{split}_{key}" for split in ("val", "valid", "eval", "test") for key in keys)
+
+
+_CROPS = (*_for_evaluation("crop_size"), "crop_size")
+_RESIZES = (*_for_evaluation("resize_size", "resize"), "resize_size", "resize")
+# Not val_size, which is a number of rows, nor test_input_size, which timm's configs hold and its loaders pass over.
+_SIZES = (
+    *_CROPS,
+    *_for_evaluation("img_size", "image_size"),
+    *("input_size", "img_size", "image_size", "imgsz", "im_size", "input_shape"),
+)
 _CLASSES = ("class_to_idx", "idx_to_class", "class_names", "classes", "label_names", "id2label", "label2id")
 _ENTRIES: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
     "size": (_size, _SIZES),
     "mean": (_numbers, ("mean", "image_mean", "img_mean", "norm_mean", "normalize_mean", "pixel_mean")),
     "std": (_numbers, ("std", "image_std", "img_std", "norm_std", "normalize_std", "pixel_std")),
-    "resize": (_side, ("val_resize_size", "resize_size", "resize")),
+    "resize": (_side, _RESIZES),
     "crop_pct": (_fraction, ("crop_pct", "eval_crop_ratio")),
     "crop_mode": (_one_of("center", "squash", "border"), ("crop_mode",)),
     "interpolation": (_one_of(*INTERPOLATIONS), ("interpolation",)),

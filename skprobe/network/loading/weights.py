@@ -52,10 +52,9 @@ def load_state(model: nn.Module, state: State, path: Path) -> None:
 def check_fit(path: Path, missing: Collection[str], unexpected: Collection[str], reshaped: Collection[str]) -> None:
     kinds = {"It lacks": missing, "The model has no place for": unexpected, "Shapes differ:": reshaped}
     faults = [f"{title} {listing(sorted(keys), most=4)}." for title, keys in kinds.items() if keys]
+    if not faults:
+        return
+    remedy = "Name the architecture that it was trained with, or build that in a FILE.py:FACTORY."
     if any("pos" in key and "embed" in key for key in reshaped):
-        faults.append("If it was trained at another size, give that with --image-size (image_size=). Otherwise:")
-    if faults:
-        raise ValueError(
-            f"The checkpoint {path} does not fit the model. {' '.join(faults)} Name the architecture that it was "
-            "trained with, or build that in a FILE.py:FACTORY."
-        )
+        remedy += " If only the images' size differs, give that with --image-size (image_size=)."
+    raise ValueError(f"The checkpoint {path} does not fit the model. {' '.join(faults)} {remedy}")
