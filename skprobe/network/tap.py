@@ -104,7 +104,8 @@ class _MaskHook:
         current: _Pass | None = getattr(_thread, "current", None)
         if current is None or current.mask_is_certain:
             return
-        given = {self.parameters[place]: value for place, value in enumerate(args[: len(self.parameters)])} | kwargs
+        given = {self.parameters[place]: value for place, value in enumerate(args[: len(self.parameters)])}
+        given.update(kwargs)
         if isinstance(module, nn.TransformerEncoder):  # Its `mask` is between tokens, not over them.
             given.pop("mask", None)
         for name, real in _MASKS.items():
