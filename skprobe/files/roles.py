@@ -10,6 +10,7 @@ Tiers = list[tuple[str, ...]]
 
 _LABELS = [("label", "labels", "class", "target", "gold_label"), ("y", "category", "sentiment", "class_name")]
 _TRUTHS = [("true_label", "true_labels", "y_true"), ("true_class", "truth", "ground_truth", "actual", "y_test")]
+_OF_LOOPS = ("targets", "label_ids", "all_labels", "all_targets", "gt_label", "gt_labels")
 _IDS = [("id", "row_id"), ("idx", "uid", "guid")]
 _PATHS = ("path", "image", "file", "filename", "file_name", "filepath", "file_path", "image_path")
 
@@ -22,7 +23,7 @@ INPUT_ROLES: dict[str, Tiers] = {
 }
 SCORE_ROLES: dict[str, Tiers] = {
     # Beside scores, "label" may be the predicted one, so it does not outrank "y_true".
-    "label": [labels + truths for labels, truths in zip(_LABELS, _TRUTHS, strict=True)],
+    "label": [*(labels + truths for labels, truths in zip(_LABELS, _TRUTHS, strict=True)), _OF_LOOPS],
     # Whatever may tell rows apart is an id, lest it be read as a class.
     "id": [(*_IDS[0], "ids", "row_ids"), (*_IDS[1], "sample_id", "image_id"), _PATHS, ("index", "row")],
     "group": INPUT_ROLES["group"],

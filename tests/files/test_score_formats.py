@@ -1,8 +1,10 @@
 """The same scores and labels, as different libraries save them."""
 
 import io
+import json
 import os
 import zipfile
+from csv import QUOTE_NONNUMERIC
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ import torch
 from numpy.lib import format as npy
 
 from skprobe.files import packing
+from skprobe.files.scores import ScoreOptions, open_scores
+from skprobe.messages import CalibrationWarning
 from tests.files.rows import LOGITS, NAMES, PROBA, TOP, Y, assert_read, csv, frame
 
 Z = torch.tensor(LOGITS)
@@ -261,3 +265,57 @@ def test_other_formats_are_named(read, writer, cause):
     getattr(frame(), writer)("s.data")
     with pytest.raises(ValueError, match=cause):
         read("s.data")
+
+
+@pytest.mark.parametrize("options", [{}, {"indent": 2}, {"orient": "split"}, {"orient": "split", "index": False}])
+def test_json_as_pandas_writes_it(read, options):
+    assert_read(read("s.json", frame(label=NAMES[Y]).set_axis(range(60, 0, -1)).to_json(**options)))
+
+
+@pytest.mark.parametrize("columns", [NAMES, range(3)])
+def test_json_by_row_is_never_read_transposed(columns):
+    frame(columns=columns).to_json("s.json", orient="index")
+    with pytest.raises(ValueError, match="no column of scores"):
+        open_scores(Path("s.json"), ScoreOptions(logits=True))
+
+
+def test_json_with_a_list_for_each_column(read):
+    assert_read(read("s.json", json.dumps({"logits": LOGITS.tolist(), "labels": Y.tolist()}, indent=1)))
+
+
+def test_one_json_object_of_flat_lists_is_still_one_row():
+    Path("s.json").write_text('{"logits": [0.5, 1.5], "probs": [0.27, 0.73]}')
+    file = open_scores(Path("s.json"), ScoreOptions(logits=True))
+    assert next(file.scores()).tolist() == [[0.5, 1.5]]
+
+
+@pytest.mark.parametrize("rows", [LOGITS, LOGITS.astype(np.float32), torch.tensor(LOGITS)], ids=["64", "32", "torch"])
+def test_lists_of_numpys_or_torchs_scalars(read, rows):
+    assert_read(read("s.csv", pd.DataFrame({"z": [str(list(row)) for row in rows], "label": Y}).to_csv()))
+
+
+@pytest.mark.parametrize("name", ["targets", "label_ids"])
+def test_labels_as_evaluation_loops_name_them(read, name):
+    np.savez("s.npz", predictions=LOGITS, **{name: Y})
+    assert_read(read("s.npz"))
+
+
+@pytest.mark.parametrize("prefix", ["prob_", "p_"])
+def test_of_logits_beside_probabilities_those_asked_for_are_read(read, prefix):
+    both = [frame(LOGITS + 3).add_prefix("logit_"), frame(PROBA).add_prefix(prefix).assign(label=NAMES[Y])]
+    text = pd.concat(both, axis=1).to_csv(index=False)
+    assert_read(read("s.csv", text), LOGITS + 3)
+    assert_read(read("s.csv", probabilities=True), np.log(PROBA))
+
+
+@pytest.mark.parametrize("delimiter", [" ", "\t"])
+def test_row_names_as_write_table_of_r_leaves_them(read, delimiter):
+    table = frame(label=NAMES[Y]).set_axis([str(row + 1) for row in range(60)])
+    assert_read(read("s.txt", table.to_csv(sep=delimiter, quoting=QUOTE_NONNUMERIC, index_label=False)))
+
+
+@pytest.mark.parametrize("options", [{}, {"score_columns": "dog,cat,fox"}])
+def test_all_of_a_description_at_the_foot_is_left_out(read, options):
+    table = frame(label=Y)
+    with pytest.warns(CalibrationWarning, match="left out"):
+        assert_read(read("s.csv", pd.concat([table, table.describe()]).to_csv(), **options))

@@ -43,6 +43,12 @@ def test_a_published_text_classifier(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_trainers_output_folder_is_answered_with_its_checkpoints(tmp_path):
+    saved(tmp_path / "checkpoint-2", text_model())
+    with pytest.raises(ValueError, match="is no model, but holds some"):
+        load_model(str(tmp_path))
+
+
 def test_a_folder_is_the_same_model_wherever_it_lies(tmp_path):
     model = text_model(id2label={0: "no", 1: "yes"})
     first, second = load_model(saved(tmp_path / "a", model)), load_model("hf:" + saved(tmp_path / "b", model))

@@ -16,6 +16,7 @@ CHOOSE = "Name the score columns with --score-columns"
 
 _MAYBE_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\deE%])")
 _LIST = re.compile(r"(?:tensor\(|array\()?\[+(?P<items>[^\[\]]+)\]+(?:(?:,[^\[\]]*)?\))?")
+_SCALAR = re.compile(r"(?:np\.(?:float|int)\d+|tensor)\(([^(),]+)(?:,[^()]*)?\)")  # An item of list(array).
 _MOST_CHARACTERS = 2**26  # Of an array of ids, in which each takes the room of the longest.
 _Item = TypeVar("_Item")
 
@@ -73,7 +74,7 @@ def check_thousands(table: Table, places: list[int]) -> None:
 def list_items(cell: str) -> list[str] | None:
     """The numbers in a list, as JSON, Python, numpy or torch prints one. None for any other cell."""
     match = _LIST.fullmatch(cell)
-    items = re.findall(r'[^\s,"]+', match["items"]) if match else []
+    items = re.findall(r'[^\s,"]+', _SCALAR.sub(r"\1", match["items"])) if match else []
     return items if items and parse_number(items[0]) is not None else None
 
 

@@ -35,7 +35,7 @@ from skprobe.files.scores.cells import (
     text_chunks,
 )
 from skprobe.files.scores.header import read_score_table
-from skprobe.files.scores.titles import class_titles, odd_ones_out
+from skprobe.files.scores.titles import class_titles, odd_ones_out, of_other_kind
 from skprobe.files.tables import Table, folded
 from skprobe.files.tables.summary import without_summary
 from skprobe.files.tables.typed import TypedTable
@@ -224,6 +224,8 @@ def _score_places(table: Table, free: dict[int, _Content], n_rows: int, options:
             "one column a class. If it is the score of the second of two classes, name it with --score-columns."
         )
     places = [place for place in places if place not in tops]
+    unwanted = set(of_other_kind([header[place] for place in places], options.logits))
+    places = [place for place in places if header[place] not in unwanted]
     if not places:
         raise ValueError(f"{path} has no column of scores: its header is {listing(header, 20)}. {CHOOSE}.")
     whole = [place for place in places if not free[place].fractions]

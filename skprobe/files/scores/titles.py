@@ -6,6 +6,7 @@ from collections import Counter
 from skprobe.files.numbers import whole_number
 
 _WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|\.?pred|class|p)"
+_PROBABILITY = re.compile(r"^(?!log).*prob|^p[\W_\d]", re.IGNORECASE)
 _AFFIXED = (
     re.compile(rf"(?P<affix>{_WORD}) ?[(\[](?:y ?= ?)?(?P<name>.+)[)\]]", re.IGNORECASE),
     re.compile(rf"(?P<affix>{_WORD})[ _.:]+(?P<name>.+)", re.IGNORECASE),
@@ -34,3 +35,12 @@ def odd_ones_out(titles: list[str]) -> list[str]:
             if count >= max(2, len(titles) / 2):
                 return [title for title, own in zip(titles, affixes, strict=True) if own != affix]
     return []
+
+
+def of_other_kind(titles: list[str], logits: bool) -> list[str]:
+    """Where each class has a column of logits and one of probabilities, those that were not asked for."""
+    of_logits = [title for title in titles if "logit" in title.casefold()]
+    of_probabilities = [title for title in titles if _PROBABILITY.search(title)]
+    if len(of_logits) < 2 or class_titles(of_logits) != class_titles(of_probabilities):
+        return []
+    return of_probabilities if logits else of_logits

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from skprobe.files.packing import inner_suffix
 from skprobe.files.tables.grid import Grid, count_known, first_row
@@ -52,9 +53,21 @@ def _grid(file: TextFile, dialect: _Dialect, header: bool = True) -> Grid:
 
     def records() -> Iterator[Row]:
         found = _records(file, dialect)
+        if dialect.numeric and dialect.delimiter in " \t" and next(file.lines(), "").startswith('"'):
+            found = _with_row_names(found)
         return uncommented(found, dialect.delimiter, header) if dialect.numeric else found
 
     return Grid(file.path, records, too_wide)
+
+
+def _with_row_names(records: Iterator[Row]) -> Iterator[Row]:
+    """R's write.table numbers its rows, and leaves that column out of its quoted header."""
+    top = list(islice(records, 2))
+    if len(top) == 2:
+        (line, names), (_, cells) = top
+        if 1 < len(names) == len(cells) - 1 and cells[0].isdigit() and cells[-1]:
+            top[0] = (line, ["", *names])
+    return chain(top, records)
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:

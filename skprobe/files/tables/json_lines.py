@@ -1,10 +1,12 @@
-"""JSON Lines: one object a line, or an array of objects, whose keys are the columns."""
+"""JSON Lines: one object a line, or an array of objects, whose keys are the columns. Or one object of columns."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+from skprobe.files.tables.json_columns import Columns, columns_in
 from skprobe.files.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long, folded
 from skprobe.files.tables.text_file import FENCE, TextFile
 
@@ -14,6 +16,11 @@ _REMEDY = 'Write one object a line, as in {"text": "good", "label": 1}.'
 
 
 def read_json_lines(file: TextFile) -> Table:
+    top = list(islice(_records(file), 2))
+    if len(top) == 1:
+        line, record = top[0]
+        if columns := columns_in(record):
+            return _of_columns(file, line, columns)
     names: dict[str, str] = {}
     for _, record in _records(file):
         for key in record:
@@ -33,6 +40,17 @@ def read_json_lines(file: TextFile) -> Table:
     return Table(file.path, list(names.values()), rows)
 
 
+def _of_columns(file: TextFile, line: int, columns: Columns) -> Table:
+    def rows() -> Iterator[Row]:
+        for row, values in enumerate(zip(*(values for _, values in columns), strict=True)):
+            cells = list(map(_as_text, values))
+            if max(map(len, cells)) > MAX_CELL_LENGTH:
+                raise cell_too_long(file.path, line)
+            yield row, cells
+
+    return Table(file.path, [name.strip() for name, _ in columns], rows, unit="row")
+
+
 def _records(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, record in _values(file):
         if not isinstance(record, dict):
@@ -48,6 +66,8 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
         if text.startswith("["):  # The rest of the file is one array.
             yield from _members(file, "\n".join([text, "".join(lines)]), line)
         elif text and not FENCE.fullmatch(text):
+            if text == "{":  # The rest of the file is one indented object.
+                text += "".join(lines).rstrip()
             value, end = _decode(file, text, 0, line)
             if text[end:].strip(" ,"):
                 raise ValueError(f"{file.path}, line {line}: more follows its first JSON value. {_REMEDY}")

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from skprobe.files.numbers import parse_number
-from skprobe.files.tables.table import Table, folded
-from skprobe.messages import warn
+from skprobe.files.tables.table import Row, Table, folded
+from skprobe.messages import listing, warn
 
 _WORD = re.compile(
     r"(?:(?:grand|column|overall|macro|weighted) )?(?P<word>(?:sub ?)?totals?|sum|means?|average|avg|median|std|stdev"
     r"|min|max|count|overall|all|summe|gesamt|mittelwert|moyenne|promedio|合计|合計|平均|итого)"
     r"(?: rows| count)? ?(?:[:=(].{0,20})?"
 )
+_QUARTILES = ("25%", "50%", "75%")
 _MOST_ROWS = 8  # As many as pandas' describe() gives.
 
 
@@ -59,11 +60,14 @@ def without_summary(table: Table) -> Table:
     """The table less such rows at its top and foot. A word alone is no proof: a review may read "Average"."""
     rows = table.rows()
     top = list(islice(rows, 1))
-    suspects = {line: cells for line, cells in [*top, *deque(rows, _MOST_ROWS)] if _word_place(table, cells) >= 0}
+    foot = list(deque(rows, _MOST_ROWS))
+    suspects = {line: cells for line, cells in [*top, *foot] if _word_place(table, cells) >= 0}
     if not suspects:
         return table
-    columns = _survey(table, suspects)
-    left_out = set()
+    left_out = set(_quartiles(foot))
+    if left_out:
+        warn(f"{table.path}: {table.unit}s {listing(sorted(left_out))} give the quartiles, so they are left out.")
+    columns = _survey(_without(table, left_out), suspects)
     for line, cells in suspects.items():
         place = _word_place(table, cells)
         if columns[line][place].has_cell or sum(other[place] == cells[place] for other in suspects.values()) > 1:
@@ -74,7 +78,17 @@ def without_summary(table: Table) -> Table:
             warn(f"{start} and seems to sum up the other rows, so it is left out.")
         else:
             warn(f"{start}, and is kept as a row. If it sums up the other rows, remove it.")
-    return replace(table, rows=lambda: (row for row in table.rows() if row[0] not in left_out))
+    return _without(table, left_out)
+
+
+def _without(table: Table, lines: set[int]) -> Table:
+    return replace(table, rows=lambda: (row for row in table.rows() if row[0] not in lines))
+
+
+def _quartiles(foot: list[Row]) -> list[int]:
+    """The rows that pandas' describe() calls so."""
+    named = [(line, cells[0]) for line, cells in foot if cells[0].endswith("%")]
+    return [line for line, _ in named] if tuple(name for _, name in named) == _QUARTILES else []
 
 
 def _sums_up(columns: list[_Column]) -> bool:
