@@ -39,7 +39,7 @@ class Inputs:
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping | tuple | list):
+    elif isinstance(value, (Mapping, tuple, list)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
 
@@ -55,7 +55,8 @@ def main_tensor(output: Any) -> torch.Tensor | None:
             if isinstance(output.get(key), torch.Tensor):
                 return output[key]
     # A loss comes first when a transformers model is given labels. It is a scalar.
-    return next((t for t in tensors_in(output) if t.is_floating_point() and t.dim() > 0), None)
+    candidates = [tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.dim() > 0]
+    return candidates[0] if candidates else None
 
 
 def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -25,6 +25,7 @@ _MASKS = {
     "padding_mask": False,
     "pad_mask": False,
 }
+_TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 LAST_TOKEN = ":last"  # Ends the name of a block that is a call's last token.
 _WRITTEN_IF_ON = ("last", "overpadded")
 
@@ -113,7 +114,7 @@ class _MaskHook:
             if isinstance(mask, torch.Tensor) and mask.dim() == 2:
                 current.mask = TokenMask(mask != 0 if real else mask == 0)
                 # A model's own "mask" may mark either kind of token, or omit a class token. torch's cannot.
-                current.mask_is_certain = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+                current.mask_is_certain = isinstance(module, _TORCH_ENCODERS)
                 return
 
 
@@ -150,7 +151,7 @@ class TappedNetwork(nn.Module):
             self._handles.append(modules[name].register_forward_hook(_PoolHook(name)))
         for module in modules.values():
             parameters = tuple(inspect.signature(module.forward).parameters)
-            if module is model or isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
+            if module is model or isinstance(module, _TORCH_ENCODERS):
                 self._handles.append(module.register_forward_pre_hook(_MaskHook(parameters), with_kwargs=True))
 
     def release(self) -> None:
