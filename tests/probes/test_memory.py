@@ -133,3 +133,10 @@ def test_integer_and_float_products_agree(train, unseen, monkeypatch):
     if not has_integer_units:
         pytest.skip("needs a CPU with 8-bit dot products")
     assert_allclose(*found, atol=2e-3)
+
+
+def test_the_vote_is_the_same_in_tiles(monkeypatch):
+    X, y = network_activations(600)
+    whole = MemoryProbes().fit_transform(X, y).stack(slice(None))
+    monkeypatch.setattr("skprobe.probes.memory.formula._TILE_VALUES", 2**14)
+    assert_allclose(MemoryProbes().fit_transform(X, y).stack(slice(None)), whole, atol=1e-5)

@@ -24,6 +24,10 @@ from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import TrainingSet
 from skprobe.rows.validation import check_count
 
+# Compared with the memory at once.
+_MOST_POINTS = 256
+_MOST_PAIRS = 2**25
+
 
 class MemoryProbes(BaseProbes):
     """Remembered rows vote for their labels, each by how like the new row it is in all blocks together.
@@ -98,10 +102,11 @@ class MemoryProbes(BaseProbes):
         places = to_device(class_places(self.seen_), device)
         seen = to_device(self.seen_, device)
         of_memory = None if units is None else to_device(remembered_units.astype(np.int32), device)[:, None]
+        at_once = min(_MOST_POINTS, _MOST_PAIRS // len(self.probes_["memory"]["rows"]))
 
         def log_probabilities(points: Tensor, rows: slice, retries: int) -> Tensor:
             tallies = []
-            for part in row_chunks(len(points), len(self.probes_["memory"]["rows"]), 2**22 >> retries):
+            for part in row_chunks(len(points), 1, max(1, at_once >> retries)):
                 is_own = None
                 if of_memory is not None:
                     is_own = of_memory == to_device(units[rows][part].astype(np.int32), device)

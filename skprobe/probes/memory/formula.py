@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import cpu_can
 from skprobe.network.head import Constants
 from skprobe.probes.applying import Parameters, log_novelty
@@ -20,6 +21,7 @@ SHARPNESSES = (8, 16, 32, 64)  # Each is twice the last, so squaring one kernel 
 _SMOOTHING = 0.01  # The share of the vote that is spread evenly over the classes.
 _CENTRE = 0.5  # Taken off each cosine, so that the sharpest kernel fits float32 with no pass to find its maximum.
 _LEAST_EXPONENT = -10.0  # Three squarings of anything less would give denormal numbers, which are slow.
+_TILE_VALUES = 2**20
 _HAS_INTEGER_UNITS = cpu_can("avx512_vnni", "avx_vnni", "amx_int8")
 
 
@@ -69,33 +71,47 @@ class Memory(nn.Module):
         `is_excluded` has a row for each remembered row, and a column for each point.
         """
         constants = self.constants.tensors()
-        kernel = self._exponents(points, constants).clamp_(min=_LEAST_EXPONENT).exp_()
-        if is_excluded is not None:
-            kernel = kernel.masked_fill_(is_excluded, 0)
-        votes = constants["votes"]
-        kernel = kernel.view(votes.shape[0], votes.shape[2], -1)
-        by_run = [votes.bmm(kernel)]
-        for _ in SHARPNESSES[1:]:
-            kernel = kernel * kernel if kernel.requires_grad else kernel.mul_(kernel)
-            by_run.append(votes.bmm(kernel))
-        totals = torch.cat(by_run, dim=1).permute(1, 2, 0)
+        n_runs, _, run_length = constants["votes"].shape
+        if points.is_cpu and not torch.compiler.is_compiling():  # Several passes are quicker within its cache.
+            tiles = list(row_chunks(n_runs, run_length * max(1, len(points)), _TILE_VALUES))
+        else:
+            tiles = [slice(0, n_runs)]
+        by_run = [self._votes_of(runs, points, is_excluded, constants) for runs in tiles]
+        totals = (by_run[0] if len(by_run) == 1 else torch.cat(by_run)).permute(1, 2, 0)
         zeros = totals.new_zeros(len(SHARPNESSES), points.shape[0], self.n_classes)
         return zeros.scatter_add(2, constants["run_classes"].expand_as(totals), totals)
 
-    def _exponents(self, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
-        """Of the softest kernel, of shape (n_remembered, n_points)."""
-        rows, scales, biases = constants["rows"], constants["row_scales"], constants["row_biases"]
+    def _votes_of(
+        self, runs: slice, points: Tensor, is_excluded: Tensor | None, constants: dict[str, Tensor]
+    ) -> Tensor:
+        """Of shape (n_runs, n_sharpnesses, n_points)."""
+        votes = constants["votes"][runs]
+        n_runs, _, run_length = votes.shape
+        span = slice(runs.start * run_length, runs.stop * run_length)
+        kernel = self._exponents(span, points, constants).clamp_(min=_LEAST_EXPONENT).exp_()
+        if is_excluded is not None:
+            kernel = kernel.masked_fill_(is_excluded[span], 0)
+        kernel = kernel.view(n_runs, run_length, -1)
+        by_sharpness = [votes.bmm(kernel)]
+        for _ in SHARPNESSES[1:]:
+            kernel = kernel * kernel if kernel.requires_grad else kernel.mul_(kernel)
+            by_sharpness.append(votes.bmm(kernel))
+        return torch.cat(by_sharpness, dim=1)
+
+    def _exponents(self, span: slice, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
+        """Of the softest kernel, for a span of the remembered rows: of shape (n_remembered, n_points)."""
+        rows, scales, biases = constants["rows"], constants["row_scales"], constants["row_biases"][span]
         is_traced = torch.compiler.is_compiling()
         is_exported = is_traced and not torch.compiler.is_dynamo_compiling()
         if _HAS_INTEGER_UNITS and points.is_cpu and not (points.requires_grad or is_exported):
-            return torch.addcmul(biases, _integer_products(rows, points), scales)
+            return torch.addcmul(biases, _integer_products(rows[span], points), scales[span])
         if is_traced:  # A file keeps the rows in 8 bits.
-            return torch.addmm(biases, rows.float() * scales, points.T)
+            return torch.addmm(biases, rows[span].float() * scales[span], points.T)
         unpacked = self._unpacked
         if unpacked is None or unpacked.device != rows.device:
             with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
                 unpacked = self._unpacked = rows.float() * scales
-        return torch.addmm(biases, unpacked, points.T)
+        return torch.addmm(biases, unpacked[span], points.T)
 
 
 def _integer_products(rows: Tensor, points: Tensor) -> Tensor:
