@@ -167,6 +167,32 @@ def test_a_score_beside_something_else_is_no_class(read, titles):
     assert_read(read("s.csv", text, score_columns=titles[1]), np.column_stack([0 * logit, logit]), BINARY)
 
 
+@pytest.mark.parametrize(
+    ("scores", "titles", "extras", "options"),
+    [
+        (LOGITS, ["logit_0", "logit_1", "logit_2"], {"a": P, "b": P, "c": P, "d": P}, {}),
+        (LOGITS, NAMES, {"latency_ms": 30 * P}, {}),
+        (PROBA, NAMES, {"brightness": 30 * P}, {}),
+        (PROBA, NAMES, {"brightness": 30 * P}, {"probabilities": True}),
+        (PROBA, NAMES, {"blur": P / 30}, {"probabilities": True}),
+        (PROBA, NAMES, {"blur": P, "brightness": 30 * P}, {"probabilities": True}),
+    ],
+)
+def test_a_measurement_beside_the_scores_is_no_class(read, scores, titles, extras, options):
+    text = csv(scores, titles, label=Y, **extras)
+    with pytest.raises(ValueError, match=f"'{next(iter(extras))}'.* is no.*--score-columns"):
+        read("s.csv", text, **options)
+    kind = {"probabilities": True} if scores is PROBA else {}
+    X, _ = read("s.csv", score_columns=",".join(titles), **kind)
+    assert X.logits.argmax(axis=1).tolist() == TOP.tolist()
+
+
+def test_a_class_that_is_hardly_ever_likely_is_kept(read):
+    rare = np.where(np.arange(60) == 0, 0.01, 0)
+    X, _ = read("s.csv", csv(np.column_stack([1 - P, P, rare]), label=BINARY), probabilities=True)
+    assert X.class_names == NAMES.tolist()
+
+
 def test_a_class_that_is_called_like_the_labels_is_not_lost(read):
     np.save("labels.npy", BINARY)
     with pytest.raises(ValueError, match="'y' may be the label, or a class"):

@@ -9,6 +9,7 @@ from skprobe.activations import Activations, ArrayStore, Schema
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores.agreement import (
     check_labels,
+    check_not_beside_probabilities,
     check_not_confidence,
     check_predictions,
     check_titles,
@@ -34,6 +35,7 @@ def open_scores(path: Path, options: ScoreOptions, labels_path: Path | None = No
     else:
         file = open_table(path, options, lambda: count_labels(labels_path, options))
     check_not_confidence(file, options)
+    check_not_beside_probabilities(file, options)
     return file
 
 
@@ -93,7 +95,7 @@ def _fault_of_probabilities(scores: np.ndarray) -> tuple[int, str] | None:
     if len(bad):
         return int(bad[0][0]), (
             f"{scores[tuple(bad[0])]:g} is not a probability. Give values from 0 to 1, or pass --logits if they "
-            "are logits."
+            "are logits. If that column is no class, leave it out with --score-columns."
         )
     totals = scores.sum(axis=1)
     off = np.flatnonzero(np.abs(totals - 1) > 0.05)

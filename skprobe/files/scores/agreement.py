@@ -22,6 +22,7 @@ _SAMPLE_ROWS = 20_000
 _SAMPLE_VALUES = 2**22
 _MOST_DISAGREEMENT = 0.2  # Rounding, or a rule such as a class prior, changes fewer predictions than this.
 _FEW_ROWS = 20
+_ROUNDING = 2e-3  # Of a sum of probabilities.
 
 _SCORE = re.compile(
     r".*\b(logits?|log odds|prob[as]?)\b.*|(\w+ )?(scores?|margin)|(y )?pred(iction)?|output|decision.*"
@@ -29,6 +30,7 @@ _SCORE = re.compile(
 _NO_CLASS = re.compile(
     r"((sample|class|row|instance) )?(weights?|wt?|loss(es)?|nll|entropy|uncertainty|variance|std|temperature|threshold"
     r"|latency|duration|time(stamp)?|age|epoch|fold|seed)"
+    r"|(.+ )?(latency|elapsed|runtime)( s| time)?|.+ \(?(ms|secs?|seconds)\)?"
 )
 
 
@@ -50,6 +52,29 @@ def check_not_confidence(file: ScoreFile, options: ScoreOptions) -> None:
         warn(
             f"{file.path}: no score is under 0.5. They are read as one class's probability. If they are the "
             "confidence in whichever class was predicted, give one column a class instead."
+        )
+
+
+def check_not_beside_probabilities(file: ScoreFile, options: ScoreOptions) -> None:
+    """Where some columns sum to 1 in every row, the others are no classes."""
+    if file.titles is None or file.titles_are_classes or options.score_columns:
+        return
+    if file.width < 3 or file.n_rows < _FEW_ROWS:
+        return
+    scores = next(file.scores())
+    is_extra = ~((scores >= 0) & (scores <= 1)).all(axis=0)
+    excess = scores[:, ~is_extra].sum(axis=1, keepdims=True) - 1
+    if (np.abs(excess) > _ROUNDING).any():
+        is_excess = (np.abs(scores - excess) <= _ROUNDING).all(axis=0)
+        if not is_excess.any():
+            return
+        is_extra[is_excess.argmax()] = True
+    is_rare_class = (np.abs(scores[:, is_extra]) <= _ROUNDING).mean(axis=0) > 0.5
+    if not is_rare_class.all() and (~is_extra).sum() > 1:
+        titles = np.array(file.titles)
+        raise ValueError(
+            f"{file.path}: {listing(titles[~is_extra])} sum to 1, so {listing(titles[is_extra])} is no class. "
+            f"{CHOOSE}{', and pass --probabilities' if options.logits else ''}."
         )
 
 

@@ -32,7 +32,8 @@ def odd_ones_out(titles: list[str]) -> list[str]:
     for pattern in _AFFIXED:
         affixes = [match["affix"].casefold() if (match := pattern.fullmatch(title)) else None for title in titles]
         for affix, count in Counter(affix for affix in affixes if affix is not None).most_common(1):
-            if count >= max(2, len(titles) / 2):
+            is_plain = "logit" in affix or "prob" in affix  # Then any number of other columns are odd.
+            if count >= (2 if is_plain else max(2, len(titles) / 2)):
                 return [title for title, own in zip(titles, affixes, strict=True) if own != affix]
     return []
 
