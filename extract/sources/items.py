@@ -1,6 +1,7 @@
 """Make a Batch of a Dataset's items, or of what the user's own loader has collated."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.utils.data import default_collate
 
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch
-from extract.sources.layouts import LABEL_KEYS, Layout, choose_layout
+from extract.sources.layouts import LABEL_KEYS, choose_layout
 from extract.sources.parts import parts_of_batches, parts_of_items
 from extract.sources.raw_items import RawCollator, is_raw
 from skprobe.network.inputs import Inputs
@@ -29,7 +30,7 @@ class ItemReader:
             arguments = list(arguments[0].values())
         self.is_raw = is_raw(arguments[0], model)
         if self.is_raw:
-            self._layout = Layout(self._layout.inputs, self._layout.label)
+            self._layout = replace(self._layout, names=None)
         self._collate = RawCollator(arguments[0], model) if self.is_raw else _collated_arguments
 
     def __call__(self, items: Sequence[Any]) -> Batch:

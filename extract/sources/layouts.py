@@ -25,6 +25,7 @@ class Layout:
     inputs: tuple[Any, ...]  # Keys of an item, as is the label.
     label: Any | None
     names: tuple[str, ...] | None = None  # The argument that takes each input, unless they go by position.
+    inner_label: str | None = None  # Its key, where the label's part is a dict.
 
     def split(self, item: Any) -> tuple[list[Any], Any]:
         """The model's arguments and the label, of one item or of a batch."""
@@ -33,7 +34,12 @@ class Layout:
             raise ValueError(f"An item of the Dataset lacks the part {missing[0]!r}. Give all items the same parts.")
         values = [given[key] for key in self.inputs]
         arguments = values if self.names is None else [dict(zip(self.names, values, strict=True))]
-        return arguments, None if self.label is None else given[self.label]
+        label = None if self.label is None else given[self.label]
+        if self.inner_label is None:
+            return arguments, label
+        if self.inner_label not in members(label):
+            raise ValueError(f"An item of the Dataset lacks {self.inner_label!r}. Give all items the same parts.")
+        return arguments, members(label)[self.inner_label]
 
 
 @dataclass(frozen=True)
@@ -79,11 +85,38 @@ def choose_layout(example: Any, parts: list[Part], model: LoadedModel, no_labels
     takes = _Takes.of(model)
     if isinstance(example, Mapping):
         return _by_name(parts, takes, model, no_labels)
+    given = members(example)
+    if (holder := _label_holder(given, parts, takes)) is not None:
+        parts = [Part(part.key, Kind.WHOLE, 0) if part is holder else part for part in parts]
     raw = _raw_inputs(parts, model)
     inputs, label = _by_place(parts, _Takes(["input"] * len(raw), [], set()) if raw else takes, raw, no_labels)
     if label is not None and n_seen >= _FEWEST_TO_DOUBT:
         _doubt_label(label, parts, raw, no_labels)
-    return Layout(tuple(part.key for part in inputs), None if label is None else label.key)
+    keys = tuple(part.key for part in inputs)
+    if label is None:
+        return Layout(keys, None)
+    is_in_dict = isinstance(given[label.key], Mapping) and not no_labels
+    return Layout(keys, label.key, inner_label=_label_key(given[label.key]) if is_in_dict else None)
+
+
+def _label_holder(given: dict[Any, Any], parts: list[Part], takes: _Takes) -> Part | None:
+    """The dict of (x, {"label": y, "id": ...}), unless the model needs it or another part may be the label."""
+    dicts = [part for part in parts[1:] if isinstance(given[part.key], Mapping)]
+    holder = next((part for part in dicts if given[part.key].keys() & LABEL_KEYS), None)
+    others = [part for part in parts if part is not holder and not part.is_bookkeeping]
+    are_texts = all(part.kind is Kind.TEXT for part in others)
+    has_label = not are_texts and any(part.may_be_label for part in others)
+    return None if has_label or len(parts) <= len(takes.required) else holder
+
+
+def _label_key(holder: Mapping[str, Any]) -> str:
+    keys = [key for key in LABEL_KEYS if key in holder]
+    if len(keys) != 1:
+        raise ValueError(
+            f"The Dataset's items have a dict with the keys {listing(holder, 20)}, and it is not clear which is the "
+            "label. Call just that one 'label', or pass --no-labels (no_labels=True)."
+        )
+    return keys[0]
 
 
 def _doubt_label(label: Part, parts: list[Part], raw: list[Part], no_labels: bool) -> None:

@@ -81,6 +81,9 @@ FORMS = {
     "path first": lambda x, y, row: [f"clips/{row}.wav", x, torch.tensor(y), np.int64(row)],
     "weight": lambda x, y, row: (x, y, 0.5),
     "metadata": lambda x, y, row: (x, y, {"site": row % 2}),
+    "label in a dict": lambda x, y, row: (x, {"label": y, "id": f"row {row}"}),
+    "label in a dict, and an index": lambda x, y, row: (x, {"target": y, "box": x}, row),
+    "label beside a dict": lambda x, y, row: (x, y, {"label": 0}),
     "image": lambda x, y, row: {"image": x, "label": y},
     "ids": lambda x, y, row: {"image_id": 70 - row, "pixel_values": x, "labels": y, "path": f"{row}.png"},
 }
@@ -98,6 +101,14 @@ HOLDERS = {
 def test_the_input_and_the_label_are_found(form, holder):
     for model in (One(), Optional(), Open()):
         check(model, holder(items(form)), ROWS)
+
+
+@pytest.mark.parametrize("keys", [("kind", "id"), ("label", "target")])
+def test_a_dict_with_no_one_label_is_refused_by_its_keys(keys):
+    data = items(lambda x, y, row: (x, dict.fromkeys(keys, y)))
+    with pytest.raises(ValueError, match=f"keys '{keys[0]}', '{keys[1]}'.*Call just that one 'label'"):
+        extracted(One(), data)
+    check(One(), data, ROWS, labels=None, no_labels=True)
 
 
 def test_parts_that_torch_cannot_collate_are_left_out():
