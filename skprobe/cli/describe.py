@@ -14,6 +14,7 @@ from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.pipelines import class_names, last_step, listed, policy_of, steps_of
 from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
+from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
 from skprobe.messages import counted, escaped, listing, size_text
@@ -107,7 +108,7 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
         "kept classes": facts["keep_classes"] and ",".join(map(str, facts["keep_classes"])),
         "model": facts["model"],
         "fingerprint": facts["fingerprint"],
-        "preprocessing": facts["preprocessing"] and json.dumps(facts["preprocessing"], ensure_ascii=False),
+        "preprocessing": facts["preprocessing_text"],
         "augment": facts["augment"],
         "MC dropout": facts["mc_dropout"] and json.dumps(facts["mc_dropout"]),
         "temperature": facts.get("temperature") and f"{facts['temperature']:.4g}",
@@ -135,6 +136,7 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:
     origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
+    origin["preprocessing_text"] = origin["preprocessing"] and preprocessing_text(schema.origin)
     origin["augment"] = schema.origin.get("augment")
     origin["keep_classes"] = schema.keep_classes
     return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}

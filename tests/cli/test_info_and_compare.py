@@ -35,6 +35,16 @@ def test_info_describes_a_cache(run, caches):
     assert "no labels" in run("info @new.h5").stdout
 
 
+def test_info_says_the_preprocessing_in_words(run, caches):
+    X, y = skprobe.load_cache(caches / "holdout.h5")
+    record = {"kind": "tokenizer", "max_length": 512}
+    calibrator = skprobe.TemperatureCalibrator().fit(X, y)
+    calibrator.schema_.origin["preprocessing"] = record
+    skprobe.save(calibrator, "texts.h5")
+    assert "preprocessing  texts are tokenised, to at most 512 tokens\n" in run("info texts.h5").stdout
+    assert json.loads(run("info texts.h5 --json").stdout)["preprocessing"] == record
+
+
 def test_info_finds_one_changed_value(run, caches):
     shutil.copy(caches / "holdout.h5", "bad.h5")
     with h5py.File("bad.h5", "r+") as file:
