@@ -18,7 +18,7 @@ from skprobe.common.state import StoredEstimator, defining_class, stored_names
 from skprobe.messages import counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.classes import check_numbering, resolve_classes
-from skprobe.rows.identity import counted_rows, logit_keys
+from skprobe.rows.identity import logit_keys
 from skprobe.rows.notes import needs_review, warn_of
 from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     from skprobe.network.head import Constants, Head
 
-_FEW_ROWS = 20
 _REMEMBERED_ROWS = 256
 
 
@@ -191,27 +190,17 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     ) -> None:
         """Warn of a hold-out set that cannot support a calibration."""
         check_numbering(y, targets, logits.argmax(axis=1), X.class_names if self.classes is None else None)
-        right = logits[np.arange(len(y)), targets] == 0
-        accuracy = np.average(right, weights=weights)
-        chance = 1 / logits.shape[1]
+        if not needs_review():  # A comparison speaks once, and not of a fold.
+            return
         used = slice(None) if weights.all() else weights > 0
-        has_no_errors = right[used].all()
-        if counted_rows(weights) < _FEW_ROWS:
-            rows = counted(int(np.count_nonzero(weights)), "hold-out row")
-            warn(f"Only {rows}: too few to calibrate reliably. Use a few hundred.")
-        if accuracy <= chance:
-            warn(
-                f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
-                f"({chance:.3f}). Check {_suspects_of_chance(X)}."
-            )
-        elif has_no_errors and needs_review():  # A comparison says so once, and not of a fold.
+        review = Review(logits[used], targets[used], weights[used], None if groups is None else groups[used])
+        warn_of(review.too_few_rows(), review.at_chance(X.schema.origin))
+        has_no_errors = review.error_rate == 0
+        if has_no_errors:
             warn(
                 "The network makes no errors on the hold-out set, so its confidence cannot be measured, only "
                 "bounded. Use more rows, and none that it was trained on."
             )
-        if not needs_review():
-            return
-        review = Review(logits[used], targets[used], weights[used], None if groups is None else groups[used])
         warn_of(review.class_subset(), None if has_no_errors else review.seen_by_network())
         if self._learns_class_mix and getattr(self, "class_prior", None) is None:
             warn_of(review.class_mix())
@@ -233,13 +222,6 @@ def without_masked_labels(of_label: np.ndarray, weights: np.ndarray) -> np.ndarr
         raise ValueError(f"{cause}, and no others are left. Check that the labels match the columns. {remedy}")
     warn(f"{cause}. A masked class stays masked, so they are left out. {remedy}")
     return weights * ~is_masked
-
-
-def _suspects_of_chance(X: Activations) -> str:
-    preprocessing = X.schema.origin.get("preprocessing") or {}
-    if preprocessing.get("prompt"):
-        return "the prompt, and that each class has the right word in extraction's --answers (answers=)"
-    return "that the labels match the logit columns; classes= names them"
 
 
 def _masked_torch(formula: Any, logits: Tensor, state: dict[str, Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +14,7 @@ from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.intercepts import InterceptModels
 from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.messages import counted
 from skprobe.rows.identity import counted_rows
 from skprobe.rows.notes import Note
 
@@ -21,6 +23,7 @@ _SKEWED_RATIO = 5.0
 _SHARPENING = 1.15  # An inverse temperature above this says that the network was more right than it thought.
 _SURE = 0.99  # A network trained with label smoothing or mixup is underconfident on any rows, and seldom this sure.
 _FEW_ERRORS = 5
+_FEW_ROWS = 20
 _UNSEEN_REMEDY = "Calibrate on rows that it never saw; until then, leave it uncalibrated."
 
 
@@ -48,6 +51,27 @@ class Review:
     @cached_property
     def n_absent(self) -> int:
         return self.logits.shape[1] - len(np.unique(self.targets))
+
+    def too_few_rows(self) -> Note | None:
+        if self.n_rows >= _FEW_ROWS:
+            return None
+        rows = counted(len(self.targets), "hold-out row")
+        return Note("too few rows", f"Only {rows}: too few to calibrate reliably. Use a few hundred.")
+
+    def at_chance(self, origin: dict[str, Any]) -> Note | None:
+        """`origin` is that of the rows' schema."""
+        accuracy = np.average(self.logits[np.arange(len(self.targets)), self.targets] == 0, weights=self.weights)
+        chance = 1 / self.logits.shape[1]
+        if accuracy > chance:
+            return None
+        suspects = "that the labels match the logit columns; classes= names them"
+        if (origin.get("preprocessing") or {}).get("prompt"):
+            suspects = "the prompt, and that each class has the right word in extraction's --answers (answers=)"
+        return Note(
+            "at chance",
+            f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance ({chance:.3f}). "
+            f"Check {suspects}.",
+        )
 
     def class_subset(self) -> Note | None:
         """More classes are absent than chance would leave out of this many rows."""

@@ -18,7 +18,7 @@ from skprobe.evaluation.breakdown import (
 from skprobe.evaluation.comparison import Comparison
 from skprobe.evaluation.fitting import fit_methods, predict
 from skprobe.evaluation.methods import Method, candidates, choose_methods, frozen_probes, scales_probes
-from skprobe.evaluation.notes import few_rows, notes_on_rows
+from skprobe.evaluation.notes import few_rows, notes_on_rows, warn_of_unfit_rows
 from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.splits import Splits
 from skprobe.rows.notes import Note
@@ -89,6 +89,7 @@ def run_comparison(
     wanted = None if class_prior is None else splits.holdout.frequencies_of(class_prior)
     methods, judged = choose_methods(given, splits, wanted, keep_top)
     notes = splits.check_apart(frozen_probes(methods))
+    warn_of_unfit_rows(splits.holdout)
     weights = None if wanted is None or splits.tests else splits.holdout.weighted_to(wanted)
     outcomes = {title: Outcome(split, weights) for title, split in splits.scored.items()}
     on_fit = _fit_counter(on_progress, total=len(methods) * (len(splits.folds) or 1))

@@ -6,9 +6,15 @@ from skprobe.calibrators.review import Review
 from skprobe.evaluation.outcome import BASELINE, Outcome
 from skprobe.evaluation.splits import Split, Splits
 from skprobe.messages import counted
-from skprobe.rows.notes import Note
+from skprobe.rows.notes import Note, warn_of
 
 _COSTLY_DOUBT = 0.03  # Of the NLL.
+
+
+def warn_of_unfit_rows(holdout: Split) -> None:
+    """What a single fit would warn of, said of the whole set."""
+    review = _review(holdout)
+    warn_of(review.too_few_rows(), review.at_chance(holdout.X.schema.origin))
 
 
 def notes_on_rows(splits: Splits, outcome: Outcome, has_class_prior: bool) -> list[Note | None]:

@@ -97,6 +97,19 @@ def test_a_class_subset_names_keep_classes_at_the_top_of_the_report(tmp_path):
         TemperatureCalibrator().fit(X, y)
 
 
+@pytest.mark.parametrize(
+    ("n_rows", "expected"), [(90, ["is 0.333, no better"]), (9, ["Only 9 ", "is 0.333, no better"])]
+)
+def test_a_comparison_warns_once_and_of_the_whole_set(n_rows, expected):
+    y = np.arange(n_rows) % 3
+    guesses = np.where(np.arange(n_rows) < n_rows // 3, y, (y + 1) % 3)
+    logits = 5 * np.eye(3)[guesses] + np.random.default_rng(0).random((n_rows, 3))
+    with pytest.warns(UserWarning) as caught:
+        compare(logits, y, methods=["temperature"])
+    said = [str(each.message) for each in caught if "chance" in str(each.message) or "Only" in str(each.message)]
+    assert all(part in text for part, text in zip(expected, said, strict=True))
+
+
 def test_classes_that_are_absent_by_chance_are_no_subset():
     assert compare(*network_activations(150, n_classes=100, widths=()), methods=[]).notes == []
 
