@@ -10,6 +10,8 @@ from skprobe.network.inputs import main_tensor
 
 def block_tensor(output: Any) -> torch.Tensor | None:
     """What is pooled of a module's output. Of packed sequences it is each row's mean, in the rows' own order."""
+    if isinstance(output, torch.Tensor) and not output.is_quantized:  # The usual case, which serving pays for.
+        return main_tensor(output)
     found = stored_block(output)
     if isinstance(found, PackedSequence):
         padded, lengths = pad_packed_sequence(found, batch_first=True)
