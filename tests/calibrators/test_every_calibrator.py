@@ -239,7 +239,7 @@ def test_very_few_rows_fit_and_warn(kind, n_rows, holdout, unseen):
     X, y = holdout
     with pytest.warns(UserWarning, match="hold-out") as caught:
         calibrator = kind().fit(X[:n_rows], y[:n_rows])
-    assert f"Only {n_rows} hold-out rows" in str(caught[0].message)
+    assert {1: "Only 1 hold-out row:", 4: "Only 4 hold-out rows:"}[n_rows] in str(caught[0].message)
     assert np.isfinite(nll(calibrator, *unseen))
 
 

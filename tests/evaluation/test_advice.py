@@ -104,7 +104,7 @@ def test_a_comparison_warns_once_and_of_the_whole_set(n_rows, expected):
     y = np.arange(n_rows) % 3
     guesses = np.where(np.arange(n_rows) < n_rows // 3, y, (y + 1) % 3)
     logits = 5 * np.eye(3)[guesses] + np.random.default_rng(0).random((n_rows, 3))
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="hold-out") as caught:
         compare(logits, y, methods=["temperature"])
     said = [str(each.message) for each in caught if "chance" in str(each.message) or "Only" in str(each.message)]
     assert all(part in text for part, text in zip(expected, said, strict=True))
