@@ -13,6 +13,10 @@ class CalibrationWarning(UserWarning):
     """The result is usable, but something about the input deserves a look."""
 
 
+class ErrorWithDraft(ValueError):
+    """Its notes are lines of code that mend it, which the commands print below its one line."""
+
+
 def warn(message: str) -> None:
     warnings.warn(escaped(message), CalibrationWarning, stacklevel=3)
 

@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 import skprobe
 from skprobe.cli.signals import interruptible
 from skprobe.common.atomic import write_error
-from skprobe.messages import escaped
+from skprobe.messages import ErrorWithDraft, escaped
 
 
 class PlainCommand(TyperCommand):
@@ -96,6 +96,8 @@ def plain_errors() -> Iterator[None]:
             say(f"error: {_one_line(error)}")
         else:
             say(f"error: {type(error).__name__}: {_one_line(error)} (SKPROBE_TRACEBACK=1 shows where)")
+        for note in error.__notes__ if isinstance(error, ErrorWithDraft) else []:
+            say(note)
         raise typer.Exit(1) from None
 
 

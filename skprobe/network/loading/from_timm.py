@@ -15,7 +15,8 @@ from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import Names, imagenet_names, own_names
 from skprobe.network.loading.record import Record, without_default_crop
-from skprobe.network.loading.weights import State, load_state
+from skprobe.network.loading.replaced import load_into_named
+from skprobe.network.loading.weights import State
 
 _NOT_FROM_FILES = ("pretrained", "checkpoint", "cache", "model_name")  # These would load other files.
 
@@ -45,7 +46,7 @@ def _fine_tuned(name: str, checkpoint: Checkpoint, size: tuple[int, int] | None)
     state = checkpoint.state_for(model)
     if changes := _shape_options(model, state) | _size_options(model, size or checkpoint.record.size):
         model = _create(name, **options | changes)
-    load_state(model, state, checkpoint.path)
+    load_into_named(model, state, checkpoint.path, "timm.create_model", name, options | changes)
     checkpoint.record = _with_defaults(checkpoint.record, model)
     if "img_size" in changes:
         checkpoint.record = without_default_crop(checkpoint.record)

@@ -13,7 +13,8 @@ from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.images import as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
-from skprobe.network.loading.weights import load_state, resize_heads
+from skprobe.network.loading.replaced import load_into_named
+from skprobe.network.loading.weights import resize_heads
 
 
 def from_torchvision(
@@ -42,7 +43,7 @@ def from_torchvision(
         model = models.get_model(architecture, weights=None, **options)
         state = checkpoint.state_for(model)
         n_classes = resize_heads(model, state, n_classes)
-        load_state(model, state, checkpoint.path)
+        load_into_named(model, state, checkpoint.path, "torchvision.models.get_model", architecture, options)
     names, aliases = own_names(categories) if n_classes == len(categories) else (None, None)
     transform = published.transforms()
     settings = {key: getattr(transform, key) for key in ("resize_size", "crop_size", "mean", "std")}
