@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -39,7 +40,7 @@ def test_info_says_the_preprocessing_in_words(run, caches):
     X, y = skprobe.load_cache(caches / "holdout.h5")
     record = {"kind": "tokenizer", "max_length": 512}
     calibrator = skprobe.TemperatureCalibrator().fit(X, y)
-    calibrator.schema_.origin["preprocessing"] = record
+    calibrator.schema_ = replace(calibrator.schema_, origin={"preprocessing": record})
     skprobe.save(calibrator, "texts.h5")
     assert "preprocessing  texts are tokenised, to at most 512 tokens\n" in run("info texts.h5").stdout
     assert json.loads(run("info texts.h5 --json").stdout)["preprocessing"] == record

@@ -62,7 +62,7 @@ def check_not_beside_probabilities(file: ScoreFile, options: ScoreOptions) -> No
     if file.width < 3 or file.n_rows < _FEW_ROWS:
         return
     scores = next(file.scores())
-    is_extra = ~((scores >= 0) & (scores <= 1)).all(axis=0)
+    is_extra = (scores.min(axis=0) < 0) | (scores.max(axis=0) > 1)
     excess = scores[:, ~is_extra].sum(axis=1, keepdims=True) - 1
     if (np.abs(excess) > _ROUNDING).any():
         is_excess = (np.abs(scores - excess) <= _ROUNDING).all(axis=0)
