@@ -49,6 +49,11 @@ def test_a_view_outlives_a_change_of_folder_but_not_of_content(path, monkeypatch
             read()
 
 
+def test_changing_a_loaded_schema_leaves_the_next_load_alone(path):
+    load_cache(path)[0].schema.origin["pooling"].clear()
+    assert len(load_cache(path)[0].schema.origin["pooling"]) == 2
+
+
 def test_missing_and_foreign_files(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         load_cache(tmp_path / "none.h5")

@@ -2,6 +2,7 @@
 
 import io
 import os
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -131,7 +132,9 @@ class CacheStore:
     def __init__(self, path: Path, expected_id: str | None = None) -> None:
         self.path = path.expanduser().resolve()
         file = open_file(self.path)
-        self.id, self.n_rows, self.schema = expected_id or file.header["id"], file.n_rows, file.schema
+        self.id = expected_id or file.header["id"]
+        self.n_rows = file.n_rows
+        self.schema = deepcopy(file.schema)  # `file` is shared by all who open this path.
         if expected_id is None and "shard" in file.header:
             raise ValueError(f"{path} is one shard of a cache. Open the manifest beside its folder instead.")
         self.parts()
