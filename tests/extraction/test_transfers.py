@@ -65,6 +65,7 @@ def test_staging_uses_three_buffers_again_and_changes_no_value(request):
 def test_staging_takes_any_layout_and_grows(staged):
     link = Transfers(CPU)
     for size in range(1, 9):
+        staged.clear()  # An outgrown buffer is freed, and anything may then take its address.
         pixels = torch.rand(size, 3, 4, 5).to(memory_format=torch.channels_last)
         given = Inputs((pixels, pixels[:, 0, ::2].double()), {"mask": pixels > 0.5, "step": torch.tensor(size)})
         with link.sent(given) as sent:
