@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from benchmarks.corruptions import CORRUPTIONS, HARSHER
 from benchmarks.reference import WORK, activations, images, network, nll, trained_probes
 from benchmarks.test_quality import as_noise
-from benchmarks.timing import side_by_side
+from benchmarks.timing import relative_time, side_by_side
 from extract import extract_activations
 from skprobe import (
     CalibratedModel,
@@ -151,11 +151,11 @@ def test_cost_of_serving_resnet18(benchmark, report):
     y = X.block(X.block_names[-1])[:, :10].argmax(axis=1)
     calibrator = ProbeScalingCalibrator(probes=[LinearProbes(), MemoryProbes()]).fit(X, y)
     calibrator.weights_[:] = 0.1
-    jobs = {"bare": partial(model, batch), "served": partial(CalibratedModel(model, calibrator), batch)}
+    served = CalibratedModel(model, calibrator)
     with torch.inference_mode():
-        seconds = side_by_side(benchmark, jobs, rounds=10)
-    report(f"{seconds['served'] / seconds['bare']:.3f}x the bare model's {seconds['bare'] * 1e3:.0f} ms")
-    assert seconds["served"] <= 1.10 * seconds["bare"]
+        ratio, seconds = relative_time(benchmark, partial(served, batch), partial(model, batch), rounds=10)
+    report(f"{ratio:.3f}x the bare model's {seconds * 1e3:.0f} ms")
+    assert ratio <= 1.10
 
 
 @pytest.mark.parametrize("probes", [MemoryProbes(max_rows=5000), NeighborProbes()], ids=["memory", "neighbours"])

@@ -10,7 +10,7 @@ import torch
 from scipy.special import softmax
 
 from benchmarks.reference import DEVICES, images, network
-from benchmarks.timing import side_by_side
+from benchmarks.timing import relative_time
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator, save
 from skprobe.network.loading import LoadedModel, load_model
@@ -93,11 +93,11 @@ def relative_latency(name, n_rows, device, benchmark, report, prepare=lambda mod
     model, inputs, n_classes = untrained(name, 32)
     served = with_every_probe(model, {key: value[:2] for key, value in inputs.items()}, n_classes).to(device)
     batch = {key: value[:n_rows].to(device) for key, value in inputs.items()}
-    jobs = {"bare": partial(prepare(model.to(device)), **batch), "served": partial(prepare(served), **batch)}
+    job = partial(prepare(served), **batch)
+    peer = partial(prepare(model.to(device)), **batch)
     with torch.inference_mode():
-        seconds = side_by_side(benchmark, jobs, rounds=20 if (device, n_rows) == ("cpu", 32) else 200)
-    ratio = seconds["served"] / seconds["bare"]
-    report(f"{ratio:.3f}x the bare model's {seconds['bare'] * 1e3:.1f} ms")
+        ratio, seconds = relative_time(benchmark, job, peer, rounds=20 if (device, n_rows) == ("cpu", 32) else 200)
+    report(f"{ratio:.3f}x the bare model's {seconds * 1e3:.1f} ms")
     return ratio
 
 
@@ -150,7 +150,6 @@ def test_the_onnx_file_beside_the_bare_networks(n_rows, target, tmp_path, benchm
     for name in ("bare", "served"):
         session = onnxruntime.InferenceSession(tmp_path / f"{name}.onnx", options, ["CPUExecutionProvider"])
         jobs[name] = partial(session.run, None, {session.get_inputs()[0].name: x[:n_rows].numpy()})
-    seconds = side_by_side(benchmark, jobs, rounds=1000 if n_rows == 1 else 60)
-    ratio = seconds["served"] / seconds["bare"]
-    report(f"{ratio:.3f}x the bare file's {seconds['bare'] * 1e3:.1f} ms")
+    ratio, seconds = relative_time(benchmark, jobs["served"], jobs["bare"], rounds=1000 if n_rows == 1 else 150)
+    report(f"{ratio:.3f}x the bare file's {seconds * 1e3:.1f} ms")
     assert ratio <= target
