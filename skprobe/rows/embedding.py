@@ -51,9 +51,11 @@ class Embedding:
         points = np.empty((len(rows), self.projection.shape[1]), np.float32)
         file_order = np.argsort(rows)
         for part in row_chunks(len(rows), _FEATURES, 2**20):
-            standardised = (_finite_features(X, rows[file_order[part]]) - self.mean) / self.scale
-            bounded = standardised.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)
-            points[file_order[part]] = bounded @ self.projection
+            features = _finite_features(X, rows[file_order[part]])
+            features -= self.mean
+            features /= self.scale
+            features.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS, out=features)
+            points[file_order[part]] = features.astype(np.float32) @ self.projection
         return points
 
 
@@ -90,4 +92,6 @@ def copy_radii(points: np.ndarray, population: np.ndarray) -> np.ndarray:
 def _finite_features(X: Activations, rows: np.ndarray) -> np.ndarray:
     """A value that is not finite is for the probes to refuse, who know its place."""
     features = sampled_features(X, rows, _FEATURES, np.float64)
-    return np.where(np.abs(features) < 1e100, features, 0)
+    is_usable = (features > -1e100) & (features < 1e100)
+    features[~is_usable] = 0
+    return features

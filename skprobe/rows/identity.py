@@ -52,7 +52,7 @@ def sampled_features(X: Activations, rows: Rows, count: int, dtype: DTypeLike) -
     columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in itertools.pairwise(starts)]
     parts = [X.stored(name, rows, picked) for name, picked in zip(names, columns, strict=True) if len(picked)]
     with np.errstate(over="ignore"):
-        return np.hstack([part.astype(dtype) for part in parts])
+        return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
 
 
 def _keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:

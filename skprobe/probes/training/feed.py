@@ -162,9 +162,9 @@ class Feed:
         places = self.on_device(np.searchsorted(self._kept_positions, positions))
         result = self._empty(len(positions))
         for rows, stored in self._read(positions):
-            prepared = torch.empty_like(stored, dtype=self._dtype)
+            prepared = stored.new_empty(stored.shape, dtype=self._dtype)
             self._prepare(prepared, stored)
-            result.index_copy_(0, places[rows], prepared)
+            _put_rows(result, places[rows], prepared)
         return result
 
     def _read(self, positions: np.ndarray) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -174,6 +174,13 @@ class Feed:
             stored = self.take(positions[outer])
             for rows in row_chunks(len(stored), self.width, 2**17 if is_cpu else 2**24):
                 yield slice(outer.start + rows.start, outer.start + rows.stop), stored[rows]
+
+
+def _put_rows(target: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
+    if target.is_cpu:  # numpy copies a row at a time, and torch a value at a time.
+        target.view(torch.uint8).numpy()[places.numpy()] = rows.view(torch.uint8).numpy()
+    else:
+        target.index_copy_(0, places, rows)
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -88,7 +88,7 @@ class Spectrum:
         rank = max(1, min(rank, width, n_rows // 2))  # Past half the rows, a sample says little of variance.
         exact = torch.promote_types(sample.dtype, torch.float32)
         start = torch.randn(width, rank, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
-        basis = start.to(sample.device, exact)
+        basis = start.T.contiguous().T.to(sample.device, exact)  # By columns, as QR gives it: that product is quicker.
         for _ in range(2):
             basis = torch.linalg.qr((sample.T @ (sample @ basis.to(sample.dtype))).to(exact)).Q
         scores = (sample @ basis.to(sample.dtype)).to(exact)
