@@ -36,7 +36,7 @@ from skprobe.network.loading.texts import Tokenize
 from skprobe.network.logits import ClassCounts
 from skprobe.network.padding import check_padding
 from skprobe.network.plan import Plan, check_output, make_plan
-from skprobe.network.witness import witness_of
+from skprobe.network.witness import noise_witness_of, witness_of
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
 # Flattened, the first block of VGG-16 at 512 px has 2**24 features.
@@ -93,6 +93,8 @@ class Job:
         self.image_sources = model.image_sources
         if witness is not None:
             origin["witness"] = witness
+        if noise_witness := noise_witness_of(self._model, origin["inputs"]):
+            origin["noise_witness"] = noise_witness
         most_rows = sys.maxsize if options.augment is None else pass_size
         self._forward = Forward(tapped_network(self._model, origin), self.device, options.dtype, options.amp, most_rows)
 
@@ -256,6 +258,7 @@ class Job:
         """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
         origin = {**self.schema.origin, "model": None}
         origin.pop("witness", None)  # Its logits differ by rounding between machines.
+        origin.pop("noise_witness", None)  # Those too.
         origin.pop("images", None)  # It spells out `preprocessing`, or what the inputs' digests cover.
         origin.pop("weights_key", None)  # The fingerprint covers it.
         origin.pop("plain_fingerprint", None)  # That too.

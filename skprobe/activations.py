@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import row_max
 from skprobe.common.preprocessing import are_prepared_alike, preprocessing_mismatch, transforms_input
-from skprobe.common.witness import check_witness
-from skprobe.messages import counted, listing
+from skprobe.common.witness import check_witness, other_architecture
+from skprobe.messages import counted, listing, warn
 
 Rows = slice | np.ndarray
 
@@ -84,6 +84,13 @@ class Schema:
                     )
         self._check_preprocessing(other)
         check_witness(self.origin.get("witness"), other.origin.get("witness"))
+        self._warn_of_architecture(other)
+
+    def _warn_of_architecture(self, other: Schema) -> None:
+        if self.origin.get("inputs") != other.origin.get("inputs"):  # They were given other noise.
+            return
+        if complaint := other_architecture(self.origin.get("noise_witness"), other.origin.get("noise_witness")):
+            warn(complaint)
 
     def _check_output(self, other: Schema) -> None:
         ours, theirs = (".".join(schema.origin.get("logits_at", ["the first"])) for schema in (self, other))

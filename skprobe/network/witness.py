@@ -1,10 +1,13 @@
-"""What a factory's model makes of fixed texts. A prompt or answer words in its code are in no weight, but show here."""
+"""What a model makes of fixed inputs. A prompt, a stride or an activation is in no weight, but shows here."""
 
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
+from torch import nn
 
+from skprobe.common.witness import are_close
 from skprobe.network.answering import Answering
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
@@ -12,6 +15,9 @@ from skprobe.network.loading import LoadedModel
 from skprobe.network.padding import rounding_of
 
 _TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
+_NOISE_ROWS = 2
+_NOISE_COLUMNS = 16  # Of the logits, to keep a header small.
+_NOISE_ROUNDING = 0.02  # A deep network's logits for noise move more under TF32 than those for real rows.
 
 
 def witness_of(model: LoadedModel) -> dict[str, Any] | None:
@@ -30,3 +36,45 @@ def witness_of(model: LoadedModel) -> dict[str, Any] | None:
         return None
     tokens = xxhash.xxh3_64_hexdigest(repr([tensor.tolist() for tensor in inputs.tensors()]).encode())
     return {"tokens": tokens, "logits": logits.flatten().tolist(), "rounding": rounding_of(network)}
+
+
+def noise_witness_of(model: nn.Module, described: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Its first logits for fixed noise in the form of an origin's `inputs`, unless it draws random numbers."""
+    first = response_to_noise(model, described)
+    second = None if first is None else response_to_noise(model, described)
+    if first is None or second is None or not are_close(first["logits"], second["logits"], 1e-5):
+        return None
+    return first
+
+
+def response_to_noise(model: nn.Module, described: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """None unless every input is of floats, and the model takes such noise."""
+    if not described or not all("float" in entry["dtype"] for entry in described):
+        return None
+    network = working_copy(model)
+    for module in network.modules():
+        module._forward_hooks.clear()  # What the user's hooks record should not include this noise.
+    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+    try:
+        inputs = _noise(described).suited_to(network, device)
+        with torch.no_grad():
+            logits = main_tensor(network(*inputs.args, **inputs.kwargs))
+        if logits is None or not logits.isfinite().all():
+            return None
+        kept = logits.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS].flatten().tolist()
+    except Exception:  # It is the user's code, which may check the range of its inputs.
+        return None
+    return {"logits": kept, "rounding": max(_NOISE_ROUNDING, rounding_of(network))}
+
+
+def _noise(described: list[dict[str, Any]]) -> Inputs:
+    random = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every version of numpy.
+    args = []
+    kwargs = {}
+    for entry in described:
+        tensor = torch.from_numpy(random.random_sample((_NOISE_ROWS, *entry["shape"]))).float()
+        if entry["name"] is None:
+            args.append(tensor)
+        else:
+            kwargs[entry["name"]] = tensor
+    return Inputs(tuple(args), kwargs)

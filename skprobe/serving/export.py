@@ -28,7 +28,7 @@ from skprobe.network.loading import LoadedModel
 from skprobe.network.witness import witness_of
 from skprobe.serving.decisions import check_decisions
 from skprobe.serving.metadata import export_metadata
-from skprobe.serving.model import CalibratedModel, named_outputs
+from skprobe.serving.model import CalibratedModel, architecture_complaint, named_outputs
 from skprobe.serving.program import save_program
 
 TOLERANCE = 1e-3
@@ -59,6 +59,11 @@ def export_verified(
     if "witness" in origin and not allow_other_weights:
         check_witness(origin["witness"], witness_of(model))
     network = as_recorded(working_copy(model.module), origin).cpu()
+    if not allow_other_weights and architecture_complaint(network, origin):
+        raise ValueError(
+            "The model is not built as the one that was calibrated, so no file was written. Mend it, or pass "
+            "--allow-other-weights."
+        )
     axes = _dynamic_axes(origin)
     if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
         axes = {name: {0: "batch"} for name in axes}

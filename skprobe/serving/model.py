@@ -13,12 +13,15 @@ from torch import nn
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
+from skprobe.common.witness import other_architecture
+from skprobe.messages import warn
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.fingerprints import has_fingerprint
 from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
+from skprobe.network.witness import response_to_noise
 from skprobe.serving.agreement import check_agreement
 from skprobe.serving.image_size import ImageSize
 
@@ -61,7 +64,7 @@ class CalibratedModel(nn.Module):
     model : torch.nn.Module, a pipeline of transformers, or (sentence encoder, head)
     calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
     allow_other_weights : bool
-        Accept a model whose weights are not the ones that were calibrated.
+        Accept a model whose weights are not the ones that were calibrated, or that is built otherwise.
     allow_other_sizes : bool
         Accept images of another size than was calibrated.
 
@@ -83,10 +86,12 @@ class CalibratedModel(nn.Module):
         own = as_recorded(working_copy(model), origin)
         if not allow_other_weights and "fingerprint" in origin and not has_fingerprint(own, origin["fingerprint"]):
             raise ValueError(
-                "The model has other weights than the ones that were calibrated. Load those (cast to half "
+                "The model has other weights than the ones that were calibrated. Load those (--weights; cast to half "
                 "precision only after wrapping), calibrate again, or pass allow_other_weights=True "
                 "(--allow-other-weights)."
             )
+        if not allow_other_weights and (complaint := architecture_complaint(own, origin)):
+            warn(complaint)
         for parameter in () if isinstance(own, Answering) else own.parameters():
             parameter.data = parameter.data.clone()
         head = final.head(probes)
@@ -127,6 +132,13 @@ class CalibratedModel(nn.Module):
             return calibrated if self.decisions is None else self.decisions(named, calibrated, logits)
 
     forward = _WithModelSignature(_serve)
+
+
+def architecture_complaint(model: nn.Module, origin: dict[str, Any]) -> str | None:
+    """For a model that has the weights of `origin`, if it computes something else with them."""
+    if "noise_witness" not in origin:
+        return None
+    return other_architecture(origin["noise_witness"], response_to_noise(model, origin["inputs"]))
 
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:

@@ -1,0 +1,76 @@
+"""The same weights, in a model that is built otherwise."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from extract import extract_activations
+from skprobe import CalibratedModel, ProbeScalingCalibrator, load, save
+from skprobe.messages import CalibrationWarning
+from skprobe.network.loading import LoadedModel
+from skprobe.serving.export import export_verified
+from tests.synthetic import images
+
+COMPLAINT = "gives other logits for the same input"
+CHANGES = {"no pooling": {"pool": nn.Identity()}, "activation": {"activation": nn.Tanh}, "stride": {"stride": 2}}
+
+
+def network(pool=None, activation=nn.ReLU, stride=1):
+    torch.manual_seed(0)
+    channels = images(1)[0].shape[1]
+    stem = nn.Sequential(nn.Conv2d(channels, 8, 3, padding=1), activation(), pool or nn.MaxPool2d(2))
+    body = nn.Sequential(nn.Conv2d(8, 8, 3, stride, padding=1), activation())
+    return nn.Sequential(stem, body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3, bias=False))
+
+
+def rows_of(model, seed=0):
+    return extract_activations(model, images(80, seed=seed), blocks=["0", "1"], max_features=8)
+
+
+def complaints(action):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        action()
+    return [warning for warning in caught if COMPLAINT in str(warning.message)]
+
+
+@pytest.fixture
+def calibrator(tmp_path):
+    save(ProbeScalingCalibrator().fit(*rows_of(network())), tmp_path / "calibrator.h5")
+    return load(tmp_path / "calibrator.h5")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_is_announced_and_never_exported(change, calibrator, tmp_path):
+    other = network(**CHANGES[change])
+    assert complaints(lambda: CalibratedModel(other, calibrator))
+    assert complaints(lambda: calibrator.predict_proba(rows_of(other, seed=1)[0]))
+    assert not complaints(lambda: CalibratedModel(other, calibrator, allow_other_weights=True))
+    with pytest.warns(CalibrationWarning, match=COMPLAINT), pytest.raises(ValueError, match="not built as the one"):
+        export_verified(calibrator, LoadedModel(other), tmp_path / "model.pt2")
+    assert not (tmp_path / "model.pt2").exists()
+
+
+def test_the_same_model_in_any_precision_is_not(calibrator):
+    for same in (network(), network().double(), network().to(memory_format=torch.channels_last)):
+        assert not complaints(lambda same=same: CalibratedModel(same, calibrator))
+    assert not complaints(lambda: calibrator.predict_proba(rows_of(network(), seed=1)[0]))
+
+
+def test_the_users_hooks_stay_and_never_see_the_noise(calibrator):
+    model, seen = network(), []
+    model[0].register_forward_hook(lambda *args: seen.append(1))
+    assert not complaints(lambda: CalibratedModel(model, calibrator))
+    assert seen == []
+    model(torch.from_numpy(images(2)[0]))
+    assert seen == [1]
+
+
+def test_a_model_that_draws_random_numbers_leaves_no_record():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x)
+
+    assert "noise_witness" in rows_of(network())[0].schema.origin
+    assert "noise_witness" not in rows_of(network(pool=Noisy()))[0].schema.origin
