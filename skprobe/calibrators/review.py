@@ -184,7 +184,7 @@ def new_classifier(own_share: float, changed: float) -> Note | None:
         return None
     return Note(
         "new classifier",
-        f"The network's own logits have next to no weight, and {changed:.0%} of its predictions change, so the result "
-        "is mostly a new classifier, trained on your rows. Check it as you would one, and consider fine-tuning; "
-        "--keep-top (keep_top=True) keeps the network's predictions.",
+        f"The network's own logits make up only {own_share:.0%} of the result's spread, and {changed:.0%} of its "
+        "predictions change, so the result is mostly a new classifier, trained on your rows. Check it as you would "
+        "one, and consider fine-tuning; --keep-top (keep_top=True) keeps the network's predictions.",
     )

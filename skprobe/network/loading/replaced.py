@@ -30,7 +30,7 @@ def load_into_named(
             options = options | {"num_classes": n_classes}
         arguments = [repr(name), *(f"{key}={value!r}" for key, value in options.items() if key.isidentifier())]
         lines = [
-            "A draft of mynet.py. Check it against your script: any Dropout or stride is a guess. Fill in any '...':",
+            "A draft of mynet.py. Dropout, strides and pooling are guesses: check your script. Fill in any '...':",
             f"    import {builder.partition('.')[0]}",
             "    from torch import nn",
             "    def build():",
