@@ -178,7 +178,8 @@ class Feed:
 
 def _put_rows(target: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
     if target.is_cpu:  # numpy copies a row at a time, and torch a value at a time.
-        target.view(torch.uint8).numpy()[places.numpy()] = rows.view(torch.uint8).numpy()
+        dtype = torch.int16 if target.dtype == torch.bfloat16 else target.dtype  # numpy has no bfloat16.
+        target.view(dtype).numpy()[places.numpy()] = rows.view(dtype).numpy()
     else:
         target.index_copy_(0, places, rows)
 
