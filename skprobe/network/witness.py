@@ -17,7 +17,7 @@ from skprobe.network.padding import rounding_of
 _TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
 _NOISE_ROWS = 2
 _NOISE_COLUMNS = 16  # Of the logits, to keep a header small.
-_NOISE_ROUNDING = 0.02  # A deep network's logits for noise move more under TF32 than those for real rows.
+_NOISE_ROUNDING = 0.02  # Room for TF32. In float16, which has as many digits, a ResNet-18's moved by 0.003.
 
 
 def witness_of(model: LoadedModel) -> dict[str, Any] | None:
@@ -25,11 +25,9 @@ def witness_of(model: LoadedModel) -> dict[str, Any] | None:
     if model.source_digest is None or model.tokenize is None or isinstance(model.module, Answering):
         return None
     network = working_copy(model.module)
-    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
     try:
         inputs = Inputs((), dict(model.tokenize(_TEXTS, None)))
-        with torch.no_grad():
-            logits = main_tensor(network(**inputs.suited_to(network, device).kwargs))
+        logits = _logits_of(network, inputs)
     except Exception:  # It is the user's code, which may take only pairs, or only the words that it knows.
         return None
     if logits is None:
@@ -41,8 +39,10 @@ def witness_of(model: LoadedModel) -> dict[str, Any] | None:
 def noise_witness_of(model: nn.Module, described: list[dict[str, Any]]) -> dict[str, Any] | None:
     """Its first logits for fixed noise in the form of an origin's `inputs`, unless it draws random numbers."""
     first = response_to_noise(model, described)
-    second = None if first is None else response_to_noise(model, described)
-    if first is None or second is None or not are_close(first["logits"], second["logits"], 1e-5):
+    if first is None:
+        return None
+    second = response_to_noise(model, described)
+    if second is None or not are_close(first["logits"], second["logits"], 1e-5):
         return None
     return first
 
@@ -54,17 +54,21 @@ def response_to_noise(model: nn.Module, described: list[dict[str, Any]]) -> dict
     network = working_copy(model)
     for module in network.modules():
         module._forward_hooks.clear()  # What the user's hooks record should not include this noise.
-    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
     try:
-        inputs = _noise(described).suited_to(network, device)
-        with torch.no_grad():
-            logits = main_tensor(network(*inputs.args, **inputs.kwargs))
+        logits = _logits_of(network, _noise(described))
         if logits is None or not logits.isfinite().all():
             return None
         kept = logits.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS].flatten().tolist()
     except Exception:  # It is the user's code, which may check the range of its inputs.
         return None
     return {"logits": kept, "rounding": max(_NOISE_ROUNDING, rounding_of(network))}
+
+
+def _logits_of(network: nn.Module, inputs: Inputs) -> torch.Tensor | None:
+    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+    suited = inputs.suited_to(network, device)
+    with torch.no_grad():
+        return main_tensor(network(*suited.args, **suited.kwargs))
 
 
 def _noise(described: list[dict[str, Any]]) -> Inputs:
