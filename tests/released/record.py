@@ -1,7 +1,8 @@
-"""How the folder 0.1.0 was made, once, by the code of commit 162d8d2.
+"""How the folders 0.1.0 and 0.2.0 were made, once each, by the code of their releases.
 
-Unpack that commit, copy tests/released into its tests folder, and run `python -m tests.released.record` in its
-root. The script refuses to replace the folder: records that a later version wrote would guard nothing.
+Unpack the release's commit, copy the Python files of tests/released into the same folder there, and run
+`python -m tests.released.record` in its root. The script writes only the records that are missing, in the folder of
+the version that is imported. Records that a later version wrote would guard nothing.
 """
 
 import json
@@ -12,8 +13,9 @@ import joblib
 import numpy as np
 
 import skprobe
-from tests.released import examples, surface
-from tests.released.examples import RECORDS
+from tests.released import examples, objects, surface
+
+RECORDS = Path(__file__).parent / skprobe.__version__
 
 
 def record_surface():
@@ -29,8 +31,24 @@ def record_surface():
             "predictions": surface.predictions(folder),
             "pt2_metadata": surface.pt2_metadata(folder),
             "onnx_metadata": surface.onnx_metadata(folder),
+            "policies": surface.policies(folder),
         }
     (RECORDS / "surface.json").write_text(json.dumps(found, indent=1) + "\n")
+
+
+def record_objects():
+    folder = RECORDS / "objects"
+    folder.mkdir()
+    expected = {}
+    for name, make in objects.MAKERS[skprobe.__version__].items():
+        value = make()
+        if name.startswith("served_"):
+            calibrator = value
+            value = objects.served(name, calibrator)
+            joblib.dump((calibrator, value.state_dict()), folder / f"{name}.state_dict.joblib", compress=3)
+        joblib.dump(value, folder / f"{name}.joblib", compress=3)
+        expected |= {f"{name}/{key}": array for key, array in objects.observed(value).items()}
+    np.savez_compressed(folder / "expected.npz", **expected)
 
 
 def record_estimators():
@@ -70,8 +88,11 @@ def dump(value, name):
 
 
 if __name__ == "__main__":
-    RECORDS.mkdir()
-    record_estimators()
-    record_activations()
-    record_fits()
-    record_surface()
+    if not RECORDS.exists():
+        RECORDS.mkdir()
+        record_surface()
+        if skprobe.__version__ == "0.1.0":
+            record_estimators()
+            record_activations()
+            record_fits()
+    record_objects()

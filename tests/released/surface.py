@@ -18,11 +18,12 @@ import skprobe
 import skprobe.metrics
 from extract.cli import app as extract_app
 from skprobe.cli import app as skprobe_app
-from tests.released import examples
+from tests.released import examples, objects
 from tests.released.examples import VERSION1
 
 MODULES = [skprobe, skprobe.metrics, extract]
 CACHE = VERSION1 / "cache.h5"
+VERSION2 = VERSION1.with_name("version2")
 FACTORY = "from tests.released.examples import network\n"
 
 ESTIMATOR = "classes_ n_features_in_"
@@ -30,15 +31,20 @@ ATTRIBUTES = {
     "Activations": "block_names block_sizes class_names groups logits ndim row_ids shape",
     "Blockwise": "transformers_",
     "CalibratedModel": "class_names",
-    "Comparison": "advice scores verdict verdicts",
+    "Comparison": "advice notes recommended scores verdict verdicts",
+    "DecisionPolicy": "accept_thresholds_ accepted_share_ calibrator_ classes_ guarantees_ mean_set_size_ "
+    "n_threshold_rows_ set_thresholds_",
+    "DriftCheck": "advice cause class_prior classes drifted expected_accuracy measured n_independent n_rows p_values",
     "IsotonicCalibrator": ESTIMATOR,
+    "LastLayerCalibrator": f"{ESTIMATOR} weights_",
     "LinearProbes": f"{ESTIMATOR} probes_ seen_",
     "MLPProbes": f"{ESTIMATOR} seen_",
     "MatrixScalingCalibrator": f"{ESTIMATOR} coef_ floor_ intercept_ inverse_temperature_",
+    "MemoryProbes": f"{ESTIMATOR} seen_",
     "NeighborProbes": f"{ESTIMATOR} seen_",
     "PlattCalibrator": f"{ESTIMATOR} coef_ intercept_",
     "ProbeContributionDisplay": "accuracies accuracy_ax_ ax_ bars_ contributions depths figure_ lines_ names",
-    "ProbeScalingCalibrator": f"{ESTIMATOR} alpha_ probe_names_ probes_ weights_",
+    "ProbeScalingCalibrator": f"{ESTIMATOR} alpha_ bias_ log_prior_ probe_names_ probes_ weights_",
     "ReliabilityDisplay": "accuracy ax_ bands_ confidence count_ax_ counts edges figure_ line_ name",
     "RiskCoverageDisplay": "ax_ coverage figure_ line_ name risk",
     "SplineCalibrator": f"{ESTIMATOR} curves_ floor_ inverse_temperature_",
@@ -129,14 +135,35 @@ def descriptions():
     return {name: outline(facts) | _naming(facts) for name, facts in described.items()}
 
 
-def predictions(folder):
+def predictions(folder, calibrator=VERSION1 / "probe.h5"):
     """The columns and arrays that `skprobe predict` writes."""
     for name in ("out.csv", "out.npz"):
-        _run("predict", VERSION1 / "probe.h5", CACHE, "-o", folder / name)
+        _run("predict", calibrator, CACHE, "-o", folder / name)
     header = next(csv.reader((folder / "out.csv").read_text("utf-8-sig").splitlines()))
     with np.load(folder / "out.npz") as arrays:
         members = {name: f"{array.dtype.kind} {array.shape}" for name, array in arrays.items()}
     return {"csv": dict.fromkeys(header, "column"), "npz": members}
+
+
+def policies(folder):
+    """The keys and columns that the commands give for the calibrators of format 2, a policy among them."""
+    policy = VERSION2 / "policy.h5"
+    found = {file.name: outline(json.loads(_run("info", file, "--json"))) for file in sorted(VERSION2.glob("*.h5"))}
+    checked = CliRunner().invoke(skprobe_app, ["check", str(policy), str(CACHE), "--json"])
+    found["skprobe check --json"] = outline(json.loads(checked.stdout))
+    found["predictions"] = predictions(folder, policy)
+    found["onnx"] = _onnx_file(folder, policy)
+    return found
+
+
+def _onnx_file(folder, calibrator):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(_exported(folder / f"{calibrator.stem}.onnx", calibrator))
+    return {
+        "metadata": {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()},
+        "outputs": {str(place): f"{entry.name} {entry.type}" for place, entry in enumerate(session.get_outputs())},
+    }
 
 
 def pt2_metadata(folder):
@@ -192,10 +219,15 @@ def _fitted_objects():
     X, y = examples.all_rows()
     baselines = [make().fit(X, y) for name, make in examples.BASELINES.items() if name != "vector"]
     calibrator = skprobe.ProbeScalingCalibrator().fit(X[:60], y[:60])
+    policy = objects.policy().fit(X, y)
     displays = [skprobe.ProbeContributionDisplay, skprobe.ReliabilityDisplay, skprobe.RiskCoverageDisplay]
     return [
         X,
         calibrator,
+        policy,
+        policy.check(X, y),
+        skprobe.LastLayerCalibrator().fit(X, y),
+        skprobe.MemoryProbes().fit(X, y),
         *baselines,
         *map(examples.trained_probes, examples.PROBES),
         *(display.from_estimator(calibrator, X[60:], y[60:]) for display in displays),
@@ -215,10 +247,10 @@ def _naming(facts):
     return {key: facts[key] for key in ("kind", "method") if key in facts}
 
 
-def _exported(path):
+def _exported(path, calibrator=VERSION1 / "probe.h5"):
     factory = path.with_name("net.py")
     factory.write_text(FACTORY)
-    _run("export", VERSION1 / "probe.h5", f"{factory}:network", "-o", path)
+    _run("export", calibrator, f"{factory}:network", "-o", path)
     return path
 
 

@@ -1,6 +1,7 @@
-"""The release's names, parameters, attributes, flags and keys. More may be added; none may go or change."""
+"""Each release's names, parameters, attributes, flags and keys. More may be added; none may go or change."""
 
 import json
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
@@ -9,7 +10,7 @@ from sklearn.base import clone
 import skprobe
 from tests.released import examples, surface
 
-RELEASED = json.loads((examples.RECORDS / "surface.json").read_text())
+RELEASES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
 
 
 def breaks(released, today, place=""):
@@ -27,16 +28,23 @@ def breaks(released, today, place=""):
     return found
 
 
+def breaks_in(part, today):
+    """The same, for one part of the record of every release that has that part."""
+    recorded = {version: record[part] for version, record in RELEASES.items() if part in record}
+    assert recorded
+    return [found for version, released in recorded.items() for found in breaks(released, today, version)]
+
+
 @pytest.mark.parametrize("part", ["names", "signatures", "flags", "descriptions"])
 def test_declarations_are_kept(part):
-    assert breaks(RELEASED[part], getattr(surface, part)()) == []
+    assert breaks_in(part, getattr(surface, part)()) == []
 
 
 @pytest.mark.slow
 def test_documented_attributes_are_kept():
     found = surface.attributes()
     plt.close("all")
-    assert breaks(RELEASED["attributes"], found) == []
+    assert breaks_in("attributes", found) == []
 
 
 def test_fade_is_a_dict_or_none():
@@ -47,22 +55,28 @@ def test_fade_is_a_dict_or_none():
 
 @pytest.mark.slow
 def test_the_keys_of_a_comparison_are_kept():
-    assert breaks(RELEASED["comparisons"], surface.comparisons()) == []
+    assert breaks_in("comparisons", surface.comparisons()) == []
 
 
 def test_the_columns_of_predictions_are_kept(tmp_path):
-    assert breaks(RELEASED["predictions"], surface.predictions(tmp_path)) == []
+    assert breaks_in("predictions", surface.predictions(tmp_path)) == []
 
 
 @pytest.mark.slow
 def test_pt2_metadata_is_kept(tmp_path):
-    assert breaks(RELEASED["pt2_metadata"], surface.pt2_metadata(tmp_path)) == []
+    assert breaks_in("pt2_metadata", surface.pt2_metadata(tmp_path)) == []
 
 
 @pytest.mark.slow
 def test_onnx_metadata_is_kept(tmp_path):
     pytest.importorskip("onnxruntime")
-    assert breaks(RELEASED["onnx_metadata"], surface.onnx_metadata(tmp_path)) == []
+    assert breaks_in("onnx_metadata", surface.onnx_metadata(tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_what_the_commands_give_for_policies_is_kept(tmp_path):
+    pytest.importorskip("onnxruntime")
+    assert breaks_in("policies", surface.policies(tmp_path)) == []
 
 
 def test_the_warning_keeps_its_import():

@@ -1,0 +1,60 @@
+"""Whatever public object a release dumped with joblib opens, and does what it did. record.py made the files."""
+
+from pathlib import Path
+
+import joblib
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.released import objects
+
+FOLDER = Path(__file__).parent
+RECORDED = [("0.2.0", name) for name in objects.MAKERS["0.2.0"]]
+
+
+def loaded(version, name):
+    return joblib.load(FOLDER / version / "objects" / f"{name}.joblib")
+
+
+def assert_as_recorded(value, version, name):
+    found = objects.observed(value)
+    plt.close("all")
+    with np.load(FOLDER / version / "objects" / "expected.npz") as arrays:
+        expected = {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{name}/")}
+    assert expected
+    for key, array in expected.items():
+        if array.dtype.kind == "f":
+            assert_allclose(found[key], array, atol=0.025 if key == "familiarity" else 1e-3, err_msg=key)
+        elif key in ("sets", "accepted"):
+            # A threshold is the score of one of these rows, which another processor may round to its other side.
+            assert np.count_nonzero(found[key] != array) <= 1, key
+        else:
+            assert_array_equal(found[key], array, err_msg=key)
+
+
+@pytest.mark.parametrize(("version", "name"), RECORDED)
+def test_an_object_does_what_it_did_and_can_be_dumped_again(version, name, tmp_path):
+    value = loaded(version, name)
+    joblib.dump(value, tmp_path / "again.joblib")
+    assert repr(value)
+    assert_as_recorded(value, version, name)
+    assert_as_recorded(joblib.load(tmp_path / "again.joblib"), version, name)
+
+
+@pytest.mark.parametrize(("version", "name"), [case for case in RECORDED if case[1].startswith("served_")])
+def test_a_state_dict_loads_into_a_model_that_is_built_today(version, name):
+    calibrator, state_dict = loaded(version, f"{name}.state_dict")
+    served = objects.served(name, calibrator)
+    served.load_state_dict(state_dict)
+    assert_as_recorded(served, version, name)
+
+
+@pytest.mark.parametrize(("version", "name"), [case for case in RECORDED if case[1] == "comparison"])
+def test_a_comparison_writes_its_report(version, name, tmp_path):
+    result = loaded(version, name)
+    result.save_report(tmp_path / "report.html")
+    assert "temperature" in (tmp_path / "report.html").read_text()
+    assert "temperature" in result._repr_html_()
+    assert result.to_dict()["verdict"] == result.verdict
