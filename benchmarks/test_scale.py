@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from skprobe.activations import Schema
 from skprobe.common.arrays import row_chunks
 from skprobe.messages import size_text
+from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
 from skprobe.storage.cache.writer import CacheWriter
 

@@ -166,7 +166,7 @@ def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Opti
         weights_key=options.weights_key,
         tokenizer=options.tokenizer,
         images=options.images,
-        earlier=None if options.like is None else options.like.schema.origin,
+        earlier=None if options.like is None else options.like.schema.provenance,
     )
     if options.prompt is None:
         return load(model, weights)

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from extract.options import MAX_FEATURES, Options
-from skprobe.cli.terminal import PlainCommand, plain_errors, show_version
 from skprobe.common.ranks import sharing_work
+from skprobe.terminal.command import PlainCommand, plain_errors, show_version
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -21,13 +21,12 @@ from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
 from extract.sources.base import Batch
-from skprobe.activations import Schema
 from skprobe.common.arrays import decoded
 from skprobe.common.devices import resolve_device
 from skprobe.network.answering import Answering
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
-from skprobe.network.fingerprints import fingerprint_record
+from skprobe.network.fingerprints import weights_provenance
 from skprobe.network.inputs import Inputs
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
@@ -37,6 +36,8 @@ from skprobe.network.logits import ClassCounts
 from skprobe.network.padding import check_padding
 from skprobe.network.plan import Plan, check_output, make_plan
 from skprobe.network.witness import noise_witness_of, witness_of
+from skprobe.provenance import InputRecord, Provenance, ReferenceOutput
+from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
 # Flattened, the first block of VGG-16 at 512 px has 2**24 features.
@@ -76,7 +77,7 @@ class Job:
         self._stream = self._open_stream()
         self._read_ahead: list[Batch] = []
 
-        fingerprints = fingerprint_record(self._model)
+        fingerprints = weights_provenance(self._model)
         if options.like is not None:
             options.like.check_model(fingerprints)
         self._structure = _structure(self._model)  # Before a forward pass can change it.
@@ -88,24 +89,21 @@ class Job:
         if options.output is not None:
             check_output(self._model, example, self.plan, options.output)
         self._check_texts(model)
-        origin = self._origin(model.spec, fingerprints, example)
-        origin |= model.choices | record_images(self.source, model, options, example)
+        provenance = self._provenance(model, fingerprints, example, witness)
         self.image_sources = model.image_sources
-        if witness is not None:
-            origin["witness"] = witness
-        if noise_witness := noise_witness_of(self._model, origin["inputs"]):
-            origin["noise_witness"] = noise_witness
         most_rows = sys.maxsize if options.augment is None else pass_size
-        self._forward = Forward(tapped_network(self._model, origin), self.device, options.dtype, options.amp, most_rows)
+        self._forward = Forward(
+            tapped_network(self._model, provenance), self.device, options.dtype, options.amp, most_rows
+        )
 
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
         labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
         self.class_lines = labels.assumptions
         self._kept = KeptClasses(columns_to_keep(options.keep_classes, self._all_labels(), labels), labels)
-        origin |= self._kept.record()
-        self._forward.network = with_kept_columns(self._forward.network, origin)
-        self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, origin)
+        provenance = dataclasses.replace(provenance, kept_classes=self._kept.record())
+        self._forward.network = with_kept_columns(self._forward.network, provenance)
+        self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, provenance)
         if options.like is not None:
             options.like.check(self.schema)
         self._columns = self._known_columns()
@@ -227,21 +225,27 @@ class Job:
                 "once. List the classes to keep instead."
             )
 
-    def _origin(self, spec: str | None, fingerprints: dict[str, str], example: Inputs) -> dict[str, Any]:
-        """How the features are made, as it reads back from a cache."""
+    def _provenance(
+        self, model: LoadedModel, fingerprints: Provenance, example: Inputs, text_reference: ReferenceOutput | None
+    ) -> Provenance:
+        """Record how the features are made, in the form that it has when it is read back from a cache."""
         options = self.options
-        origin = {
-            "model": spec,
-            **fingerprints,
-            "preprocessing": self.source.preprocessing,
-            "max_features": options.max_features,
-            "mc_dropout": options.mc_dropout and {"passes": options.mc_dropout, "seed": options.seed},
-            "inputs": _describe(example),
-            **self.plan.to_json(),
-        }
-        if options.augment is not None:
-            origin["augment"] = options.augment
-        return json.loads(json.dumps(origin))
+        inputs = _describe(example)
+        provenance = dataclasses.replace(
+            fingerprints,
+            model=model.spec,
+            preprocessing=json.loads(json.dumps(self.source.preprocessing)),
+            max_features=options.max_features,
+            mc_dropout={"passes": options.mc_dropout, "seed": options.seed} if options.mc_dropout else None,
+            inputs=inputs,
+            augment=options.augment,
+            transform_input=model.transform_input,
+            weights_key=model.weights_key,
+            images=record_images(self.source, model, options, example),
+            text_reference=text_reference,
+            noise_reference=noise_witness_of(self._model, inputs),
+        )
+        return self.plan.recorded_in(provenance)
 
     def _block_sizes(self, features: list[torch.Tensor]) -> dict[str, int]:
         sizes = {tap.name: block.shape[1] for tap, block in zip(self.plan.taps, features, strict=True)}
@@ -256,13 +260,16 @@ class Job:
     @cached_property
     def identity(self) -> str:
         """A digest of all that decides the rows. Caches record it, so a change here stops them from resuming."""
-        origin = {**self.schema.origin, "model": None}
-        origin.pop("witness", None)  # Its logits differ by rounding between machines.
-        origin.pop("noise_witness", None)  # Those too.
-        origin.pop("images", None)  # It spells out `preprocessing`, or what the inputs' digests cover.
-        origin.pop("weights_key", None)  # The fingerprint covers it.
-        origin.pop("plain_fingerprint", None)  # That too.
-        unnamed = dataclasses.replace(self.schema, origin=origin)
+        provenance = dataclasses.replace(
+            self.schema.provenance,
+            model=None,
+            text_reference=None,  # The logits of both references differ by rounding between machines.
+            noise_reference=None,
+            images=None,  # This spells out `preprocessing`, or what the inputs' digests cover.
+            weights_key=None,  # The fingerprint covers this and the next.
+            plain_fingerprint=None,
+        )
+        unnamed = dataclasses.replace(self.schema, provenance=provenance)
         columns = [xxhash.xxh3_64_hexdigest(column.tobytes()) for column in self._columns.values()]
         network = [schema_to_json(unnamed), self.datasets, self._structure, self._code_digest]
         data = [self.source.identity, self.source.n_rows, columns]
@@ -310,7 +317,7 @@ def _structure(model: torch.nn.Module) -> list[str]:
     return [f"{name} {type(module).__name__} {module.extra_repr()}" for name, module in model.named_modules()]
 
 
-def _describe(example: Inputs) -> list[dict[str, Any]]:
+def _describe(example: Inputs) -> list[InputRecord]:
     """The model's tensor arguments, so that export can make an example without the data."""
     named = [*((None, value) for value in example.args), *example.kwargs.items()]
     return [

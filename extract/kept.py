@@ -10,6 +10,7 @@ import numpy as np
 from extract.labels import LabelMap
 from skprobe.files.labels import listed_labels
 from skprobe.messages import listing
+from skprobe.provenance import KeptClassesRecord
 
 _OPTION = "--keep-classes (keep_classes=)"
 
@@ -36,12 +37,12 @@ class KeptClasses:
         """Without names, the kept columns go by their numbers in the network."""
         return self._labels.class_names if self.is_all else self._names_of(self._columns)
 
-    def record(self) -> dict[str, Any]:
-        """What the origin gains. Keeping every column is the same as not choosing."""
+    def record(self) -> KeptClassesRecord | None:
+        """What the provenance records. Keeping every column is the same as not choosing."""
         if self.is_all:
-            return {}
+            return None
         labels = self._columns if self._labels.takes_numbers else self._names_of(self._columns)
-        return {"keep_classes": {"columns": self._columns, "of": self._labels.n_classes, "labels": labels}}
+        return {"columns": self._columns, "of": self._labels.n_classes, "labels": labels}
 
     def places(self, labels: np.ndarray) -> np.ndarray:
         """The place of each label among the kept columns."""

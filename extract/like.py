@@ -1,4 +1,4 @@
-"""like=: extract as a calibrator's or a cache's rows were extracted, from what their origin records."""
+"""like=: extract as a calibrator's or a cache's rows were extracted, from what their provenance records."""
 
 import dataclasses
 import os
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from extract.options import Options
-from skprobe.activations import Activations, Schema, have_same_weights
+from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import class_names, last_step, steps_of
 from skprobe.network.plan import Plan
+from skprobe.provenance import Provenance
+from skprobe.schema import Schema
 from skprobe.storage import hdf5, saving
 from skprobe.storage.cache.reader import load_cache
 
 _OPTION = "--like (like=)"
-# The first only adds rows. The others are repeated as the model is loaded, from the whole origin.
-_NOT_BY_NAME = {"augment", "weights_key", "transform", "image_size", "resize", "mean", "std"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Template:
     labels: list[Any] | None  # What the columns were called, by the cache or else by the calibrator's labels.
 
     def plan(self) -> Plan:
-        return Plan.from_json(self.schema.origin)
+        return Plan.from_provenance(self.schema.provenance)
 
     def classes(self, own: Sequence[str] | None) -> list[Any] | None:
         """A name for each of the network's columns. None where the model's `own` serve, with their synonyms."""
-        kept = self.schema.origin.get("keep_classes")
+        kept = self.schema.provenance.kept_classes
         if self.labels is None or (kept is not None and self.labels == kept["columns"]):
             return None
         if kept is None:
@@ -40,12 +40,12 @@ class Template:
             return None
         return [names.get(column, f"(column {column})") for column in range(kept["of"])]
 
-    def check_model(self, found: dict[str, Any]) -> None:
-        """`found` has the fingerprints of the model, as in an origin."""
-        origin = self.schema.origin
-        if not have_same_weights(origin, found):
+    def check_model(self, found: Provenance) -> None:
+        """`found` has the fingerprints of the model."""
+        provenance = self.schema.provenance
+        if not provenance.has_same_weights(found):
             raise ValueError(
-                f"{_OPTION} was extracted with {origin['model'] or 'a model object'}, and this model has other "
+                f"{_OPTION} was extracted with {provenance.model or 'a model object'}, and this model has other "
                 "weights. Give that model, with the same --weights (weights=) if it had them."
             )
 
@@ -78,19 +78,19 @@ def following_like(options: Options) -> Options:
 
 
 def recorded_options(schema: Schema) -> dict[str, Any]:
-    """An option is repeated if the origin, or its preprocessing, has an entry of the option's name."""
-    origin = schema.origin
-    entries = (origin["preprocessing"] or {}) | origin
-    names = {field.name for field in dataclasses.fields(Options)} - _NOT_BY_NAME
-    recorded = {name: value for name, value in entries.items() if name in names}
-    del recorded["output"]  # In an origin it is the kind of output, such as "softmax".
-    if "logits_at" in origin:
-        recorded["output"] = ".".join(origin["logits_at"])
-    recorded["keep_classes"] = schema.keep_classes
-    if "answers" in recorded:  # Stored as pairs, since their order matters.
-        recorded["answers"] = dict(recorded["answers"])
-    if dropout := origin["mc_dropout"]:
-        recorded |= {"mc_dropout": dropout["passes"], "seed": dropout["seed"]}
+    """Return the options of extraction that would give these columns again."""
+    provenance = schema.provenance
+    recorded: dict[str, Any] = {"max_features": provenance.max_features, "keep_classes": schema.keep_classes}
+    if provenance.logits_at is not None:
+        recorded["output"] = ".".join(provenance.logits_at)
+    if (prompt := provenance.prompt) is not None:
+        recorded["prompt"] = prompt["prompt"]
+        recorded["answers"] = dict(prompt["answers"])
+        recorded["chat"] = prompt["chat"]
+    recorded["mc_dropout"] = None
+    if provenance.mc_dropout is not None:
+        recorded["mc_dropout"] = provenance.mc_dropout["passes"]
+        recorded["seed"] = provenance.mc_dropout["seed"]
     return recorded
 
 
@@ -119,7 +119,7 @@ def _read_template(like: Any) -> Template:
 
 def _extracted(schemas: list[Schema]) -> Schema:
     for schema in schemas:
-        if isinstance(schema.origin.get("pooling"), list):
+        if schema.provenance.pooling is not None:
             return schema
     raise ValueError(
         f"{_OPTION} has no record of an extraction: its rows were logits from elsewhere, or were made by hand or by "

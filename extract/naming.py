@@ -9,15 +9,16 @@ from extract.kept import KeptClasses, columns_to_keep
 from extract.labels import LabelMap, named_classes
 from extract.options import Options
 from extract.sources.base import Source
-from skprobe.activations import Schema
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
+from skprobe.provenance import KeptClassesRecord
+from skprobe.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True)
 class Naming:
     class_names: list[Any] | None
-    record: dict[str, Any]  # What the origin gains, if only some columns are kept.
+    record: dict[str, KeptClassesRecord]  # It has the entry "keep_classes" if only some columns are kept.
 
     @property
     def columns(self) -> list[int] | slice:
@@ -25,14 +26,16 @@ class Naming:
 
     def applied_to(self, whole: Schema) -> Schema:
         n_logits = len(self.record["keep_classes"]["columns"]) if self.record else whole.n_logits
-        return Schema(whole.block_sizes, n_logits, self.class_names, whole.origin | self.record)
+        provenance = dataclasses.replace(whole.provenance, kept_classes=self.record.get("keep_classes"))
+        return Schema(whole.block_sizes, n_logits, self.class_names, provenance)
 
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
     """As extraction would, but with each class spelled as the source's labels spell it."""
     labels = LabelMap(source, model, named_classes(model, options), whole.n_logits or 0)
     kept = KeptClasses(columns_to_keep(options.keep_classes, [source.labels], labels), labels)
-    naming = Naming(kept.class_names, kept.record())
+    record = kept.record()
+    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record})
     if options.like is not None:
         options.like.check(naming.applied_to(whole))
     if source.labels is None:

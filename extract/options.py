@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Self
 
-from skprobe.common.image_options import ImageOptions
+from skprobe.images.options import ImageOptions
 from skprobe.messages import check_choice
 
 MAX_FEATURES = 2048

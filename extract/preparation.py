@@ -1,4 +1,4 @@
-"""What an origin records of how its images were prepared, by the model's preprocessing or by a Dataset's own."""
+"""What the provenance records of how its images were prepared, by the model's preprocessing or by a Dataset's own."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,32 +19,33 @@ from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.steps import are_alike, one_shape, size_after, trial_rows
 from skprobe.network.loading.translation import steps_of
+from skprobe.provenance import ImagesRecord
 
 
-def record_images(source: Source, model: LoadedModel, options: Options, example: Inputs) -> dict[str, Any]:
-    """The origin's entry "images", or nothing for other inputs. It warns of what had to be assumed."""
+def record_images(source: Source, model: LoadedModel, options: Options, example: Inputs) -> ImagesRecord | None:
+    """The record of the images, or None for other inputs. It warns of what had to be assumed."""
     source = source.originals if isinstance(source, MirroredSource) else source
     shape = tuple(next(example.tensors()).shape[1:])
     if source.preprocessing is not None and model.tokenize is None:
         for doubt in model.image_doubts if current_ranks().rank == 0 else ():
             warn(doubt)
-        return {"images": _of_model(model)}
-    images = _of_tensors(source, model) if len(shape) == 3 else {}
-    if "same_as" not in images:
+        return _of_model(model)
+    images = _of_tensors(source, model) if len(shape) == 3 else None
+    if images is None or "same_as" not in images:
         _refuse_unused_flags(options, shape)
         if images and current_ranks().rank == 0:
             doubt_pixel_range(next(example.tensors()), model)
-    return {"images": images} if images else {}
+    return images
 
 
-def _of_model(model: LoadedModel) -> dict[str, Any]:
+def _of_model(model: LoadedModel) -> ImagesRecord:
     if model.image_steps is not None:
         return {"steps": model.image_steps, "one_size": size_after(model.image_steps) is not None}
     assert model.prepare_image is not None
     return {"steps": None, "one_size": one_shape(trial_rows(model.prepare_image)) is not None}
 
 
-def _of_tensors(source: Source, model: LoadedModel) -> dict[str, Any]:
+def _of_tensors(source: Source, model: LoadedModel) -> ImagesRecord:
     if not isinstance(source, DatasetSource):
         return {"steps": None, "one_size": isinstance(source, ArraySource)}
     datasets = _leaves(source.dataset)
@@ -54,7 +55,9 @@ def _of_tensors(source: Source, model: LoadedModel) -> dict[str, Any]:
         return {"steps": None, "one_size": is_arrays and not source.has_own_collate}
     rows = trial_rows(transform)
     if model.preprocessing is not None and model.prepare_image and are_alike(rows, trial_rows(model.prepare_image)):
-        return _of_model(model) | {"same_as": model.preprocessing}
+        record = _of_model(model)
+        record["same_as"] = model.preprocessing
+        return record
     return {"steps": steps_of(transform), "one_size": one_shape(rows) is not None}
 
 

@@ -17,10 +17,10 @@ from extract.options import Options
 from extract.sources.sequences import open_pair
 from extract.sources.workers import IndexedSource
 from extract.stamps import stamp, weights_digests
-from skprobe.cli.terminal import progress_bar
 from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import usual_torch
 from skprobe.network.plan import Plan
+from skprobe.terminal.progress import progress_bar
 
 MEMORY_BYTES = 2**30
 _ARRAY_BYTES = 128  # What numpy needs for an array, beside its values.
@@ -66,7 +66,7 @@ class Resident:
                 class_counts = partial(count_classes, source, self.model, self.options, [source.labels])
                 job = Job(self.model, self.open(inputs), options, plan, class_counts)
                 if like is not None:
-                    like.check_model(job.schema.origin)
+                    like.check_model(job.schema.provenance)
                 self._job = job
                 self._rows.clear()
                 self._bytes = 0

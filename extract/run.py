@@ -9,11 +9,11 @@ import numpy as np
 from extract.job import Job, Pending, Rows
 from extract.summary import describe_preprocessing
 from skprobe.activations import Activations, ArrayStore
-from skprobe.cli.terminal import progress_bar, say
 from skprobe.common.arrays import decoded
 from skprobe.common.ranks import current_ranks
 from skprobe.storage.cache.layout import block_key
 from skprobe.storage.cache.writer import cache_bytes
+from skprobe.terminal.progress import progress_bar, say
 
 # Batches that are launched but not yet stored: this many, or as many as hold these bytes. The network then goes on
 # while the store waits for the disk, or for the digest of the data.

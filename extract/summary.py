@@ -7,7 +7,6 @@ import numpy as np
 from extract.job import Job
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
-from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
 from skprobe.messages import counted, size_text, warn
@@ -18,7 +17,7 @@ from skprobe.storage.cache.writer import cache_bytes
 def describe_preprocessing(job: Job) -> str:
     is_ours = job.source.preprocessing is not None
     sources = f" Set by {', '.join(job.image_sources)}." if is_ours and job.image_sources else ""
-    return f"Preprocessing: {preprocessing_text(job.schema.origin)}.{sources}"
+    return f"Preprocessing: {job.schema.provenance.describe_preprocessing()}.{sources}"
 
 
 def describe_plan(job: Job) -> str:

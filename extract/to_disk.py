@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from extract.job import Job
 from extract.run import run
-from skprobe.cli.terminal import say
 from skprobe.common.arrays import row_chunks
 from skprobe.common.atomic import write_error, writing
 from skprobe.common.ranks import current_ranks
@@ -20,6 +19,7 @@ from skprobe.messages import warn
 from skprobe.storage.cache.layout import partial_path, schema_to_json
 from skprobe.storage.cache.reader import CacheStore, open_file
 from skprobe.storage.cache.writer import CacheWriter, cache_bytes, make_room, write_manifest
+from skprobe.terminal.progress import say
 
 Reader = Callable[[str, int, int], np.ndarray]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol
@@ -11,9 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import row_max
-from skprobe.common.preprocessing import are_prepared_alike, preprocessing_mismatch, transforms_input
-from skprobe.common.witness import check_witness, other_architecture
-from skprobe.messages import counted, listing, warn
+from skprobe.messages import counted, listing
+from skprobe.schema import Schema
 
 Rows = slice | np.ndarray
 
@@ -21,146 +19,6 @@ Rows = slice | np.ndarray
 LOG_OF_ZERO = float(np.log(1e-12))
 # What a logit of -inf becomes: finite, exact in float32, and so low that no temperature brings its class back.
 MASKED = -(2.0**100)
-
-# The entries of `Schema.origin` that change what a feature means, with their names in messages.
-_MEANING = {
-    "fingerprint": "network weights",
-    "pooling": "pooling",
-    "mc_dropout": "MC dropout settings",
-}
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What the columns of some activations are. An estimator keeps the one that it was fitted on."""
-
-    block_sizes: dict[str, int]
-    n_logits: int | None
-    class_names: list[Any] | None = None
-    origin: dict[str, Any] = field(default_factory=dict)  # How they were extracted; see docs/formats.md.
-
-    @property
-    def n_classes(self) -> int | None:
-        return None if self.n_logits is None else max(self.n_logits, 2)
-
-    @property
-    def keep_classes(self) -> list[Any] | None:
-        """The `keep_classes` that extracts these logit columns. None if they are all that the network has."""
-        kept = self.origin.get("keep_classes")
-        return None if kept is None else list(kept["labels"])
-
-    def check(self, other: Schema, *, blocks: bool = True) -> None:
-        """Refuse `other` unless its columns mean the same. `blocks=False` looks at the logits only."""
-        self._check_prompt(other)
-        self._check_output(other)
-        self._check_kept_columns(other)
-        if blocks and self.block_sizes != other.block_sizes:
-            ours, theirs = (
-                listing(f"{name} ({size})" for name, size in a.items() if b.get(name) != size)
-                for a, b in ((self.block_sizes, other.block_sizes), (other.block_sizes, self.block_sizes))
-            )
-            raise ValueError(
-                f"X has other blocks than those fitted on. Missing from X: {ours}. Only in X: {theirs}. "
-                "Extract both with the same blocks and max_features."
-            )
-        if self.n_classes != other.n_classes:
-            raise ValueError(
-                f"X has {other.n_logits or 'no'} logit columns, but the fit had {self.n_logits or 'no'}. "
-                "Use activations of the same network, in the same form."
-            )
-        if self._is_named and other._is_named and not _are_same_names(self.class_names, other.class_names):
-            raise ValueError(
-                f"X has the class names {listing(other.class_names or ())}, but the fit had "
-                f"{listing(self.class_names or ())}. Extract both with the same classes, in the same order."
-            )
-        for key, meaning in _MEANING.items():
-            if key in self.origin and key in other.origin and (blocks or key != "pooling"):
-                expected, found = self.origin[key], other.origin[key]
-                is_same_model = key == "fingerprint" and have_same_weights(self.origin, other.origin)
-                if _settings(expected) != _settings(found) and not is_same_model:
-                    raise ValueError(
-                        f"X was extracted with other {meaning} than the rows fitted on ({found!s:.200}, not "
-                        f"{expected!s:.200}). Extract both from the same model with the same options."
-                    )
-        self._check_preprocessing(other)
-        check_witness(self.origin.get("witness"), other.origin.get("witness"))
-        self._warn_of_architecture(other)
-
-    def _warn_of_architecture(self, other: Schema) -> None:
-        if self.origin.get("inputs") != other.origin.get("inputs"):  # They were given other noise.
-            return
-        if complaint := other_architecture(self.origin.get("noise_witness"), other.origin.get("noise_witness")):
-            warn(complaint)
-
-    def _check_output(self, other: Schema) -> None:
-        ours, theirs = (".".join(schema.origin.get("logits_at", ["the first"])) for schema in (self, other))
-        if ours != theirs and "output" in self.origin and "output" in other.origin:
-            raise ValueError(
-                f"X has its logits from another of the model's outputs than the rows fitted on ({theirs}, not {ours}). "
-                "Extract both with the same --output (output=)."
-            )
-
-    def _check_preprocessing(self, other: Schema) -> None:
-        ours = self.origin
-        theirs = other.origin
-        if "preprocessing" not in ours or "preprocessing" not in theirs:
-            return
-        is_same = _settings(ours["preprocessing"]) == _settings(theirs["preprocessing"])
-        if not is_same and not are_prepared_alike(ours, theirs):
-            raise ValueError(preprocessing_mismatch(ours, theirs))
-        if {transforms_input(ours), transforms_input(theirs)} == {True, False}:
-            raise ValueError(
-                f"X was extracted with transform_input={transforms_input(theirs)}, unlike the rows fitted on. "
-                "Extract it with --like (like=)."
-            )
-
-    def _check_prompt(self, other: Schema) -> None:
-        ours = self.origin.get("preprocessing") or {}
-        theirs = other.origin.get("preprocessing") or {}
-        for key in ("prompt", "answers", "chat"):
-            if key in ours and key in theirs and ours[key] != theirs[key]:
-                raise ValueError(
-                    f"X was extracted with {key}={theirs[key]!r}, but the rows fitted on with {key}={ours[key]!r}. "
-                    "Extract both with the same prompt, answers and chat, or calibrate again."
-                )
-
-    @property
-    def _kept_columns(self) -> list[int] | None:
-        kept = self.origin.get("keep_classes")
-        return None if kept is None else list(kept["columns"])
-
-    @property
-    def _is_named(self) -> bool:
-        """Kept columns that only go by their numbers have no names to disagree about."""
-        return bool(self.class_names) and self.class_names != self._kept_columns
-
-    def _check_kept_columns(self, other: Schema) -> None:
-        ours = self._kept_columns
-        theirs = other._kept_columns
-        if ours == theirs:
-            return
-        if "fingerprint" not in self.origin or "fingerprint" not in other.origin:
-            # Logits from elsewhere record nothing, so only the network's full width gives them away.
-            if ours is not None and other.n_logits == self.origin["keep_classes"]["of"]:
-                raise ValueError(
-                    f"X has all {other.n_logits:,} logit columns, but the fit kept only some. Pass logits[:, {ours}]."
-                )
-            return
-        if self.keep_classes is None:
-            remedy = "without --keep-classes (keep_classes=)"
-        else:
-            argument = shlex.quote(",".join(map(str, self.keep_classes)))
-            remedy = f"with --keep-classes {argument} (keep_classes={self.keep_classes})"
-        raise ValueError(
-            f"X has {_columns_text(theirs)}, but the fit had {_columns_text(ours)}. Extract X again {remedy}."
-        )
-
-
-def have_same_weights(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """Of two origins. The "fingerprint" in a file of skprobe 0.1 is what a newer one calls "plain_fingerprint"."""
-    if "plain_fingerprint" in ours and "plain_fingerprint" in theirs:
-        return ours["fingerprint"] == theirs["fingerprint"]
-    return ours.get("plain_fingerprint", ours["fingerprint"]) == theirs.get("plain_fingerprint", theirs["fingerprint"])
 
 
 class Store(Protocol):
@@ -363,7 +221,8 @@ class Activations:
         """The same rows with other features, marked so that they are never taken for the network's own."""
         arrays = {name: _as_matrix(values, _title(name)) for name, values in blocks.items()}
         sizes = {name: values.shape[1] for name, values in arrays.items()}
-        schema = replace(self.schema, block_sizes=sizes, origin={**self.schema.origin, "pooling": made_by})
+        provenance = replace(self.schema.provenance, pooling=None, transformed_by=made_by)
+        schema = replace(self.schema, block_sizes=sizes, provenance=provenance)
         store = ArrayStore(schema, len(self), {}, {"row_ids": self.row_ids})
         store.arrays.update(arrays.items())
         if (logits := self.logits) is not None:
@@ -430,23 +289,6 @@ def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
         return logits
     lowest = np.where(np.isneginf(logits), 0, logits).min(axis=1, keepdims=True)
     return np.maximum(logits, np.minimum(lowest - 1, LOG_OF_ZERO))
-
-
-def _columns_text(kept: list[int] | None) -> str:
-    return "all of the network's classes" if kept is None else f"only the network's columns {listing(kept)}"
-
-
-def _are_same_names(ours: Any, theirs: Any) -> bool:
-    """Names that came from folders are in lower case and without underscores, unlike a checkpoint's."""
-    first, second = ([str(name).casefold().replace("_", " ") for name in names] for names in (ours, theirs))
-    return ours == theirs or (first == second and len(set(first)) == len(first))
-
-
-def _settings(value: Any) -> Any:
-    """A record without the fields that are off. A field that a later version adds is off for the old behaviour."""
-    if isinstance(value, dict):
-        return {key: _settings(item) for key, item in value.items() if item is not None and item is not False}
-    return [_settings(item) for item in value] if isinstance(value, list) else value
 
 
 def _title(block: str | None) -> str:

@@ -1,5 +1,6 @@
 """Made-up activations and networks that the tests share."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,8 @@ def with_counts(counts, seed=1):
     X, y = network_activations(6 * max(counts) + 100, seed=seed)
     rows = np.sort(np.concatenate([np.flatnonzero(y == k)[:count] for k, count in enumerate(counts)]))
     return X[rows], y[rows]
+
+
+def with_provenance(schema, **changes):
+    """A copy of the schema, with these fields of its provenance changed."""
+    return replace(schema, provenance=replace(schema.provenance, **changes))

@@ -50,8 +50,8 @@ def test_a_view_outlives_a_change_of_folder_but_not_of_content(path, monkeypatch
 
 
 def test_changing_a_loaded_schema_leaves_the_next_load_alone(path):
-    load_cache(path)[0].schema.origin["pooling"].clear()
-    assert len(load_cache(path)[0].schema.origin["pooling"]) == 2
+    load_cache(path)[0].schema.provenance.pooling.clear()
+    assert len(load_cache(path)[0].schema.provenance.pooling) == 2
 
 
 def test_missing_and_foreign_files(tmp_path):

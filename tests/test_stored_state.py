@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from extract import extract_activations
 from skprobe import Activations, BaseCalibrator, CalibratedModel, ProbeScalingCalibrator, load, register, save
-from tests.synthetic import images, trained_cnn
+from tests.synthetic import images, trained_cnn, with_provenance
 
 
 class First(BaseCalibrator):
@@ -77,8 +77,8 @@ def test_an_older_state_is_migrated_once_and_a_newer_one_is_refused(write, read,
 
 
 def with_pooling_field(X, value):
-    pooling = [{**tap, "later_field": value} for tap in X.schema.origin["pooling"]]
-    schema = replace(X.schema, origin={**X.schema.origin, "pooling": pooling})
+    pooling = [{**tap, "later_field": value} for tap in X.schema.provenance.pooling]
+    schema = with_provenance(X.schema, pooling=pooling)
     return Activations.from_store(replace(X.store, schema=schema))
 
 

@@ -12,7 +12,7 @@ from benchmarks.public import cifar10, imagenette, sst2
 from benchmarks.public.workspace import Workspace
 from extract import extract_activations
 from skprobe import Activations, load_cache
-from skprobe.cli.terminal import say
+from skprobe.terminal.progress import say
 
 MIRRORED = "train-mirror"
 

@@ -12,8 +12,8 @@ from benchmarks.public.runs import Run
 from benchmarks.public.table import PROBE_SPLITS, markdown
 from benchmarks.public.workspace import Workspace
 from skprobe.calibrators.catalogue import NEED_BLOCKS
-from skprobe.cli.terminal import plain_errors
 from skprobe.messages import check_choice
+from skprobe.terminal.command import plain_errors
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -12,8 +12,8 @@ from benchmarks.public.workspace import Workspace
 from benchmarks.study.storage import atomic
 from skprobe.calibrators.catalogue import make_calibrator
 from skprobe.calibrators.probing import with_trained_probes
-from skprobe.cli.terminal import say
 from skprobe.rows.embedding import Embedding
+from skprobe.terminal.progress import say
 
 BASELINE = "temperature"
 _RANK = 96  # As in the library's search for near copies.

@@ -194,7 +194,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
             return
         used = slice(None) if weights.all() else weights > 0
         review = Review(logits[used], targets[used], weights[used], None if groups is None else groups[used])
-        warn_of(review.too_few_rows(), review.at_chance(X.schema.origin))
+        warn_of(review.too_few_rows(), review.at_chance(X.schema.provenance))
         has_no_errors = review.error_rate == 0
         if has_no_errors:
             warn(

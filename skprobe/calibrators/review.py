@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +14,7 @@ from skprobe.calibrators.intercepts import InterceptModels
 from skprobe.calibrators.tempering import inverse_temperature
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import counted
+from skprobe.provenance import Provenance
 from skprobe.rows.identity import counted_rows
 from skprobe.rows.notes import Note
 
@@ -58,14 +58,14 @@ class Review:
         rows = counted(len(self.targets), "hold-out row")
         return Note("too few rows", f"Only {rows}: too few to calibrate reliably. Use a few hundred.")
 
-    def at_chance(self, origin: dict[str, Any]) -> Note | None:
-        """`origin` is that of the rows' schema."""
+    def at_chance(self, provenance: Provenance) -> Note | None:
+        """Return a note if the network is no better than guessing."""
         accuracy = np.average(self.logits[np.arange(len(self.targets)), self.targets] == 0, weights=self.weights)
         chance = 1 / self.logits.shape[1]
         if accuracy > chance:
             return None
         suspects = "that the labels match the logit columns; classes= names them"
-        if (origin.get("preprocessing") or {}).get("prompt"):
+        if provenance.prompt is not None:
             suspects = "the prompt, and that each class has the right word in extraction's --answers (answers=)"
         return Note(
             "at chance",

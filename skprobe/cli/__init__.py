@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from skprobe.cli import check, compare, export, fit, info, predict
-from skprobe.cli.terminal import PlainCommand, plain_errors, show_version
+from skprobe.terminal.command import PlainCommand, plain_errors, show_version
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 

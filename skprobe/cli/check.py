@@ -88,17 +88,18 @@ def _read(path: Path, options: ScoreOptions, labels: Path | None, fitted: Any) -
 def _read_scores(path: Path, options: ScoreOptions, labels: Path | None, fitted: Any) -> tuple[Any, Any]:
     import numpy as np
 
-    from skprobe.activations import Activations, ArrayStore, Schema
+    from skprobe.activations import Activations, ArrayStore
     from skprobe.cli.streams import open_for
     from skprobe.files.scores import labels_beside, logit_chunks
     from skprobe.files.scores.columns import match_labels
     from skprobe.files.scores.labels import read_labels
+    from skprobe.schema import Schema
 
     file, columns = open_for(path, options, fitted, labels)
     scores = np.concatenate(list(logit_chunks(file, columns, options)))
     groups = file.column("group")
     recorded = {} if groups is None else {"groups": groups.ravel()}
-    X = Activations.from_store(ArrayStore(Schema({}, scores.shape[1], None, {}), len(scores), {None: scores}, recorded))
+    X = Activations.from_store(ArrayStore(Schema({}, scores.shape[1]), len(scores), {None: scores}, recorded))
     if not (labels or labels_beside(path)) and file.column("label") is None:
         return X, None
     return X, match_labels(file, columns, read_labels(file, labels, options), scores.argmax(axis=1))

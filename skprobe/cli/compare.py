@@ -11,9 +11,9 @@ from skprobe.calibrators.catalogue import METHODS, make_probes
 from skprobe.cli import flags
 from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import progress_bar, say
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice
+from skprobe.terminal.progress import progress_bar, say
 
 
 @flags.with_score_flags

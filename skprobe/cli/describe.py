@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.activations import Activations, Schema
+from skprobe.activations import Activations
 from skprobe.calibrators.catalogue import method_name
 from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.pipelines import class_names, last_step, listed, policy_of, steps_of
-from skprobe.cli.terminal import progress_bar
 from skprobe.common.arrays import row_chunks
-from skprobe.common.preprocessing import preprocessing_text
 from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
 from skprobe.messages import counted, escaped, listing, size_text
+from skprobe.schema import Schema
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
+from skprobe.terminal.progress import progress_bar
 
 _SLOW_BYTES = 2**28
 
@@ -135,8 +135,16 @@ def as_text(path: Path, facts: dict[str, Any]) -> str:
 
 
 def _describe_schema(schema: Schema) -> dict[str, Any]:
-    origin = {key: schema.origin.get(key) for key in ("model", "fingerprint", "preprocessing", "mc_dropout")}
-    origin["preprocessing_text"] = origin["preprocessing"] and preprocessing_text(schema.origin)
-    origin["augment"] = schema.origin.get("augment")
-    origin["keep_classes"] = schema.keep_classes
-    return {"n_classes": schema.n_classes, "class_names": schema.class_names, "blocks": schema.block_sizes, **origin}
+    provenance = schema.provenance
+    return {
+        "n_classes": schema.n_classes,
+        "class_names": schema.class_names,
+        "blocks": schema.block_sizes,
+        "model": provenance.model,
+        "fingerprint": provenance.fingerprint,
+        "preprocessing": provenance.preprocessing,
+        "mc_dropout": provenance.mc_dropout,
+        "preprocessing_text": provenance.preprocessing and provenance.describe_preprocessing(),
+        "augment": provenance.augment,
+        "keep_classes": schema.keep_classes,
+    }

@@ -8,8 +8,8 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import say
 from skprobe.messages import size_text
+from skprobe.terminal.progress import say
 
 
 def export(
@@ -34,7 +34,6 @@ def export(
     """
     check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
     from skprobe.calibrators.pipelines import last_step
-    from skprobe.network.answering import prompt_record
     from skprobe.network.loading import load_model
     from skprobe.network.loading.factories import defined_in_file
     from skprobe.network.loading.from_transformers import Precision
@@ -43,9 +42,9 @@ def export(
     if ".py:" in model:  # Its file may register the calibrator's class.
         defined_in_file(model)
     fitted = skprobe.load(calibrator)
-    origin = last_step(fitted).schema_.origin
-    precision: Precision | None = None if prompt_record(origin) is None else "float32"
-    loaded = load_model(model, weights, weights_key=weights_key, earlier=origin, language_model=precision)
+    provenance = last_step(fitted).schema_.provenance
+    precision: Precision | None = None if provenance.prompt is None else "float32"
+    loaded = load_model(model, weights, weights_key=weights_key, earlier=provenance, language_model=precision)
     say(f"Exporting {model}, then running the exported file.")
     difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
     print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")

@@ -10,10 +10,10 @@ from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_c
 from skprobe.cli import flags
 from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import progress_bar
 from skprobe.common.ranks import sharing_work
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice, warn
+from skprobe.terminal.progress import progress_bar
 
 
 @flags.with_score_flags

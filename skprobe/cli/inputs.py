@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 
 from skprobe.activations import Activations
-from skprobe.cli.terminal import say
 from skprobe.files.scores import ScoreOptions, labels_beside, read_scores
 from skprobe.storage.cache.reader import load_cache
+from skprobe.terminal.progress import say
 
 Labelled = tuple[Activations, np.ndarray]
 

@@ -8,9 +8,9 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.cli.terminal import progress_bar
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import counted, escaped
+from skprobe.terminal.progress import progress_bar
 
 
 @flags.with_score_flags

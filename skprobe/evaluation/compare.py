@@ -187,6 +187,6 @@ def _setup(splits: Splits, judged: str | None) -> dict[str, Any]:
         "n_classes": X.schema.n_classes,
         "class_names": X.class_names,
         "blocks": X.block_names,
-        "model": X.schema.origin.get("model"),
+        "model": X.schema.provenance.model,
         "judged": judged,
     }

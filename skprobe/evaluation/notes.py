@@ -14,7 +14,7 @@ _COSTLY_DOUBT = 0.03  # Of the NLL.
 def warn_of_unfit_rows(holdout: Split) -> None:
     """What a single fit would warn of, said of the whole set."""
     review = _review(holdout)
-    warn_of(review.too_few_rows(), review.at_chance(holdout.X.schema.origin))
+    warn_of(review.too_few_rows(), review.at_chance(holdout.X.schema.provenance))
 
 
 def notes_on_rows(splits: Splits, outcome: Outcome, has_class_prior: bool) -> list[Note | None]:

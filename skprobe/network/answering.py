@@ -9,6 +9,7 @@ from torch.nn import functional
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs
 from skprobe.network.pooling import TokenMask, full_precision
+from skprobe.provenance import Provenance
 
 
 class Answering(nn.Module):
@@ -88,15 +89,9 @@ def check_language_model(model: Any) -> None:
         )
 
 
-def prompt_record(origin: dict[str, Any]) -> dict[str, Any] | None:
-    """What a cache or a calibrator records of its prompt, if it has one."""
-    preprocessing = origin.get("preprocessing") or {}
-    return preprocessing if preprocessing.get("kind") == "prompt" else None
-
-
-def as_recorded(model: nn.Module, origin: dict[str, Any]) -> nn.Module:
+def as_recorded(model: nn.Module, provenance: Provenance) -> nn.Module:
     """The classifier that was extracted from: the model itself, unless it was prompted."""
-    record = prompt_record(origin)
+    record = provenance.prompt
     if record is None:
         return model
     if not isinstance(model, Answering):

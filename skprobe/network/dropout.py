@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from skprobe.network.kept import with_kept_columns
 from skprobe.network.plan import Plan
 from skprobe.network.tap import TappedNetwork
+from skprobe.provenance import Provenance
 
 _PRIME = 2**31 - 1  # Squares of numbers below it fit in int64.
 _AXIS_FACTORS = (1_103_515_245, 214_013_001, 1_664_525_003, 22_695_477, 134_775_813, 69_069_011)
@@ -72,13 +73,13 @@ class MCDropout(nn.Module):
         return [total / self.passes for total in totals], mean
 
 
-def tapped_network(model: nn.Module, origin: dict[str, Any], blocks: list[str] | None = None) -> nn.Module:
-    """The module that gives features and logits as `origin` records, for all its blocks or for some."""
-    plan = Plan.from_json(origin)
+def tapped_network(model: nn.Module, provenance: Provenance, blocks: list[str] | None = None) -> nn.Module:
+    """The module that gives features and logits as `provenance` records, for all its blocks or for some."""
+    plan = Plan.from_provenance(provenance)
     chosen = [tap for tap in plan.taps if blocks is None or tap.name in blocks]
     network = TappedNetwork(model, chosen, plan.output, plan.logits_block, plan.logits_at)
-    if origin["mc_dropout"] is None:
-        return with_kept_columns(network, origin)
+    if provenance.mc_dropout is None:
+        return with_kept_columns(network, provenance)
     token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
-    averaged = MCDropout(network, origin["mc_dropout"]["passes"], origin["mc_dropout"]["seed"], token_batch_axis)
-    return with_kept_columns(averaged, origin)
+    averaged = MCDropout(network, provenance.mc_dropout["passes"], provenance.mc_dropout["seed"], token_batch_axis)
+    return with_kept_columns(averaged, provenance)

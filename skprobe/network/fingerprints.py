@@ -10,6 +10,7 @@ import xxhash
 from torch import nn
 
 from skprobe.common.arrays import raw_bytes
+from skprobe.provenance import Provenance
 
 _PIECE = 2**22  # Weights are widened this many at a time, as one table of them may take gigabytes.
 
@@ -20,16 +21,19 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def has_fingerprint(model: nn.Module, recorded: str) -> bool:
-    return recorded in fingerprint_record(model).values()
+    found = weights_provenance(model)
+    return recorded in (found.fingerprint, found.plain_fingerprint)
 
 
-def fingerprint_record(model: nn.Module) -> dict[str, str]:
-    """The entries of an origin. Files of skprobe 0.1 have a digest of the plain tensors alone, which may differ."""
-    record = {"fingerprint": fingerprint(model)}
+def weights_provenance(model: nn.Module) -> Provenance:
+    """Return a provenance that holds only the model's fingerprints.
+
+    Files of skprobe 0.1 have a digest of the plain tensors alone, so that is added where it differs.
+    """
     values = model.state_dict().values()
-    if not all(map(_is_plain, values)):
-        record["plain_fingerprint"] = _digest(filter(_is_plain, values))
-    return record
+    if all(map(_is_plain, values)):
+        return Provenance(fingerprint=fingerprint(model))
+    return Provenance(fingerprint=fingerprint(model), plain_fingerprint=_digest(filter(_is_plain, values)))
 
 
 def _digest(leaves: Iterator[torch.Tensor | bytes]) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from skprobe.provenance import Provenance
+
 
 class KeptColumns(nn.Module):
     """A tapped network that gives only the logits `columns`, of the `n_classes` that it has."""
@@ -28,6 +30,6 @@ class KeptColumns(nn.Module):
         return features, logits.index_select(1, self.columns.to(logits.device))
 
 
-def with_kept_columns(network: nn.Module, origin: dict[str, Any]) -> nn.Module:
-    kept = origin.get("keep_classes")
+def with_kept_columns(network: nn.Module, provenance: Provenance) -> nn.Module:
+    kept = provenance.kept_classes
     return network if kept is None else KeptColumns(network, kept["columns"], kept["of"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from skprobe.network.outputs import Route
 from skprobe.network.pooling import Pooling, TokenMask
 from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
+from skprobe.provenance import Provenance
 
 _SAME_VALUES = {
     "squeeze", "unsqueeze", "view", "reshape", "flatten", "ravel", "getitem", "contiguous", "clone", "detach",
@@ -31,16 +32,22 @@ class Plan:
     logits_block: str | None
     logits_at: Route | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        taps = [tap.to_json() for tap in self.taps]
-        entries: dict[str, Any] = {"pooling": taps, "output": self.output, "logits_block": self.logits_block}
-        return entries if self.logits_at is None else entries | {"logits_at": list(self.logits_at)}
+    def recorded_in(self, provenance: Provenance) -> Provenance:
+        """Return `provenance` with this plan recorded in it."""
+        return replace(
+            provenance,
+            pooling=[tap.to_json() for tap in self.taps],
+            output=self.output,
+            logits_block=self.logits_block,
+            logits_at=None if self.logits_at is None else list(self.logits_at),
+        )
 
     @classmethod
-    def from_json(cls, origin: dict[str, Any]) -> Self:
-        taps = [Tap.from_json(entry) for entry in origin["pooling"]]
-        logits_at = tuple(origin["logits_at"]) if "logits_at" in origin else None
-        return cls(taps, [() for _ in taps], origin["output"], origin["logits_block"], logits_at)
+    def from_provenance(cls, provenance: Provenance) -> Self:
+        """Return the plan that an extraction recorded. Without such a record, the plan takes the logits alone."""
+        taps = [Tap.from_json(entry) for entry in provenance.pooling or ()]
+        logits_at = None if provenance.logits_at is None else tuple(provenance.logits_at)
+        return cls(taps, [() for _ in taps], provenance.output or "logits", provenance.logits_block, logits_at)
 
 
 def make_plan(

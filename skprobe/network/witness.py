@@ -1,18 +1,16 @@
 """What a model makes of fixed inputs. A prompt, a stride or an activation is in no weight, but shows here."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import xxhash
 from torch import nn
 
-from skprobe.common.witness import are_close
 from skprobe.network.answering import Answering
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
 from skprobe.network.loading import LoadedModel
 from skprobe.network.padding import rounding_of
+from skprobe.provenance import InputRecord, ReferenceOutput, references_agree
 
 _TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
 _NOISE_ROWS = 2
@@ -20,7 +18,7 @@ _NOISE_COLUMNS = 16  # Of the logits, to keep a header small.
 _NOISE_ROUNDING = 0.02  # Room for TF32. In float16, which has as many digits, a ResNet-18's moved by 0.003.
 
 
-def witness_of(model: LoadedModel) -> dict[str, Any] | None:
+def witness_of(model: LoadedModel) -> ReferenceOutput | None:
     """None unless the user's code builds the model and tokenises its texts. A prompt of ours is recorded as it is."""
     if model.source_digest is None or model.tokenize is None or isinstance(model.module, Answering):
         return None
@@ -36,18 +34,18 @@ def witness_of(model: LoadedModel) -> dict[str, Any] | None:
     return {"tokens": tokens, "logits": logits.flatten().tolist(), "rounding": rounding_of(network)}
 
 
-def noise_witness_of(model: nn.Module, described: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Its first logits for fixed noise in the form of an origin's `inputs`, unless it draws random numbers."""
+def noise_witness_of(model: nn.Module, described: list[InputRecord]) -> ReferenceOutput | None:
+    """Its first logits for fixed noise in the form of the recorded inputs, unless it draws random numbers."""
     first = response_to_noise(model, described)
     if first is None:
         return None
     second = response_to_noise(model, described)
-    if second is None or not are_close(first["logits"], second["logits"], 1e-5):
+    if second is None or not references_agree(first, second, 1e-5):
         return None
     return first
 
 
-def response_to_noise(model: nn.Module, described: list[dict[str, Any]]) -> dict[str, Any] | None:
+def response_to_noise(model: nn.Module, described: list[InputRecord]) -> ReferenceOutput | None:
     """None unless every input is of floats, and the model takes such noise."""
     if not described or not all("float" in entry["dtype"] for entry in described):
         return None
@@ -71,7 +69,7 @@ def _logits_of(network: nn.Module, inputs: Inputs) -> torch.Tensor | None:
         return main_tensor(network(*suited.args, **suited.kwargs))
 
 
-def _noise(described: list[dict[str, Any]]) -> Inputs:
+def _noise(described: list[InputRecord]) -> Inputs:
     random = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every version of numpy.
     args = []
     kwargs = {}

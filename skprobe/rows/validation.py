@@ -8,8 +8,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from skprobe.activations import Activations, Schema
+from skprobe.activations import Activations
 from skprobe.messages import warn
+from skprobe.schema import Schema
 
 PLAIN_BLOCK = "features"  # The name of the block that a plain array is.
 

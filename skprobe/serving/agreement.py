@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from skprobe.activations import Activations, Schema
+from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, steps_of, thawed
 from skprobe.network.head import Head
+from skprobe.schema import Schema
 
 _TOLERANCE = 1e-3
 _LOGIT_SCALES = np.geomspace(0.1, 30, 32)[:, None]  # One a row, from undecided to saturated.

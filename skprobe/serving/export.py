@@ -19,16 +19,16 @@ from skprobe.calibrators.pipelines import last_step, network_order, policy_of
 from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
 from skprobe.common.torch_settings import usual_torch
-from skprobe.common.witness import check_witness
 from skprobe.network.answering import as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.witness import witness_of
+from skprobe.provenance import InputRecord, Provenance
 from skprobe.serving.decisions import check_decisions
 from skprobe.serving.metadata import export_metadata
-from skprobe.serving.model import CalibratedModel, architecture_complaint, named_outputs
+from skprobe.serving.model import CalibratedModel, named_outputs, noise_output
 from skprobe.serving.program import save_program
 
 TOLERANCE = 1e-3
@@ -50,69 +50,71 @@ def export_verified(
     for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix.lower() == ".onnx" else ():
         require(library)
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
-    origin = last_step(calibrator).schema_.origin
-    if "inputs" not in origin:
+    provenance = last_step(calibrator).schema_.provenance
+    if provenance.inputs is None:
         raise ValueError(
             "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on one, or "
             "give CalibratedModel and an example to torch.export yourself."
         )
-    if "witness" in origin and not allow_other_weights:
-        check_witness(origin["witness"], witness_of(model))
-    network = as_recorded(working_copy(model.module), origin).cpu()
-    if not allow_other_weights and architecture_complaint(network, origin):
+    if provenance.text_reference is not None and not allow_other_weights:
+        provenance.check_text_reference(witness_of(model))
+    network = as_recorded(working_copy(model.module), provenance).cpu()
+    if not allow_other_weights and provenance.is_built_otherwise(noise_output(network, provenance)):
         raise ValueError(
             "The model is not built as the one that was calibrated, so no file was written. Mend it, or pass "
             "--allow-other-weights."
         )
-    axes = _dynamic_axes(origin)
-    if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(origin, axes, network):
+    axes = _dynamic_axes(provenance)
+    if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(provenance, axes, network):
         axes = {name: {0: "batch"} for name in axes}
-    trials = [_made_up(origin, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8))]
-    metadata = export_metadata(served.class_names, origin, model)
-    reference = tapped_network(network, origin)
+    trials = [_made_up(provenance, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8))]
+    metadata = export_metadata(served.class_names, provenance, model)
+    reference = tapped_network(network, provenance)
     with written_whole(path) as temporary, torch.no_grad():
         with _quietly():
             run = writers[path.suffix.lower()](_program(served, trials[0], axes), axes, metadata, temporary)
         return max(_checked(run(inputs), calibrator, _activations(calibrator, reference, inputs)) for inputs in trials)
 
 
-def _has_tokens(origin: dict[str, Any], entry: dict[str, Any]) -> bool:
+def _has_tokens(provenance: Provenance, entry: InputRecord) -> bool:
     """Whether this argument's second axis is a length that varies."""
     if entry["name"] in _TOKEN_ARGUMENTS:
-        return all(tap["grid"] is not None or not tap["masked"] for tap in origin["pooling"])
-    masked = [tap for tap in origin["pooling"] if tap["masked"] and tap["grid"] is not None]
+        return all(tap["grid"] is not None or not tap["masked"] for tap in provenance.pooling or [])
+    masked = [tap for tap in provenance.pooling or [] if tap["masked"] and tap["grid"] is not None]
     lengths = {
-        other["shape"][0] for other in origin["inputs"] if len(other["shape"]) == 1 and "float" not in other["dtype"]
+        other["shape"][0]
+        for other in provenance.inputs or []
+        if len(other["shape"]) == 1 and "float" not in other["dtype"]
     }
     return bool(masked) and bool(entry["shape"]) and entry["shape"][0] in lengths
 
 
-def _dynamic_axes(origin: dict[str, Any]) -> Axes:
+def _dynamic_axes(provenance: Provenance) -> Axes:
     """By the name of each input, in order."""
-    unnamed = sum(entry["name"] is None for entry in origin["inputs"])
+    unnamed = sum(entry["name"] is None for entry in provenance.inputs or [])
     return {
         entry["name"] or ("input" if unnamed == 1 else f"input{place}"): {0: "batch"}
-        | ({1: "length"} if _has_tokens(origin, entry) else {})
-        for place, entry in enumerate(origin["inputs"])
+        | ({1: "length"} if _has_tokens(provenance, entry) else {})
+        for place, entry in enumerate(provenance.inputs or [])
     }
 
 
-def _takes_any_length(origin: dict[str, Any], axes: Axes, model: nn.Module) -> bool:
+def _takes_any_length(provenance: Provenance, axes: Axes, model: nn.Module) -> bool:
     """A model that adds a whole table of positions to its tokens does not."""
     try:
         with torch.no_grad(), _quietly():
-            for inputs in (_made_up(origin, axes, model, 2, seed) for seed in range(2)):
+            for inputs in (_made_up(provenance, axes, model, 2, seed) for seed in range(2)):
                 model(*inputs.args, **inputs.kwargs)
     except (RuntimeError, AssertionError, ValueError):
         return False
     return True
 
 
-def _made_up(origin: dict[str, Any], axes: Axes, model: nn.Module, n_rows: int, seed: int) -> Inputs:
+def _made_up(provenance: Provenance, axes: Axes, model: nn.Module, n_rows: int, seed: int) -> Inputs:
     """Seeded inputs of the recorded shapes. Texts get another length for each seed, and some padding."""
     random, args, kwargs = torch.Generator().manual_seed(seed), [], {}
     vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 2)
-    for entry, dynamic in zip(origin["inputs"], axes.values(), strict=True):
+    for entry, dynamic in zip(provenance.inputs or [], axes.values(), strict=True):
         name, shape, dtype = entry["name"] or "", [n_rows, *entry["shape"]], getattr(torch, entry["dtype"])
         if 1 in dynamic:
             shape[1] = min(max(shape[1], 7), 16) - seed

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from skprobe.messages import warn
+from skprobe.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,17 @@ class ImageSize:
     is_certain: bool  # Otherwise it is the first row's, and later rows may have had others.
 
     @classmethod
-    def recorded(cls, origin: dict[str, Any], model: torch.nn.Module) -> Self | None:
+    def recorded(cls, provenance: Provenance, model: torch.nn.Module) -> Self | None:
         """None unless the model's first input was images."""
-        if not origin.get("inputs"):
+        if not provenance.inputs:
             return None
-        first = origin["inputs"][0]
+        first = provenance.inputs[0]
         shape = tuple(first["shape"])
         if len(shape) != 3 or not {shape[0], shape[-1]} & {1, 3}:
             return None
         first_argument = next(iter(inspect.signature(model.forward).parameters))
         keyword = first["name"] or first_argument
-        return cls(shape, keyword, keyword == first_argument, _had_one_size(origin))
+        return cls(shape, keyword, keyword == first_argument, _had_one_size(provenance))
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         images = args[0] if args and self.is_positional else kwargs.get(self.keyword)
@@ -48,10 +49,10 @@ class ImageSize:
         warn(f"{found}, and the first that were calibrated had the size {self.shape}. If all had: {remedy}")
 
 
-def _had_one_size(origin: dict[str, Any]) -> bool:
-    if "images" in origin:
-        return bool(origin["images"]["one_size"])
-    record = origin.get("preprocessing") or {}
+def _had_one_size(provenance: Provenance) -> bool:
+    if provenance.images is not None:
+        return bool(provenance.images["one_size"])
+    record = provenance.preprocessing or {}
     if record.get("kind") == "image processor":
         return bool(record.get("do_center_crop") or record.get("do_resize"))
     return record.get("kind") in ("timm", "torchvision") or (record.get("kind") == "pixels" and bool(record["size"]))

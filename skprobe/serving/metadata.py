@@ -1,10 +1,11 @@
 """What an exported file says of its classes and of how to prepare its inputs, each as JSON."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from skprobe.common.preprocessing import preprocessing_text
 from skprobe.network.loading import LoadedModel
+from skprobe.provenance import Provenance
 
 _DECODE = {"step": "decode"}
 _WITH_PILLOW = "Use Pillow's Image.resize with this interpolation, on each channel."
@@ -26,15 +27,15 @@ _RULES = {
 }
 
 
-def export_metadata(class_names: list[Any], origin: dict[str, Any], model: LoadedModel) -> dict[str, str]:
+def export_metadata(class_names: list[Any], provenance: Provenance, model: LoadedModel) -> dict[str, str]:
     """`image_steps` is null for texts, and where the preprocessing is opaque, as `preprocessing_text` then says."""
-    if "images" not in origin and origin["preprocessing"] == model.preprocessing:  # It was fitted before steps.
-        origin = origin | {"images": {"steps": model.image_steps}}
-    steps = (origin.get("images") or {}).get("steps")
+    if provenance.images is None and provenance.preprocessing == model.preprocessing:  # Version 0.1 recorded no steps.
+        provenance = replace(provenance, images={"steps": model.image_steps})
+    steps = provenance.image_steps
     entries = {
         "class_names": class_names,
-        "preprocessing": origin["preprocessing"],
-        "preprocessing_text": preprocessing_text(origin),
+        "preprocessing": provenance.preprocessing,
+        "preprocessing_text": provenance.describe_preprocessing(),
         "image_steps": steps and [step | {"rule": _RULES[step["step"]]} for step in [_DECODE, *steps]],
     }
     return {key: json.dumps(value) for key, value in entries.items()}

@@ -13,8 +13,6 @@ from torch import nn
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
-from skprobe.common.witness import other_architecture
-from skprobe.messages import warn
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
@@ -22,10 +20,9 @@ from skprobe.network.fingerprints import has_fingerprint
 from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
 from skprobe.network.witness import response_to_noise
+from skprobe.provenance import Provenance, ReferenceOutput
 from skprobe.serving.agreement import check_agreement
 from skprobe.serving.image_size import ImageSize
-
-_LOGITS_ALONE: dict[str, Any] = {"pooling": [], "output": "logits", "logits_block": None, "mc_dropout": None}
 
 
 class _WithModelSignature:
@@ -80,18 +77,18 @@ class CalibratedModel(nn.Module):
     ) -> None:
         super().__init__()
         probes, final = _split_pipeline(calibrator)
-        origin = final.schema_.origin
+        provenance = final.schema_.provenance
         if is_composite(model):
             model = from_object(model).module
-        own = as_recorded(working_copy(model), origin)
-        if not allow_other_weights and "fingerprint" in origin and not has_fingerprint(own, origin["fingerprint"]):
+        own = as_recorded(working_copy(model), provenance)
+        if not allow_other_weights and provenance.fingerprint and not has_fingerprint(own, provenance.fingerprint):
             raise ValueError(
                 "The model has other weights than the ones that were calibrated. Load those (--weights; cast to half "
                 "precision only after wrapping), calibrate again, or pass allow_other_weights=True "
                 "(--allow-other-weights)."
             )
-        if not allow_other_weights and (complaint := architecture_complaint(own, origin)):
-            warn(complaint)
+        if not allow_other_weights:
+            provenance.warn_if_built_otherwise(noise_output(own, provenance))
         for parameter in () if isinstance(own, Answering) else own.parameters():
             parameter.data = parameter.data.clone()
         head = final.head(probes)
@@ -99,21 +96,19 @@ class CalibratedModel(nn.Module):
         policy = policy_of(calibrator)
         decisions = None if policy is None else policy.served()
         needed = head.blocks if decisions is None else head.blocks | decisions.blocks
-        if not isinstance(origin.get("pooling"), list):
-            if needed:
-                raise ValueError(
-                    "The calibrator's blocks were made by hand or by Blockwise, so a network cannot give them. "
-                    "Fit it on what extract_activations returns."
-                )
-            origin = {**_LOGITS_ALONE, **origin, "pooling": []}
+        if needed and provenance.pooling is None:
+            raise ValueError(
+                "The calibrator's blocks were made by hand or by Blockwise, so a network cannot give them. "
+                "Fit it on what extract_activations returns."
+            )
         self._blocks = [name for name in final.schema_.block_sizes if name in needed]
-        self.network = tapped_network(own, origin, self._blocks)
+        self.network = tapped_network(own, provenance, self._blocks)
         device = next((tensor.device for tensor in own.parameters()), torch.device("cpu"))
         self.head = head.to(device)
         self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
         self._signature = _bare_signature(own)
-        self._image_size = None if allow_other_sizes else ImageSize.recorded(origin, own)
+        self._image_size = None if allow_other_sizes else ImageSize.recorded(provenance, own)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -134,11 +129,11 @@ class CalibratedModel(nn.Module):
     forward = _WithModelSignature(_serve)
 
 
-def architecture_complaint(model: nn.Module, origin: dict[str, Any]) -> str | None:
-    """For a model that has the weights of `origin`, if it computes something else with them."""
-    if "noise_witness" not in origin:
+def noise_output(model: nn.Module, provenance: Provenance) -> ReferenceOutput | None:
+    """Return the model's logits for the fixed noise, if the extraction recorded some to compare them with."""
+    if provenance.noise_reference is None:
         return None
-    return other_architecture(origin["noise_witness"], response_to_noise(model, origin["inputs"]))
+    return response_to_noise(model, provenance.inputs or [])
 
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:

@@ -4,14 +4,13 @@ import dataclasses
 import os
 from typing import Any
 
-from skprobe.activations import Schema
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common.extras import require
-from skprobe.common.image_options import ImageOptions
-from skprobe.network.answering import prompt_record
+from skprobe.images.options import ImageOptions
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.prompts import prompted
 from skprobe.network.witness import witness_of
+from skprobe.schema import Schema
 from skprobe.serving.model import CalibratedModel
 from skprobe.storage.saving import load
 
@@ -43,14 +42,14 @@ def calibrated_pipeline(
     if isinstance(calibrator, str | os.PathLike):
         calibrator = load(calibrator)
     schema = last_step(calibrator).schema_
-    record = prompt_record(schema.origin)
+    record = schema.provenance.prompt
     loaded = load_model(
         model,
         weights,
         weights_key=weights_key,
         tokenizer=tokenizer,
         images=ImageOptions(transform),
-        earlier=schema.origin,
+        earlier=schema.provenance,
         language_model=None if record is None else "by size",
     )
     if record is not None:
@@ -63,7 +62,11 @@ def calibrated_pipeline(
 def _check_preprocessing(loaded: LoadedModel, schema: Schema) -> None:
     if loaded.tokenize is None and loaded.prepare_image is None:
         raise ValueError("The model brings no tokenizer or image processor. Pass it as tokenizer=, or name the model.")
-    if schema.origin.get("preprocessing") is not None:  # Else the rows were tensors, which the user had prepared.
-        found: dict[str, Any] = {"preprocessing": loaded.preprocessing, "images": {"steps": loaded.image_steps}}
-        found["witness"] = witness_of(loaded)
-        schema.check(dataclasses.replace(schema, origin=schema.origin | found))
+    if schema.provenance.preprocessing is not None:  # Else the rows were tensors, which the user had prepared.
+        found = dataclasses.replace(
+            schema.provenance,
+            preprocessing=loaded.preprocessing,
+            images={"steps": loaded.image_steps},
+            text_reference=witness_of(loaded),
+        )
+        schema.provenance.check_same_extraction(found)

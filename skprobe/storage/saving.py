@@ -13,12 +13,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 import skprobe
-from skprobe.activations import Schema
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common import atomic
 from skprobe.common.state import StoredEstimator, known_class, restored, state_versions, stored_names
 from skprobe.messages import listing, warn
+from skprobe.schema import Schema
 from skprobe.storage import hdf5
 from skprobe.storage.cache.layout import schema_from_json, schema_to_json
 

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.calibrators.review import Review
-from tests.synthetic import margin_rows, strict_about_warnings, with_counts
+from tests.synthetic import margin_rows, strict_about_warnings, with_counts, with_provenance
 
 pytestmark = strict_about_warnings()
 
@@ -18,7 +18,8 @@ def test_a_prompted_model_at_chance_is_pointed_at_its_answers():
     X, y = margin_rows(4)
     with pytest.warns(UserWarning, match="chance.*classes="):
         TemperatureCalibrator().fit(X, 1 - y)
-    X.schema.origin["preprocessing"] = {"prompt": "{text} It was", "answers": ["bad", "good"]}
+    prompt = {"kind": "prompt", "prompt": "{text} It was", "answers": ["bad", "good"], "chat": False}
+    X.store.schema = with_provenance(X.schema, preprocessing=prompt)
     with pytest.warns(UserWarning, match="chance.*--answers") as caught:
         TemperatureCalibrator().fit(X, 1 - y)
     assert "classes=" not in str(caught[0].message)

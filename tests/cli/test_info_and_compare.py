@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -9,7 +8,7 @@ import pytest
 
 import skprobe
 from tests.commands import python
-from tests.synthetic import SHARED, needs_shared
+from tests.synthetic import SHARED, needs_shared, with_provenance
 
 
 def test_help_loads_no_heavy_library(tmp_path):
@@ -40,7 +39,7 @@ def test_info_says_the_preprocessing_in_words(run, caches):
     X, y = skprobe.load_cache(caches / "holdout.h5")
     record = {"kind": "tokenizer", "max_length": 512}
     calibrator = skprobe.TemperatureCalibrator().fit(X, y)
-    calibrator.schema_ = replace(calibrator.schema_, origin={"preprocessing": record})
+    calibrator.schema_ = with_provenance(calibrator.schema_, preprocessing=record)
     skprobe.save(calibrator, "texts.h5")
     assert "preprocessing  texts are tokenised, to at most 512 tokens\n" in run("info texts.h5").stdout
     assert json.loads(run("info texts.h5 --json").stdout)["preprocessing"] == record

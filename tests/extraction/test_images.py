@@ -63,7 +63,7 @@ def test_class_folders_with_clutter(photos):
         X, y = extracted(photos)
     assert y.tolist() == X.logits.argmax(axis=1).tolist() == [0, 0, 0, 2, 2, 2]
     assert X.row_ids.tolist()[:3] == ["Red/a.png", "Red/deep/b.JPG", "Red/é.png"]
-    assert X.schema.origin["preprocessing"] == {"kind": "mean"}
+    assert X.schema.provenance.preprocessing == {"kind": "mean"}
 
 
 def test_flat_mixed_and_split_folders(photos):
@@ -154,7 +154,7 @@ def test_a_factory_of_an_image_folder_is_matched_by_name(photos, tmp_path):
     (tmp_path / "colour_data.py").write_text(code)
     X, y = extracted(f"{tmp_path / 'colour_data.py'}:rows", workers=1)
     assert y.tolist() == X.logits.argmax(axis=1).tolist() == [0, 0, 0, 2, 2, 2]
-    assert X.schema.origin["preprocessing"] == {"kind": "mean"}
+    assert X.schema.provenance.preprocessing == {"kind": "mean"}
 
 
 BUSY = """

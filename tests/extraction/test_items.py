@@ -262,7 +262,7 @@ def test_images_in_any_form_get_the_models_preprocessing(form, photos):
     model, paths, expected = photos
     X, _ = extracted(model, IMAGES[form](paths))
     assert_allclose(X.logits, expected[:1] if form.startswith("one") else expected, atol=1e-5)
-    assert X.schema.origin["preprocessing"] is not None
+    assert X.schema.provenance.preprocessing is not None
 
 
 def test_an_extractor_takes_bytes(photos):

@@ -1,7 +1,6 @@
 """Images get what the flags say, else what the checkpoint records, else a default that is announced."""
 
 import argparse
-import copy
 import pickle
 import warnings
 from contextlib import contextmanager
@@ -17,11 +16,12 @@ from typer.testing import CliRunner
 import skprobe
 from extract import Extractor, extract_activations
 from extract.cli import app
-from skprobe.common.image_options import ImageOptions
+from skprobe.images.options import ImageOptions
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
 from tests.network.test_checkpoints import network
 from tests.photos import logits_of, write_folder
+from tests.synthetic import with_provenance
 
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")
@@ -99,7 +99,7 @@ def test_what_nothing_says_is_warned_of(run, model, folder):
 def test_a_record_of_the_models_own_settings_changes_nothing(run, model):
     config = model.pretrained_cfg
     X = run({"img_size": config["input_size"][1], "mean": config["mean"], "std": config["std"]})
-    assert X.schema.origin["preprocessing"] == load_model(model).preprocessing
+    assert X.schema.provenance.preprocessing == load_model(model).preprocessing
 
 
 @pytest.mark.parametrize("options", [FLAGS, {"transform": WHOLE}])
@@ -200,14 +200,14 @@ def test_like_needs_an_opaque_transform_again(run, model, folder):
 
     first = run(transform=mine)
     assert_logits(run(like=first, transform=mine), model, CROPPED, folder)
-    with pytest.raises(ValueError, match="--transform"):
+    with pytest.raises(ValueError, match="transform="):
         run(like=first)
 
 
 def test_like_repeats_an_extraction_that_did_not_read_the_record(run, model, folder):
     with quiet():
         old = run()
-    del old.schema.origin["images"]
+    old.store.schema = with_provenance(old.schema, images=None)
     assert_logits(run(FLAGS, like=old), model, load_model(model).prepare_image, folder)
 
 
@@ -220,17 +220,16 @@ def test_a_loader_with_the_models_own_transform_goes_with_a_folder(model, folder
 
     own = load_model(model).prepare_image
     files = extracted(folder)
-    released = copy.deepcopy(files.schema)
-    del released.origin["images"]
+    released = with_provenance(files.schema, images=None)
     for transform in (own, lambda image: own(image)):
         loaded = extracted(loader(transform))
-        assert loaded.schema.origin["preprocessing"] is None
+        assert loaded.schema.provenance.preprocessing is None
         assert_allclose(loaded.to_numpy(), files.to_numpy(), atol=1e-3)
         for schema in (files.schema, released):
             schema.check(loaded.schema)
             loaded.schema.check(schema)
     brighter = T.Compose([own, T.Normalize(-0.1, 1)])
-    with pytest.raises(ValueError, match="other preprocessing.*raw inputs instead, with --like"):
+    with pytest.raises(ValueError, match="other preprocessing.*raw inputs instead, with like="):
         files.schema.check(extracted(loader(brighter)).schema)
 
 
@@ -244,7 +243,7 @@ def test_like_repeats_a_datasets_transform_only_if_that_is_all(model, folder):
     first, _ = extract_activations(model, torchvision.datasets.ImageFolder(folder, CROPPED), **options)
     assert_logits(extract_activations(model, folder, like=first, **options)[0], model, CROPPED, folder)
     other, _ = extract_activations(model, Mirrored(folder, CROPPED), **options)
-    assert other.schema.origin["images"]["steps"] is None
+    assert other.schema.provenance.images["steps"] is None
 
 
 def test_statistics_that_the_network_applies_are_not_applied_twice(tmp_path):

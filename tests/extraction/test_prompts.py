@@ -206,7 +206,7 @@ def test_a_factory_may_give_the_language_model_and_its_tokenizer(tmp_path):
     (tmp_path / "lm.py").write_text(source)
     X, _ = extracted(model=f"{tmp_path}/lm.py:build", tokenizer=None)
     assert_allclose(X.logits, extracted()[0].logits)
-    assert "witness" not in X.schema.origin  # Export loads the bare model, which would not match one.
+    assert X.schema.provenance.text_reference is None  # Export loads the bare model, which would not match one.
 
 
 FACTORY = """

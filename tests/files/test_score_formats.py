@@ -18,6 +18,7 @@ from skprobe.files import packing
 from skprobe.files.scores import ScoreOptions, open_scores
 from skprobe.messages import CalibrationWarning
 from tests.files.rows import LOGITS, NAMES, PROBA, TOP, Y, assert_read, csv, frame
+from tests.synthetic import with_provenance
 
 Z = torch.tensor(LOGITS)
 T = torch.tensor(Y)
@@ -112,8 +113,8 @@ def test_tidymodels(read):
 
 def test_a_calibrator_that_kept_the_affixes_still_matches_its_files(read):
     like = read("s.csv", csv(label=Y))[0].schema
-    like.origin["score_columns"] = [f".pred_{name}" for name in NAMES]
-    assert_read(read("s.csv", csv(LOGITS[:, ::-1], like.origin["score_columns"][::-1], label=NAMES[Y]), like=like))
+    like = with_provenance(like, score_columns=[f".pred_{name}" for name in NAMES])
+    assert_read(read("s.csv", csv(LOGITS[:, ::-1], like.provenance.score_columns[::-1], label=NAMES[Y]), like=like))
 
 
 HOT = np.eye(3, dtype=int)[Y]

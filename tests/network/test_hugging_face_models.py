@@ -76,7 +76,7 @@ def test_a_revision_reaches_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("skprobe.network.loading.is_adapter", lambda name: False)
     X, _ = extracted("hf:team/model@refs/pr/3")
     assert asked == [("team/model", "refs/pr/3")] * 3
-    assert X.schema.origin["model"] == "hf:team/model@refs/pr/3"
+    assert X.schema.provenance.model == "hf:team/model@refs/pr/3"
 
 
 @pytest.mark.slow

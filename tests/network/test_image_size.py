@@ -10,6 +10,7 @@ from torch import nn
 import skprobe
 from extract import extract_activations
 from skprobe.messages import CalibrationWarning
+from tests.synthetic import with_provenance
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
@@ -24,8 +25,8 @@ def fitted(data=None):
 
 def test_another_size_is_refused_by_a_record_of_the_release():
     model, calibrator = fitted()
-    calibrator.schema_.origin.pop("images", None)
-    calibrator.schema_.origin["preprocessing"] = {"kind": "timm", "input_size": [3, 8, 10]}
+    preprocessing = {"kind": "timm", "input_size": [3, 8, 10]}
+    calibrator.schema_ = with_provenance(calibrator.schema_, images=None, preprocessing=preprocessing)
     served = skprobe.CalibratedModel(model, calibrator)
     assert served(torch.rand(2, 3, 8, 10)).shape == (2, 2)
     for call in (served, lambda images: served(input=images)):

@@ -13,6 +13,7 @@ from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.images import PlainImage, ProcessedImage
 from skprobe.network.loading.steps import Steps
 from skprobe.network.loading.translation import steps_of
+from skprobe.provenance import Provenance
 from skprobe.serving.metadata import export_metadata
 from tests.manual.pages import blocks, read
 from tests.photos import photo
@@ -99,7 +100,7 @@ def test_steps_that_give_other_pixels_are_not_claimed():
 
 def test_the_metadata_says_when_it_has_no_steps():
     origin = {"preprocessing": {"kind": "transform", "transform": "mine"}, "images": {"steps": None}}
-    metadata = export_metadata([], origin, LoadedModel(None))
+    metadata = export_metadata([], Provenance.from_json(origin), LoadedModel(None))
     assert metadata["image_steps"] == "null"
     assert "mine, which is opaque" in metadata["preprocessing_text"]
 

@@ -14,6 +14,7 @@ import skprobe
 from extract import Extractor, extract_activations
 from skprobe.messages import CalibrationWarning
 from skprobe.network.fingerprints import fingerprint, has_fingerprint
+from tests.synthetic import with_provenance
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -120,8 +121,8 @@ def test_a_fit_of_the_first_release_takes_new_rows_of_its_model_and_new_fits_tel
     X = extracted(build(1))
     new = skprobe.TemperatureCalibrator().fit(X, LABELS)
     old = copy.deepcopy(new)
-    old.schema_.origin["fingerprint"] = old.schema_.origin.pop("plain_fingerprint")
-    assert old.schema_.origin["fingerprint"] != X.schema.origin["fingerprint"]
+    old.schema_ = with_provenance(X.schema, fingerprint=X.schema.provenance.plain_fingerprint, plain_fingerprint=None)
+    assert old.schema_.provenance.fingerprint != X.schema.provenance.fingerprint
     skprobe.save(old, tmp_path / "old.h5")
     assert_allclose(old.predict_proba(extracted(build(1), like=tmp_path / "old.h5")), new.predict_proba(X))
     assert_allclose(Extractor(build(1), like=old).transform(ROWS).logits, X.logits, atol=1e-5)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from skprobe.cli.terminal import plain_errors
 from skprobe.network.loading import load_model
+from skprobe.terminal.command import plain_errors
 
 timm, models = pytest.importorskip("timm"), pytest.importorskip("torchvision").models
 

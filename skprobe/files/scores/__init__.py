@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from skprobe.activations import Activations, ArrayStore, Schema
+from skprobe.activations import Activations, ArrayStore
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores.agreement import (
     check_labels,
@@ -21,6 +21,8 @@ from skprobe.files.scores.columns import Columns, arrange, match_labels
 from skprobe.files.scores.labels import count_labels, labels_beside, read_labels
 from skprobe.files.scores.tables import open_table
 from skprobe.messages import warn
+from skprobe.provenance import Provenance
+from skprobe.schema import Schema
 
 __all__ = ["ScoreOptions", "arrange", "labels_beside", "logit_chunks", "open_scores", "read_scores"]
 
@@ -54,7 +56,7 @@ def read_scores(
     if like is None:
         check_unlabelled_columns(file, columns, options, distinct, y)
     check_labels(file, columns, y, top)
-    schema = Schema({}, logits.shape[1], columns.names, {"score_columns": columns.titles} if columns.titles else {})
+    schema = Schema({}, logits.shape[1], columns.names, Provenance(score_columns=columns.titles or None))
     groups = file.column("group")
     store = ArrayStore(schema, len(y), {None: logits}, {} if groups is None else {"groups": groups.ravel()})
     if file.ids is not None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skprobe.activations import Schema
 from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, label_key, refuse_unlabelled, sorted_classes
 from skprobe.files.numbers import whole_number
 from skprobe.files.scores.base import ScoreFile
@@ -14,6 +13,7 @@ from skprobe.files.scores.titles import class_titles
 from skprobe.files.tables import folded
 from skprobe.files.tables.savetxt import COMMENT
 from skprobe.messages import listing, warn
+from skprobe.schema import Schema
 
 _TRUTH = {"false": "0", "true": "1"}
 _PLAIN_PAIRS = (["no", "yes"], ["negative", "positive"], ["neg", "pos"])
@@ -56,7 +56,7 @@ def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like
         if any(folded(label) in map(folded, headers) and whole_number(label) is None for label in labels or ()):
             known = known or headers  # The labels are such as "LABEL_10", which does not sort by its number.
         return Columns(order, given or known or _sorted_names(file, labels, n_classes), None)
-    theirs = None if like is None else like.origin.get("score_columns")
+    theirs = None if like is None else like.provenance.score_columns
     for wanted, names in ((theirs, known), (known, known), (given, given)):
         if wanted and (places := _places(wanted, titles)):
             return Columns([order[place] for place in places], names, [titles[place] for place in places])

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from skprobe.common.image_options import ImageOptions
+from skprobe.images.options import ImageOptions
 from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_adapter import from_adapter, is_adapter
@@ -19,6 +19,7 @@ from skprobe.network.loading.own_transforms import OwnTransform, given_transform
 from skprobe.network.loading.preparing import settle_images
 from skprobe.network.loading.preprocessors import add_preprocessor
 from skprobe.network.loading.steps import trial_rows
+from skprobe.provenance import Provenance
 
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
 
@@ -30,19 +31,19 @@ def load_model(
     weights_key: str | None = None,
     tokenizer: Any = None,
     images: ImageOptions | None = None,
-    earlier: dict[str, Any] | None = None,
+    earlier: Provenance | None = None,
     language_model: Precision | None = None,
 ) -> LoadedModel:
     """The model that `spec` names or is, with the checkpoint `weights`, `tokenizer` and `images` in place of its own.
 
-    `earlier` is the origin of an extraction, whose choice of weights and whose preprocessing are repeated.
+    `earlier` is the provenance of an extraction, whose choice of weights and whose preprocessing are repeated.
     With `language_model`, a transformers name means the model that predicts tokens, loaded in that precision.
     """
     images = images or ImageOptions()
-    checkpoint = _checkpoint(spec, weights, weights_key, earlier or {})
+    checkpoint = _checkpoint(spec, weights, weights_key, earlier or Provenance())
     if isinstance(spec, str | os.PathLike):
-        size = images.image_size or _size_of(images.transform, earlier or {})
-        loaded = _load(os.fspath(spec), checkpoint, language_model, size, earlier or {})
+        size = images.image_size or _size_of(images.transform, earlier or Provenance())
+        loaded = _load(os.fspath(spec), checkpoint, language_model, size, earlier or Provenance())
         loaded.spec = os.fspath(spec)
     else:
         loaded = from_object(spec)
@@ -53,12 +54,12 @@ def load_model(
     if record is not None and language_model is None:
         loaded.recorded_classes = record.classes
     if checkpoint is not None and checkpoint.key is not None:
-        loaded.choices["weights_key"] = checkpoint.key
+        loaded.weights_key = checkpoint.key
     return loaded
 
 
 def _checkpoint(
-    spec: Any, weights: str | os.PathLike[str] | None, key: str | None, earlier: dict[str, Any]
+    spec: Any, weights: str | os.PathLike[str] | None, key: str | None, earlier: Provenance
 ) -> Checkpoint | None:
     if weights is None:
         if key is not None:
@@ -66,14 +67,14 @@ def _checkpoint(
         return None
     if not isinstance(spec, str | os.PathLike):
         raise ValueError("weights is for a model given by name. Load them into your model before you pass it.")
-    return Checkpoint.at(Path(weights).expanduser(), key, earlier.get("weights_key"))
+    return Checkpoint.at(Path(weights).expanduser(), key, earlier.weights_key)
 
 
-def _size_of(transform: Any, earlier: dict[str, Any]) -> tuple[int, int] | None:
+def _size_of(transform: Any, earlier: Provenance) -> tuple[int, int] | None:
     """Of the images that the model will get. A vision transformer is built for one."""
-    shapes = [entry["shape"] for entry in earlier.get("inputs", ())[:1]]
+    shapes = [entry["shape"] for entry in (earlier.inputs or [])[:1]]
     if transform is not None and not shapes:
-        shapes = [row.shape for row in trial_rows(OwnTransform(given_transform(transform))) or ()]
+        shapes = [list(row.shape) for row in trial_rows(OwnTransform(given_transform(transform))) or ()]
     return (shapes[0][1], shapes[0][2]) if shapes and len(shapes[0]) == 3 else None
 
 
@@ -82,7 +83,7 @@ def _load(
     checkpoint: Checkpoint | None,
     language_model: Precision | None,
     size: tuple[int, int] | None,
-    earlier: dict[str, Any],
+    earlier: Provenance,
 ) -> LoadedModel:
     kind, _, name = spec.partition(":")
     if kind == "hf" and name:

@@ -7,7 +7,6 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from skprobe.common.extras import require
-from skprobe.common.preprocessing import transforms_input
 from skprobe.messages import listing, warn
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.images import as_json
@@ -15,10 +14,11 @@ from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.names import own_names
 from skprobe.network.loading.replaced import load_into_named
 from skprobe.network.loading.weights import resize_heads
+from skprobe.provenance import Provenance
 
 
 def from_torchvision(
-    name: str, checkpoint: Checkpoint | None, size: tuple[int, int] | None, earlier: dict[str, Any]
+    name: str, checkpoint: Checkpoint | None, size: tuple[int, int] | None, earlier: Provenance
 ) -> LoadedModel:
     models = require("torchvision").models
     architecture, _, version = name.lower().partition(".")
@@ -53,7 +53,7 @@ def from_torchvision(
         class_aliases=aliases,
         prepare_image=transform,
         preprocessing=as_json({"kind": "torchvision", "interpolation": transform.interpolation.value, **settings}),
-        choices={} if getattr(model, "transform_input", True) else {"transform_input": False},
+        transform_input=None if getattr(model, "transform_input", True) else False,
     )
 
 
@@ -74,16 +74,14 @@ def _options(architecture: str, published: Any, size: tuple[int, int] | None) ->
     return {"image_size": published.meta["min_size"][0] if size is None else size[0]}
 
 
-def _inception_options(
-    architecture: str, version: str, checkpoint: Checkpoint, earlier: dict[str, Any]
-) -> dict[str, Any]:
+def _inception_options(architecture: str, version: str, checkpoint: Checkpoint, earlier: Provenance) -> dict[str, Any]:
     """torchvision turns `transform_input` on only with its own weights, and a state dict does not show it."""
     keys = [key.lower() for table in checkpoint.tables.values() for key in table]
     has_auxiliary = any(re.search(r"(^|\.)aux(\d|logits)\.", key) for key in keys)
     named = None if not version else version != "none"
-    before = transforms_input(earlier)
+    before = earlier.transforms_input
     if None not in (named, before) and named != before:
-        raise ValueError(f"The extraction had transform_input={before}. Name the model as then: {earlier['model']}.")
+        raise ValueError(f"The extraction had transform_input={before}. Name the model as then: {earlier.model}.")
     transforms = next((said for said in (named, before, checkpoint.record.transform_input) if said is not None), None)
     if transforms is None:
         # With its own weights, torchvision also drops GoogLeNet's auxiliary heads.

@@ -27,4 +27,5 @@ class LoadedModel:
     image_doubts: list[str] = field(default_factory=list)  # Warnings, which matter only if it is called.
     range_doubt: str | None = None  # Another, unless the user says how pixels are scaled.
     recorded_classes: list[str] | None = None  # The checkpoint's names for the columns.
-    choices: dict[str, Any] = field(default_factory=dict)  # For the origin: what loading it again must repeat.
+    weights_key: str | None = None  # Which weights were taken, if the checkpoint had several.
+    transform_input: bool | None = None  # False if a named GoogLeNet or Inception has this option off.

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from skprobe.common.image_options import ImageOptions
-from skprobe.common.preprocessing import numbers_text
+from skprobe.images.description import numbers_text
+from skprobe.images.options import ImageOptions
 from skprobe.network.loading.images import PlainImage, as_json
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.own_transforms import add_transform, given_transform
@@ -26,6 +26,7 @@ from skprobe.network.loading.steps import (
     trial_rows,
 )
 from skprobe.network.loading.translation import steps_of
+from skprobe.provenance import Provenance
 
 _SIZE = "--image-size (image_size=)"
 _STATISTICS = "--mean and --std (mean=, std=)"
@@ -37,9 +38,9 @@ _OPAQUE = "The model's own transform is not made of known steps. Change that, or
 
 
 def settle_images(
-    loaded: LoadedModel, options: ImageOptions, record: Record | None, earlier: dict[str, Any] | None
+    loaded: LoadedModel, options: ImageOptions, record: Record | None, earlier: Provenance | None
 ) -> None:
-    """`record` is the checkpoint's, if there is one, and `earlier` the origin of an extraction to repeat."""
+    """`record` is the checkpoint's, if there is one, and `earlier` the provenance of an extraction to repeat."""
     if loaded.tokenize is not None:
         if options.given:
             raise ValueError(f"{options.given[0]} is for images, and the model takes texts. Drop it.")
@@ -76,7 +77,7 @@ def _take_transform(loaded: LoadedModel, transform: Any) -> None:
 
 
 def _wanted_steps(
-    loaded: LoadedModel, options: ImageOptions, record: Record | None, earlier: dict[str, Any] | None
+    loaded: LoadedModel, options: ImageOptions, record: Record | None, earlier: Provenance | None
 ) -> list[Step] | None:
     steps = loaded.image_steps
     if earlier is not None and (repeated := _repeated(loaded, earlier)) is not None:
@@ -99,16 +100,16 @@ def _wanted_steps(
     return _with_options(_with_record(steps, record), options, record if not loaded.has_own_preprocessing else None)
 
 
-def _repeated(loaded: LoadedModel, earlier: dict[str, Any]) -> list[Step] | None:
+def _repeated(loaded: LoadedModel, earlier: Provenance) -> list[Step] | None:
     """A transform of the user's own is replaced only if it was then, so that a change in it is refused."""
-    if loaded.has_own_preprocessing and "steps" not in (earlier.get("preprocessing") or {}):
+    if loaded.has_own_preprocessing and "steps" not in (earlier.preprocessing or {}):
         return None
-    return (earlier.get("images") or {}).get("steps")
+    return earlier.image_steps
 
 
-def _may_use_record(loaded: LoadedModel, earlier: dict[str, Any] | None) -> bool:
+def _may_use_record(loaded: LoadedModel, earlier: Provenance | None) -> bool:
     """Not if the extraction to repeat had the model's own preprocessing."""
-    return earlier is None or earlier.get("preprocessing") != loaded.preprocessing
+    return earlier is None or earlier.preprocessing != loaded.preprocessing
 
 
 def _applicable(record: Record, model: nn.Module, channels: int) -> Record:

@@ -11,7 +11,8 @@ from urllib.parse import quote
 import h5py
 import numpy as np
 
-from skprobe.activations import Schema
+from skprobe.provenance import Provenance
+from skprobe.schema import Schema
 from skprobe.storage import hdf5
 
 KIND = "cache"
@@ -42,7 +43,8 @@ def schema_to_json(schema: Schema) -> dict[str, Any]:
 
 
 def schema_from_json(header: dict[str, Any]) -> Schema:
-    return Schema(dict(header["blocks"]), header["n_logits"], header["class_names"], header["origin"])
+    provenance = Provenance.from_json(header["origin"])
+    return Schema(dict(header["blocks"]), header["n_logits"], header["class_names"], provenance)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.activations import Activations, Rows, Schema
+from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import decoded
+from skprobe.schema import Schema
 from skprobe.storage import hdf5
 from skprobe.storage.cache import layout
 from skprobe.storage.cache.layout import KIND, STRIPE, VERSION

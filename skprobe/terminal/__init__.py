@@ -1,0 +1,1 @@
+"""What the two commands and the progress bars of Python calls need of a terminal."""
