@@ -5,9 +5,12 @@ Unpack the release's commit, copy the Python files of tests/released into the sa
 the version that is imported. Records that a later version wrote would guard nothing.
 """
 
+import io
 import json
+import pickle
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import FunctionType, MethodType
 
 import joblib
 import numpy as np
@@ -49,6 +52,31 @@ def record_objects():
         joblib.dump(value, folder / f"{name}.joblib", compress=3)
         expected |= {f"{name}/{key}": array for key, array in objects.observed(value).items()}
     np.savez_compressed(folder / "expected.npz", **expected)
+
+
+class NameCollector(pickle.Pickler):
+    """Note each class, function and method of ours that a pickle names."""
+
+    def __init__(self):
+        super().__init__(io.BytesIO())
+        self.names = set()
+
+    def persistent_id(self, value):
+        if isinstance(value, type | FunctionType | MethodType):
+            if (value.__module__ or "").partition(".")[0] in ("skprobe", "extract"):
+                self.names.add(f"{value.__module__}:{value.__qualname__}")
+
+
+def record_pickled_names():
+    from tests.released import foreign_models  # It is imported here because its test helpers are not in release 0.1.
+
+    found = {}
+    for make_model in foreign_models.MODELS:
+        for kind, make in foreign_models.objects_around(*make_model()):
+            collector = NameCollector()
+            collector.dump(make())
+            found[f"{kind}, {make_model.__name__}"] = sorted(collector.names)
+    (RECORDS / "pickled_names.json").write_text(json.dumps(found, indent=1) + "\n")
 
 
 def record_estimators():
@@ -95,4 +123,7 @@ if __name__ == "__main__":
             record_estimators()
             record_activations()
             record_fits()
-    record_objects()
+    if not (RECORDS / "objects").exists():
+        record_objects()
+    if skprobe.__version__ != "0.1.0" and not (RECORDS / "pickled_names.json").exists():
+        record_pickled_names()
