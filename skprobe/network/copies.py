@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from skprobe.network.fingerprints import fingerprint as fingerprint
 from skprobe.network.keras_network import KerasNetwork, is_keras
 from skprobe.network.last_token import find_last_token_by_mask
 

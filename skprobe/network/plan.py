@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from skprobe.messages import listing, warn
-from skprobe.network.answering import Answering
 from skprobe.network.blocks import Choice, choose_blocks
 from skprobe.network.inputs import Inputs
 from skprobe.network.logits import OPTION, ClassCounts, choose_output, has_rows, named_output, recorded_route
@@ -16,6 +15,7 @@ from skprobe.network.outputs import Route
 from skprobe.network.pooling import Pooling, TokenMask
 from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork
 from skprobe.network.trace import Call, Trace, trace
+from skprobe.network.verbalizer import Verbalizer
 from skprobe.provenance import Provenance
 
 _SAME_VALUES = {
@@ -88,7 +88,7 @@ def make_plan(
         row = call.shape[:axis] + call.shape[axis + 1 :]
         pooling = _pooling(call, row, axis, mask, budget, overpads)
         new = [Tap(call.label, pooling, activation)]
-        if isinstance(model, Answering) and len(row) == 2 and pooling.channels_last:
+        if isinstance(model, Verbalizer) and len(row) == 2 and pooling.channels_last:
             new = _mean_and_last_token(new[0])
         taps += new
         shapes += [row] * len(new)

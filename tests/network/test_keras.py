@@ -12,7 +12,7 @@ from extract import extract_activations
 from skprobe.messages import CalibrationWarning
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import MCDropout
-from skprobe.network.fingerprints import fingerprint
+from skprobe.network.identity import fingerprint
 from skprobe.network.loading import load_model
 from tests.network.test_tapping import tapped
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import skprobe
 from extract import Extractor, extract_activations
 from skprobe.messages import CalibrationWarning
-from skprobe.network.fingerprints import fingerprint, has_fingerprint
+from skprobe.network.identity import fingerprint, has_fingerprint
 from tests.synthetic import with_provenance
 
 pytestmark = pytest.mark.filterwarnings("ignore")

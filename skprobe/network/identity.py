@@ -1,0 +1,323 @@
+"""Tell whether two models are the same. Each part of this module answers one question.
+
+Are these the same weights?
+    `fingerprint` is a digest of their values, whatever their names or device. Caches and calibrators record it.
+    Version 0.1 digested only the plain tensors, so a model with other state, such as packed quantized weights, has a
+    second, *plain* fingerprint. `weights_provenance` gives both, and `has_fingerprint` accepts either.
+
+Do the same weights compute the same function?
+    A stride, an activation or a prompt is in no weight, but it changes the logits. So caches and calibrators also
+    record a *reference output*, which is the logits for fixed inputs: `text_reference` for two texts, and
+    `noise_reference` for random numbers.
+
+May an interrupted extraction go on with this model?
+    Only if nothing has changed. Besides the fingerprint, the digest of a job covers `structure`, which lists the
+    modules, and `source_digest`, which is a digest of the user's file that built the model.
+
+Is the model that an Extractor keeps loaded still the one that its arguments describe?
+    `cache_key` tells without reading the weights, so it is cheap enough for every call. `fingerprints_in` reads them.
+    Neither is stored.
+
+Files hold the answers to the first three questions, so the way in which they are computed must never change.
+"""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from skprobe.common.arrays import raw_bytes
+from skprobe.common.extras import is_instance
+from skprobe.network.copies import working_copy
+from skprobe.network.inputs import Inputs, main_tensor
+from skprobe.network.padding import rounding_of
+from skprobe.network.verbalizer import Verbalizer
+from skprobe.provenance import InputRecord, Provenance, ReferenceOutput, references_agree
+
+_CHUNK_SIZE = 2**22  # Weights are converted to float32 this many at a time, as one tensor may take gigabytes.
+
+_TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
+_NOISE_ROWS = 2
+_NOISE_COLUMNS = 16  # Only this many logits of a row are recorded, to keep a file's header small.
+# This leaves room for TF32. In float16, which has as many digits, the logits of a ResNet-18 moved by 0.003.
+_NOISE_ROUNDING = 0.02
+_REPEAT_ROUNDING = 1e-5  # Two runs of a model that draws no random numbers agree this closely.
+
+_SCALARS = (str, int, float, bool, type(None))
+_FILE_ARGUMENTS = {"model", "weights", "tokenizer", "transform", "like", "prompt", "answers", "classes", "keep_classes"}
+
+
+# Are these the same weights?
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Return a digest of a model's weights and running statistics, whatever their names or device."""
+    return _digest(_contents(list(model.state_dict().values())))
+
+
+def weights_provenance(model: nn.Module) -> Provenance:
+    """Return a provenance that holds only the model's fingerprint, and its plain fingerprint if that differs."""
+    values = list(model.state_dict().values())
+    plain_tensors = [value for value in values if _is_plain_tensor(value)]
+    if len(plain_tensors) == len(values):
+        return Provenance(fingerprint=fingerprint(model))
+    return Provenance(fingerprint=fingerprint(model), plain_fingerprint=_digest(plain_tensors))
+
+
+def has_fingerprint(model: nn.Module, recorded: str) -> bool:
+    """Tell whether `recorded` is either of the model's fingerprints."""
+    found = weights_provenance(model)
+    return recorded in (found.fingerprint, found.plain_fingerprint)
+
+
+def _digest(contents: Iterable[Tensor | bytes]) -> str:
+    digest = xxhash.xxh3_128()
+    for item in contents:
+        if isinstance(item, bytes):
+            digest.update(item)
+            continue
+        digest.update(repr(tuple(item.shape)).encode())
+        for chunk in item.detach().reshape(-1).split(_CHUNK_SIZE):
+            values = chunk.float() if chunk.is_floating_point() else chunk
+            digest.update(raw_bytes(values.cpu().numpy()))
+    return digest.hexdigest()
+
+
+def _is_plain_tensor(value: object) -> bool:
+    """Tell whether a value is a dense tensor that is not quantized and wraps no others."""
+    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
+        return False
+    return value.layout == torch.strided and not value.is_quantized
+
+
+def _contents(value: object) -> Iterator[Tensor | bytes]:
+    """Yield the plain tensors and the bytes in an entry of a state dict, which may be packed weights or extra state.
+
+    Objects of any other kind are left out, because they have no form that is sure to be the same in every run.
+    """
+    if isinstance(value, Tensor):
+        yield from _tensor_contents(value)
+    elif isinstance(value, torch.ScriptObject):
+        yield from _contents(value.__getstate__())
+    elif isinstance(value, Mapping):
+        yield from _contents(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for member in value:
+            yield from _contents(member)
+    elif isinstance(value, np.ndarray | np.generic):
+        yield from _contents(value.tolist())
+    elif isinstance(value, io.BytesIO):
+        yield value.getvalue()
+    elif isinstance(value, int | float | str | bytes):
+        yield repr(value).encode()
+
+
+def _tensor_contents(tensor: Tensor) -> Iterator[Tensor | bytes]:
+    if _is_plain_tensor(tensor):
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__"):  # It wraps other tensors, as torchao's weights do.
+        names, _ = tensor.__tensor_flatten__()
+        yield from _contents([getattr(tensor, name) for name in names])
+    elif tensor.is_quantized:
+        yield tensor.dequantize()
+    else:
+        yield tensor.to_dense()
+
+
+# Do the same weights compute the same function?
+
+
+class _Loaded(Protocol):
+    """The fields of a `LoadedModel` that are read here. The loaders import this module, so it cannot import theirs."""
+
+    module: nn.Module
+    source_digest: str | None
+    tokenize: Callable[[list[str], list[str] | None], dict[str, Tensor]] | None
+
+
+def text_reference(model: _Loaded) -> ReferenceOutput | None:
+    """Return the tokens and logits for two fixed texts, if the user's code builds the model and tokenises its texts.
+
+    Other models give None, because their tokenizer and prompt are recorded as they are.
+    """
+    if model.source_digest is None or model.tokenize is None or isinstance(model.module, Verbalizer):
+        return None
+    network = working_copy(model.module)
+    try:
+        inputs = Inputs((), dict(model.tokenize(_TEXTS, None)))
+        logits = _logits_of(network, inputs)
+    except Exception:  # The user's code may take only pairs of texts, or only the words that it knows.
+        return None
+    if logits is None:
+        return None
+    token_lists = [tensor.tolist() for tensor in inputs.tensors()]
+    tokens = xxhash.xxh3_64_hexdigest(repr(token_lists).encode())
+    return {"tokens": tokens, "logits": logits.flatten().tolist(), "rounding": rounding_of(network)}
+
+
+def noise_reference(model: nn.Module, inputs: list[InputRecord]) -> ReferenceOutput | None:
+    """Return `response_to_noise` if it is fit to be recorded, or None if the model gives other logits on each run."""
+    first = response_to_noise(model, inputs)
+    if first is None:
+        return None
+    second = response_to_noise(model, inputs)
+    if second is None or not references_agree(first, second, _REPEAT_ROUNDING):
+        return None
+    return first
+
+
+def response_to_noise(model: nn.Module, inputs: list[InputRecord]) -> ReferenceOutput | None:
+    """Return the model's first few logits for fixed noise that has the shapes of the recorded `inputs`.
+
+    The result is None unless all the inputs are floats and the model gives finite logits for the noise.
+    """
+    if not inputs or not all("float" in record["dtype"] for record in inputs):
+        return None
+    network = working_copy(model)
+    for module in network.modules():
+        # The user's hooks may record what they see, and should not see this noise. torch has no public way to clear
+        # them, so tests/network/test_private_apis.py watches this attribute.
+        module._forward_hooks.clear()
+    try:
+        logits = _logits_of(network, _noise(inputs))
+        if logits is None or not logits.isfinite().all():
+            return None
+        first_columns = logits.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS]
+    except Exception:  # The user's code may check the range of its inputs.
+        return None
+    return {"logits": first_columns.flatten().tolist(), "rounding": max(_NOISE_ROUNDING, rounding_of(network))}
+
+
+def _logits_of(network: nn.Module, inputs: Inputs) -> Tensor | None:
+    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+    suited = inputs.suited_to(network, device)
+    with torch.no_grad():
+        return main_tensor(network(*suited.args, **suited.kwargs))
+
+
+def _noise(inputs: list[InputRecord]) -> Inputs:
+    random = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every version of numpy.
+    args = []
+    kwargs = {}
+    for record in inputs:
+        tensor = torch.from_numpy(random.random_sample((_NOISE_ROWS, *record["shape"]))).float()
+        if record["name"] is None:
+            args.append(tensor)
+        else:
+            kwargs[record["name"]] = tensor
+    return Inputs(tuple(args), kwargs)
+
+
+# May an interrupted extraction go on with this model?
+
+
+def structure(model: nn.Module) -> list[str]:
+    """Return a line for each module with its name, class and settings. Call this before a forward pass changes them.
+
+    These lines name skprobe's own module classes too, so a class that is renamed must keep its old name here.
+    """
+    lines = []
+    for name, module in model.named_modules():
+        class_name = "Answering" if isinstance(module, Verbalizer) else type(module).__name__
+        lines.append(f"{name} {class_name} {module.extra_repr()}")
+    return lines
+
+
+def source_digest(source: bytes) -> str:
+    """Return a digest of the contents of a user's Python file."""
+    return hashlib.sha256(source).hexdigest()
+
+
+# Is the model that an Extractor keeps loaded still the one that its arguments describe?
+
+
+def cache_key(arguments: Mapping[str, object]) -> list[object]:
+    """Return a value that changes when an Extractor's arguments do, or the weights or the files that they refer to.
+
+    The key holds objects by their ids, so keep the arguments alive for as long as it is compared.
+    """
+    key = []
+    for name, value in arguments.items():
+        key.append(_value_key(value))
+        if name in _FILE_ARGUMENTS:
+            key.append(_files_key(value))
+    return key
+
+
+def fingerprints_in(model: object) -> list[str]:
+    """Return the fingerprint of each torch module in an Extractor's argument `model`.
+
+    This reads every weight, so it sees even a write through `.data`, which `cache_key` cannot.
+    """
+    return [fingerprint(module) for module in _modules_in(model)]
+
+
+def _value_key(value: object) -> object:
+    if isinstance(value, (*_SCALARS, os.PathLike)):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return [_value_key(item) for item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_value_key(item) for item in value]
+    modules = _modules_in(value)
+    if modules:
+        return [_module_key(module) for module in modules]
+    if hasattr(value, "coef_"):  # This is the LogisticRegression on top of a sentence encoder.
+        return [_value_key(getattr(value, name)) for name in ("intercept_", "classes_")], value.coef_.tobytes()
+    return id(value)
+
+
+def _module_key(model: nn.Module) -> list[object]:
+    """Return the id and the scalar settings of each submodule, and the address and version of each tensor."""
+    key: list[object] = []
+    for module in model.modules():
+        settings = [value for name, value in vars(module).items() if type(value) in _SCALARS and name != "training"]
+        key.append((id(module), settings))
+    for _, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
+        address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+        # torch counts the writes to a tensor, unless it was made in inference mode. The count has no public name, so
+        # tests/network/test_private_apis.py watches it.
+        n_writes = 0 if tensor.is_inference() else tensor._version
+        key.append((address, n_writes))
+    return key
+
+
+def _modules_in(model: object) -> list[nn.Module]:
+    """Return the torch modules in a model, a transformers pipeline, or a pair such as (encoder, head)."""
+    if isinstance(model, nn.Module):
+        return [model]
+    if is_instance(model, "transformers.pipelines", "Pipeline"):
+        return [vars(model)["model"]]
+    if isinstance(model, list | tuple):
+        return [module for part in model for module in _modules_in(part)]
+    return []
+
+
+def _files_key(value: object) -> list[tuple[str, int, int, int]]:
+    """Return the path, size, time and inode of the file that an argument names, or of each file in its folder.
+
+    The path may stand alone, or be a part of the argument, as in hf:FOLDER and FILE.py:FACTORY.
+    """
+    if not isinstance(value, str | os.PathLike):
+        return []
+    text = os.fspath(value)
+    paths = set()
+    for part in (text, text.partition(":")[2], text.rpartition(":")[0]):
+        path = os.path.expanduser(part)
+        if os.path.isdir(path):
+            paths.update(entry.path for entry in os.scandir(path))
+        else:
+            paths.add(path)
+    key = []
+    for path in sorted(filter(os.path.isfile, paths)):
+        status = os.stat(path)
+        key.append((path, status.st_size, status.st_mtime_ns, status.st_ino))
+    return key
