@@ -14,8 +14,8 @@ import torch
 import xxhash
 
 from extract.forward import Forward, Launched, Output
-from extract.kept import KeptClasses, columns_to_keep
-from extract.labels import LabelMap, count_classes, named_classes
+from extract.kept import KeptClasses
+from extract.labels import LabelMap, possible_class_counts
 from extract.options import BATCH_SIZE, Options
 from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
@@ -98,9 +98,9 @@ class Job:
 
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
-        labels = LabelMap(self.source, model, named_classes(model, options), logits.shape[1])
-        self.class_lines = labels.assumptions
-        self._kept = KeptClasses(columns_to_keep(options.keep_classes, self._all_labels(), labels), labels)
+        labels = LabelMap(self.source, model, options, logits.shape[1])
+        self.class_lines = labels.describe_assumed_order()
+        self._kept = KeptClasses(labels, options.keep_classes, self._all_labels())
         provenance = dataclasses.replace(provenance, kept_classes=self._kept.record())
         self._forward.network = with_kept_columns(self._forward.network, provenance)
         self.schema = Schema(block_sizes, self._kept.n_classes, self._kept.class_names, provenance)
@@ -157,7 +157,7 @@ class Job:
         if "labels" in self.datasets and "labels" not in rows:
             if batch.labels is None:
                 raise ValueError(f"Row {start} has no label, though the first rows have. Label all rows, or none.")
-            rows["labels"] = self._kept.places(batch.labels)
+            rows["labels"] = self._kept.indices(batch.labels)
         if "input_digests" in self.datasets:
             rows["input_digests"] = _digests(batch)
         if "skipped" in self.datasets:
@@ -193,7 +193,7 @@ class Job:
         first = [batch.labels for batch in self._read_ahead]
         is_enough = self.source.n_rows is None or first[-1] is None  # A stream may not give its rows again.
         labels = first if is_enough and self.source.labels is None else self._all_labels()
-        return count_classes(self.source, model, self.options, labels)
+        return possible_class_counts(self.source, model, self.options, labels)
 
     def _check_texts(self, model: LoadedModel) -> None:
         self.prompt_lines: list[str] = []  # What a dry run shows of a prompt.
@@ -277,7 +277,7 @@ class Job:
 
     def _known_columns(self) -> Rows:
         source = self.source
-        columns = {} if source.labels is None else {"labels": self._kept.places(source.labels)}
+        columns = {} if source.labels is None else {"labels": self._kept.indices(source.labels)}
         for key, column in (("row_ids", source.row_ids), ("groups", source.groups)):
             if column is not None:
                 numeric = column.dtype.kind in "biuf"

@@ -1,108 +1,113 @@
-"""keep_classes: which of the network's logit columns a cache keeps, and what they are called there."""
+"""The option `keep_classes`: which of the network's logit columns a cache keeps, and what they are called there."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from extract.labels import LabelMap
-from skprobe.files.labels import listed_labels
-from skprobe.messages import listing
+from skprobe.files.labels import LabelList, listed_labels
+from skprobe.labels.order import Label
+from skprobe.messages import listing, option
 from skprobe.provenance import KeptClassesRecord
-
-_OPTION = "--keep-classes (keep_classes=)"
 
 
 class KeptClasses:
-    """Some columns of the network, in its order."""
+    """The logit columns that are kept, in the network's order. They are all of them if `keep_classes` is None.
 
-    def __init__(self, columns: Iterable[int], labels: LabelMap) -> None:
-        self._labels = labels
-        self._columns = sorted(columns)
-        self._places = np.full(labels.n_classes, -1, "<i8")
-        self._places[self._columns] = np.arange(len(self._columns))
+    `label_batches` gives all the labels of the data. It is read only if `keep_classes` is "present".
+    """
 
-    @property
-    def is_all(self) -> bool:
-        return len(self._columns) == self._labels.n_classes
+    def __init__(
+        self, label_map: LabelMap, keep_classes: LabelList | None, label_batches: Iterable[np.ndarray | None]
+    ) -> None:
+        self._label_map = label_map
+        if keep_classes is None:
+            self._columns = list(range(label_map.n_classes))
+        elif isinstance(keep_classes, str) and keep_classes == "present":
+            self._columns = sorted(_present_columns(label_batches, label_map))
+        else:
+            self._columns = sorted(_listed_columns(keep_classes, label_map))
+        # For each of the network's columns, its index among the kept ones, or -1 if it is dropped.
+        self._indices = np.full(label_map.n_classes, -1, "<i8")
+        self._indices[self._columns] = np.arange(len(self._columns))
 
     @property
     def n_classes(self) -> int:
         return len(self._columns)
 
     @property
-    def class_names(self) -> list[Any] | None:
-        """Without names, the kept columns go by their numbers in the network."""
-        return self._labels.class_names if self.is_all else self._names_of(self._columns)
+    def class_names(self) -> list[Label] | None:
+        """The names of the kept classes. If only some unnamed columns are kept, their numbers in the network serve."""
+        return self._label_map.class_names if self._keeps_all else self._names_of(self._columns)
 
     def record(self) -> KeptClassesRecord | None:
-        """What the provenance records. Keeping every column is the same as not choosing."""
-        if self.is_all:
+        """Return what the provenance records. Keeping every column is recorded as if the option were not given."""
+        if self._keeps_all:
             return None
-        labels = self._columns if self._labels.takes_numbers else self._names_of(self._columns)
-        return {"columns": self._columns, "of": self._labels.n_classes, "labels": labels}
+        labels = self._columns if self._label_map.accepts_column_numbers else self._names_of(self._columns)
+        return {"columns": self._columns, "of": self._label_map.n_classes, "labels": labels}
 
-    def places(self, labels: np.ndarray) -> np.ndarray:
-        """The place of each label among the kept columns."""
-        columns = self._labels.columns(labels)
-        places = self._places[columns]
-        if (places < 0).any():
-            outside = self._names_of(np.unique(columns[places < 0]).tolist())
+    def indices(self, labels: np.ndarray) -> NDArray[np.int64]:
+        """Return the index of each label's class among the kept columns. This is the label that a cache stores."""
+        columns = self._label_map.columns(labels)
+        indices = self._indices[columns]
+        if (indices < 0).any():
+            dropped = self._names_of(np.unique(columns[indices < 0]).tolist())
             raise ValueError(
-                f"The data has rows of classes that are not kept: {listing(outside, 50)}. Add those to {_OPTION}, "
-                "or drop their rows."
+                f"The data has rows of classes that are not kept: {listing(dropped, 50)}. Add those classes to "
+                f"{option('keep_classes')}, or drop their rows."
             )
-        return places
+        return indices
 
-    def _names_of(self, columns: list[int]) -> list[Any]:
-        names = self._labels.class_names
+    @property
+    def _keeps_all(self) -> bool:
+        return len(self._columns) == self._label_map.n_classes
+
+    def _names_of(self, columns: list[int]) -> list[Label]:
+        names = self._label_map.class_names
         return list(columns) if names is None else [names[column] for column in columns]
 
 
-def columns_to_keep(wanted: Any, label_batches: Iterable[np.ndarray | None], labels: LabelMap) -> Iterable[int]:
-    """`wanted` is the option. Only "present" reads `label_batches`."""
-    if wanted is None:
-        return range(labels.n_classes)
-    if isinstance(wanted, str) and wanted == "present":
-        return _present_columns(label_batches, labels)
-    return _listed_columns(wanted, labels)
-
-
-def _present_columns(label_batches: Iterable[np.ndarray | None], labels: LabelMap) -> list[int]:
+def _present_columns(label_batches: Iterable[np.ndarray | None], label_map: LabelMap) -> set[int]:
+    """Return the columns of the classes that occur in the data."""
     present: set[int] = set()
     for batch in label_batches:
         if batch is None:
             raise ValueError(
-                f"{_OPTION} is 'present', but the data has rows without labels. List the classes to keep instead; "
-                "for a calibrator, skprobe info shows that list."
+                f"{option('keep_classes', 'present')} needs labels, but the data has rows without labels. List the "
+                "classes to keep instead; for a calibrator, skprobe info shows that list."
             )
-        present.update(labels.columns(batch).tolist())
+        present.update(label_map.columns(batch).tolist())
     if len(present) < 2:
         raise ValueError(
-            f"{_OPTION} is 'present', but the data has only one class, and a classifier needs at least two. "
-            "List the classes to keep instead."
+            f"{option('keep_classes', 'present')} found only one class in the data, and a classifier needs at least "
+            "two. List the classes to keep instead."
         )
-    return list(present)
+    return present
 
 
-def _listed_columns(wanted: Sequence[Any] | str | os.PathLike[str], labels: LabelMap) -> list[int]:
-    names = listed_labels(wanted)
-    if names is None:
+def _listed_columns(keep_classes: LabelList, label_map: LabelMap) -> list[int]:
+    """Return the columns of the classes that the option lists."""
+    name = option("keep_classes")
+    labels = listed_labels(keep_classes)
+    if labels is None:
         raise ValueError(
-            f"{_OPTION} must be 'present', at least two labels such as cat,dog, or a file with one a line. "
-            f"{str(wanted)!r} is none of these."
+            f"{name} must be 'present', at least two labels such as cat,dog, or a file with one label a line. "
+            f"{str(keep_classes)!r} is none of these."
         )
-    if len(names) < 2:
-        raise ValueError(f"{_OPTION} must list at least two classes, but it has {listing(names)}.")
-    columns = labels.find(names)
-    if unknown := [name for name, column in zip(names, columns, strict=True) if column < 0]:
+    if len(labels) < 2:
+        raise ValueError(f"{name} must list at least two classes, but it has {listing(labels)}.")
+    columns = label_map.find(labels)
+    unknown = [label for label, column in zip(labels, columns, strict=True) if column < 0]
+    if unknown:
         raise ValueError(
-            f"{_OPTION} lists labels that match none of the {labels.n_classes:,} classes: {listing(unknown, 50)}. "
-            f"{labels.describe_classes()}. Correct the list."
+            f"{name} lists labels that match none of the {label_map.n_classes:,} classes: {listing(unknown, 50)}. "
+            f"{label_map.describe_classes()} Correct the list."
         )
     counts = Counter(columns)
-    if repeated := [name for name, column in zip(names, columns, strict=True) if counts[column] > 1]:
-        raise ValueError(f"{_OPTION} lists a class more than once: {listing(repeated, 50)}. Give each once.")
+    repeated = [label for label, column in zip(labels, columns, strict=True) if counts[column] > 1]
+    if repeated:
+        raise ValueError(f"{name} lists a class more than once: {listing(repeated, 50)}. Give each class once.")
     return columns

@@ -1,175 +1,231 @@
-"""Match the user's labels to the model's logit columns."""
+"""Match the labels of the data to the model's logit columns.
 
-import os
+`skprobe.labels.order` has the rules that name the columns. This module gathers the evidence for them from the options,
+the model and the data.
+"""
+
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from extract.options import Options
-from extract.recorded_classes import with_recorded_classes
 from extract.sources.base import Source
-from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, listed_labels, refuse_unlabelled, sorted_classes
-from skprobe.files.numbers import whole_number
-from skprobe.files.tables import folded
-from skprobe.messages import listing, warn
+from skprobe.files.labels import LabelList, listed_labels, read_classes
+from skprobe.labels.matching import (
+    ClassIndex,
+    how_to_name_classes,
+    label_text,
+    normalised,
+    refuse_unlabelled,
+    whole_number,
+)
+from skprobe.labels.model_names import ModelNames, own_names
+from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, find_class_order
+from skprobe.messages import advice, listing, option, warn
 from skprobe.network.answering import Answering
 from skprobe.network.loading import LoadedModel
 
+# These orders are assumptions about how the model was trained, so each run mentions them.
+_ASSUMED_ORDERS = {OrderSource.DATASET: "in the data's own order", OrderSource.SORTED_LABELS: "in sorted order"}
+_NLI_WORDS = ("entail", "contradict", "neutral")  # These mark the labels of natural language inference (NLI).
+
 
 class LabelMap:
-    """`class_names` names the columns, if anything does, and `columns` turns labels into column numbers."""
+    """Turns the labels of one source into the numbers of a model's logit columns.
 
-    def __init__(
-        self, source: Source, model: LoadedModel, classes: Sequence[Any] | str | os.PathLike[str] | None, n_classes: int
-    ) -> None:
-        self.n_classes = max(n_classes, 2)  # One logit z stands for (0, z).
-        model = with_recorded_classes(model, source, classes, self.n_classes)
-        self._label_names = None if source.label_names is None else [_text(name) for name in source.label_names]
-        is_prompted = isinstance(model.module, Answering)
-        self._how_to_name = "give each class its word, with --answers CLASS=WORD,..." if is_prompted else NAME_THEM
-        self.class_names: list[Any] | None
-        self._assumed_order: str | None = None
-        aliases: Sequence[Sequence[str]] = ()
-        if classes is not None:
-            self.class_names = given_classes(classes, self.n_classes)
-        elif model.class_names is not None and len(model.class_names) != self.n_classes and model.source_digest:
-            raise ValueError(
-                f"The model has {len(model.class_names):,} class names for {self.n_classes:,} logit columns. "
-                f"Correct its class_names, or {NAME_THEM}."
-            )
-        elif model.class_names is not None and len(model.class_names) == self.n_classes:
-            self.class_names = list(model.class_names)
-            aliases = model.class_aliases or ()
-        elif self._label_names is not None:
-            self.class_names = _dataset_names(self._label_names, self.n_classes)
-            self._assumed_order = "in the data's own order"
-        else:
-            self.class_names = _sorted_names(source, self.n_classes)
-            self._assumed_order = "in sorted order"
-        self._index = ClassIndex([_text(name) for name in self.class_names or ()], self.n_classes, aliases)
-        if source.may_ignore_label_names and self._names_are_foreign():
+    `order` says which class each column stands for, and where that came from.
+    """
+
+    def __init__(self, source: Source, model: LoadedModel, options: Options, n_logits: int) -> None:
+        self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
+        self._is_prompted = isinstance(model.module, Answering)
+        evidence = _evidence(source, model, options, self.n_classes)
+        self.order = _class_order(evidence)
+        names = [label_text(name) for name in self.class_names or ()]
+        self._index = ClassIndex(names, self.n_classes, self.order.aliases)
+        self._dataset_names = evidence.dataset  # What the labels 0, 1, ... of a Dataset are called.
+        if source.may_ignore_label_names and self._dataset_has_other_names():
             warn(
-                f"The data calls its classes {listing(self._label_names or ())}, and none of those is among "
-                f"{listing(self.class_names or ())}. They are taken to be in the same order. If not, {NAME_THEM}."
+                f"The data calls its classes {listing(self._dataset_names or ())}, and none of those is among "
+                f"{listing(self.class_names or ())}. They are taken to be in the same order. If they are not, "
+                f"{how_to_name_classes()}."
             )
-            self._label_names = list(map(_text, self.class_names or ()))
+            self._dataset_names = names
 
     @property
-    def takes_numbers(self) -> bool:
-        """Whether a whole number means that column. It does not where classes are called by other numbers."""
-        return self._index.is_numbered
+    def class_names(self) -> list[Label] | None:
+        """The name of each logit column, or None if nothing names them."""
+        return self.order.names
 
     @property
-    def assumptions(self) -> list[str]:
-        """A line for the user, if it is the data that names the columns."""
-        if self.class_names is None or self._assumed_order is None:
-            return []
-        return [
-            f"Classes: {listing(self.class_names)}, {self._assumed_order}, as the model names none. If training "
-            f"numbered them otherwise, {NAME_THEM}."
-        ]
+    def accepts_column_numbers(self) -> bool:
+        """Whether a whole number means that column. It does not if the classes are named by other numbers."""
+        return self._index.accepts_column_numbers
 
-    def find(self, names: Sequence[Any]) -> list[int]:
-        """The column that each name, alias or number means, and -1 where it means none."""
-        return [int(self._index.columns([_text(name)])[0]) for name in names]
-
-    def describe_classes(self) -> str:
-        if self.class_names is None:
-            return f"The model has no class names, and its columns are 0 to {self.n_classes - 1}"
-        return f"They are {listing(self.class_names)}"
-
-    def columns(self, labels: np.ndarray) -> np.ndarray:
+    def columns(self, labels: np.ndarray) -> NDArray[np.intp]:
+        """Return the logit column of each label. Refuse labels that match no class."""
         if labels.dtype.kind in "OS":
-            labels = np.array([_text(label) for label in labels.tolist()], str)
+            labels = np.array([label_text(label) for label in labels.tolist()], str)
         if labels.dtype.kind == "f" and np.isnan(labels).any():
-            raise ValueError("Some labels are NaN. Drop the rows that have no label, or give them theirs.")
+            raise ValueError("Some labels are NaN. Drop the rows that have no label, or label them.")
         distinct, inverse = np.unique(labels, return_inverse=True)
-        texts = [self._spelled(label) for label in distinct.tolist()]
+        texts = [self._text_of(label) for label in distinct.tolist()]
         columns = self._index.columns(texts)
         if (columns < 0).any():
             refuse_unlabelled([text for text, column in zip(texts, columns, strict=True) if column < 0], "The data")
-            unmatched = [text for text in self._label_names or texts if not self._index.candidates(text)]
-            raise self._unmatched(unmatched or texts)
+            unmatched = [text for text in self._dataset_names or texts if not self._index.candidates(text)]
+            raise self._unmatched_error(unmatched or texts)
         return columns[inverse]
 
-    def _names_are_foreign(self) -> bool:
-        """Whether the data has a name for each class, and none is the model's, as with neg and NEGATIVE."""
-        names = self._label_names or []
-        return len(names) == self.n_classes and not any(map(self._index.candidates, names))
+    def find(self, names: Sequence[Label]) -> list[int]:
+        """Return the column that each name, alias or number means, or -1 where it means none."""
+        return [int(self._index.columns([label_text(name)])[0]) for name in names]
 
-    def _spelled(self, label: Any) -> str:
+    def describe_classes(self) -> str:
+        """Return a sentence that lists the classes, for the errors about labels that match none."""
+        if self.class_names is None:
+            return f"The model has no class names, and its columns are 0 to {self.n_classes - 1}."
+        return f"The classes are {listing(self.class_names)}."
+
+    def describe_assumed_order(self) -> list[str]:
+        """Return a line for the user if it was the data that named the columns, and otherwise no lines."""
+        if self.class_names is None or self.order.source not in _ASSUMED_ORDERS:
+            return []
+        return [
+            f"Classes: {listing(self.class_names)}, {_ASSUMED_ORDERS[self.order.source]}, because the model names "
+            f"none. If training numbered them otherwise, {how_to_name_classes()}."
+        ]
+
+    def _dataset_has_other_names(self) -> bool:
+        """Tell whether the data names every class, but none as the model does, as with "neg" and "NEGATIVE"."""
+        names = self._dataset_names or []
+        return len(names) == self.n_classes and not any(self._index.candidates(name) for name in names)
+
+    def _text_of(self, label: Label) -> str:
+        """Return the text to look up for a label. The number that a Dataset gives stands for its name there."""
         if isinstance(label, bool) and not self._index.is_name(str(label)):
             label = int(label)
-        if self._label_names is None or isinstance(label, str):
-            return _text(label)
-        if label not in range(len(self._label_names)):
-            refuse_unlabelled([_text(label)], "The Dataset")
+        if self._dataset_names is None or isinstance(label, str):
+            return label_text(label)
+        if label not in range(len(self._dataset_names)):
+            refuse_unlabelled([label_text(label)], "The Dataset")
             raise ValueError(
-                f"The Dataset gives the label {label}, but its .classes has {len(self._label_names)} names."
+                f"The Dataset gives the label {label}, but its .classes has {len(self._dataset_names)} names. "
+                "Correct the label, or .classes."
             )
-        return self._label_names[int(label)]
+        return self._dataset_names[int(label)]
 
-    def _unmatched(self, labels: list[str]) -> ValueError:
-        classes = {folded(_text(name)) for name in self.class_names or ()}
-        looks_like_nli = any(word in folded(label) for label in labels for word in ("entail", "contradict", "neutral"))
-        if "entailment" in classes and not looks_like_nli:
+    def _unmatched_error(self, labels: list[str]) -> ValueError:
+        is_nli_model = any(normalised(label_text(name)) == "entailment" for name in self.class_names or ())
+        are_nli_labels = any(word in normalised(label) for label in labels for word in _NLI_WORDS)
+        if is_nli_model and not are_nli_labels:
             return ValueError(
                 f"The labels {listing(labels)} are not this model's classes: it judges whether one text entails "
-                f"another. {self.describe_classes()}. Zero-shot classification with an NLI model is not supported. "
-                "Prompt a language model instead, with --prompt and --answers, or label pairs with those classes."
+                f"another. {self.describe_classes()} Zero-shot classification with an NLI model is not supported. "
+                f"Prompt a language model instead, with {option('prompt')} and {option('answers')}, or label pairs "
+                "of texts with those classes."
             )
+        fix = how_to_name_classes()
+        if self._is_prompted:
+            answers = advice(shell="--answers CLASS=WORD,...", python="answers={class: word, ...}")
+            fix = f"give each class its word, with {answers}"
         return ValueError(
             f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
-            f"{self.describe_classes()}. Correct the labels, or {self._how_to_name}."
+            f"{self.describe_classes()} Correct the labels, or {fix}."
         )
 
 
-def named_classes(model: LoadedModel, options: Options) -> Sequence[Any] | str | os.PathLike[str] | None:
-    """The names that the options give the columns, in place of the model's own."""
-    if options.classes is None and options.like is not None:
-        return options.like.classes(model.class_names)
-    return options.classes
-
-
-def count_classes(
-    source: Source, model: LoadedModel, options: Options, labels: Iterable[np.ndarray | None]
+def possible_class_counts(
+    source: Source, model: LoadedModel, options: Options, label_batches: Iterable[np.ndarray | None]
 ) -> set[int]:
-    """How many classes there may be, by their names or else by the batches of `labels`. Empty if nothing tells."""
-    classes = named_classes(model, options)
+    """Return the numbers of classes that the model may have, before it is known which of its outputs is the logits.
+
+    A list of names decides if there is one. Only otherwise is `label_batches` read. The set is empty if nothing tells.
+    """
+    given = _classes_of_like(model, options) if options.classes is None else options.classes
     own = model.recorded_classes or model.class_names or source.label_names
-    if names := own if classes is None else listed_labels(classes):
+    names = own if given is None else listed_labels(given)
+    if names:
         return {len(names)}
-    distinct = {_text(label) for batch in labels if batch is not None for label in set(batch.tolist())}
-    numbers = [number for label in distinct if (number := whole_number(label)) is not None]
-    return {len(distinct), max(numbers, default=-1) + 1} - {0}
+    distinct: set[str] = set()
+    for batch in label_batches:
+        if batch is not None:
+            distinct.update(_distinct_texts(batch))
+    numbers = [whole_number(label) for label in distinct]
+    largest = max((number for number in numbers if number is not None), default=-1)
+    return {len(distinct), largest + 1} - {0}
 
 
-def _text(label: Any) -> str:
-    return (label.decode() if isinstance(label, bytes) else str(label)).strip()
+def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: int) -> Evidence:
+    """Return everything that the options, the model and the data say about the classes."""
+
+    def read(classes: LabelList | None) -> list[Label] | None:
+        return None if classes is None else read_classes(classes, n_classes)
+
+    of_model = None
+    if model.class_names is not None:
+        of_model = ModelNames(model.class_names, model.class_aliases or ())
+    is_from_factory = bool(model.source_digest)
+    recorded_names, recorded_aliases = own_names(model.recorded_classes or [])
+    labels = _named_labels(source)
+    return Evidence(
+        n_classes,
+        option=read(options.classes),
+        earlier_rows=read(_classes_of_like(model, options)),
+        factory=of_model if is_from_factory else None,
+        checkpoint=None if recorded_names is None else ModelNames(recorded_names, recorded_aliases or ()),
+        names_in_data=() if recorded_names is None else _names_in_data(source),
+        model_config=None if is_from_factory else of_model,
+        dataset=None if source.label_names is None else [label_text(name) for name in source.label_names],
+        labels=labels,
+        labels_are_exact=not source.from_files and _has_one_spelling_each(labels or [], n_classes),
+    )
 
 
-def _dataset_names(names: list[str], n_classes: int) -> list[str] | None:
-    """A Dataset that has every class numbers them as the model that was trained on its like does."""
-    numbers = [whole_number(name) for name in names]
-    if None not in numbers:
-        if len(names) == n_classes and numbers != list(range(n_classes)):
-            raise ValueError(
-                f"The Dataset numbers the classes {listing(names)} as 0, 1, ..., so a class's name and its number "
-                f"differ. To say which the model follows, {NAME_THEM}."
-            )
+def _class_order(evidence: Evidence) -> ClassOrder:
+    """Return the order of the classes.
+
+    Names that come from loosely spelled labels are normalised, so that two files that spell the labels differently
+    give caches that agree.
+    """
+    order = find_class_order(evidence)
+    if order.source is OrderSource.SORTED_LABELS and not evidence.labels_are_exact:
+        return replace(order, names=[normalised(name) for name in order.names or ()])
+    return order
+
+
+def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None:
+    """Return the names that `like` gives the columns in place of the model's own, unless `classes` overrides it."""
+    if options.like is None or options.classes is not None:
         return None
-    return names if len(names) == len(set(names)) == n_classes else None
+    return options.like.classes(model.class_names)
 
 
-def _sorted_names(source: Source, n_classes: int) -> list[str] | None:
-    """The classes, if the labels are names."""
+def _names_in_data(source: Source) -> list[str]:
+    """Return a Dataset's list of classes, or else the source's distinct labels if they are texts."""
+    if source.label_names is not None:
+        return [str(name).strip() for name in source.label_names]
+    if source.labels is not None and source.labels.dtype.kind in "UO":
+        return [str(label).strip() for label in set(source.labels.tolist())]
+    return []
+
+
+def _named_labels(source: Source) -> list[str] | None:
+    """Return the distinct labels of a source, or None if they are numbers or are not known before the run."""
     if source.labels is None or source.labels.dtype.kind not in "USO":
         return None
-    written = sorted({_text(label) for label in set(source.labels.tolist())})
-    if all(whole_number(name) is not None for name in written):
+    labels = sorted(_distinct_texts(source.labels))
+    if all(whole_number(label) is not None for label in labels):
         return None
-    if not source.from_files and len(written) == len(set(map(folded, written))) == n_classes:
-        return written
-    # Folded, so that files which spell the labels differently give caches that agree.
-    return [folded(name) for name in sorted_classes(written, n_classes, "The data")]
+    return labels
+
+
+def _has_one_spelling_each(labels: list[str], n_classes: int) -> bool:
+    """Tell whether there is one label for each class, even if letter case and underscores are ignored."""
+    return len(labels) == len({normalised(label) for label in labels}) == n_classes
+
+
+def _distinct_texts(labels: np.ndarray) -> set[str]:
+    return {label_text(label) for label in set(labels.tolist())}

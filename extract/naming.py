@@ -1,39 +1,48 @@
-"""The logit columns that an Extractor gives, named so that the next step of a Pipeline finds the labels."""
+"""Name the logit columns of an Extractor, so that the next step of a Pipeline can match the labels to them.
 
-import dataclasses
-from typing import Any
+A transformer cannot change `y`. So where extraction to a cache rewrites the labels as column numbers, an Extractor
+spells each class as `y` does.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from extract.kept import KeptClasses, columns_to_keep
-from extract.labels import LabelMap, named_classes
+from extract.kept import KeptClasses
+from extract.labels import LabelMap
 from extract.options import Options
 from extract.sources.base import Source
+from skprobe.labels.order import Label
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
 from skprobe.provenance import KeptClassesRecord
 from skprobe.schema import Schema
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Naming:
-    class_names: list[Any] | None
+    """The logit columns that a fitted Extractor keeps, and their names. joblib files hold both fields."""
+
+    class_names: list[Label] | None
     record: dict[str, KeptClassesRecord]  # It has the entry "keep_classes" if only some columns are kept.
 
     @property
     def columns(self) -> list[int] | slice:
-        return self.record["keep_classes"]["columns"] if self.record else slice(None)
+        """An index that selects the kept columns from all of the network's."""
+        kept = self.record.get("keep_classes")
+        return slice(None) if kept is None else kept["columns"]
 
     def applied_to(self, whole: Schema) -> Schema:
-        n_logits = len(self.record["keep_classes"]["columns"]) if self.record else whole.n_logits
-        provenance = dataclasses.replace(whole.provenance, kept_classes=self.record.get("keep_classes"))
-        return Schema(whole.block_sizes, n_logits, self.class_names, provenance)
+        """Return the schema of the kept columns, from the schema of all the network's columns."""
+        kept = self.record.get("keep_classes")
+        n_logits = whole.n_logits if kept is None else len(kept["columns"])
+        return Schema(whole.block_sizes, n_logits, self.class_names, replace(whole.provenance, kept_classes=kept))
 
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
-    """As extraction would, but with each class spelled as the source's labels spell it."""
-    labels = LabelMap(source, model, named_classes(model, options), whole.n_logits or 0)
-    kept = KeptClasses(columns_to_keep(options.keep_classes, [source.labels], labels), labels)
+    """Choose and name the columns as extraction would, but spell each class as the source's labels do."""
+    label_map = LabelMap(source, model, options, whole.n_logits or 0)
+    kept = KeptClasses(label_map, options.keep_classes, [source.labels])
     record = kept.record()
     naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record})
     if options.like is not None:
@@ -41,31 +50,33 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     if source.labels is None:
         return naming
     if all(isinstance(label, str) for label in source.labels.tolist()):
-        return dataclasses.replace(naming, class_names=_respelled(kept, np.unique(source.labels)))
+        return replace(naming, class_names=_spelled_as_labels(kept, np.unique(source.labels)))
     if source.labels.dtype.kind in "biuf":
-        _check_numbers(kept, np.unique(source.labels))
+        _check_numeric_labels(kept, np.unique(source.labels))
     return naming
 
 
-def _respelled(kept: KeptClasses, labels: np.ndarray) -> list[str]:
+def _spelled_as_labels(kept: KeptClasses, labels: np.ndarray) -> list[str]:
+    """Return the names of the kept classes, with the spelling of the distinct `labels` for those that have rows."""
     spellings: dict[int, str] = {}
-    for label, place in zip(labels.tolist(), kept.places(labels).tolist(), strict=True):
-        if spellings.setdefault(place, label) != label:
-            raise ValueError(f"y spells one class both as {spellings[place]!r} and as {label!r}. Write them alike.")
+    for label, index in zip(labels.tolist(), kept.indices(labels).tolist(), strict=True):
+        if index in spellings:
+            raise ValueError(f"y spells one class both as {spellings[index]!r} and as {label!r}. Write them alike.")
+        spellings[index] = label
     names = kept.class_names or range(kept.n_classes)
-    return [spellings.get(place, str(name)) for place, name in enumerate(names)]
+    return [spellings.get(index, str(name)) for index, name in enumerate(names)]
 
 
-def _check_numbers(kept: KeptClasses, labels: np.ndarray) -> None:
-    """A calibrator reads numbers as columns, and a transformer cannot change y. Those out of range it refuses."""
+def _check_numeric_labels(kept: KeptClasses, labels: np.ndarray) -> None:
+    """Refuse numbers that mean some classes to the network, and that a calibrator would read as other columns."""
     if not np.isin(labels, np.arange(kept.n_classes)).all():
-        return
+        return  # The calibrator refuses these itself.
     try:
-        places = kept.places(labels)
-    except ValueError:  # They are no classes of the network, so they can only count the columns.
-        return
-    if not np.array_equal(places, labels):
+        indices = kept.indices(labels)
+    except ValueError:
+        return  # They are not classes of the network, so they can only be the numbers of the kept columns.
+    if not np.array_equal(indices, labels):
         raise ValueError(
-            f"The labels {listing(labels)} stand for the columns {listing(places)}, but the next step would read "
+            f"The labels {listing(labels)} stand for the columns {listing(indices)}, but the next step would read "
             "them as column numbers. Pass y as the classes' names, in strings."
         )

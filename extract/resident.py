@@ -11,7 +11,7 @@ import numpy as np
 
 from extract.api import open_model
 from extract.job import Job
-from extract.labels import count_classes
+from extract.labels import possible_class_counts
 from extract.like import following_like
 from extract.options import Options
 from extract.sources.sequences import open_pair
@@ -63,7 +63,7 @@ class Resident:
                 if like is not None and self.options.blocks == "auto":
                     plan = like.plan()
                 options = dataclasses.replace(self.options, like=None, classes=None, keep_classes=None)
-                class_counts = partial(count_classes, source, self.model, self.options, [source.labels])
+                class_counts = partial(possible_class_counts, source, self.model, self.options, [source.labels])
                 job = Job(self.model, self.open(inputs), options, plan, class_counts)
                 if like is not None:
                     like.check_model(job.schema.provenance)

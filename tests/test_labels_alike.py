@@ -14,7 +14,7 @@ def extracted(path, header, cells, n_classes, classes):
     path.write_text("\n".join([f"text;{header}", *(f"fine;{cell}" for cell in cells)]), "utf-8")
     model = LoadedModel(nn.Identity(), tokenize=dict)
     source = read_table_source(path, model, Options())
-    return LabelMap(source, model, classes, n_classes).columns(source.labels).tolist()
+    return LabelMap(source, model, Options(classes=classes), n_classes).columns(source.labels).tolist()
 
 
 def scored(path, header, cells, n_classes, classes):
@@ -55,10 +55,10 @@ def test_labels_find_the_same_columns(read, cells, setting, columns):
     [
         (["01", "1"], {}, "'01' and '1' would be the same class"),
         (["CAT"], {"classes": "cat,Cat,dog"}, "ambiguous.*column 0.*column 1"),
-        (["0"], {"classes": "1,2,3"}, "'0'.*--classes"),
-        (["1,000"], {"classes": "0,1,2"}, "'1,000'.*--classes"),
-        (["90071992547409931"], {"classes": "1,2,90071992547409930"}, "'90071992547409931'.*--classes"),
-        (["cat", "Cat", "dog"], {}, "2 different labels"),
+        (["0"], {"classes": "1,2,3"}, "'0'.*with (--classes|classes=)"),
+        (["1,000"], {"classes": "0,1,2"}, "'1,000'.*with (--classes|classes=)"),
+        (["90071992547409931"], {"classes": "1,2,90071992547409930"}, "'90071992547409931'.*with (--classes|classes=)"),
+        (["cat", "Cat", "dog"], {}, "2 distinct labels"),
         (["Zebra", "ant", "cat"], {}, "another order"),
         (["cat"], {"classes": "cat,dog"}, "each of the 3"),
         (["0;1"], {"header": "label;target"}, "'label', 'target'.*--label-column"),

@@ -3,6 +3,7 @@ import pytest
 from torch import nn
 
 from extract.labels import LabelMap
+from extract.options import Options
 from extract.sources.arrays import ArraySource
 from skprobe.network.loading import LoadedModel
 
@@ -16,7 +17,7 @@ def matched(labels, n_classes=4, names=None, aliases=None, classes=None, label_n
     source = ArraySource(np.zeros(len(labels)), labels)
     source.label_names, source.from_files = label_names, True
     model = LoadedModel(nn.Identity(), class_names=names, class_aliases=aliases)
-    found = LabelMap(source, model, classes, n_classes)
+    found = LabelMap(source, model, Options(classes=classes), n_classes)
     return found.columns(source.labels).tolist(), found.class_names
 
 
@@ -48,9 +49,9 @@ def test_labels_find_their_columns(labels, setting, columns):
         (["Crane"], BIRDS, r"ambiguous.*column 1.*column 3"),
         (["01", "1"], {}, "'01' and '1' would be the same class"),
         (["0", "1"], {"names": ["1", "2", "3", "4"]}, "classes: '0'"),
-        (["1", "2", "3", "4"], {}, "'4'.*--classes"),
+        (["1", "2", "3", "4"], {}, "'4'.*classes="),
         ([0.5, 7], {}, "'0.5', '7.0'"),
-        (["cat", "Cat", "dog"], {"n_classes": 3}, "2 different labels"),
+        (["cat", "Cat", "dog"], {"n_classes": 3}, "2 distinct labels"),
         (["Zebra", "ant"], {"n_classes": 2}, "another order"),
         (["cat"], {"classes": "cat,dog"}, "each of the 4"),
         ([0], {"label_names": ["cat", "dog"]}, "'cat', 'dog'.*no class names"),

@@ -1,142 +1,218 @@
-"""Which class each score column stands for, and which column each label names."""
+"""Put the score columns of a file in the order of their classes, and find the column of each label.
+
+`skprobe.labels.order` has the rules that name the classes. This module gathers the evidence for them from the file's
+header, and reorders the columns where the header shows that they are in another order. Only the commands read score
+files, so the messages here name flags.
+"""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from skprobe.files.labels import NAME_THEM, ClassIndex, given_classes, label_key, refuse_unlabelled, sorted_classes
-from skprobe.files.numbers import whole_number
+from skprobe.files.labels import read_classes
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.titles import class_titles
-from skprobe.files.tables import folded
 from skprobe.files.tables.savetxt import COMMENT
+from skprobe.labels.matching import ClassIndex, label_key, normalised, refuse_unlabelled, truth_value, whole_number
+from skprobe.labels.order import ClassOrder, Evidence, OrderSource, find_class_order
 from skprobe.messages import listing, warn
 from skprobe.schema import Schema
 
-_TRUTH = {"false": "0", "true": "1"}
-_PLAIN_PAIRS = (["no", "yes"], ["negative", "positive"], ["neg", "pos"])
+# Everyone expects a single score to be that of the second class of these pairs.
+_USUAL_PAIRS = (["no", "yes"], ["negative", "positive"], ["neg", "pos"])
+# "p_0" and "class_0" name the class 0, but "0", "pred_0" and "logit_0" may be the first column of any table.
+_NAMES_A_CLASS = re.compile(r"p(?!red)|class|\.pred", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Columns:
-    """One score column counts as two: the rest, and then itself."""
+class ScoreColumns:
+    """The classes of a score file. A single score column counts as two: the other class's, and then itself."""
 
     order: list[int]  # For each class, its column in the file.
-    names: list[str] | None
-    titles: list[str] | None  # What the header calls the classes, by which other files are put in this order.
+    classes: ClassOrder
+    # What the header calls each class, or None if it does not name them. Later files are put in this order.
+    column_names: list[str] | None = None
+
+    @property
+    def names(self) -> list[str] | None:
+        """The name of each class, or None if the classes are only numbered."""
+        return self.classes.names
+
+    @property
+    def titles(self) -> list[str] | None:  # FORWARDER
+        return self.column_names
 
 
-def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> Columns:
-    """`labels` are the distinct ones. `like` describes the rows that these must agree with."""
+Columns = ScoreColumns  # FORWARDER
+
+
+def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> ScoreColumns:
+    """Return the classes of a score file, and the column that scores each.
+
+    `classes` is the option, and `labels` are the distinct labels if the rows have any. `like` describes the hold-out
+    set, if these rows must agree with one.
+    """
+    evidence = _evidence(file, classes, labels, like)
+    names = file.titles
+    if names is not None and not file.titles_are_classes:
+        names = class_titles(names)
+    if names is None:
+        return ScoreColumns(list(range(evidence.n_classes)), find_class_order(evidence))
+    if len(names) == 1:
+        return _arrange_single_column(file, names[0], evidence)
+    if len(set(names)) < evidence.n_classes:
+        raise ValueError(f"{file.path} names two score columns alike: {listing(names, 20)}. Rename one.")
+
+    order = list(range(evidence.n_classes))
+    numbers = [whole_number(name) for name in names]
+    if None not in numbers and len(set(numbers)) == len(numbers) and not file.titles_are_classes:
+        order = np.argsort(np.array(numbers)).tolist()
+    if [numbers[column] for column in order] == list(range(evidence.n_classes)):
+        return _arrange_numbered_columns(file, order, evidence, labels or [])
+    return _arrange_named_columns(file, order, [names[column] for column in order], evidence, like)
+
+
+def match_labels(
+    file: ScoreFile, columns: ScoreColumns, labels: NDArray[np.str_], predicted: NDArray[np.intp]
+) -> NDArray[np.intp]:
+    """Return the class of each label, as a number. `predicted` is the class with the highest score in each row."""
+    index = class_index(file, columns)
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    texts = distinct.tolist()
+    y = index.columns(index.truths_as_numbers(texts))[inverse]
+    if (y < 0).any():
+        refuse_unlabelled(np.unique(labels[y < 0]).tolist(), str(file.path))
+        row = int(np.argmax(y < 0))
+        classes = listing(columns.names) if columns.names else f"0 to {len(columns.order) - 1}"
+        raise ValueError(
+            f"{file.path}, {file.locate(row)}: the label {str(labels[row])[:60]!r} is none of the classes {classes}. "
+            "Correct it, or name the class of every column, in order, with --classes."
+        )
+    if columns.column_names and not any(index.is_name(text) for text in texts):
+        # The labels are numbers, so they may count the columns as the file has them, before they were reordered.
+        in_file_order = np.argsort(columns.order)[y]
+        if np.count_nonzero(in_file_order == predicted) > np.count_nonzero(y == predicted):
+            raise ValueError(
+                f"{file.path} has its columns in another order than {listing(columns.names or [])}, and its labels "
+                "seem to number them in its own order. Write the labels as class names."
+            )
+    return y
+
+
+def class_index(file: ScoreFile, columns: ScoreColumns) -> ClassIndex:
+    """Return an index of the classes, in which the full name of each score column is an alias of its class."""
+    aliases = []
+    if file.titles is not None and len(file.titles) > 1:
+        aliases = [[file.titles[column]] for column in columns.order]
+    return ClassIndex(columns.names or [], len(columns.order), aliases)
+
+
+def spelled(labels: Sequence[str], index: ClassIndex, n_classes: int) -> list[str]:  # FORWARDER
+    return index.truths_as_numbers(labels)
+
+
+def _evidence(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> Evidence:
+    """Return what names the classes, apart from the file's header."""
     n_classes = max(file.width, 2)
     if like is not None and like.n_classes not in (None, n_classes):
         raise ValueError(
             f"{file.path} has scores for {n_classes:,} classes, but the hold-out set had {like.n_classes:,}. "
             "Give scores of the same network, or name the score columns with --score-columns."
         )
-    given = None if classes is None else given_classes(classes, n_classes)
-    known = None if like is None or like.class_names is None else [str(name) for name in like.class_names]
-    titles = file.titles if file.titles is None or file.titles_are_classes else class_titles(file.titles)
-    if titles is not None and len(titles) == 1:
-        return _binary(file, titles[0], given or known, labels)
-    order = list(range(n_classes))
-    if titles is not None:
-        if len(set(titles)) < n_classes:
-            raise ValueError(f"{file.path} names two score columns alike: {listing(titles, 20)}. Rename one.")
-        numbers = [number for title in titles if (number := whole_number(title)) is not None]
-        if len(set(numbers)) == n_classes and not file.titles_are_classes:
-            order = np.argsort(numbers).tolist()
-            titles = [titles[column] for column in order]
-        if [whole_number(title) for title in titles] == list(range(n_classes)):
-            titles = None
-    if titles is None:
-        headers = [file.titles[column] for column in order] if file.titles else []
-        if any(folded(label) in map(folded, headers) and whole_number(label) is None for label in labels or ()):
-            known = known or headers  # The labels are such as "LABEL_10", which does not sort by its number.
-        return Columns(order, given or known or _sorted_names(file, labels, n_classes), None)
-    theirs = None if like is None else like.provenance.score_columns
-    for wanted, names in ((theirs, known), (known, known), (given, given)):
-        if wanted and (places := _places(wanted, titles)):
-            return Columns([order[place] for place in places], names, [titles[place] for place in places])
-    if theirs or (known and not given):
-        raise ValueError(
-            f"{file.path} has columns for {listing(titles)}, but the hold-out set had "
-            f"{listing(theirs or known or [])}. Name the columns alike in both."
+    earlier = None
+    if like is not None and like.class_names is not None:
+        earlier = [str(name) for name in like.class_names]
+    return Evidence(
+        n_classes,
+        option=None if classes is None else read_classes(classes, n_classes),
+        earlier_rows=earlier,
+        labels=labels if labels is not None and _are_names(labels, n_classes) else None,
+        owner=str(file.path),
+    )
+
+
+def _are_names(labels: list[str], n_classes: int) -> bool:
+    """Tell whether labels are names of classes, and not numbers of columns or the truth values of two classes."""
+    if any(whole_number(label) is not None for label in labels):
+        return False
+    return n_classes != 2 or any(truth_value(label) is None for label in labels)
+
+
+def _arrange_single_column(file: ScoreFile, column_name: str, evidence: Evidence) -> ScoreColumns:
+    """Take a single column for the score of the second class, unless the header names the first."""
+    classes = find_class_order(evidence)
+    names = classes.names or ["0", "1"]
+    keys = [label_key(name) for name in names]
+    key = label_key(column_name)
+    if classes.source is OrderSource.SORTED_LABELS and key not in keys and keys not in _USUAL_PAIRS:
+        warn(
+            f"{file.path}: {column_name!r} is read as the score of {names[1]!r}. If it is not, pass "
+            f"--classes {names[1]},{names[0]}."
         )
-    if like is not None and not given:
-        warn(f"The hold-out set did not name its classes, so they are taken to be {listing(titles)}, in that order.")
-    return Columns(order, given or titles, titles)
-
-
-def match_labels(file: ScoreFile, columns: Columns, labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Each label's class, as a number. `predicted` is the class that each row's scores favour."""
-    n_classes = len(columns.order)
-    names = columns.names or []
-    index = class_index(file, columns)
-    distinct, inverse = np.unique(labels, return_inverse=True)
-    texts = distinct.tolist()
-    numbered = not any(map(index.is_name, texts))
-    y = index.columns(spelled(texts, index, n_classes))[inverse]
-    if (y < 0).any():
-        refuse_unlabelled(np.unique(labels[y < 0]).tolist(), str(file.path))
-        row = int(np.argmax(y < 0))
-        classes = listing(names) if names else f"0 to {n_classes - 1}"
-        raise ValueError(
-            f"{file.path}, {file.locate(row)}: the label {str(labels[row])[:60]!r} is none of the classes {classes}. "
-            f"Correct it, or {NAME_THEM}."
-        )
-    if numbered and columns.titles and (np.argsort(columns.order)[y] == predicted).sum() > (y == predicted).sum():
-        raise ValueError(
-            f"{file.path} has its columns in another order than {listing(names)}, and its labels seem to number "
-            "them in its own. Write the labels as class names."
-        )
-    return y
-
-
-def class_index(file: ScoreFile, columns: Columns) -> ClassIndex:
-    aliases = [[file.titles[column]] for column in columns.order] if file.titles and len(file.titles) > 1 else []
-    return ClassIndex(columns.names or [], len(columns.order), aliases)
-
-
-def spelled(labels: Sequence[str], index: ClassIndex, n_classes: int) -> list[str]:
-    """With true and false as the numbers of two classes, unless they are their names."""
-    if n_classes > 2 or not index.is_numbered:
-        return list(labels)
-    return [label if index.is_name(label) else _TRUTH.get(folded(label), label) for label in labels]
-
-
-def _places(wanted: list[str], titles: list[str]) -> list[int] | None:
-    """Where each wanted name is among the titles, if they are the same names."""
-    bare = class_titles([name.removeprefix(COMMENT) for name in wanted])  # Older calibrators kept ".pred_" and "# ".
-    for key, names in ((str, wanted), (label_key, wanted), (label_key, bare)):
-        places = {key(title): place for place, title in enumerate(titles)}
-        if len(places) == len(titles) and set(places) == set(map(key, names)):
-            return [places[key(name)] for name in names]
-    return None
-
-
-def _binary(file: ScoreFile, title: str, names: list[str] | None, labels: list[str] | None) -> Columns:
-    """One column scores the second class, unless its header names the first."""
-    is_inferred = names is None
-    names = names or _sorted_names(file, labels, 2)
-    keys = [label_key(name) for name in names or ("0", "1")]
-    if is_inferred and names and label_key(title) not in keys and keys not in _PLAIN_PAIRS:
-        swapped = ",".join(reversed(names))
-        warn(f"{file.path}: {title!r} is read as the score of {names[1]!r}. If it is not, pass --classes {swapped}.")
-    is_first = label_key(title) == keys[0]
-    if label_key(title) == 0:  # "p_0" names a class, but "0" and "logit_0" may be any first column.
-        is_first = bool(file.titles and re.match(r"p(?!red)|class|\.pred", file.titles[0], re.IGNORECASE))
-        if is_first:
+    scores_first_class = key == keys[0]
+    if key == 0:
+        assert file.titles is not None
+        scores_first_class = _NAMES_A_CLASS.match(file.titles[0]) is not None
+        if scores_first_class:
             warn(f"{file.path}: the one score column is read as the first class's. If it is not, rename it 'score'.")
-    return Columns([1, 0] if is_first else [0, 1], names, None)
+    return ScoreColumns([1, 0] if scores_first_class else [0, 1], classes)
 
 
-def _sorted_names(file: ScoreFile, labels: list[str] | None, n_classes: int) -> list[str] | None:
-    """The classes, if the labels are names."""
-    if labels is None or any(whole_number(label) is not None for label in labels):
+def _arrange_numbered_columns(file: ScoreFile, order: list[int], evidence: Evidence, labels: list[str]) -> ScoreColumns:
+    """Name the classes of columns that the header only numbers from 0, as "logit_0" and "logit_1" do.
+
+    If the labels use the columns' full names, those name the classes. Sorting would put "LABEL_10" before "LABEL_2".
+    """
+    assert file.titles is not None
+    full_names = [file.titles[column] for column in order]
+    keys = {normalised(name) for name in full_names}
+    if any(normalised(label) in keys and whole_number(label) is None for label in labels):
+        evidence = replace(evidence, column_names=full_names)
+    return ScoreColumns(order, find_class_order(evidence))
+
+
+def _arrange_named_columns(
+    file: ScoreFile, order: list[int], names: list[str], evidence: Evidence, like: Schema | None
+) -> ScoreColumns:
+    """Put named columns in the order of the hold-out set, or else in that of the option `classes`.
+
+    `names` are the classes that the header gives to the file's columns `order`. If the option has other names than
+    these, it renames the columns where they stand.
+    """
+    earlier_columns = None if like is None else like.provenance.score_columns
+    indices = _indices_of(earlier_columns, names) or _indices_of(evidence.earlier_rows, names)
+    if indices:
+        # The columns are now in the hold-out set's order, so its classes hold whatever the option says.
+        evidence = Evidence(evidence.n_classes, earlier_rows=evidence.earlier_rows)
+    else:
+        indices = _indices_of(evidence.option, names)
+    if indices:
+        order = [order[index] for index in indices]
+        return ScoreColumns(order, find_class_order(evidence), [names[index] for index in indices])
+
+    if earlier_columns or (evidence.earlier_rows and not evidence.option):
+        expected = earlier_columns or evidence.earlier_rows or []
+        raise ValueError(
+            f"{file.path} has columns for {listing(names)}, but the hold-out set had {listing(expected)}. "
+            "Name the columns alike in both."
+        )
+    if like is not None and not evidence.option:
+        warn(f"The hold-out set did not name its classes, so they are taken to be {listing(names)}, in that order.")
+    return ScoreColumns(order, find_class_order(replace(evidence, column_names=names)), names)
+
+
+def _indices_of(wanted: list[str] | None, names: list[str]) -> list[int] | None:
+    """Return the index in `names` of each wanted name, or None unless both lists name the same classes."""
+    if not wanted:
         return None
-    if n_classes == 2 and all(folded(label) in _TRUTH for label in labels):
-        return None
-    return sorted_classes(labels, n_classes, str(file.path))
+    # Older calibrators stored the names with prefixes such as ".pred_" and "# ".
+    without_prefixes = class_titles([name.removeprefix(COMMENT) for name in wanted])
+    for key, spellings in ((str, wanted), (label_key, wanted), (label_key, without_prefixes)):
+        indices = {key(name): index for index, name in enumerate(names)}
+        keys = [key(name) for name in spellings]
+        if len(indices) == len(names) and set(indices) == set(keys):
+            return [indices[each] for each in keys]
+    return None
