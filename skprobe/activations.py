@@ -9,33 +9,36 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skprobe.common.arrays import row_max
+from skprobe.common.arrays import as_numpy, row_max
 from skprobe.messages import counted, listing
 from skprobe.schema import Schema
 
 Rows = slice | np.ndarray
+RowKey = int | Rows | Sequence[Any]
 
-# What a probability of exactly zero stands for. It is finite, so that one sure mistake cannot ruin a fit.
+# The logit that a probability of exactly zero gets. It is finite, so that one confident mistake cannot ruin a fit.
 LOG_OF_ZERO = float(np.log(1e-12))
-# What a logit of -inf becomes: finite, exact in float32, and so low that no temperature brings its class back.
+# A logit of -inf becomes this. It is finite, exact in float32, and so low that no temperature brings its class back.
 MASKED = -(2.0**100)
 
 
 class Store(Protocol):
-    """Where the rows of `Activations` live."""
+    """The storage behind `Activations`: arrays in memory, or a cache on disk."""
 
     schema: Schema
     n_rows: int
 
     def read(self, block: str | None, rows: Rows, columns: np.ndarray | None = None) -> np.ndarray:
-        """Rows of a block, or of the logits (None), in the stored dtype; all columns, or just `columns`."""
+        """Return rows of a block, or of the logits if `block` is None, in the stored dtype and the given columns."""
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
-        """Rows of "row_ids" or "groups", if they were recorded."""
+        """Return rows of "row_ids" or "groups", or None if that was not recorded."""
 
 
 @dataclass
 class ArrayStore:
+    """A `Store` in memory. `arrays` holds each block under its name, and the logits under None."""
+
     schema: Schema
     n_rows: int
     arrays: dict[str | None, np.ndarray]
@@ -44,7 +47,9 @@ class ArrayStore:
     def read(self, block: str | None, rows: Rows, columns: np.ndarray | None = None) -> np.ndarray:
         if columns is None:
             return self.arrays[block][rows]
-        return self.arrays[block][rows if isinstance(rows, slice) else rows[:, None], columns]
+        if isinstance(rows, slice):
+            return self.arrays[block][rows, columns]
+        return self.arrays[block][np.ix_(rows, columns)]
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
         return self.columns[name][rows] if name in self.columns else None
@@ -58,9 +63,9 @@ class Activations:
     Parameters
     ----------
     blocks : dict of name to array of shape (n_rows, n_features), optional
-        In order of depth.
+        The features of each hidden layer or block of the network, in order of depth.
     logits : array of shape (n_rows, n_classes), optional
-        One column z stands for (0, z). For probabilities, see `from_probabilities`.
+        A single column z stands for the two logits (0, z). For probabilities, see `from_probabilities`.
     class_names : sequence of length n_classes, optional
         The name of each logit column.
 
@@ -81,20 +86,19 @@ class Activations:
     ) -> None:
         if blocks is not None and not (isinstance(blocks, Mapping) and all(isinstance(name, str) for name in blocks)):
             raise TypeError("blocks must be a dict of names to 2-D arrays; pass logits as logits=.")
-        arrays: dict[str | None, np.ndarray] = {
-            name: _as_matrix(values, _title(name)) for name, values in (blocks or {}).items()
-        }
-        sizes = {str(name): values.shape[1] for name, values in arrays.items()}
+        arrays, sizes = _block_arrays(blocks or {})
+        n_logits = None
         if logits is not None:
             arrays[None] = _as_matrix(logits, "logits")
+            n_logits = arrays[None].shape[1]
         if not arrays:
             raise ValueError("Activations are empty: pass blocks, logits or both.")
         lengths = {len(values) for values in arrays.values()}
         if len(lengths) > 1:
-            counts = ", ".join(f"{_title(name)} has {len(values)}" for name, values in arrays.items())
+            counts = ", ".join(f"{_in_words(name)} has {len(values)}" for name, values in arrays.items())
             raise ValueError(f"Blocks and logits must have the same number of rows, but {counts}.")
         names = None if class_names is None else np.asarray(class_names).tolist()
-        schema = Schema(sizes, None if logits is None else arrays[None].shape[1], names)
+        schema = Schema(sizes, n_logits, names)
         if names is not None and schema.n_classes not in (None, len(names)):
             raise ValueError(
                 f"class_names has {len(names)} names for {schema.n_classes} classes; give one for each column."
@@ -106,19 +110,20 @@ class Activations:
     def from_probabilities(
         cls, probabilities: ArrayLike, class_names: Sequence[Any] | np.ndarray | None = None
     ) -> Activations:
-        """Activations with no blocks, whose logits are the logs of `probabilities`.
+        """Return Activations with no blocks, whose logits are the logarithms of `probabilities`.
 
-        The shape is (n_rows, n_classes); one column is the second of two classes. A zero counts as 1e-12,
-        or as less where its row holds smaller values.
+        The shape is (n_rows, n_classes). A single column is the probability of the second of two classes. A zero
+        counts as 1e-12, or as less where its row holds smaller values.
         """
         given = np.asarray(probabilities)
-        p = as_distributions(_as_matrix(given[:, None] if given.ndim == 1 else given, "probabilities"))
-        with np.errstate(divide="ignore"):
-            return cls(logits=_lift_minus_infinity(np.log(p)), class_names=class_names)
+        if given.ndim == 1:
+            given = given[:, None]
+        distributions = as_distributions(_as_matrix(given, "probabilities"))
+        return cls(logits=_finite_logarithms(distributions), class_names=class_names)
 
     @classmethod
     def from_store(cls, store: Store, rows: np.ndarray | None = None) -> Activations:
-        """A view of some rows of a store, or of all."""
+        """Return a view of some rows of a store, or of all its rows."""
         view = cls.__new__(cls)
         view._store = store
         view._rows = rows
@@ -142,45 +147,52 @@ class Activations:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of `to_numpy()`: (n_rows, all blocks' features + logit columns)."""
+        """The shape of `to_numpy()`: the number of rows, and the number of features and logits together."""
         return len(self), sum(self.block_sizes) + (self.schema.n_logits or 0)
 
     @property
     def logits(self) -> np.ndarray | None:
         """The network's logits, of shape (n_rows, n_classes), or None."""
-        return None if self.schema.n_logits is None else _widened(self.stored(None))
+        return None if self.schema.n_logits is None else _at_least_float32(self.stored(None))
 
     @property
     def row_ids(self) -> np.ndarray:
         """Where each row came from: its file or id if extraction recorded one, else its row number."""
-        ids = self._store.column("row_ids", self._locate(slice(None)))
-        return np.arange(self._store.n_rows)[self._locate(slice(None))] if ids is None else ids
+        rows = self._store_rows(slice(None))
+        ids = self._store.column("row_ids", rows)
+        if ids is None:
+            return np.arange(self._store.n_rows)[rows]
+        return ids
 
     @property
     def groups(self) -> np.ndarray | None:
         """Each row's group, if extraction recorded one."""
-        return self._store.column("groups", self._locate(slice(None)))
+        return self._store.column("groups", self._store_rows(slice(None)))
 
     def block(self, name: str) -> np.ndarray:
-        """One block's features, of shape (n_rows, n_features), in float32 or wider."""
+        """Return one block's features, of shape (n_rows, n_features), in float32 or wider."""
         if name not in self.schema.block_sizes:
             raise KeyError(f"There is no block {name!r}; the blocks are {listing(self.block_names, 30)}.")
-        return _widened(self.stored(name))
+        return _at_least_float32(self.stored(name))
 
     def to_numpy(self) -> np.ndarray:
         """Read everything into one array: the blocks in order, then the logits."""
         parts = [self.block(name) for name in self.block_names]
         logits = self.logits
-        return np.hstack(parts if logits is None else [*parts, logits])
+        if logits is not None:
+            parts.append(logits)
+        return np.hstack(parts)
 
     def __len__(self) -> int:
         return self._store.n_rows if self._rows is None else len(self._rows)
 
-    def __getitem__(self, key: Any) -> Activations:
+    def __getitem__(self, key: RowKey) -> Activations:
         rows = select_rows(key, len(self))
-        return self.from_store(self._store, rows if self._rows is None else self._rows[rows])
+        if self._rows is not None:
+            rows = self._rows[rows]
+        return self.from_store(self._store, rows)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "Activations do not convert to an array implicitly, as that would lose the blocks. Wrap a "
             "transformer in Blockwise(...), or take .logits or .to_numpy()."
@@ -201,11 +213,17 @@ class Activations:
         return self._store
 
     def stored(self, block: str | None, rows: Rows = slice(None), columns: np.ndarray | None = None) -> np.ndarray:
-        """Rows of a block, or of the logits (None), as stored. They may be the user's own: never write to them."""
-        return self._store.read(block, self._locate(rows), columns)
+        """Return rows of a block as stored, or of the logits if `block` is None.
+
+        The result may be the user's own array, so never write to it.
+        """
+        return self._store.read(block, self._store_rows(rows), columns)
 
     def shifted_logits(self, rows: Rows = slice(None)) -> np.ndarray:
-        """Finite float64 logits of at least two columns, with each row's largest at zero, and MASKED for -inf."""
+        """Return the logits in float64, shifted so that the largest of each row is zero.
+
+        The result is finite and has at least two columns: -inf becomes MASKED, and a single logit z becomes (0, z).
+        """
         given = self.stored(None, rows)
         if given.shape[1] == 1:
             self.refuse_non_finite(None, given, rows)
@@ -218,13 +236,11 @@ class Activations:
         return np.maximum(shifted, MASKED, out=shifted)
 
     def with_blocks(self, blocks: Mapping[str, ArrayLike], made_by: str) -> Activations:
-        """The same rows with other features, marked so that they are never taken for the network's own."""
-        arrays = {name: _as_matrix(values, _title(name)) for name, values in blocks.items()}
-        sizes = {name: values.shape[1] for name, values in arrays.items()}
+        """Return the same rows with other features, and record what made them so that nothing mixes them up."""
+        arrays, sizes = _block_arrays(blocks)
         provenance = replace(self.schema.provenance, pooling=None, transformed_by=made_by)
         schema = replace(self.schema, block_sizes=sizes, provenance=provenance)
-        store = ArrayStore(schema, len(self), {}, {"row_ids": self.row_ids})
-        store.arrays.update(arrays.items())
+        store = ArrayStore(schema, len(self), arrays, {"row_ids": self.row_ids})
         if (logits := self.logits) is not None:
             store.arrays[None] = logits
         if (groups := self.groups) is not None:
@@ -232,22 +248,23 @@ class Activations:
         return self.from_store(store)
 
     def refuse_non_finite(self, block: str | None, values: np.ndarray, rows: Rows) -> None:
-        """Name the first NaN or infinity in `values`, which are these rows of that block."""
+        """Raise an error that names the first NaN or infinity in `values`, which are these `rows` of `block`."""
         bad = np.argwhere(~np.isfinite(values))
         if len(bad):
             row, column = bad[0]
             value = "NaN" if np.isnan(values[row, column]) else f"{values[row, column]:+}"
             raise ValueError(
                 f"X contains {value} in row {np.arange(len(self))[rows][row]}, column {column} of "
-                f"{_title(block)}. Remove that row, or find why the network gave it."
+                f"{_in_words(block)}. Remove that row, or find why the network gave it."
             )
 
-    def _locate(self, rows: Rows) -> Rows:
+    def _store_rows(self, rows: Rows) -> Rows:
+        """Turn row numbers of this view into row numbers of the store."""
         return rows if self._rows is None else self._rows[rows]
 
 
-def select_rows(key: Any, n_rows: int) -> np.ndarray:
-    """The row numbers that `key` picks. scikit-learn passes `(rows, Ellipsis)`."""
+def select_rows(key: RowKey, n_rows: int) -> np.ndarray:
+    """Return the row numbers that an index selects. scikit-learn passes `(rows, Ellipsis)`."""
     if isinstance(key, tuple):
         rest = key[1] if len(key) == 2 else None
         if not (rest is Ellipsis or (isinstance(rest, slice) and rest == slice(None))):
@@ -264,7 +281,7 @@ def select_rows(key: Any, n_rows: int) -> np.ndarray:
 
 
 def as_distributions(values: np.ndarray) -> np.ndarray:
-    """Check rows of probabilities, and give them as float64. One column is the second of two classes."""
+    """Check rows of probabilities, and return them in float64. A single column p becomes (1 - p, p)."""
     p = values.astype(np.float64, copy=False)
     bad = np.argwhere(~((p >= 0) & (p <= 1.001)))
     if len(bad):
@@ -275,7 +292,7 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
     if p.shape[1] == 1:
         return np.hstack([np.maximum(1 - p, 0), p])
     totals = p.sum(axis=1)
-    off = np.flatnonzero(np.abs(totals - 1) > 0.05)  # Room for rounded decimals, and no more.
+    off = np.flatnonzero(np.abs(totals - 1) > 0.05)  # This leaves room for numbers that were rounded.
     if len(off):
         raise ValueError(
             f"Each row of probabilities must sum to 1, but row {off[0]} sums to {totals[off[0]]:.4g}. "
@@ -284,32 +301,45 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
     return p
 
 
-def _lift_minus_infinity(logits: np.ndarray) -> np.ndarray:
+def _finite_logarithms(probabilities: np.ndarray) -> np.ndarray:
+    """Return the logarithms. That of a zero is at most LOG_OF_ZERO, and below all others in its row."""
+    with np.errstate(divide="ignore"):
+        logits = np.log(probabilities)
     if logits.size == 0 or logits.min() > -np.inf:
         return logits
     lowest = np.where(np.isneginf(logits), 0, logits).min(axis=1, keepdims=True)
     return np.maximum(logits, np.minimum(lowest - 1, LOG_OF_ZERO))
 
 
-def _title(block: str | None) -> str:
+def _block_arrays(blocks: Mapping[str, ArrayLike]) -> tuple[dict[str | None, np.ndarray], dict[str, int]]:
+    """Return each block as a checked array, and each block's number of features."""
+    arrays: dict[str | None, np.ndarray] = {}
+    sizes = {}
+    for name, values in blocks.items():
+        arrays[name] = _as_matrix(values, _in_words(name))
+        sizes[name] = arrays[name].shape[1]
+    return arrays, sizes
+
+
+def _in_words(block: str | None) -> str:
+    """Return the words for a block, or for the logits, in a message."""
     return "logits" if block is None else f"block {block!r}"
 
 
-def _widened(values: np.ndarray) -> np.ndarray:
+def _at_least_float32(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
-def _as_matrix(values: Any, title: str) -> np.ndarray:
-    if hasattr(values, "detach"):  # A tensor, on any device; bfloat16 has no numpy form.
-        values = values.detach().cpu()
-        values = values.float() if "bfloat16" in str(values.dtype) else values
-        values = values.numpy()
-    array = np.asarray(values)
+def _as_matrix(values: ArrayLike, name: str) -> np.ndarray:
+    """Return a 2-D array of floats, or raise an error that calls the values by `name`."""
+    array = as_numpy(values)
     if array.ndim != 2 or array.shape[1] == 0:
         raise ValueError(
-            f"{title} must be 2-D with at least one column, but its shape is {array.shape}. "
+            f"{name} must be 2-D with at least one column, but its shape is {array.shape}. "
             "Reshape it with .reshape(n_rows, -1)."
         )
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{title} must hold real numbers, not {array.dtype}.")
-    return array if array.dtype in (np.float16, np.float32, np.float64) else array.astype(np.float64)
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}.")
+    if array.dtype in (np.float16, np.float32, np.float64):
+        return array
+    return array.astype(np.float64)

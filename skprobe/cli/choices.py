@@ -1,22 +1,30 @@
-"""From the flags that choose and set up a method to estimators."""
+"""Build estimators from the flags that choose a method and set its options."""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skprobe.calibrators.catalogue import make_calibrator
 from skprobe.messages import listing
+
+if TYPE_CHECKING:
+    from skprobe.calibrators.base import BaseCalibrator
+    from skprobe.probes.base import BaseProbes
+
+ClassPrior = str | list[float] | dict[int, float] | None
 
 _PAIR = re.compile(r"\s*([^=]+?)\s*=([^,]*)(?:,|$)")  # A name may hold commas, as ImageNet's do.
 
 
 def method_key(name: str) -> str:
-    """A shell needs no quotes around last-layer."""
+    """Return a method's name as the catalogue spells it, so that last-layer needs no quotes in a shell."""
     return name.strip().lower().replace("-", " ").replace("_", " ")
 
 
-def compared_methods(names: list[str], kinds: list[Any] | None, has_blocks: bool, holdout: Path) -> dict[str, Any]:
-    """`names` is from --methods, and `kinds` from --probes."""
+def compared_methods(
+    names: list[str], kinds: "list[BaseProbes] | None", has_blocks: bool, holdout: Path
+) -> "dict[str, BaseCalibrator]":
+    """Return an unfitted calibrator for each name of --methods, or the default ones, with the `kinds` of --probes."""
     from skprobe.evaluation.methods import default_methods
 
     chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
@@ -27,16 +35,20 @@ def compared_methods(names: list[str], kinds: list[Any] | None, has_blocks: bool
     return chosen
 
 
-def parse_class_prior(text: str | None, class_names: list[Any] | None) -> Any:
-    """The keyword's value for the flag's. A class is named by its name, or else by its column number."""
-    if text is None or text.strip().lower() == "uniform":
-        return text and "uniform"
+def parse_class_prior(text: str | None, class_names: list[Any] | None) -> ClassPrior:
+    """Turn the text of --class-prior into a value of `class_prior`. A class is given by its name or its column."""
+    if text is None:
+        return None
+    if text.strip().lower() == "uniform":
+        return "uniform"
     columns = {str(name): column for column, name in enumerate(class_names or ())}
     try:
         if "=" not in text:
             return [float(part) for part in text.split(",")]
-        pairs = _PAIR.findall(text)
-        frequencies = {columns[name] if name in columns else int(name): float(value) for name, value in pairs}
+        frequencies = {}
+        for name, value in _PAIR.findall(text):
+            column = columns[name] if name in columns else int(name)
+            frequencies[column] = float(value)
         if len(frequencies) == text.count("="):
             return frequencies
     except ValueError:

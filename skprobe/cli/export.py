@@ -17,7 +17,10 @@ def export(
     model: Annotated[str, Argument(help="The network, named as it was for python -m extract.")],
     out: Annotated[Path, Option("--out", "-o", help="The .onnx or .pt2 to write.")],
     weights: Annotated[Path | None, Option(help="A fine-tuned checkpoint: its file, or the Trainer's folder.")] = None,
-    weights_key: Annotated[str | None, Option(help="Which of its weights; by default those calibrated.")] = None,
+    weights_key: Annotated[
+        str | None,
+        Option(help="Which weights to take, if the checkpoint has several. By default, the calibrated ones."),
+    ] = None,
     allow_other_weights: Annotated[
         bool, Option("--allow-other-weights", help="Accept other weights than those that were calibrated.")
     ] = False,
@@ -39,7 +42,7 @@ def export(
     from skprobe.network.loading.from_transformers import Precision
     from skprobe.serving.export import export_verified
 
-    if ".py:" in model:  # Its file may register the calibrator's class.
+    if ".py:" in model:  # The factory's file may register the class of a user's own calibrator.
         defined_in_file(model)
     fitted = skprobe.load(calibrator)
     provenance = last_step(fitted).schema_.provenance

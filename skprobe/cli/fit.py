@@ -1,19 +1,25 @@
 """skprobe fit: fit one calibrator, and save it."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import skprobe
 from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, make_probes
 from skprobe.cli import flags
-from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
+from skprobe.cli.choices import ClassPrior, compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
 from skprobe.common.ranks import sharing_work
 from skprobe.files.options import ScoreOptions
-from skprobe.messages import check_choice, warn
+from skprobe.messages import check_choice, option, warn
 from skprobe.terminal.progress import progress_bar
+
+if TYPE_CHECKING:
+    from skprobe.calibrators.base import BaseCalibrator
+    from skprobe.cli.inputs import Labelled
+    from skprobe.decisions.policy import DecisionPolicy
+    from skprobe.evaluation.comparison import Comparison
 
 
 @flags.with_score_flags
@@ -22,24 +28,27 @@ def fit(
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
     train: flags.Train = None,
     method: Annotated[
-        str, Option(help=f"auto for the one that compare recommends, or one of {', '.join(METHODS)}.")
+        str, Option(help=f"One of {', '.join(METHODS)}; or auto, for the method that compare recommends.")
     ] = "probe",
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
     keep_top: flags.KeepTop = False,
     coverage: Annotated[
-        float | None, Option(help="Give lists of classes that hold the true one for this share of rows, such as 0.95.")
+        float | None,
+        Option(help="Predict sets of classes that hold the true class for this share of rows, such as 0.95."),
     ] = None,
     max_error: Annotated[
-        float | None, Option(help="Accept rows so that at most this share of them is wrong, such as 0.01.")
+        float | None, Option(help="Accept only rows among which at most this share is wrong, such as 0.01.")
     ] = None,
-    confidence: Annotated[float | None, Option(help="How sure --max-error is to hold; 0.9 by default.")] = None,
-    by_class: Annotated[bool, Option("--by-class", help="Keep those guarantees for each class.")] = False,
+    confidence: Annotated[float | None, Option(help="The chance that --max-error holds. The default is 0.9.")] = None,
+    by_class: Annotated[bool, Option("--by-class", help="Keep --coverage and --max-error within each class.")] = False,
     set_score: Annotated[
-        str | None, Option(help="probability for the smallest lists (the default), or adaptive for none empty.")
+        str | None,
+        Option(help="How sets are built: probability (the default) gives the smallest, and adaptive no empty one."),
     ] = None,
     threshold_share: Annotated[
-        float | None, Option(help="The share of rows set aside for those guarantees; 0.5 by default.")
+        float | None,
+        Option(help="The share of rows that set the thresholds and do not fit the calibrator. The default is 0.5."),
     ] = None,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
@@ -80,21 +89,27 @@ def fit(
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [])
     training = None if train is None else read_training(train, X)
     prior = parse_class_prior(class_prior, X.class_names)
-    if method == "probe" and not X.block_names and prior is None:
+    has_blocks = bool(X.block_names)
+    if method == "probe" and not has_blocks and prior is None:
         warn(f"{holdout} has no hidden layers, so probe scaling is temperature scaling. See --method for others.")
-    if device not in ("auto", "cpu") and not (X.block_names and method in ("auto", *NEED_BLOCKS)):
+    trains_probes = has_blocks and method in ("auto", *NEED_BLOCKS)
+    if device not in ("auto", "cpu") and not trains_probes:
         warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
     names = [] if method == "auto" else [method]
-    methods = compared_methods(names, kinds if X.block_names else None, bool(X.block_names), holdout)
+    methods = compared_methods(names, kinds if has_blocks else None, has_blocks, holdout)
     if prior is not None:
         methods.setdefault("probe", make_calibrator("probe"))
     for name in methods.keys() & NEED_BLOCKS:
-        methods[name].set_params(class_prior=prior, keep_top=keep_top, device=device if X.block_names else "auto")
+        methods[name].set_params(class_prior=prior, keep_top=keep_top, device=device if has_blocks else "auto")
     with sharing_work(device) as ranks:
         is_first = ranks.rank == 0
         if method == "auto":
-            rows = slice(None) if policy is None else policy.split(X, y).fitting  # The choice is a fit too.
-            method = _recommended(methods, (X[rows], y[rows]), training, prior, keep_top, is_first)
+            # Choosing a method is part of fitting, so it must not see the rows that set a policy's thresholds.
+            rows = slice(None) if policy is None else policy.split(X, y).fitting
+            comparison = _compare(methods, (X[rows], y[rows]), training, prior, keep_top, shown=is_first)
+            if is_first:
+                print(f"{comparison}\n", flush=True)
+            method = comparison.recommended
             if prior is not None and method not in NEED_BLOCKS:
                 warn(f"The recommended method, {method}, makes no use of --class-prior. --method probe does.")
         calibrator = methods[method]
@@ -111,8 +126,8 @@ def fit(
             print(as_text(out, describe_calibrator(calibrator, out) | {"n_rows": len(X)}))
 
 
-def _policy(**flags: Any) -> Any:
-    """An unfitted DecisionPolicy with the options that were given, or None if there are none."""
+def _policy(**flags: float | str | None) -> "DecisionPolicy | None":
+    """Return an unfitted DecisionPolicy with the options that were given, or None if there are none."""
     given = {name: value for name, value in flags.items() if value is not None}
     if not given:
         return None
@@ -120,17 +135,14 @@ def _policy(**flags: Any) -> Any:
     for name in given:
         needed = needs.get(name, ["coverage", "max_error"])
         if not given.keys() & needed:
-            raise ValueError(f"{_flag(name)} does nothing without {' or '.join(map(_flag, needed))}. Add that.")
+            raise ValueError(f"{option(name)} does nothing without {' or '.join(map(option, needed))}. Add that.")
     policy = skprobe.DecisionPolicy(**given)
     policy.check_options()
     return policy
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _check_flags_apply(method: str, **flags: Any) -> None:
+def _check_flags_apply(method: str, **flags: object) -> None:
+    """Refuse a flag that the chosen method would ignore."""
     allowed = set(flags) if method in ("auto", "probe") else set()
     if method in NEED_BLOCKS:
         allowed |= {"train", "class_prior", "keep_top"}
@@ -138,16 +150,23 @@ def _check_flags_apply(method: str, **flags: Any) -> None:
         allowed.add("keep_top")
     for name, value in flags.items():
         if value and name not in allowed:
-            raise ValueError(f"{_flag(name)} is for the probes, not for --method {method}. Leave out one or the other.")
+            raise ValueError(
+                f"{option(name)} is for the probes, not for --method {method}. Leave out one or the other."
+            )
 
 
-def _recommended(methods: dict[str, Any], data: Any, training: Any, prior: Any, keep_top: bool, shown: bool) -> str:
+def _compare(
+    methods: "dict[str, BaseCalibrator]",
+    data: "Labelled",
+    training: "Labelled | None",
+    prior: ClassPrior,
+    keep_top: bool,
+    shown: bool,
+) -> "Comparison":
+    """Compare the methods by cross-validation, with a progress bar if `shown`."""
     from skprobe.evaluation.compare import run_comparison
     from skprobe.evaluation.splits import Splits
 
     with progress_bar("Comparing", None, shown=shown) as bar:
         splits = Splits.checked(data, train=training, test=None)
-        result = run_comparison(splits, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)
-    if shown:
-        print(f"{result}\n", flush=True)
-    return result.recommended
+        return run_comparison(splits, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)

@@ -15,7 +15,9 @@ from skprobe.files.options import ScoreOptions
 Holdout = Annotated[Path, Argument(help="Labelled rows that the network never trained on: a cache, or a score file.")]
 Calibrator = Annotated[Path, Argument(help="A calibrator from skprobe fit or skprobe.save.")]
 Train = Annotated[Path | None, Option(help="A cache of the network's training set, for the probes.")]
-Probes = Annotated[str | None, Option(help=f"Kinds of probe, by commas, from {', '.join(PROBES)}; linear by default.")]
+Probes = Annotated[
+    str | None, Option(help=f"Kinds of probe, separated by commas: any of {', '.join(PROBES)}. The default is linear.")
+]
 Force = Annotated[bool, Option("--force", help="Overwrite what is at the output path.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
@@ -28,14 +30,14 @@ KeepTop = Annotated[bool, Option("--keep-top", help="Never change the network's 
 _SCORE_FLAGS = {
     "logits": Option("--logits", help="Score files (tables, .npz, .npy, .pt) hold logits."),
     "probabilities": Option("--probabilities", help="Score files hold probabilities."),
-    "classes": Option(help="Each score column's class: a,b,c or a file with one name a line."),
-    "label_column": Option(help="A score file's column, or array, of labels; 'y_*' for one-hot columns."),
-    "id_column": Option(help="Its column of row ids."),
-    "score_columns": Option(help="Its columns of scores, by commas; * matches any text."),
-    "delimiter": Option(help="Its delimiter, such as ';' or 'tab'."),
-    "encoding": Option(help="Its encoding, such as cp1251."),
-    "sheet": Option(help="Its sheet, if it is a workbook of several."),
-    "header": Option("--header/--no-header", help="Whether its first row, if all numbers, names the columns."),
+    "classes": Option(help="The class of each score column: a,b,c, or a file with one name on each line."),
+    "label_column": Option(help="The column or array of labels in a score file. 'y_*' matches one-hot columns."),
+    "id_column": Option(help="The column of row ids in a score file."),
+    "score_columns": Option(help="The columns of scores, separated by commas. * matches any text."),
+    "delimiter": Option(help="The delimiter of a score file, such as ';' or 'tab'."),
+    "encoding": Option(help="The encoding of a score file, such as cp1251."),
+    "sheet": Option(help="The sheet to read, if a workbook has several."),
+    "header": Option("--header/--no-header", help="Whether a first row of numbers holds the names of the columns."),
 }
 
 

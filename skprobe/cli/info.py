@@ -21,6 +21,8 @@ def info(file: Annotated[Path, Argument(help="A cache or a calibrator.")], as_js
     from skprobe.cli.describe import as_text, describe_cache, describe_calibrator
     from skprobe.storage.hdf5 import kind_of
 
-    is_calibrator = kind_of(file) == "calibrator"  # Of any other file, the cache's reader says what is wrong.
-    facts = describe_calibrator(skprobe.load(file), file) if is_calibrator else describe_cache(file)
+    if kind_of(file) == "calibrator":
+        facts = describe_calibrator(skprobe.load(file), file)
+    else:  # If the file is no cache either, the cache's reader says what is wrong with it.
+        facts = describe_cache(file)
     print(json.dumps(facts, indent=2) if as_json else as_text(file, facts))

@@ -8,6 +8,7 @@ from pathlib import Path
 def check_output(
     path: Path, inputs: Iterable[Path | str | None], *, suffixes: tuple[str, ...] = (), overwrite: bool
 ) -> None:
+    """Refuse an output path that cannot be written, that is one of the `inputs`, or that lacks one of `suffixes`."""
     if path.is_dir():
         raise IsADirectoryError(f"The output {path} is a folder. Name a file in it.")
     if path.exists() and any(other and os.path.exists(other) and path.samefile(other) for other in inputs):

@@ -11,21 +11,22 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class WriteError(OSError):
-    """It names the file that the user asked for, and not a temporary one."""
+    """A failure to write. Its message names the file that the user asked for, and not a temporary one."""
 
     def __str__(self) -> str:
         return str(self.strerror)
 
 
 class _DeniedError(WriteError, PermissionError):
-    pass
+    """A WriteError that `except PermissionError` also catches."""
 
 
 class _NoFolderError(WriteError, FileNotFoundError):
-    pass
+    """A WriteError that `except FileNotFoundError` also catches."""
 
 
 def write_error(path: Path | str, error: OSError) -> WriteError:
+    """Reword an error of the operating system, so that it names `path` and a remedy."""
     if isinstance(error, WriteError):
         return error
     kind = {errno.EACCES: _DeniedError, errno.EPERM: _DeniedError, errno.ENOENT: _NoFolderError}
@@ -36,15 +37,18 @@ def write_error(path: Path | str, error: OSError) -> WriteError:
 
 @contextmanager
 def writing(path: Path | str, through: Path | None = None) -> Iterator[None]:
-    """Report what the system refuses inside as a failure to write `path`.
+    """Report an error of the operating system in this block as a failure to write `path`.
 
-    With `through`, an error that names any other file is about an input, and stays as it is.
+    `through` is the temporary file that is being written. If it is given, an error that names any other file is about
+    an input, and is left as it is.
     """
     try:
         yield
     except OSError as error:
-        is_of_input = through is not None and error.filename not in (None, str(through)) and error.errno not in NO_ROOM
-        if is_of_input or error.errno is None or isinstance(error, WriteError):  # The last two are in our words.
+        if error.errno is None or isinstance(error, WriteError):  # skprobe has worded this error already.
+            raise
+        names_other_file = through is not None and error.filename not in (None, str(through))
+        if names_other_file and error.errno not in NO_ROOM:
             raise
         raise write_error(path, error) from error
 
@@ -58,8 +62,9 @@ def publish(temporary: Path, path: Path) -> None:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """A temporary path to write to. It becomes `path` if all goes well, and is removed if not."""
-    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}")  # The name may be as long as names go.
+    """Yield a temporary path to write to. The file is renamed to `path` if the block succeeds, and removed if not."""
+    # The name is cut short, since it may already be as long as the file system allows.
+    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}")
     try:
         with writing(path, through=temporary):
             yield temporary

@@ -2,13 +2,15 @@
 
 import importlib
 import sys
-from typing import Any
+from types import ModuleType
 
+# The packages to install together, for each library that does not work alone.
 _INSTALL = {"timm": "timm torchvision", "torchvision": "timm torchvision"}
 _INSTALL |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx onnxscript onnxruntime")
 
 
-def require(library: str) -> Any:
+def require(library: str) -> ModuleType:
+    """Import an optional library, or raise an error that says how to install it."""
     try:
         return importlib.import_module(library)
     except ModuleNotFoundError as error:
@@ -20,6 +22,9 @@ def require(library: str) -> Any:
         ) from error
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: no value has one of its classes before it is imported."""
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Tell whether `value` is an instance of the class `name` of `module`.
+
+    The module is not imported for this, since no instance can exist before something else has imported it.
+    """
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

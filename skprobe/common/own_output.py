@@ -8,7 +8,7 @@ from skprobe.messages import check_choice
 
 
 class OwnOutputTransformer(TransformerMixin, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """Its result keeps blocks and logits apart for the next step, which a DataFrame cannot."""
+    """A transformer whose result keeps blocks and logits apart, and so is never turned into a DataFrame."""
 
     def set_output(self, *, transform: str | None = None) -> Self:
         """Change nothing, so that `Pipeline.set_output` can set the other steps."""

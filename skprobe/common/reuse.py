@@ -19,8 +19,10 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class _Identity:
+    """A key that is equal only for the very same object."""
+
     address: int
-    holder: Any = field(compare=False)  # While it is held, no other object takes its address.
+    value: object = field(compare=False)  # Holding the object keeps any other from taking its address.
 
 
 class _Call(NamedTuple):
@@ -36,10 +38,11 @@ class Reuse:
         self._saved_seconds = 0.0
 
     def clock(self) -> float:
-        """Seconds, as they would have passed with nothing reused."""
+        """Return the time in seconds as it would be if nothing had been reused, so that timings stay fair."""
         return time.perf_counter() + self._saved_seconds
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Call the function, unless an equal call has been made, and return the result."""
         key = (function, *map(key_of, arguments))
         if key in self._calls:
             self._saved_seconds += self._calls[key].seconds
@@ -59,7 +62,7 @@ _current: ContextVar[Reuse | None] = ContextVar("reuse", default=None)
 
 @contextmanager
 def reusing() -> Iterator[Reuse]:
-    """Results are kept until the outermost such block ends."""
+    """Keep the results of `reusable` functions until the outermost such block ends."""
     reuse = _current.get() or Reuse()
     token = _current.set(reuse)
     try:
@@ -69,25 +72,36 @@ def reusing() -> Iterator[Reuse]:
 
 
 def reusable(function: Function) -> Function:
-    """Inside `reusing`, calls with the same positional arguments share one result, which no caller may change."""
+    """Decorate a function so that, inside `reusing`, calls with equal positional arguments share one result.
+
+    No caller may change that result.
+    """
 
     @wraps(function)
     def wrapper(*arguments: Any) -> Any:
         reuse = _current.get()
-        return function(*arguments) if reuse is None else reuse.call(function, arguments)
+        if reuse is None:
+            return function(*arguments)
+        return reuse.call(function, arguments)
 
     return cast(Function, wrapper)
 
 
-def key_of(value: Any) -> Any:
-    """Plain data goes by its content, an unfitted estimator with a seed by its options, and the rest by identity."""
+def key_of(value: object) -> Hashable:
+    """Return a key that is equal for arguments that give equal results.
+
+    Plain data is compared by its content, an estimator with a seed by its parameters, and anything else by identity.
+    """
     if isinstance(value, str | int | float | np.generic | None):
         return type(value), value
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return value.dtype, value.shape, key_of(value.tolist())
     if isinstance(value, np.ndarray):
-        content = key_of(value.tolist()) if value.dtype.hasobject else xxhash.xxh3_128_digest(value.tobytes())
-        return value.dtype, value.shape, content
-    if isinstance(value, list | tuple | dict):
-        return type(value), *map(key_of, value.items() if isinstance(value, dict) else value)
+        return value.dtype, value.shape, xxhash.xxh3_128_digest(value.tobytes())
+    if isinstance(value, dict):
+        return type(value), *map(key_of, value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *map(key_of, value)
     if isinstance(value, FrozenEstimator):
         return _Identity(id(value.estimator), value.estimator)
     if isinstance(value, BaseEstimator) and isinstance(value.get_params(deep=False).get("random_state"), int):
@@ -96,5 +110,5 @@ def key_of(value: Any) -> Any:
 
 
 def distinct(values: Iterable[Value]) -> list[Value]:
-    """One of each key."""
+    """Return the values without those whose `key_of` repeats an earlier one's."""
     return list({key_of(value): value for value in values}.values())

@@ -45,33 +45,43 @@ class StoredEstimator(BaseEstimator):
             if version > current.get(name, 1):
                 raise ValueError(f"This {type(self).__name__} was stored by a newer version of its code. Upgrade it.")
         for owner in reversed(type(self).__mro__):
-            for migrate in vars(owner).get("migrations", ())[versions.get(owner.__name__, 1) - 1 :]:
+            migrations = vars(owner).get("migrations", ())
+            stored_version = versions.get(owner.__name__, 1)
+            for migrate in migrations[stored_version - 1 :]:
                 migrate(state)
         super().__setstate__(default_options(type(self)) | state)
 
 
 def stored_names(kind: type) -> list[str]:
+    """Return the fitted attributes that a class and its parents save."""
     return [name for owner in reversed(kind.__mro__) for name in vars(owner).get("stored", ())]
 
 
 def state_versions(kind: type) -> dict[str, int]:
-    """The version of each class's part of the state, where that is past 1."""
-    return {owner.__name__: len(steps) + 1 for owner in kind.__mro__ if (steps := vars(owner).get("migrations"))}
+    """Return the version of each parent class's part of the state. Classes that are at version 1 are left out."""
+    versions = {}
+    for owner in kind.__mro__:
+        migrations = vars(owner).get("migrations")
+        if migrations:
+            versions[owner.__name__] = len(migrations) + 1
+    return versions
 
 
 def default_options(kind: type) -> State:
+    """Return the default of each constructor argument that has one."""
     parameters = inspect.signature(kind).parameters.values()
     return {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
 
 
 def restored(kind: type[StoredEstimator], state: State, versions: dict[str, int]) -> StoredEstimator:
+    """Build an estimator from a state that was stored at these `versions`."""
     estimator = kind.__new__(kind)
     estimator.__setstate__({**state, _VERSIONS: versions})
     return estimator
 
 
-def defining_class(value: Any, method: str) -> type:
-    """The class whose version of a method this object runs."""
+def defining_class(value: object, method: str) -> type:
+    """Return the class whose implementation of a method this object runs."""
     return next(owner for owner in type(value).__mro__ if method in vars(owner))
 
 
@@ -81,7 +91,7 @@ Kind = TypeVar("Kind", bound=type[StoredEstimator])
 
 
 def register(kind: Kind) -> Kind:
-    """A class decorator that lets `save` and `load` take a subclass of `BaseCalibrator` or `BaseProbes`.
+    """Let `save` and `load` take a subclass of `BaseCalibrator` or `BaseProbes`. Use it as a class decorator.
 
     A file holds only the name of the class, so the program that loads it must have registered it too.
     """
@@ -94,5 +104,9 @@ def register(kind: Kind) -> Kind:
 
 
 def known_class(name: str) -> type[StoredEstimator] | None:
-    own = getattr(skprobe, name) if name in dir(skprobe) else None
-    return own if isinstance(own, type) and issubclass(own, StoredEstimator) else _registered.get(name)
+    """Return the estimator class of that name, whether it is skprobe's or a registered one, or else None."""
+    if name in dir(skprobe):
+        own = getattr(skprobe, name)
+        if isinstance(own, type) and issubclass(own, StoredEstimator):
+            return own
+    return _registered.get(name)

@@ -1,4 +1,4 @@
-"""Columns of text, lined up."""
+"""Line up columns of text for a terminal."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -7,7 +7,7 @@ from skprobe.messages import escaped
 
 
 def text_table(rows: Sequence[Sequence[str]], align: str, least: Sequence[int] = (), gap: str = "  ") -> list[str]:
-    """A line for each row. `align` has "<" or ">" for each column, and `least` their smallest widths."""
+    """Return a line for each row. `align` has "<" or ">" for each column, and `least` gives their minimum widths."""
     rows = [[escaped(cell) for cell in row] for row in rows]
     longest = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths = map(max, zip_longest(longest, least, fillvalue=0))

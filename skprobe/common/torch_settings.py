@@ -16,10 +16,11 @@ _building = threading.RLock()
 
 @contextmanager
 def usual_torch(model_device: torch.device | None = None) -> Iterator[None]:
-    """In this thread: no autocast, no inference mode, and new tensors on the CPU. It is also a decorator.
+    """Run a block, or a decorated function, with torch's default settings in this thread.
 
-    For the sake of the user's model on `model_device`, a plain "cuda" means that device, and a default device of
-    its kind stays.
+    Autocast and inference mode are off, and new tensors are made on the CPU. If the user's model runs in the block,
+    `model_device` is where. The model's own code may rely on two things: a plain "cuda" then means that device, and
+    a default device of the same type is kept.
     """
     with _thread_counts:
         torch.get_num_threads()  # A new thread takes the process's count on first use.
@@ -29,7 +30,9 @@ def usual_torch(model_device: torch.device | None = None) -> Iterator[None]:
             stack.enter_context(torch.no_grad())
         for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        if torch.empty(0).device.type not in ("cpu", model_device and model_device.type):
+        default_type = torch.empty(0).device.type
+        is_type_of_model = model_device is not None and default_type == model_device.type
+        if default_type != "cpu" and not is_type_of_model:
             stack.enter_context(torch.device("cpu"))
         if model_device is not None and model_device.type == "cuda":
             stack.enter_context(torch.cuda.device(model_device))
@@ -38,7 +41,10 @@ def usual_torch(model_device: torch.device | None = None) -> Iterator[None]:
 
 @contextmanager
 def building_model() -> Iterator[None]:
-    """Libraries build a model in the default dtype, and draw its first weights from torch's global generator."""
+    """Build a model in float32, and leave the state of torch's random generator as it was.
+
+    Libraries build models in the default dtype, and draw their initial weights from the global generator.
+    """
     with _building, torch.random.fork_rng(devices=[]), ExitStack() as stack:
         if torch.get_default_dtype() != torch.float32:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -49,9 +55,9 @@ def building_model() -> Iterator[None]:
 def limit_new_thread(n_threads: int) -> None:
     """Set how many threads torch uses for the calling thread alone, which must not have used torch yet."""
     with _thread_counts:
-        of_process = torch.get_num_threads()
+        process_count = torch.get_num_threads()
         torch.set_num_threads(n_threads)
-        # That also set the count that later threads start with. Only another thread can undo just that part.
-        undoing = threading.Thread(target=torch.set_num_threads, args=[of_process])
-        undoing.start()
-        undoing.join()
+        # That call also set the count that later threads start with. Only another thread can restore just that count.
+        restoring = threading.Thread(target=torch.set_num_threads, args=[process_count])
+        restoring.start()
+        restoring.join()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,7 +49,12 @@ def test_predict_adds_columns(run, caches):
 
 def test_the_choice_of_method_never_sees_a_threshold_row(run, scores, monkeypatch):
     seen = []
-    monkeypatch.setattr(fit_command, "_recommended", lambda _, data, *rest: seen.append(data[0]) or "temperature")
+
+    def compare(methods, data, *others, **options):
+        seen.append(data[0])
+        return SimpleNamespace(recommended="temperature")
+
+    monkeypatch.setattr(fit_command, "_compare", compare)
     run("fit scores.npz --logits --method auto --coverage 0.9 -o c.h5")
     policy = skprobe.load("c.h5")
     logits, y = scores
