@@ -19,6 +19,38 @@ from types import ModuleType
 MOVES: dict[str, dict[str, str]] = {
     "skprobe.cache": {},
     "skprobe.cache.reader": {"CacheStore": "skprobe.storage.cache.reader.CacheStore"},
+    "skprobe.evaluation.comparison": {
+        "Comparison.__setstate__": "skprobe.evaluation.migration.restore_comparison",
+        "Outcome": "skprobe.evaluation.outcome.Outcome",
+    },
+    "skprobe.evaluation.contributions": {"Contributions": "skprobe.scoring.contributions.Contributions"},
+    "skprobe.network.heads": {
+        "CurveHead": "skprobe.serving.migration.OldCurveHead",
+        "MatrixHead": "skprobe.serving.migration.OldMatrixHead",
+        "PlattHead": "skprobe.serving.migration.OldPlattHead",
+        "ScaleHead": "skprobe.serving.migration.OldScaleHead",
+    },
+    "skprobe.network.loading.keras_network": {
+        "KerasNetwork": "skprobe.network.keras_network.KerasNetwork",
+        "_InnerModel": "skprobe.network.keras_network._InnerModel",
+        "_Layer": "skprobe.network.keras_network._Layer",
+        "_Shared": "skprobe.network.keras_network._Shared",
+    },
+    "skprobe.network.probe_head": {
+        "ProbeHead": "skprobe.serving.migration.OldProbeHead",
+        "_Probe": "skprobe.serving.migration.OldProbe",
+    },
+    "skprobe.network.serving": {"CalibratedModel": "skprobe.serving.model.CalibratedModel"},
+    "skprobe.plots": {},
+    "skprobe.plots.contribution": {
+        "ProbeContributionDisplay": "skprobe.reporting.plots.contribution.ProbeContributionDisplay"
+    },
+    "skprobe.plots.reliability": {"ReliabilityDisplay": "skprobe.reporting.plots.reliability.ReliabilityDisplay"},
+    "skprobe.plots.risk_coverage": {"RiskCoverageDisplay": "skprobe.reporting.plots.risk_coverage.RiskCoverageDisplay"},
+    # A served probe of version 0.1 holds this method. Its migration needs only the class that the method belonged to.
+    "skprobe.probes.mlp": {"MLPProbes._scores": "skprobe.probes.mlp.MLPProbes"},
+    "skprobe.probes.neighbors": {"NeighborProbes._scores": "skprobe.probes.neighbors.NeighborProbes"},
+    "skprobe.probes.served_linear": {"_LinearRun": "skprobe.probes.served.BatchedLinearProbes"},
 }
 
 

@@ -1,6 +1,8 @@
-"""A policy's decisions as a torch module, in the network's column order."""
+"""A policy's decisions as a torch module, with the classes in the network's column order."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,60 +12,83 @@ from skprobe.calibrators.pipelines import network_order
 from skprobe.decisions.familiarity import familiarity_constants, familiarity_torch
 from skprobe.network.head import Constants, Features
 
-# Coarse probabilities put many rows exactly on a set's threshold, and float32 must not push them all out.
+if TYPE_CHECKING:
+    from skprobe.decisions.policy import DecisionPolicy
+
+# A calibrator with few distinct probabilities puts many rows exactly on the threshold of a prediction set. The
+# thresholds are lowered by this factor, so that rounding to float32 does not push all of those rows out.
 _SLACK = 1 - 2e-5
 
 
 class ServedPolicy(nn.Module):
-    """From calibrated logits to the named outputs. `blocks` names the features that it needs."""
+    """Turn calibrated logits into a fitted policy's named outputs. `blocks` names the features that it reads.
 
-    def __init__(self, policy: Any) -> None:
+    float32 cannot tell probabilities near 1 apart. So each threshold is restated in terms of small numbers, which keep
+    their precision. These constants are present only where the policy makes that decision:
+
+    - "most_doubt": for each predicted class, the largest 1 - p at which a row is accepted.
+    - "least_odds": for each class, the smallest p / (1 - p) at which it is in the prediction set.
+    - "least_tail": for adaptive sets, the smallest sum of a class's probability and all that are no larger.
+    """
+
+    def __init__(self, policy: DecisionPolicy) -> None:
         super().__init__()
-        order = network_order(policy)
-        arrays = {}
-        if policy.accept_thresholds_ is not None:
-            arrays["most_doubt"] = np.maximum(1 - policy.accept_thresholds_[order], -1)
-        if policy.set_thresholds_ is not None:
-            limits = np.minimum(policy.set_thresholds_[order], 1)
-            if policy.set_score == "probability":
-                arrays["least_odds"] = _SLACK * (1 - limits) / (limits + np.finfo(np.float64).epsneg)
-            else:
-                arrays["least_tail"] = _SLACK * (1 - (limits if policy.by_class else limits[:1]))
-        self.constants = Constants(arrays)
+        self.constants = Constants(_restated_thresholds(policy))
         scorer = policy.reference_["scorer"]
         self.of_familiarity = Constants(familiarity_constants(scorer, policy.reference_["scores"]))
-        self.watched = list(scorer["blocks"])
+        self.watched = list(scorer["blocks"])  # The blocks that familiarity reads, in its own order.
         self.blocks = set(self.watched)
 
-    def forward(self, features: Features, logits: Tensor, network: Tensor) -> dict[str, Tensor]:
-        """`logits` are calibrated, and `network` holds the network's own."""
-        state = self.constants.tensors()
+    def forward(self, features: Features, logits: Tensor, network_logits: Tensor) -> dict[str, Tensor]:
+        """Return the calibrated `logits` and the decisions for them, by name."""
+        thresholds = self.constants.tensors()
         proba = logits.softmax(dim=1)
         outputs = {"logits": logits}
-        if "most_doubt" in state:
-            outputs["accept"] = _accepted(proba, state["most_doubt"])
-        if "least_odds" in state:
-            outputs["prediction_set"] = proba >= state["least_odds"] * _complements(proba)
-        if "least_tail" in state:
-            outputs["prediction_set"] = _adaptive_sets(proba, state["least_tail"])
-        outputs["familiarity"] = familiarity_torch(
-            features, network, logits, self.of_familiarity.tensors(), self.watched
-        )
+        if "most_doubt" in thresholds:
+            outputs["accept"] = _accepted(proba, thresholds["most_doubt"])
+        if "least_odds" in thresholds:
+            outputs["prediction_set"] = proba >= thresholds["least_odds"] * _complements(proba)
+        if "least_tail" in thresholds:
+            outputs["prediction_set"] = _adaptive_sets(proba, thresholds["least_tail"])
+        state = self.of_familiarity.tensors()
+        outputs["familiarity"] = familiarity_torch(features, network_logits, logits, state, self.watched)
         return outputs
 
 
+def _restated_thresholds(policy: DecisionPolicy) -> dict[str, np.ndarray]:
+    """Return the constants that `ServedPolicy` describes."""
+    order = network_order(policy)
+    thresholds = {}
+    if policy.accept_thresholds_ is not None:
+        # A class that is never accepted has an infinite threshold, which becomes -1 here.
+        thresholds["most_doubt"] = np.maximum(1 - policy.accept_thresholds_[order], -1)
+    if policy.set_thresholds_ is None:
+        return thresholds
+    max_scores = np.minimum(policy.set_thresholds_[order], 1)
+    if policy.set_score == "probability":
+        thresholds["least_odds"] = _SLACK * (1 - max_scores) / (max_scores + np.finfo(np.float64).epsneg)
+    elif policy.by_class:
+        thresholds["least_tail"] = _SLACK * (1 - max_scores)
+    else:
+        thresholds["least_tail"] = _SLACK * (1 - max_scores[:1])  # All classes share one threshold.
+    return thresholds
+
+
 def _complements(proba: Tensor) -> Tensor:
-    """1 - p. For the top class the others are summed, since float32 cannot tell probabilities close to 1 apart."""
+    """Return 1 - p for each class. For the top class it is the sum of the others, which float32 does not round to 0."""
     is_top = torch.arange(proba.shape[1], device=proba.device) == proba.argmax(dim=1, keepdim=True)
-    return torch.where(is_top, proba.masked_fill(is_top, 0).sum(dim=1, keepdim=True), 1 - proba)
+    sum_of_others = proba.masked_fill(is_top, 0).sum(dim=1, keepdim=True)
+    return torch.where(is_top, sum_of_others, 1 - proba)
 
 
-def _accepted(proba: Tensor, most_doubt: Tensor) -> Tensor:
-    return _complements(proba).amin(dim=1) <= most_doubt[proba.argmax(dim=1)]
+def _accepted(proba: Tensor, max_complements: Tensor) -> Tensor:
+    """Tell for each row whether 1 - p of its predicted class is within the limit of that class."""
+    return _complements(proba).amin(dim=1) <= max_complements[proba.argmax(dim=1)]
 
 
-def _adaptive_sets(proba: Tensor, least_tail: Tensor) -> Tensor:
-    """A class is in if it and those no more probable add up to its limit. Small sums keep their precision."""
-    rising = proba.topk(proba.shape[1], dim=1, largest=False).values
-    first = (rising[:, :-1].cumsum(dim=1)[:, :, None] < least_tail).long().sum(dim=1)
-    return proba >= rising.gather(1, first)
+def _adaptive_sets(proba: Tensor, min_tail: Tensor) -> Tensor:
+    """Tell for each row and class whether that class and all no more probable ones add up to at least `min_tail`."""
+    ascending = proba.topk(proba.shape[1], dim=1, largest=False).values
+    tails = ascending[:, :-1].cumsum(dim=1)  # The top class is left out of the sums, so it is always in the set.
+    n_excluded = (tails[:, :, None] < min_tail).long().sum(dim=1)
+    return proba >= ascending.gather(1, n_excluded)

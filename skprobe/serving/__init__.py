@@ -1,1 +1,1 @@
-"""A network and its calibrator as one module, or one exported file."""
+"""A network and its calibrator as one torch module, one pipeline of transformers, or one exported file."""

@@ -1,49 +1,114 @@
-"""Check that the torch form of a user's own class computes what its estimator does."""
+"""Check that what is served computes what the estimator does.
 
-from typing import Any
+`check_head` checks the torch form of a user's own subclass. `check_exported` checks the outputs of an exported file.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
+from scipy.special import log_softmax, softmax
+from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, steps_of, thawed
+from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, policy_of, steps_of, thawed
 from skprobe.network.head import Head
 from skprobe.schema import Schema
 
-_TOLERANCE = 1e-3
-_LOGIT_SCALES = np.geomspace(0.1, 30, 32)[:, None]  # One a row, from undecided to saturated.
+_PROBABILITY_TOLERANCE = 1e-3
+_LOG_PROBABILITY_TOLERANCE = 0.02  # This is absolute. A relative 1e-3 is allowed on top of it.
+_DECISION_TOLERANCE = 0.02  # This is for a policy's outputs that are numbers, such as a p-value.
+_LOGIT_ROUNDING = 1e-3  # Rounding may move a served logit this far.
+
+# Each made-up row has its logits multiplied by one of these, so the rows range from undecided to saturated.
+_LOGIT_SCALES = np.geomspace(0.1, 30, 32)[:, None]
+
+_EXPORT_REMEDY = "No file was kept. Try the other format, or serve the model from Python with skprobe.CalibratedModel."
 
 
-def check_agreement(calibrator: Any, head: Head) -> None:
-    """A subclass may override any method, so this runs both forms. skprobe's own classes are held to it by tests."""
+def check_head(calibrator: BaseEstimator, head: Head) -> None:
+    """Refuse a calibrator or probes of the user's own class, if `head` does not give their predictions.
+
+    A subclass may override any method, so both forms are run on made-up rows. skprobe's own classes are not run,
+    because its tests compare their two forms.
+    """
     final = last_step(calibrator)
-    kinds = steps_of(calibrator)[:-1] or listed(getattr(final, "probes_", None))
-    modules = {type(thawed(part)).__module__.partition(".")[0] for part in (*parts_of(calibrator), *kinds)}
-    if modules <= {"skprobe", "sklearn"}:
+    probe_kinds = steps_of(calibrator)[:-1] or listed(getattr(final, "probes_", None))
+    packages = {type(thawed(part)).__module__.partition(".")[0] for part in (*parts_of(calibrator), *probe_kinds)}
+    if packages <= {"skprobe", "sklearn"}:
         return
-    X = _made_up(final.schema_)
+
+    X = _made_up_rows(final.schema_)
     features = {name: torch.from_numpy(X.block(name)) for name in X.block_names}
     logits = torch.from_numpy(X.shifted_logits()).float()
-    for kind in kinds if head.blocks else []:  # Made-up rows may fade, which would hide the probes.
-        R = kind.transform(X)
-        readers = kind.served(np.arange(len(R.names)), with_novelty=False)
-        served = torch.cat([reader(features, logits)[0] for reader in readers])
-        _compare(kind, served, np.exp(R.stack(slice(None))[:-1]), "probe_logits")
+    if head.blocks:
+        # The probes are also checked alone, because the calibrator may ignore them on rows as unfamiliar as these.
+        for probes in probe_kinds:
+            probe_logits = probes.transform(X)
+            readers = probes.served(np.arange(len(probe_logits.names)), with_novelty=False)
+            served = torch.cat([reader(features, logits)[0] for reader in readers])
+            expected = np.exp(probe_logits.stack(slice(None))[:-1])  # The last entry is the network's own.
+            _check_torch_form(probes, served, expected, "probe_logits")
     expected = calibrator.predict_proba(X)[:, network_order(calibrator)]
-    _compare(final, head(features, logits), expected, "calibrate and calibrate_torch")
+    _check_torch_form(final, head(features, logits), expected, "calibrate and calibrate_torch")
 
 
-def _made_up(schema: Schema) -> Activations:
+def _made_up_rows(schema: Schema) -> Activations:
+    """Return seeded random activations with the blocks and the number of classes of `schema`."""
     random = np.random.default_rng(0)
     n_rows = len(_LOGIT_SCALES)
     blocks = {name: random.standard_normal((n_rows, size), np.float32) for name, size in schema.block_sizes.items()}
-    return Activations(blocks, _LOGIT_SCALES * random.standard_normal((n_rows, schema.n_classes or 0)))
+    logits = _LOGIT_SCALES * random.standard_normal((n_rows, schema.n_classes or 0))
+    return Activations(blocks, logits)
 
 
-def _compare(estimator: Any, logits: torch.Tensor, expected: np.ndarray, hooks: str) -> None:
-    gap = np.abs(logits.softmax(dim=-1).numpy(force=True) - expected).max()
-    if not gap <= _TOLERANCE:
+def _check_torch_form(estimator: BaseEstimator, logits: torch.Tensor, expected: np.ndarray, methods: str) -> None:
+    """Refuse the estimator unless `logits` give the `expected` probabilities. `methods` names what must be mended."""
+    difference = np.abs(logits.softmax(dim=-1).numpy(force=True) - expected).max()
+    if not difference <= _PROBABILITY_TOLERANCE:  # This also refuses NaN.
         raise TypeError(
             f"{type(estimator).__name__} cannot be served: its torch form differs from its own predictions by "
-            f"{gap:.2g}. Put the whole formula in {hooks}; see docs/guides/extending.md."
+            f"{difference:.2g}. Put the whole formula in {methods}; see docs/guides/extending.md."
         )
+
+
+def check_exported(outputs: Mapping[str, np.ndarray], calibrator: BaseEstimator, X: Activations) -> float:
+    """Refuse a file's `outputs` for X unless they are the calibrator's. Return the largest error in a probability."""
+    expected = np.asarray(calibrator.predict_log_proba(X))[:, network_order(calibrator)]
+    found = log_softmax(outputs["logits"].astype(np.float64), axis=1)
+    difference = float(np.abs(np.exp(found) - np.exp(expected)).max())
+    # Made-up inputs can push probabilities to 0 or 1, which would hide a fault. Their logarithms would still show it.
+    logarithms_agree = np.allclose(found, expected, rtol=_PROBABILITY_TOLERANCE, atol=_LOG_PROBABILITY_TOLERANCE)
+    if not (difference <= _PROBABILITY_TOLERANCE and logarithms_agree):
+        raise ValueError(
+            f"The exported model differs from predict_proba by {difference:.2g} in a probability, and by "
+            f"{np.abs(found - expected).max():.2g} in its logarithm. {_EXPORT_REMEDY}"
+        )
+    policy = policy_of(calibrator)
+    if policy is not None:
+        _check_decisions(outputs, policy, X)
+    return difference
+
+
+def _check_decisions(outputs: Mapping[str, np.ndarray], policy: BaseEstimator, X: Activations) -> None:
+    """Refuse a file whose decisions for X are not the policy's. The file's logits are already known to be right.
+
+    A row within rounding of a threshold may go either way. So a decision need only match what the policy decides for
+    the file's own logits, or for those logits made a little sharper or a little flatter.
+    """
+    order = network_order(policy)
+    logits = outputs["logits"].astype(np.float64)[:, np.argsort(order)]
+    is_top = logits == logits.max(axis=1, keepdims=True)
+    variants = []
+    for nudge in (0, -_LOGIT_ROUNDING, _LOGIT_ROUNDING):
+        variants.append(policy.decisions(X, softmax(logits + nudge * is_top, axis=1)))
+
+    for name in variants[0]:
+        allowed = np.array([variant[name] for variant in variants], np.float64)
+        if allowed.ndim == 3:  # This output has a column for each class.
+            allowed = allowed[:, :, order]
+        lowest = allowed.min(axis=0) - _DECISION_TOLERANCE
+        highest = allowed.max(axis=0) + _DECISION_TOLERANCE
+        found = outputs[name].astype(np.float64)
+        if not np.all((lowest <= found) & (found <= highest)):
+            raise ValueError(f"The exported model's output {name!r} differs from the policy's. {_EXPORT_REMEDY}")

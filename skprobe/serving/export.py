@@ -1,4 +1,4 @@
-"""Export a calibrated model as one file, and keep it only if running that file matches `predict_proba`."""
+"""Export a calibrated model as one file, and keep the file only if running it gives what `predict_proba` does."""
 
 import logging
 import os
@@ -6,148 +6,102 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import log_softmax
+from sklearn.base import BaseEstimator
 from torch import nn
 from torch.export import ExportedProgram
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step, network_order, policy_of
+from skprobe.calibrators.pipelines import last_step
 from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
 from skprobe.common.torch_settings import usual_torch
+from skprobe.messages import option
 from skprobe.network.answering import as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.witness import witness_of
-from skprobe.provenance import InputRecord, Provenance
-from skprobe.serving.decisions import check_decisions
+from skprobe.provenance import Provenance
+from skprobe.serving.agreement import check_exported
+from skprobe.serving.example_inputs import DynamicAxes, dynamic_axes, example_inputs
 from skprobe.serving.metadata import export_metadata
 from skprobe.serving.model import CalibratedModel, named_outputs, noise_output
 from skprobe.serving.program import save_program
 
-TOLERANCE = 1e-3
-_TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
+# The file is checked on batches of these sizes. The first batch is also the one that is traced, so its size must not
+# be 1, which torch.export would take for a constant.
+_BATCH_SIZES = (3, 1, 5, 8)
 
-Axes = dict[str, dict[int, str]]  # For each input, the names of the axes whose size varies.
-Runner = Callable[[Inputs], dict[str, np.ndarray]]  # Gives the outputs by name.
+Runner = Callable[[Inputs], dict[str, np.ndarray]]  # Runs an exported file, and returns its outputs by name.
 
 
 @usual_torch()
 def export_verified(
-    calibrator: Any, model: LoadedModel, path: str | os.PathLike[str], allow_other_weights: bool = False
+    calibrator: BaseEstimator, model: LoadedModel, path: str | os.PathLike[str], allow_other_weights: bool = False
 ) -> float:
-    """Write a .onnx or .pt2 file, and give the largest difference of its probabilities from `predict_proba`."""
+    """Write a .onnx or .pt2 file, and return the largest difference of its probabilities from `predict_proba`."""
     path = Path(path)
-    writers = {".onnx": _write_onnx, ".pt2": _write_program}
-    if path.suffix.lower() not in writers:
+    suffix = path.suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"The format of {path.name} is not known. End the name in .onnx, or in .pt2 for torch.export.")
-    for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix.lower() == ".onnx" else ():
-        require(library)
+    if suffix == ".onnx":
+        for library in ("onnx", "onnxscript", "onnxruntime"):
+            require(library)
+
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
-    provenance = last_step(calibrator).schema_.provenance
+    schema = last_step(calibrator).schema_
+    provenance = schema.provenance
     if provenance.inputs is None:
         raise ValueError(
-            "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on one, or "
-            "give CalibratedModel and an example to torch.export yourself."
+            "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on a cache, or call "
+            "torch.export yourself, with a skprobe.CalibratedModel and an example input."
         )
-    if provenance.text_reference is not None and not allow_other_weights:
-        provenance.check_text_reference(witness_of(model))
+    # The expected outputs come from a second copy of the network, so that they share no state with the served one.
     network = as_recorded(working_copy(model.module), provenance).cpu()
-    if not allow_other_weights and provenance.is_built_otherwise(noise_output(network, provenance)):
-        raise ValueError(
-            "The model is not built as the one that was calibrated, so no file was written. Mend it, or pass "
-            "--allow-other-weights."
-        )
-    axes = _dynamic_axes(provenance)
-    if any(1 in dynamic for dynamic in axes.values()) and not _takes_any_length(provenance, axes, network):
-        axes = {name: {0: "batch"} for name in axes}
-    trials = [_made_up(provenance, axes, network, n_rows, seed) for seed, n_rows in enumerate((3, 1, 5, 8))]
+    if not allow_other_weights:
+        _check_same_code(model, network, provenance)
+
+    with _without_warnings():
+        axes = dynamic_axes(provenance, network)
+    batches = [example_inputs(network, provenance, axes, n_rows, seed) for seed, n_rows in enumerate(_BATCH_SIZES)]
     metadata = export_metadata(served.class_names, provenance, model)
-    reference = tapped_network(network, provenance)
+    tapped = tapped_network(network, provenance)
+
     with written_whole(path) as temporary, torch.no_grad():
-        with _quietly():
-            run = writers[path.suffix.lower()](_program(served, trials[0], axes), axes, metadata, temporary)
-        return max(_checked(run(inputs), calibrator, _activations(calibrator, reference, inputs)) for inputs in trials)
+        with _without_warnings():
+            program = _traced(served, batches[0], axes)
+            if suffix == ".onnx":
+                run = _write_onnx(program, axes, metadata, temporary)
+            else:
+                run = _write_pt2(program, metadata, temporary)
+        differences = []
+        for inputs in batches:
+            features, logits = tapped(*inputs.args, **inputs.kwargs)
+            X = Activations(dict(zip(schema.block_sizes, features, strict=True)), logits)
+            differences.append(check_exported(run(inputs), calibrator, X))
+    return max(differences)
 
 
-def _has_tokens(provenance: Provenance, entry: InputRecord) -> bool:
-    """Whether this argument's second axis is a length that varies."""
-    if entry["name"] in _TOKEN_ARGUMENTS:
-        return all(tap["grid"] is not None or not tap["masked"] for tap in provenance.pooling or [])
-    masked = [tap for tap in provenance.pooling or [] if tap["masked"] and tap["grid"] is not None]
-    lengths = {
-        other["shape"][0]
-        for other in provenance.inputs or []
-        if len(other["shape"]) == 1 and "float" not in other["dtype"]
-    }
-    return bool(masked) and bool(entry["shape"]) and entry["shape"][0] in lengths
+def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provenance) -> None:
+    """Refuse a model that gives other outputs for the fixed texts or the fixed noise than it gave at extraction."""
+    if provenance.text_reference is not None:
+        provenance.check_text_reference(witness_of(model))
+    if provenance.is_built_otherwise(noise_output(network, provenance)):
+        raise ValueError(
+            "The model is not built as the one that was calibrated, so no file was written. Build it as it was for the "
+            f"extraction, or pass {option('allow_other_weights', True)}."
+        )
 
 
-def _dynamic_axes(provenance: Provenance) -> Axes:
-    """By the name of each input, in order."""
-    unnamed = sum(entry["name"] is None for entry in provenance.inputs or [])
-    return {
-        entry["name"] or ("input" if unnamed == 1 else f"input{place}"): {0: "batch"}
-        | ({1: "length"} if _has_tokens(provenance, entry) else {})
-        for place, entry in enumerate(provenance.inputs or [])
-    }
-
-
-def _takes_any_length(provenance: Provenance, axes: Axes, model: nn.Module) -> bool:
-    """A model that adds a whole table of positions to its tokens does not."""
-    try:
-        with torch.no_grad(), _quietly():
-            for inputs in (_made_up(provenance, axes, model, 2, seed) for seed in range(2)):
-                model(*inputs.args, **inputs.kwargs)
-    except (RuntimeError, AssertionError, ValueError):
-        return False
-    return True
-
-
-def _made_up(provenance: Provenance, axes: Axes, model: nn.Module, n_rows: int, seed: int) -> Inputs:
-    """Seeded inputs of the recorded shapes. Texts get another length for each seed, and some padding."""
-    random, args, kwargs = torch.Generator().manual_seed(seed), [], {}
-    vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 2)
-    for entry, dynamic in zip(provenance.inputs or [], axes.values(), strict=True):
-        name, shape, dtype = entry["name"] or "", [n_rows, *entry["shape"]], getattr(torch, entry["dtype"])
-        if 1 in dynamic:
-            shape[1] = min(max(shape[1], 7), 16) - seed
-        if len(shape) == 2 and (name.endswith("mask") or dtype == torch.bool):
-            # Every row has both values, so it has real tokens whichever of them marks the padding.
-            real = torch.arange(shape[1]) < (shape[1] - 1 - torch.arange(n_rows)[:, None]).clamp(min=1)
-            tensor = ~real if "pad" in name else real
-        elif dtype.is_floating_point:
-            tensor = torch.rand(shape, generator=random) if seed % 2 else torch.randn(shape, generator=random)
-        elif name == "token_type_ids":
-            tensor = torch.zeros(shape)
-        else:
-            tensor = torch.randint(vocabulary // 2, vocabulary, shape, generator=random)
-        if name:
-            kwargs[name] = tensor.to(dtype)
-        else:
-            args.append(tensor.to(dtype))
-    if {"input_ids", "attention_mask"} <= kwargs.keys():
-        _end_texts(kwargs["input_ids"], kwargs["attention_mask"], getattr(model, "config", None))
-    return Inputs(tuple(args), kwargs)
-
-
-def _end_texts(ids: torch.Tensor, mask: torch.Tensor, config: Any) -> None:
-    """An encoder-decoder classifier reads the end-of-text token, so each row needs exactly one."""
-    if getattr(config, "is_encoder_decoder", False):
-        ids[ids == config.eos_token_id] -= 1
-        ids[torch.arange(len(ids)), mask.sum(1).long() - 1] = config.eos_token_id
-
-
-def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedProgram:
+def _traced(served: CalibratedModel, example: Inputs, axes: DynamicAxes) -> ExportedProgram:
+    """Return the program that torch.export traces from the example, with `axes` left free to vary."""
     shapes = torch.export.ShapesCollection()
-    for tensor, dynamic in zip(example.tensors(), axes.values(), strict=True):
-        shapes[tensor] = dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)
+    for tensor, varying in zip(example.tensors(), axes.values(), strict=True):
+        shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
     try:
         return torch.export.export(served, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
@@ -157,69 +111,50 @@ def _program(served: CalibratedModel, example: Inputs, axes: Axes) -> ExportedPr
         ) from error
 
 
-def _write_program(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
+def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
+    """Write the program as a .pt2 file, and return a function that runs what was written."""
     save_program(program, metadata, path)
-    with path.open("rb") as saved:
-        module = torch.export.load(saved).module()
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
 
     def run(inputs: Inputs) -> dict[str, np.ndarray]:
-        return {name: tensor.numpy() for name, tensor in named_outputs(module(*inputs.args, **inputs.kwargs)).items()}
+        outputs = named_outputs(module(*inputs.args, **inputs.kwargs))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     return run
 
 
-def _write_onnx(program: ExportedProgram, axes: Axes, metadata: dict[str, str], path: Path) -> Runner:
-    names = program.call_spec.out_spec.context or ["logits"]  # The keys, where the model returns a dict.
-    converted = torch.onnx.export(program, input_names=list(axes), output_names=names, dynamo=True, verbose=False)
+def _write_onnx(program: ExportedProgram, axes: DynamicAxes, metadata: dict[str, str], path: Path) -> Runner:
+    """Write the program as an ONNX file, and return a function that runs what was written."""
+    # A model with a policy returns a dict, and torch keeps the keys of that dict as the context.
+    output_names = program.call_spec.out_spec.context or ["logits"]
+    converted = torch.onnx.export(
+        program, input_names=list(axes), output_names=output_names, dynamo=True, verbose=False
+    )
     assert converted is not None
     proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output):
         for axis, name in axes.get(value.name, {0: "batch"}).items():
             value.type.tensor_type.shape.dim[axis].dim_param = name
-    for node in proto.graph.node:  # Stack traces, with this computer's paths in them.
-        del node.metadata_props[:]
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # These are stack traces, which hold paths of this computer.
     require("onnx").helper.set_model_props(proto, metadata)
     path.write_bytes(proto.SerializeToString())
+
     session = require("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    taken = {entry.name for entry in session.get_inputs()}
+    used_inputs = {entry.name for entry in session.get_inputs()}
 
     def run(inputs: Inputs) -> dict[str, np.ndarray]:
-        feed = {name: tensor.numpy() for name, tensor in zip(axes, inputs.tensors(), strict=True) if name in taken}
-        return dict(zip(names, session.run(names, feed), strict=True))
+        named_inputs = zip(axes, inputs.tensors(), strict=True)
+        arrays = {name: tensor.numpy() for name, tensor in named_inputs if name in used_inputs}
+        return dict(zip(output_names, session.run(output_names, arrays), strict=True))
 
     return run
 
 
-def _activations(calibrator: Any, reference: nn.Module, inputs: Inputs) -> Activations:
-    features, logits = reference(*inputs.args, **inputs.kwargs)
-    return Activations(dict(zip(last_step(calibrator).schema_.block_sizes, features, strict=True)), logits)
-
-
-def _checked(outputs: dict[str, np.ndarray], calibrator: Any, X: Activations) -> float:
-    """Hold the file's outputs to the estimator's own, and give the largest difference in probability."""
-    expected = np.asarray(calibrator.predict_log_proba(X))
-    gap = _difference(outputs["logits"], expected[:, network_order(calibrator)])
-    if (policy := policy_of(calibrator)) is not None:
-        check_decisions(outputs, policy, X)
-    return gap
-
-
-def _difference(logits: np.ndarray, expected: np.ndarray) -> float:
-    found = log_softmax(logits.astype(np.float64), axis=1)
-    gap = float(np.abs(np.exp(found) - np.exp(expected)).max())
-    # Made-up inputs can saturate the probabilities, which would hide a fault. Their logarithms cannot.
-    if not (gap <= TOLERANCE and np.allclose(found, expected, rtol=TOLERANCE, atol=20 * TOLERANCE)):
-        raise ValueError(
-            f"The exported model differs from predict_proba: by {gap:.2g} in probability, and "
-            f"{np.abs(found - expected).max():.2g} in its logarithm. No file was kept. Try the other format, or "
-            "serve it from Python with skprobe.CalibratedModel."
-        )
-    return gap
-
-
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters warn and log at length about their own internals. The check afterwards is what counts."""
+def _without_warnings() -> Iterator[None]:
+    """Hide what the exporters warn and log about their own internals. The check of the file is what counts."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,58 +1,68 @@
-"""Refuse an image of another size than was calibrated. It reads shapes alone, so it adds nothing to a traced graph."""
+"""Warn about images of another size than was calibrated. Only shapes are read, which adds nothing to a graph."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 
 from skprobe.messages import warn
 from skprobe.provenance import Provenance
 
+_CHANNEL_COUNTS = (1, 3)  # Grey and colour.
+
 
 @dataclass(frozen=True)
 class ImageSize:
-    """The shape of one row of the model's image argument, when it was extracted."""
+    """The shape that one image had at extraction, and how the model takes its images."""
 
     shape: tuple[int, ...]
-    keyword: str
-    is_positional: bool
-    is_certain: bool  # Otherwise it is the first row's, and later rows may have had others.
+    keyword: str  # The name of the argument that takes the images.
+    is_positional: bool  # Whether that argument is the first, and so may also be passed by position.
+    is_certain: bool  # Whether all images are known to have had this shape. If not, it is the first image's.
 
     @classmethod
     def recorded(cls, provenance: Provenance, model: torch.nn.Module) -> Self | None:
-        """None unless the model's first input was images."""
+        """Return the size that the extraction recorded, or None if the model's first input was not images."""
         if not provenance.inputs:
             return None
-        first = provenance.inputs[0]
-        shape = tuple(first["shape"])
-        if len(shape) != 3 or not {shape[0], shape[-1]} & {1, 3}:
+        first_input = provenance.inputs[0]
+        shape = tuple(first_input["shape"])
+        is_image = len(shape) == 3 and (shape[0] in _CHANNEL_COUNTS or shape[-1] in _CHANNEL_COUNTS)
+        if not is_image:
             return None
         first_argument = next(iter(inspect.signature(model.forward).parameters))
-        keyword = first["name"] or first_argument
-        return cls(shape, keyword, keyword == first_argument, _had_one_size(provenance))
+        keyword = first_input["name"] or first_argument
+        return cls(shape, keyword, is_positional=keyword == first_argument, is_certain=_had_one_size(provenance))
 
-    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def warn_if_different(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Warn if the images among these arguments of the model have another shape."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # A warning would break the graph.
+            return
         images = args[0] if args and self.is_positional else kwargs.get(self.keyword)
-        if not isinstance(images, torch.Tensor) or torch.jit.is_tracing():
-            return
-        if not self.is_certain and torch.compiler.is_compiling():  # A warning would break the graph.
-            return
-        if tuple(images.shape[1:]) == self.shape:
+        if not isinstance(images, torch.Tensor) or tuple(images.shape[1:]) == self.shape:
             return
         found = f"The images have the shape {tuple(images.shape)}"
         if tuple(images.shape) == self.shape:
-            raise ValueError(f"{found}, which is one image with no axis of rows. Pass image.unsqueeze(0).")
-        remedy = "Prepare them as for the extraction, calibrate at this size, or pass allow_other_sizes=True."
-        if self.is_certain:
-            raise ValueError(f"{found}, but the calibration holds for the size {self.shape}. {remedy}")
-        warn(f"{found}, and the first that were calibrated had the size {self.shape}. If all had: {remedy}")
+            warn(f"{found}, which is one image with no axis of rows. Pass image.unsqueeze(0).")
+            return
+        calibrated = "the images that were calibrated" if self.is_certain else "the first that were calibrated"
+        warn(
+            f"{found}, but {calibrated} had the size {self.shape}. The calibration may not hold at another size. "
+            "Prepare the images as for the extraction, calibrate at this size, or pass allow_other_sizes=True."
+        )
 
 
 def _had_one_size(provenance: Provenance) -> bool:
+    """Tell whether all extracted images are known to have had one size."""
     if provenance.images is not None:
         return bool(provenance.images["one_size"])
+    # Version 0.1 did not record this, but the preprocessing shows whether it resized every image.
     record = provenance.preprocessing or {}
-    if record.get("kind") == "image processor":
+    kind = record.get("kind")
+    if kind == "image processor":
         return bool(record.get("do_center_crop") or record.get("do_resize"))
-    return record.get("kind") in ("timm", "torchvision") or (record.get("kind") == "pixels" and bool(record["size"]))
+    if kind == "pixels":
+        return bool(record["size"])
+    return kind in ("timm", "torchvision")

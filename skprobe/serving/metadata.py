@@ -1,14 +1,14 @@
-"""What an exported file says of its classes and of how to prepare its inputs, each as JSON."""
+"""The metadata of an exported file: its class names, and how to prepare its inputs."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from skprobe.network.loading import LoadedModel
 from skprobe.provenance import Provenance
 
-_DECODE = {"step": "decode"}
 _WITH_PILLOW = "Use Pillow's Image.resize with this interpolation, on each channel."
+# What each image step does, in words, for someone who has the exported file and not skprobe.
 _RULES = {
     "decode": "Turn the image upright by its EXIF orientation, lay any transparency on white, and convert it to "
     "8-bit RGB, with the axes (height, width, channel).",
@@ -27,15 +27,21 @@ _RULES = {
 }
 
 
-def export_metadata(class_names: list[Any], provenance: Provenance, model: LoadedModel) -> dict[str, str]:
-    """`image_steps` is null for texts, and where the preprocessing is opaque, as `preprocessing_text` then says."""
-    if provenance.images is None and provenance.preprocessing == model.preprocessing:  # Version 0.1 recorded no steps.
+def export_metadata(class_names: Sequence[object], provenance: Provenance, model: LoadedModel) -> dict[str, str]:
+    """Return the entries of the metadata, each as JSON.
+
+    `image_steps` is null for texts. It is also null where the steps are not known, as `preprocessing_text` then says.
+    """
+    if provenance.images is None and provenance.preprocessing == model.preprocessing:
+        # Version 0.1 recorded no steps. The model has the same preprocessing as was recorded, so its steps hold.
         provenance = replace(provenance, images={"steps": model.image_steps})
     steps = provenance.image_steps
+    if steps:
+        steps = [step | {"rule": _RULES[step["step"]]} for step in [{"step": "decode"}, *steps]]
     entries = {
         "class_names": class_names,
         "preprocessing": provenance.preprocessing,
         "preprocessing_text": provenance.describe_preprocessing(),
-        "image_steps": steps and [step | {"rule": _RULES[step["step"]]} for step in [_DECODE, *steps]],
+        "image_steps": steps,
     }
     return {key: json.dumps(value) for key, value in entries.items()}

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from torch import Tensor, nn
 
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
+from skprobe.messages import advice, option
 from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import working_copy
 from skprobe.network.dropout import tapped_network
@@ -21,24 +23,31 @@ from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.pooling import full_precision
 from skprobe.network.witness import response_to_noise
 from skprobe.provenance import Provenance, ReferenceOutput
-from skprobe.serving.agreement import check_agreement
+from skprobe.serving import migration
+from skprobe.serving.agreement import check_head
 from skprobe.serving.image_size import ImageSize
+
+ServedOutput = Tensor | dict[str, Tensor]  # The calibrated logits or, with a policy, a dict that also has decisions.
 
 
 class _WithModelSignature:
-    """Shows `forward` with the network's own arguments, which torch.export matches dynamic shapes against."""
+    """A method that shows the network's own arguments as its signature.
 
-    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+    torch.export matches dynamic shapes to the arguments of `forward` by name, so `*args, **kwargs` would not do. Each
+    served model has its own signature, which is why this is a descriptor.
+    """
+
+    def __init__(self, function: Callable[..., ServedOutput]) -> None:
         self.function = function
 
-    def __get__(self, served: "CalibratedModel | None", owner: type) -> Callable[..., torch.Tensor]:
-        if served is None:
-            return self.function
+    def __get__(self, served: "CalibratedModel | None", owner: type) -> Callable[..., ServedOutput]:
         function = self.function
-        if torch.compiler.is_dynamo_compiling():  # It cannot trace the making of a method, and needs no signature.
+        if served is None:
+            return function
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the making of a method, and needs no signature.
             return partial(function, served)
 
-        def forward(self: CalibratedModel, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def forward(self: CalibratedModel, /, *args: object, **kwargs: object) -> ServedOutput:
             return function(self, *args, **kwargs)
 
         forward.__signature__ = served._signature  # type: ignore[attr-defined]
@@ -46,24 +55,26 @@ class _WithModelSignature:
 
 
 class CalibratedModel(nn.Module):
-    """From the model's own inputs to calibrated logits of shape (n_rows, n_classes), in the network's class order.
+    """A module that takes the model's own inputs, and returns calibrated logits of shape (n_rows, n_classes).
 
-    It runs a copy of the model in eval mode, so neither affects the other. The calibration is computed in
-    float32, also under autocast or after `.half()`. A model with one logit gives two columns.
+    The columns are in the network's class order, and a model with one logit gives two columns. With a `DecisionPolicy`
+    the module returns a dict, which has the calibrated logits as "logits" and the policy's decisions by their names.
 
-    With a `DecisionPolicy` it returns a dict: those as "logits", and the policy's decisions by their names.
+    It runs a copy of the model in eval mode, so changes to either do not affect the other. The calibration is computed
+    in float32, also under autocast or after `.half()`.
 
-    A prompted language model is given bare. It takes the `input_ids` and `attention_mask` of finished prompts,
-    padded on the right. Its weights are shared and not copied, so do not train it afterwards.
+    For a prompted language model, pass the language model itself. The module then takes the `input_ids` and
+    `attention_mask` of finished prompts, padded on the right. These weights are shared and not copied, so do not train
+    the language model afterwards.
 
     Parameters
     ----------
     model : torch.nn.Module, a pipeline of transformers, or (sentence encoder, head)
     calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
     allow_other_weights : bool
-        Accept a model whose weights are not the ones that were calibrated, or that is built otherwise.
+        Accept a model whose weights are not the ones that were calibrated, or whose code differs.
     allow_other_sizes : bool
-        Accept images of another size than was calibrated.
+        Do not warn about images of another size than was calibrated.
 
     Attributes
     ----------
@@ -73,60 +84,75 @@ class CalibratedModel(nn.Module):
 
     @usual_torch()
     def __init__(
-        self, model: Any, calibrator: Any, *, allow_other_weights: bool = False, allow_other_sizes: bool = False
+        self,
+        model: object,
+        calibrator: BaseEstimator,
+        *,
+        allow_other_weights: bool = False,
+        allow_other_sizes: bool = False,
     ) -> None:
         super().__init__()
         probes, final = _split_pipeline(calibrator)
         provenance = final.schema_.provenance
-        if is_composite(model):
-            model = from_object(model).module
-        own = as_recorded(working_copy(model), provenance)
-        if not allow_other_weights and provenance.fingerprint and not has_fingerprint(own, provenance.fingerprint):
-            raise ValueError(
-                "The model has other weights than the ones that were calibrated. Load those (--weights; cast to half "
-                "precision only after wrapping), calibrate again, or pass allow_other_weights=True "
-                "(--allow-other-weights)."
-            )
+        classifier = _own_classifier(model, provenance)
         if not allow_other_weights:
-            provenance.warn_if_built_otherwise(noise_output(own, provenance))
-        for parameter in () if isinstance(own, Answering) else own.parameters():
-            parameter.data = parameter.data.clone()
+            _check_same_model(classifier, provenance)
+
         head = final.head(probes)
-        check_agreement(calibrator, head)
+        check_head(calibrator, head)
+        needed_blocks = set(head.blocks)
+        decisions = None
         policy = policy_of(calibrator)
-        decisions = None if policy is None else policy.served()
-        needed = head.blocks if decisions is None else head.blocks | decisions.blocks
-        if needed and provenance.pooling is None:
+        if policy is not None:
+            decisions = policy.served()
+            needed_blocks |= decisions.blocks
+        if needed_blocks and provenance.pooling is None:
             raise ValueError(
-                "The calibrator's blocks were made by hand or by Blockwise, so a network cannot give them. "
-                "Fit it on what extract_activations returns."
+                "The calibrator was fitted on blocks that were made by hand or by Blockwise, so a network cannot give "
+                "them. Fit it on what extract_activations returns."
             )
-        self._blocks = [name for name in final.schema_.block_sizes if name in needed]
-        self.network = tapped_network(own, provenance, self._blocks)
-        device = next((tensor.device for tensor in own.parameters()), torch.device("cpu"))
+
+        device = next((parameter.device for parameter in classifier.parameters()), torch.device("cpu"))
+        self._blocks = [name for name in final.schema_.block_sizes if name in needed_blocks]
+        self.network = tapped_network(classifier, provenance, self._blocks)
         self.head = head.to(device)
         self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
-        self._signature = _bare_signature(own)
-        self._image_size = None if allow_other_sizes else ImageSize.recorded(provenance, own)
+        self._signature = _picklable_signature(classifier)
+        self._image_size = None if allow_other_sizes else ImageSize.recorded(provenance, classifier)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
-        """It stays in eval mode, which is what was calibrated."""
+        """Stay in eval mode, whatever `mode` is, because the model was calibrated in eval mode."""
         return super().train(False)
 
-    def _serve(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _serve(self, /, *args: object, **kwargs: object) -> ServedOutput:
+        """Run the network once, and return its calibrated logits, with the decisions if there is a policy."""
         if self._image_size is not None:
-            self._image_size.check(args, kwargs)
-        features, logits = self.network(*args, **kwargs)
+            self._image_size.warn_if_different(args, kwargs)
+        pooled, logits = self.network(*args, **kwargs)
         if logits.shape[1] != len(self.class_names):
-            raise ValueError(f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated.")
+            raise ValueError(
+                f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated. Use the model "
+                "that was calibrated."
+            )
+        features = dict(zip(self._blocks, pooled, strict=True))
         with full_precision(logits):
-            named = dict(zip(self._blocks, features, strict=True))
-            calibrated = self.head(named, logits)
-            return calibrated if self.decisions is None else self.decisions(named, calibrated, logits)
+            calibrated = self.head(features, logits)
+            if self.decisions is None:
+                return calibrated
+            return self.decisions(features, calibrated, logits)
 
     forward = _WithModelSignature(_serve)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if migration.is_first_release(self):
+            migration.rebuild_model(self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        migration.update_state_dict(state_dict, f"{prefix}head.", self.head)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def noise_output(model: nn.Module, provenance: Provenance) -> ReferenceOutput | None:
@@ -136,27 +162,57 @@ def noise_output(model: nn.Module, provenance: Provenance) -> ReferenceOutput | 
     return response_to_noise(model, provenance.inputs or [])
 
 
-def named_outputs(result: Any) -> dict[str, torch.Tensor]:
-    """What a CalibratedModel returns, as a dict also where it has no policy."""
+def named_outputs(result: ServedOutput) -> dict[str, Tensor]:
+    """Return the result of a CalibratedModel as a dict, whether or not the model has a policy."""
     return result if isinstance(result, dict) else {"logits": result}
 
 
-def _split_pipeline(calibrator: Any) -> tuple[Any, BaseCalibrator]:
-    """The probes that come before the calibrator, if any do, and the calibrator."""
-    *before, final = steps_of(calibrator)
+def _split_pipeline(calibrator: BaseEstimator) -> tuple[BaseEstimator | None, BaseCalibrator]:
+    """Return the step of probes that comes before the calibrator, or None if there is none, and the calibrator."""
+    *earlier_steps, final = steps_of(calibrator)
     if not isinstance(final, BaseCalibrator):
         raise TypeError(f"The calibrator must be a skprobe.BaseCalibrator, not {type(final).__name__}.")
-    for step in before:
-        if len(before) > 1 or not hasattr(step, "fit_id_"):
-            raise TypeError(f"The step {type(before[0]).__name__} cannot be served. Only probes and a calibrator can.")
+    probes = None
+    if earlier_steps:
+        probes = earlier_steps[0]
+        if len(earlier_steps) > 1 or not hasattr(probes, "fit_id_"):
+            raise TypeError(
+                f"The step {type(probes).__name__} cannot be served. A Pipeline can be served only if it is one step "
+                "of fitted probes and then a calibrator."
+            )
     check_is_fitted(final)
-    return before[0] if before else None, final
+    return probes, final
 
 
-def _bare_signature(model: nn.Module) -> inspect.Signature:
-    """The signature of its forward, with self, and without the annotations and defaults that may not pickle."""
-    parameters = [
-        inspect.Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else None)
-        for p in inspect.signature(model.forward).parameters.values()
-    ]
-    return inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *parameters])
+def _own_classifier(model: Any, provenance: Provenance) -> nn.Module:
+    """Return a copy of the user's model, as the module that was extracted from."""
+    if is_composite(model):
+        model = from_object(model).module
+    classifier = as_recorded(working_copy(model), provenance)
+    if not isinstance(classifier, Answering):  # A language model is too large to hold twice, so it shares its weights.
+        for parameter in classifier.parameters():
+            parameter.data = parameter.data.clone()
+    return classifier
+
+
+def _check_same_model(classifier: nn.Module, provenance: Provenance) -> None:
+    """Refuse a model with other weights than were calibrated, and warn if the same weights give other logits."""
+    if provenance.fingerprint and not has_fingerprint(classifier, provenance.fingerprint):
+        remedy = advice(
+            shell="Give those weights with --weights",
+            python="Load those weights, and cast to half precision only after wrapping the model",
+        )
+        raise ValueError(
+            f"The model has other weights than the ones that were calibrated. {remedy}. Otherwise calibrate again, or "
+            f"pass {option('allow_other_weights', True)}."
+        )
+    provenance.warn_if_built_otherwise(noise_output(classifier, provenance))
+
+
+def _picklable_signature(model: nn.Module) -> inspect.Signature:
+    """Return the signature of `model.forward`, with `self`, and with no annotation or default that may not pickle."""
+    parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)]
+    for parameter in inspect.signature(model.forward).parameters.values():
+        default = parameter.empty if parameter.default is parameter.empty else None
+        parameters.append(inspect.Parameter(parameter.name, parameter.kind, default=default))
+    return inspect.Signature(parameters)

@@ -62,9 +62,9 @@ class NameCollector(pickle.Pickler):
         self.names = set()
 
     def persistent_id(self, value):
-        if isinstance(value, type | FunctionType | MethodType):
-            if (value.__module__ or "").partition(".")[0] in ("skprobe", "extract"):
-                self.names.add(f"{value.__module__}:{value.__qualname__}")
+        is_named = isinstance(value, type | FunctionType | MethodType)
+        if is_named and str(value.__module__).partition(".")[0] in ("skprobe", "extract"):
+            self.names.add(f"{value.__module__}:{value.__qualname__}")
 
 
 def record_pickled_names():

@@ -6,12 +6,14 @@ import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.released import objects
+import skprobe
+from tests.released import examples, objects
 
 FOLDER = Path(__file__).parent
-RECORDED = [("0.2.0", name) for name in objects.MAKERS["0.2.0"]]
+RECORDED = [(version, name) for version, makers in objects.MAKERS.items() for name in makers]
 
 
 def loaded(version, name):
@@ -58,3 +60,38 @@ def test_a_comparison_writes_its_report(version, name, tmp_path):
     assert "temperature" in (tmp_path / "report.html").read_text()
     assert "temperature" in result._repr_html_()
     assert result.to_dict()["verdict"] == result.verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "recommended"), [("comparison", "temperature"), ("comparison_in_folds", "temperature")]
+)
+def test_a_comparison_of_the_first_release_recommends_what_it_advised(name, recommended):
+    result = loaded("0.1.0", name)
+    assert result.recommended == recommended
+    assert result.notes == []
+    assert result.advice in repr(result).replace("\n", " ")
+
+
+def test_a_state_dict_of_the_first_release_replaces_the_arrays_of_a_baseline():
+    X, y = examples.all_rows()
+    served = objects.served("served_platt", skprobe.PlattCalibrator().fit(X[:30], y[:30]))
+    _, state_dict = loaded("0.1.0", "served_platt.state_dict")
+    # The served model is nested in another module, so the keys have a prefix.
+    torch.nn.Sequential(served).load_state_dict({f"0.{key}": value for key, value in state_dict.items()})
+    assert_as_recorded(served, "0.1.0", "served_platt")
+
+
+@pytest.mark.parametrize(
+    ("built_as", "saved_as", "error", "cause"),
+    [
+        ("kinds", "probe", ValueError, "written by skprobe 0.1.*Build the CalibratedModel from the calibrator"),
+        ("probe", "temperature", RuntimeError, "Missing key"),
+        ("platt", "temperature", RuntimeError, "Missing key"),
+        ("temperature", "isotonic", RuntimeError, "Unexpected key"),
+    ],
+)
+def test_a_state_dict_of_the_first_release_is_refused_for_another_calibrator(built_as, saved_as, error, cause):
+    served = loaded("0.1.0", f"served_{built_as}")
+    _, state_dict = loaded("0.1.0", f"served_{saved_as}.state_dict")
+    with pytest.raises(error, match=cause):
+        served.load_state_dict(state_dict)
