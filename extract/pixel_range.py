@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from skprobe.images.steps import ImageStep as Step
 from skprobe.messages import warn
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.steps import Step
 
 _FAR_BEYOND = 10  # Times the largest value. Another mean and std do not stretch the range so far.
 

@@ -14,11 +14,14 @@ from extract.sources.base import Source
 from extract.sources.datasets import DatasetSource
 from extract.sources.mirrored import MirroredSource
 from skprobe.common.ranks import current_ranks
+from skprobe.images.steps import size_after
+from skprobe.images.translation import common_shape as one_shape
+from skprobe.images.translation import outputs_agree as are_alike
+from skprobe.images.translation import steps_of
+from skprobe.images.translation import trial_outputs as trial_rows
 from skprobe.messages import warn
 from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.steps import are_alike, one_shape, size_after, trial_rows
-from skprobe.network.loading.translation import steps_of
 from skprobe.provenance import ImagesRecord
 
 
@@ -109,9 +112,7 @@ def _gives_what_it_transforms(dataset: Any) -> bool:
 def _refuse_unused_flags(options: Options, shape: tuple[int, ...]) -> None:
     """A size that the tensors have already may be needed to build the model."""
     images = options.images
-    unused = [
-        flag for flag in images.given if flag != "--image-size" or images.image_size not in (shape[1:], shape[:2])
-    ]
+    unused = [flag for flag in images.given if flag != "image_size" or images.image_size not in (shape[1:], shape[:2])]
     if unused:
         raise ValueError(
             f"{', '.join(unused)} would have no effect: the data is tensors of the shape {shape}, which go to the "

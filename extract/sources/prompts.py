@@ -52,7 +52,12 @@ def prompt_source(cells: dict[str, list[str]], model: LoadedModel, options: Opti
     assert isinstance(model.tokenize, Prompter)
     rows = zip(*(cells[field_role(field)] for field in prompt_fields(model)), strict=True)
     texts = [json.dumps(row, ensure_ascii=False) for row in rows]
-    return TextSource(texts, None, dataclasses.replace(model, tokenize=_PackedRows(model.tokenize)), options)
+    return TextSource(
+        texts,
+        None,
+        dataclasses.replace(model, tokenize=_PackedRows(model.tokenize), preprocessing=model.preprocessing),
+        options,
+    )
 
 
 @dataclass(frozen=True)

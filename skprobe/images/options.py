@@ -1,50 +1,60 @@
-"""What the user says of images: transform=, image_size=, resize=, mean= and std=, checked and in one form."""
+"""The options that say how images are prepared, checked and brought into one form."""
 
 import math
 import operator
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from skprobe.messages import advice, option
 
 
 @dataclass(frozen=True)
 class ImageOptions:
-    transform: Any = None
-    image_size: tuple[int, int] | None = None
+    """The options of `extract_activations` that have these names. Each is None if the user did not give it."""
+
+    transform: Callable[..., Any] | str | os.PathLike[str] | None = None
+    image_size: tuple[int, int] | None = None  # The height and the width.
     resize: int | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
     @classmethod
-    def parsed(cls, transform: Any, image_size: Any, resize: Any, mean: Any, std: Any) -> Self:
-        """From Python's values or the command line's texts."""
-        side = None if resize is None else _sides("resize", resize, most=1)[0]
-        size = None if image_size is None else _sides("image_size", image_size, most=2)
-        options = cls(transform, size, side, _numbers("mean", mean), _numbers("std", std))
+    def parsed(
+        cls,
+        transform: Callable[..., Any] | str | os.PathLike[str] | None,
+        image_size: ArrayLike | None,
+        resize: ArrayLike | None,
+        mean: ArrayLike | None,
+        std: ArrayLike | None,
+    ) -> Self:
+        """Read the options from Python's values or from the command line's texts, and refuse ones that conflict."""
+        shorter_side = None if resize is None else _parse_sides("resize", resize, max_sides=1)[0]
+        size = None if image_size is None else _parse_sides("image_size", image_size, max_sides=2)
+        options = cls(transform, size, shorter_side, _parse_statistic("mean", mean), _parse_statistic("std", std))
         if transform is not None and len(options.given) > 1:
+            others = ", ".join(map(option, options.given[1:]))
+            raise ValueError(f"{option('transform')} is the whole preprocessing. Drop {others}.")
+        if shorter_side is not None and (size is None or shorter_side < max(size)):
             raise ValueError(
-                f"--transform (transform=) is the whole preprocessing. Drop {', '.join(options.given[1:])}."
-            )
-        if side is not None and (size is None or side < max(size)):
-            raise ValueError(
-                "--resize (resize=) is the shorter side before a centre crop. Give the crop as --image-size "
-                "(image_size=), which must be no larger."
+                f"{option('resize')} is the shorter side before a centre crop. Give the size of the crop as "
+                f"{option('image_size')}, which must be no larger."
             )
         return options
 
     @property
     def given(self) -> list[str]:
-        """The flags of those that are set."""
-        return [flag_of(field.name) for field in fields(self) if getattr(self, field.name) is not None]
+        """The names of the options that the user gave."""
+        return [field.name for field in fields(self) if getattr(self, field.name) is not None]
 
 
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _sides(name: str, value: Any, most: int) -> tuple[int, int]:
+def _parse_sides(name: str, value: ArrayLike, max_sides: int) -> tuple[int, int]:
+    """Return the height and the width that the option `name` gives. One number stands for both."""
     try:
         if isinstance(value, str):
             sides = [int(part) for part in re.split("[xX×,]", value)]
@@ -52,13 +62,16 @@ def _sides(name: str, value: Any, most: int) -> tuple[int, int]:
             sides = [operator.index(side) for side in np.ravel(value)]
     except (TypeError, ValueError):
         sides = []
-    if not 1 <= len(sides) <= most or min(sides) < 1:
-        forms = "as in 96" if most == 1 else "as in 96, or a height and a width, as in 96x128"
-        raise ValueError(f"{flag_of(name)} ({name}=) must be a whole number of pixels, {forms}; got {value!r}.")
+    if not 1 <= len(sides) <= max_sides or min(sides) < 1:
+        forms = "a whole number of pixels, such as 96"
+        if max_sides == 2:
+            forms += ", or a height and a width, such as " + advice(shell="96x128", python="(96, 128)")
+        raise ValueError(f"{option(name)} must be {forms}; got {value!r}.")
     return sides[0], sides[-1]
 
 
-def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
+def _parse_statistic(name: str, value: ArrayLike | None) -> tuple[float, ...] | None:
+    """Return the numbers of the option `name`, which is "mean" or "std"."""
     if value is None:
         return None
     try:
@@ -66,14 +79,14 @@ def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
         numbers = tuple(float(part) for part in parts)
     except (TypeError, ValueError):
         numbers = ()
-    title = f"--{name} ({name}=)"
     if not numbers or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{title} must be one number, or one a channel, as in 0.485,0.456,0.406; got {value!r}.")
+        example = option(name, [0.485, 0.456, 0.406])
+        raise ValueError(f"{option(name)} must be one number, or one for each channel, as in {example}; got {value!r}.")
     if name == "std" and min(numbers) <= 0:
-        raise ValueError(f"{title} must be above 0; got {value!r}.")
+        raise ValueError(f"{option(name)} must be above 0; got {value!r}.")
     if max(numbers) > 1:
         raise ValueError(
-            f"{title} is for pixels from 0 to 1; got {value!r}. If yours are for pixels from 0 to 255, divide both "
-            "the mean and the std by 255. Otherwise give the whole preprocessing as --transform (transform=)."
+            f"{option(name)} is for pixels from 0 to 1; got {value!r}. If yours are for pixels from 0 to 255, divide "
+            f"both the mean and the std by 255. Otherwise give the whole preprocessing as {option('transform')}."
         )
     return numbers

@@ -103,7 +103,7 @@ def test_a_space_at_the_end_goes_to_the_answers():
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
-        ({"answers": ["good film", "good plot"]}, "share their first token, ' good'.*CLASS=A"),
+        ({"answers": ["good film", "good plot"]}, "share their first token, ' good'.*CLASS: 'A'"),
         ({"answers": ["good", "good"]}, "two or more classes"),
         ({"answers": "good"}, "two or more classes"),
         ({"answers": None}, "both --prompt"),
@@ -113,7 +113,7 @@ def test_a_space_at_the_end_goes_to_the_answers():
         ({"prompt": "{a} {b}"}, "a column for each field"),
         ({"prompt": "good " * 70 + "{text}:"}, "alone fills"),
         ({"classes": ["a", "b"]}, "answers name the classes"),
-        ({"data": (TEXTS, ["up", "down"] * 3)}, "match none.*--answers CLASS=WORD"),
+        ({"data": (TEXTS, ["up", "down"] * 3)}, "match none.*answers="),
         ({"tokenizer": None}, "tokenizer="),
         ({"model": classifier("bert")}, "causal or encoder-decoder"),
     ],

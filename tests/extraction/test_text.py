@@ -19,7 +19,7 @@ class Lengths(nn.Module):
         return lengths.float()
 
 
-def tokenize(texts, pairs):
+def tokenize(texts, pairs=None):
     pairs = pairs or [""] * len(texts)
     return {"lengths": torch.tensor([[len(a), len(b)] for a, b in zip(texts, pairs, strict=True)])}
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from extract.sources.decoding import decode
+from skprobe.images.translation import steps_of
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.images import PlainImage, ProcessedImage
 from skprobe.network.loading.steps import Steps
-from skprobe.network.loading.translation import steps_of
 from skprobe.provenance import Provenance
 from skprobe.serving.metadata import export_metadata
 from tests.manual.pages import blocks, read

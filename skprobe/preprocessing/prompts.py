@@ -1,0 +1,282 @@
+"""Put each row into a prompt for a language model, and find the token that stands for each class's answer."""
+
+import re
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from string import Formatter
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from skprobe.messages import advice, listing, option
+from skprobe.preprocessing import JSON, Arguments
+from skprobe.preprocessing.texts import TextPreprocessor, TransformersTokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_BRACES_ADVICE = "Write a field as {column}, and a brace that is only text as {{ or }}."
+_FIELD_MARK = "\ue000"  # This private-use character stands for a field while a chat template is applied.
+_FIXED_DAY = datetime(2025, 1, 1)  # Some chat templates state today's date, which would change the prompt daily.
+_OPENING_MARKS = "([{<‘“«"  # No space follows these.
+
+
+@dataclass(frozen=True)
+class PromptTemplate:
+    """Fixed text around {fields}, as in "Review: {text} Sentiment:"."""
+
+    pieces: tuple[str, ...]  # The text before, between and after the fields.
+    slots: tuple[str, ...]  # The name of the field between each two pieces.
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read a template that is written as for `str.format`, with only a name inside each pair of braces."""
+        try:
+            parts = list(Formatter().parse(text))
+        except ValueError as error:
+            raise ValueError(f"The prompt has a brace without its partner. {_BRACES_ADVICE}") from error
+        pieces = [""]
+        slots = []
+        for literal, name, format_spec, conversion in parts:
+            pieces[-1] += literal
+            if name is None:
+                continue
+            if not name or format_spec or conversion:
+                raise ValueError(f"The prompt has braces that hold more or less than a column's name. {_BRACES_ADVICE}")
+            slots.append(name)
+            pieces.append("")
+        if not slots:
+            raise ValueError("The prompt has no field, so every row would read the same. Put {text} in it.")
+        return cls(tuple(pieces), tuple(slots))
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the fields, each once, in the order in which they first appear."""
+        return list(dict.fromkeys(self.slots))
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        """Return the text with each field replaced by its value."""
+        text = self.pieces[0]
+        for slot, piece in zip(self.slots, self.pieces[1:], strict=True):
+            text += values[slot] + piece
+        return text
+
+    def to_text(self) -> str:
+        """Return the template in the form that `parse` reads."""
+        escaped = tuple(piece.replace("{", "{{").replace("}", "}}") for piece in self.pieces)
+        return PromptTemplate(escaped, self.slots).fill({name: "{" + name + "}" for name in self.slots})
+
+    def without_final_spaces(self) -> "PromptTemplate":
+        """Return the template without the spaces at its end."""
+        return PromptTemplate((*self.pieces[:-1], self.pieces[-1].rstrip(" ")), self.slots)
+
+    def in_chat(self, tokenizer: "PreTrainedTokenizerBase") -> "PromptTemplate":
+        """Return a chat that has this template as the user's message, and ends where the assistant's reply begins."""
+        if not tokenizer.chat_template:
+            raise ValueError(f"The model's tokenizer has no chat template. Drop {option('chat', True)}.")
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": _FIELD_MARK.join(self.pieces)}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,  # Otherwise a reasoning model's next token opens its thoughts.
+            strftime_now=_FIXED_DAY.strftime,
+        )
+        pieces = tuple(str(text).split(_FIELD_MARK))
+        if len(pieces) != len(self.pieces):
+            raise ValueError(
+                "The model's chat template does not hold the user's message exactly once. Write the whole chat out "
+                f"in the prompt, and drop {option('chat', True)}."
+            )
+        return PromptTemplate(pieces, self.slots)
+
+
+@dataclass
+class PromptPreprocessor(TextPreprocessor):
+    """Fills a template with each row and tokenizes the result, with padding on the right. Make it with `for_model`."""
+
+    tokenizer: "PreTrainedTokenizerBase"
+    template: PromptTemplate
+    start: list[int]  # The special tokens that come before the text.
+    end: list[int]  # The special tokens that come after the text.
+    max_length: int | None
+    record: JSON  # It also holds each answer's token, and the tokens that a decoder reads before the answer.
+
+    @classmethod
+    def for_model(
+        cls, model: "PreTrainedModel", plain: TransformersTokenizer, prompt: str, answers: Mapping[str, str], chat: bool
+    ) -> Self:
+        """Set up a prompt for a language model whose own tokenizer is `plain`. `answers` maps each class to a word."""
+        tokenizer = plain.tokenizer
+        template = PromptTemplate.parse(prompt)
+        if chat:
+            template = template.in_chat(tokenizer)
+        start_tokens, end_tokens = _special_tokens(tokenizer)
+        decoder_start = _decoder_start(model, start_tokens)
+        words = list(answers.values())
+        word_tokens: list[list[int] | None]
+        if decoder_start:  # The answer is the start of the decoder's output.
+            word_tokens = [_encode(tokenizer, word) for word in words]
+        else:
+            template, word_tokens = _answers_after_template(tokenizer, template, words)
+            end_tokens = []  # An end-of-text token would stand between the prompt and its answer.
+        if chat:  # A chat template holds the special tokens itself.
+            start_tokens = []
+            end_tokens = []
+        record = {
+            "kind": "prompt",
+            "prompt": prompt,
+            "answers": dict(answers),
+            "chat": chat,
+            "template": template.to_text(),
+            "start_tokens": start_tokens,
+            "end_tokens": end_tokens,
+            "answer_tokens": _first_tokens(tokenizer, words, word_tokens),
+            "decoder_start": decoder_start,
+            "max_length": plain.max_length,
+            "vocabulary": plain.record["vocabulary"],
+        }
+        return cls(tokenizer, template, start_tokens, end_tokens, plain.max_length, record)
+
+    def prepare(self, rows: Sequence[Any]) -> Arguments:
+        """Return the model's arguments for rows that map each field to its value, or for plain texts."""
+        if not isinstance(rows[0], Mapping):
+            return super().prepare(rows)
+        token_ids = [torch.tensor(self._tokens_within_limit(row), dtype=torch.int64) for row in rows]
+        masks = [torch.ones_like(row) for row in token_ids]
+        padded = {
+            "input_ids": pad_sequence(token_ids, batch_first=True, padding_value=self.tokenizer.pad_token_id),
+            "attention_mask": pad_sequence(masks, batch_first=True),
+        }
+        return Arguments((), padded)
+
+    def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
+        """Return the model's keyword arguments for plain texts, each of which fills the prompt's only field."""
+        fields = self.template.fields
+        if len(fields) > 1 or pairs is not None:
+            given = "pairs" if pairs else "plain texts"
+            raise ValueError(
+                f"The prompt has the fields {listing(fields)}, and the data is {given}. Give a table with a column "
+                "for each field."
+            )
+        return self.prepare([{fields[0]: text} for text in texts]).kwargs
+
+    def batch(self, rows: Sequence[Mapping[str, str]]) -> dict[str, Tensor]:  # FORWARDER
+        return self.prepare(rows).kwargs
+
+    def _tokens_within_limit(self, row: Mapping[str, object]) -> list[int]:
+        """Return the tokens of a row's prompt. If there are too many, the longest fields lose their ends."""
+        values = {name: self._disarm_special_tokens(str(row[name])) for name in self.template.fields}
+        longest = max(map(len, values.values()))
+        tokens = self._tokens(values, longest)
+        if not tokens:
+            raise ValueError("A row's prompt is empty. Fill or remove that row, or put some words around the field.")
+        if self.max_length is None or len(tokens) <= self.max_length:
+            return tokens
+        first_too_long = bisect_right(range(longest), self.max_length, key=lambda size: len(self._tokens(values, size)))
+        if first_too_long <= 1:
+            raise ValueError(f"The prompt alone fills the model's limit of {self.max_length:,} tokens. Shorten it.")
+        return self._tokens(values, first_too_long - 1)
+
+    def _tokens(self, values: Mapping[str, str], max_characters: int) -> list[int]:
+        """Return the tokens of the prompt, with each field's value cut to `max_characters`."""
+        text = self.template.fill({name: value[:max_characters] for name, value in values.items()})
+        return [*self.start, *_encode(self.tokenizer, text), *self.end]
+
+    def _disarm_special_tokens(self, value: str) -> str:
+        """Put a space after the first character of each special token in the data, so that it is read as text."""
+        return self._start_of_special_token.sub(r"\g<0> ", value)
+
+    @cached_property
+    def _start_of_special_token(self) -> re.Pattern[str]:
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        any_special = "|".join(map(re.escape, {*added, *self.tokenizer.all_special_tokens}))
+        return re.compile(f"(?=(?:{any_special})).")
+
+
+def _encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _special_tokens(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
+    """Return the tokens that the tokenizer puts before a text, and those that it puts after."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    tokens = list(encoded["input_ids"])
+    text_indices = [index for index, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
+    return tokens[: text_indices[0]], tokens[text_indices[-1] + 1 :]
+
+
+def _decoder_start(model: "PreTrainedModel", start_tokens: list[int]) -> list[int] | None:
+    """Return the tokens that the decoder reads before the answer, or None if the model is not an encoder-decoder."""
+    if not model.config.is_encoder_decoder:
+        return None
+    first = getattr(model.generation_config, "decoder_start_token_id", None)
+    if first is None:
+        first = getattr(model.config, "decoder_start_token_id", None)
+    if first is None:
+        raise ValueError("The model's config has no decoder_start_token_id. Set it to the one it was trained with.")
+    if start_tokens[:1] == [first]:
+        return start_tokens
+    return [first, *start_tokens]
+
+
+def _answers_after_template(
+    tokenizer: "PreTrainedTokenizerBase", template: PromptTemplate, words: list[str]
+) -> tuple[PromptTemplate, list[list[int] | None]]:
+    """Return the template to use, and the tokens of each word when it follows that template.
+
+    Many tokenizers make a space part of the word after it. The template then loses the spaces at its end.
+    """
+    example = template.fill(dict.fromkeys(template.fields, "a"))
+    word_tokens = [_tokens_after(tokenizer, example, word) for word in words]
+    if None in word_tokens and example.endswith(" "):
+        return _answers_after_template(tokenizer, template.without_final_spaces(), words)
+    return template, word_tokens
+
+
+def _tokens_after(tokenizer: "PreTrainedTokenizerBase", prompt: str, word: str) -> list[int] | None:
+    """Return a word's tokens when it follows `prompt`, or None if the word changes the prompt's own tokens."""
+    before = _encode(tokenizer, prompt)
+    after = _encode(tokenizer, prompt + _separator(prompt, word) + word)
+    if after[: len(before)] != before:
+        return None
+    return after[len(before) :]
+
+
+def _separator(prompt: str, word: str) -> str:
+    """Return the space that a writer would put between the prompt and the word, if any."""
+    last = prompt[-1]
+    is_script_without_spaces = unicodedata.east_asian_width(last) in ("W", "F")
+    if last.isspace() or word[0].isspace() or last in _OPENING_MARKS or is_script_without_spaces:
+        return ""
+    return " "
+
+
+def _first_tokens(
+    tokenizer: "PreTrainedTokenizerBase", words: list[str], word_tokens: list[list[int] | None]
+) -> list[int]:
+    """Return the first token of each answer. Refuse answers that the model's next token cannot tell apart."""
+    firsts: list[int] = []
+    for word, tokens in zip(words, word_tokens, strict=True):
+        if tokens is None:
+            raise ValueError(
+                f"The answer {word!r} merges with the end of the prompt into one token. End the prompt in another "
+                "way, such as with a colon."
+            )
+        if not tokens or (tokens[0] == tokenizer.unk_token_id and word != tokenizer.unk_token):
+            raise ValueError(f"The model's tokenizer does not know the answer {word!r}. Choose another word.")
+        if tokens[0] in firsts:
+            other_word = words[firsts.index(tokens[0])]
+            lettered = advice(shell="--answers CLASS=A,CLASS=B", python="answers={CLASS: 'A', ...}")
+            raise ValueError(
+                f"The answers {other_word!r} and {word!r} share their first token, {tokenizer.decode(tokens[:1])!r}, "
+                "so the next token cannot tell them apart. Choose words that start differently, or give each choice "
+                f"a letter in the prompt and pass {lettered}. If the shared token is a space, end the prompt with it."
+            )
+        firsts.append(tokens[0])
+    return firsts
