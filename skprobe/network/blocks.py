@@ -1,8 +1,14 @@
-"""Choose the module calls to probe: automatically, or by name.
+"""Choose the module calls to probe, automatically or by name.
 
-A *cut* is a call whose output is all that the rest of the network knows of the signal. A residual block is
-one; the convolutions inside it are not. The blocks of a network are its repeated cuts of two or more layers.
-A network that is not made of such blocks is probed at each layer, after its activation.
+The automatic choice reads a trace, in these terms:
+
+- A *layer* is an operation that applies weights: a convolution or a linear layer.
+- A *cut* is a module call whose output is all that the rest of the network sees of the signal, like a cut vertex of a
+  graph. A residual block is a cut. The convolutions inside it are not, because the skip connection passes them by.
+- A *candidate* is a cut that holds two or more layers and ends before the network's last layer.
+
+The blocks of a network are its repeated candidates. A network that is not made of such blocks is probed at each layer,
+after the activation.
 """
 
 import difflib
@@ -11,124 +17,153 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from skprobe.messages import listing
-from skprobe.network.trace import Call, Trace
+from skprobe.network.trace import ACTIVATIONS, Call, Trace
 
-ACTIVATIONS = {
-    "celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu", "relu", "relu6", "selu",
-    "sigmoid", "silu", "softplus", "tanh",
-}  # fmt: skip
-
-# A call, and the activation to apply to its output when the network does that with a function.
-Choice = tuple[Call, str | None]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
-def choose_blocks(trace: Trace, blocks: str | Sequence[str]) -> list[Choice]:
+class Block(NamedTuple):
+    """A call to probe. `activation` is to be applied to its output, if the network does so with a plain function."""
+
+    call: Call
+    activation: str | None = None
+
+
+def choose_blocks(trace: Trace, blocks: str | Sequence[str]) -> list[Block]:
+    """Return the blocks in the order in which they run. `blocks` is "auto", a pattern of names, or several patterns."""
     if blocks == "auto":
-        return _stacked_layers(trace) or _Graph(trace).automatic()
-    return _named(trace, [blocks] if isinstance(blocks, str) else blocks)
+        return _transformer_layers(trace) or _Graph(trace).choose()
+    patterns = [blocks] if isinstance(blocks, str) else blocks
+    return _matching_blocks(trace, patterns)
 
 
-def _stacked_layers(trace: Trace) -> list[Choice]:
-    """The layers of a transformers model that generates or has a decoder, where cuts do not find them.
-
-    The encoder's output is needed all through a decoder, so no layer of that is a cut.
-    """
-    stacks = [module for module in trace.root.module.modules() if _has_decoder(module)]
-    lists = [inner for stack in stacks for inner in stack.modules() if isinstance(inner, nn.ModuleList)]
-    members = {member for layers in lists for member in layers if next(member.children(), None) is not None}
-    return [(call, None) for call in _outermost(trace.root, members)]
-
-
-def _has_decoder(module: nn.Module) -> bool:
-    if not hasattr(type(module), "can_generate"):
-        return False
-    model: Any = module
-    return bool(model.can_generate() or model.config.is_encoder_decoder)
-
-
-def _outermost(parent: Call, modules: set[nn.Module]) -> Iterator[Call]:
-    for call in parent.children:
-        if call.module in modules:
-            yield call
-        else:
-            yield from _outermost(call, modules)
-
-
-def _named(trace: Trace, patterns: Sequence[str]) -> list[Choice]:
+def _matching_blocks(trace: Trace, patterns: Sequence[str]) -> list[Block]:
     calls = list(trace.root.walk())
     chosen = set()
     for pattern in patterns:
         found = [call.label for call in calls if _matches(call, pattern)]
         if not found:
             labels = [call.label for call in calls]
-            close = difflib.get_close_matches(pattern, labels, n=6, cutoff=0.5) or labels
+            similar = difflib.get_close_matches(pattern, labels, n=6, cutoff=0.5) or labels
             raise ValueError(
-                f"No module that ran in the forward pass matches the block {pattern!r}. Some that did: "
-                f"{listing(close)}. In a pattern, * stands for one part of a dotted name."
+                f"No module that ran in the forward pass matches the block {pattern!r}. Choose among those that ran, "
+                f"such as {listing(similar)}. In a pattern, * stands for one part of a dotted name."
             )
         chosen.update(found)
-    return [(call, None) for call in calls if call.label in chosen]
+    return [Block(call) for call in calls if call.label in chosen]
 
 
 def _matches(call: Call, pattern: str) -> bool:
-    """A name means every call of that module, and "name#2" its second."""
-    wanted, _, number = pattern.partition("#")
+    """Tell whether a pattern selects a call. "name" selects every call of that module, and "name#2" its second."""
+    name, _, number = pattern.partition("#")
+    if number not in ("", str(call.number)):
+        return False
+    if name == call.name:
+        return True
     parts = call.name.split(".")
-    wanted_parts = wanted.split(".")
-    return number in ("", str(call.number)) and (
-        wanted == call.name or (len(parts) == len(wanted_parts) and all(map(fnmatchcase, parts, wanted_parts)))
-    )
+    pattern_parts = name.split(".")
+    return len(parts) == len(pattern_parts) and all(map(fnmatchcase, parts, pattern_parts))
+
+
+def _transformer_layers(trace: Trace) -> list[Block]:
+    """Return the layers of any transformers model inside the network that generates text or has a decoder.
+
+    Cuts do not find them: a decoder reads the encoder's output in every layer, so none of its layers is a cut.
+    """
+    layers = set()
+    for model in filter(_has_decoder, trace.root.module.modules()):
+        for module in model.modules():
+            if isinstance(module, nn.ModuleList):
+                layers.update(member for member in module if list(member.children()))
+    return [Block(call) for call in _outermost_calls(trace.root, layers)]
+
+
+def _has_decoder(module: nn.Module) -> bool:
+    if not hasattr(type(module), "can_generate"):
+        return False
+    model = cast("PreTrainedModel", module)
+    return bool(model.can_generate() or model.config.is_encoder_decoder)
+
+
+def _outermost_calls(parent: Call, modules: set[nn.Module]) -> Iterator[Call]:
+    """Yield the calls of `modules` that are not inside another call of one of them."""
+    for call in parent.children:
+        if call.module in modules:
+            yield call
+        else:
+            yield from _outermost_calls(call, modules)
 
 
 def _last_uses(trace: Trace) -> dict[int, int]:
-    """The last step to need each step's result. Steps that never reach the logits, as in auxiliary heads, have none."""
-    last = len(trace.steps) - 1 if trace.root.producer is None else trace.root.producer
-    last_use = {last: len(trace.steps)}
-    for index in range(last, -1, -1):
+    """Map each operation to the last one that reads its result.
+
+    Operations whose results never reach the logits, such as those of an auxiliary head, are left out.
+    """
+    n_operations = len(trace.operations)
+    final = n_operations - 1 if trace.root.producer is None else trace.root.producer
+    last_use = {final: n_operations}
+    for index in range(final, -1, -1):
         if index in last_use:
-            for source in trace.steps[index].sources:
+            for source in trace.operations[index].sources:
                 last_use.setdefault(source, index)
     return last_use
 
 
-def _count_alive(last_use: dict[int, int], n_steps: int) -> np.ndarray:
-    """How many earlier results are still needed at each step."""
-    alive = np.zeros(n_steps + 1, int)
+def _count_live_results(last_use: dict[int, int], n_operations: int) -> NDArray[np.int_]:
+    """Return, for each operation, how many earlier results are still needed when it starts."""
+    n_live = np.zeros(n_operations + 1, int)
     for index, use in last_use.items():
-        alive[index + 1 : use + 1] += 1
-    return alive
+        n_live[index + 1 : use + 1] += 1
+    return n_live
 
 
 class _Graph:
-    """A *layer* is a step with parameters. A *unit* is a cut of two or more layers, before the last layer."""
+    """The data flow of a traced network, from which `choose` picks the blocks."""
 
     def __init__(self, trace: Trace) -> None:
         self.root = trace.root
-        self.steps = trace.steps
+        self.operations = trace.operations
         self.last_use = _last_uses(trace)
-        self.alive = _count_alive(self.last_use, len(self.steps))
-        self.layers = [index for index in sorted(self.last_use) if self.steps[index].weighted]
-        units = self._units_in(self.root)
-        self.repeats = Counter(type(call.module) for call in units)
-        self.stages = {type(call.module) for call in units if self._holds_repeats(call)}
-        # A list of blocks may hold only one, as a transformer of one layer does.
-        self.lone = {m[0] for m in self.root.module.modules() if isinstance(m, nn.ModuleList) and len(m) == 1}
+        self.n_live = _count_live_results(self.last_use, len(self.operations))
+        self.layers = [index for index in sorted(self.last_use) if self.operations[index].is_layer]
+        candidates = self._candidates_in(self.root)
+        self.n_candidates_by_class = Counter(type(call.module) for call in candidates)
+        # A stage is a container of repeated blocks. Stages repeat too, but the blocks inside them are chosen.
+        self.stage_classes = {type(call.module) for call in candidates if self._holds_repeats(call)}
+        # A list of blocks may hold only one, as in a transformer of one layer.
+        lists = [module for module in self.root.module.modules() if isinstance(module, nn.ModuleList)]
+        self.sole_members = {members[0] for members in lists if len(members) == 1}
 
-    def automatic(self) -> list[Choice]:
-        blocks = list(self._blocks_in(self.root))
-        choices: list[Choice] = [(call, None) for call in blocks]
-        hold_most_layers = 3 * sum(map(self._n_layers, blocks)) >= 2 * (len(self.layers) - 1)
-        if len(blocks) < 2 or not hold_most_layers:
-            for layer, following in pairwise(self.layers):
-                if not any(call.start <= layer < call.stop for call in blocks):
-                    choices.extend(self._after_activation(layer, following))
-        return sorted(choices, key=lambda choice: choice[0].stop)
+    def choose(self) -> list[Block]:
+        """Return the repeated blocks. Unless several hold two thirds of the hidden layers, add the other layers too."""
+        calls = list(self._blocks_in(self.root))
+        blocks = [Block(call) for call in calls]
+        n_covered = sum(self._n_layers(call) for call in calls)
+        n_hidden = len(self.layers) - 1
+        if len(calls) < 2 or 3 * n_covered < 2 * n_hidden:
+            for layer, next_layer in pairwise(self.layers):
+                if any(call.start <= layer < call.stop for call in calls):
+                    continue
+                block = self._block_of_layer(layer, next_layer)
+                if block is not None:
+                    blocks.append(block)
+        return sorted(blocks, key=lambda block: block.call.stop)
+
+    def _blocks_in(self, parent: Call) -> Iterator[Call]:
+        """Yield the outermost candidates that are repeated, or that cannot be divided."""
+        for call in parent.children:
+            if self._is_candidate(call) and (self._is_repeated(call, parent) or not self._can_be_divided(call)):
+                yield call
+            else:
+                yield from self._blocks_in(call)
 
     def _n_layers(self, call: Call) -> int:
         return self._n_layers_between(call.start, call.stop)
@@ -137,56 +172,70 @@ class _Graph:
         return bisect_left(self.layers, stop) - bisect_left(self.layers, start)
 
     def _is_cut(self, call: Call) -> bool:
-        return self.last_use.get(call.producer or 0, -1) >= call.stop and self.alive[call.stop] == 1
+        is_used_afterwards = self.last_use.get(call.producer or 0, -1) >= call.stop
+        return is_used_afterwards and self.n_live[call.stop] == 1
 
-    def _is_unit(self, call: Call) -> bool:
+    def _is_candidate(self, call: Call) -> bool:
         return self._n_layers(call) >= 2 and self._is_cut(call) and call.stop <= self.layers[-1]
 
-    def _units_in(self, call: Call) -> list[Call]:
-        return [inner for inner in call.walk() if self._is_unit(inner)]
+    def _candidates_in(self, call: Call) -> list[Call]:
+        return [inner for inner in call.walk() if self._is_candidate(inner)]
 
     def _holds_repeats(self, call: Call) -> bool:
-        kinds = [type(unit.module) for unit in self._units_in(call) if type(unit.module) is not nn.Sequential]
-        return len(set(kinds)) < len(kinds)
+        """Tell whether two candidates inside the call have the same class, other than nn.Sequential."""
+        counts = Counter(type(inner.module) for inner in self._candidates_in(call))
+        return any(count > 1 for kind, count in counts.items() if kind is not nn.Sequential)
 
     def _is_repeated(self, call: Call, parent: Call) -> bool:
-        """Whether it is one of a series, and no mere container of a series."""
+        """Tell whether the call is one block of a series, and not a container of such a series."""
         kind = type(call.module)
-        if kind is nn.Sequential or kind in self.stages:
+        if kind is nn.Sequential or kind in self.stage_classes:
             return False
-        is_small_member = isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers)
-        return is_small_member or self.repeats[kind] >= 2 or call.module in self.lone
+        if isinstance(parent.module, nn.Sequential) and 2 * self._n_layers(call) < len(self.layers):
+            return True  # A small member of a Sequential is one of a series even if no other has its class.
+        return self.n_candidates_by_class[kind] >= 2 or call.module in self.sole_members
 
-    def _has_parts(self, call: Call) -> bool:
-        """Whether it only wraps another unit, or a cut inside it has layers on both sides."""
+    def _can_be_divided(self, call: Call) -> bool:
+        """Tell whether the call only wraps another candidate, or holds a cut that has layers on both sides."""
         n_layers = self._n_layers(call)
-        wraps = any(self._n_layers(unit) == n_layers for unit in self._units_in(call))
+        if any(self._n_layers(inner) == n_layers for inner in self._candidates_in(call)):
+            return True
         cuts = filter(self._is_cut, call.walk())
-        return wraps or any(0 < self._n_layers_between(call.start, cut.stop) < n_layers for cut in cuts)
+        return any(0 < self._n_layers_between(call.start, cut.stop) < n_layers for cut in cuts)
 
-    def _blocks_in(self, parent: Call) -> Iterator[Call]:
-        for call in parent.children:
-            if self._is_unit(call) and (self._is_repeated(call, parent) or not self._has_parts(call)):
-                yield call
-            else:
-                yield from self._blocks_in(call)
+    def _block_of_layer(self, layer: int, next_layer: int) -> Block | None:
+        """Return the block that gives a single layer's output after its activation, or None if no module does."""
+        between = [index for index in range(layer, next_layer) if index in self.last_use]
+        end = self._end_of_layer(between)
+        calls = [
+            call
+            for call in self.root.walk()
+            if call.producer in between and call.stop <= next_layer and self._n_layers(call) <= 1
+        ]
+        holding_end = [call for call in calls if call.start <= end < call.stop]
+        if holding_end:
+            # A call that holds both the layer and its activation names the block best. Of the calls that end first,
+            # the outermost is taken, which is the last in the list.
+            holding_both = [call for call in holding_end if call.start <= layer]
+            best = holding_both or holding_end
+            ending_first = [call for call in best if call.stop == best[0].stop]
+            return Block(ending_first[-1])
+        earlier = [call for call in calls if call.stop <= end]
+        if not earlier:
+            return None
+        # The activation is a plain function, so it is applied again to the output of the module before it. PReLU
+        # cannot be, because it has weights.
+        name = self.operations[end].name
+        can_apply = name in ACTIVATIONS and name != "prelu"
+        return Block(earlier[-1], name if can_apply else None)
 
     def _end_of_layer(self, between: list[int]) -> int:
-        """Its activation. Without one, stop short of pooling and reshaping, but after any normalisation."""
-        activations = [index for index in between if self.steps[index].name in ACTIVATIONS]
-        norms = [index for index in between if self.steps[index].name.endswith("_norm")]
-        return activations[0] if activations else max(norms, default=between[0])
+        """Return the operation, among those from one layer up to the next, whose result is the layer's output.
 
-    def _after_activation(self, layer: int, following: int) -> Iterator[Choice]:
-        between = [index for index in range(layer, following) if index in self.last_use]
-        end = self._end_of_layer(between)
-        calls = [c for c in self.root.walk() if c.producer in between and c.stop <= following]
-        calls = [c for c in calls if self._n_layers(c) <= 1]
-        holding_end = [c for c in calls if c.start <= end < c.stop]
-        earlier = [c for c in calls if c.stop <= end]
-        # The outermost call that holds both the layer and its activation names the block best.
-        if candidates := [c for c in holding_end if c.start <= layer] or holding_end:
-            yield [c for c in candidates if c.stop == candidates[0].stop][-1], None
-        elif earlier:
-            name = self.steps[end].name
-            yield earlier[-1], name if name in ACTIVATIONS - {"prelu"} else None
+        That is the first activation. Without one it is the last normalisation, or else the layer itself.
+        """
+        activations = [index for index in between if self.operations[index].name in ACTIVATIONS]
+        if activations:
+            return activations[0]
+        normalisations = [index for index in between if self.operations[index].name.endswith("_norm")]
+        return max(normalisations, default=between[0])

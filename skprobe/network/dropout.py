@@ -1,85 +1,101 @@
-"""MC dropout: average several passes of a network in eval mode, with only its dropout switched on.
+"""Monte Carlo (MC) dropout: average several passes of a network in eval mode, with only its dropout switched on.
 
-The mask of each pass is a fixed function of the seed and of each unit's place, shared by all rows. So a row's
-result does not depend on its batch, rank or device, and serving and export repeat extraction exactly.
+The dropout mask of each pass is a hash of the seed and of each activation's index, and all rows share it. So a row's
+result does not depend on its batch, process or device, and serving and export repeat extraction exactly.
 """
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from skprobe.network.kept import with_kept_columns
-from skprobe.network.plan import Plan
-from skprobe.network.tap import TappedNetwork
-from skprobe.provenance import Provenance
-
-_PRIME = 2**31 - 1  # Squares of numbers below it fit in int64.
+# The constants of the hash. They decide the masks, so the features in existing caches depend on them.
+_PRIME = 2**31 - 1  # The square of a smaller number fits in int64.
+_SEED_FACTOR = 1_000_003
 _AXIS_FACTORS = (1_103_515_245, 214_013_001, 1_664_525_003, 22_695_477, 134_775_813, 69_069_011)
-_BY_CHANNEL = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_INCREMENTS = (12_345, 1_013_904_223)
 
-
-class _SeededDropout(TorchFunctionMode):
-    """Catches dropout as a function, which nn.Dropout also calls, so that no module leaves eval mode."""
-
-    def __init__(self, seed: int, token_batch_axis: int) -> None:
-        super().__init__()
-        self.seed, self.token_batch_axis, self.sites = seed, token_batch_axis, 0
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not functional.dropout and func not in _BY_CHANNEL:
-            return func(*args, **kwargs)
-        x, rate = args[0], args[1] if len(args) > 1 else kwargs.get("p", 0.5)
-        if rate == 0:
-            return x
-        self.sites += 1
-        start = pow(self.seed * 1_000_003 + self.sites + 2, 5, _PRIME)
-        noise = torch.full((1,) * x.dim(), start, dtype=torch.int64, device=x.device)
-        batch_axis = self.token_batch_axis if x.dim() == 3 else 0
-        for axis in [1] if func in _BY_CHANNEL else [a for a in range(x.dim()) if a != batch_axis]:
-            place = torch.arange(x.shape[axis], device=x.device).view([-1] + [1] * (x.dim() - axis - 1))
-            noise = (noise + place * _AXIS_FACTORS[axis % len(_AXIS_FACTORS)]) % _PRIME
-        for constant in (12_345, 1_013_904_223):
-            noise = (noise * noise + constant) % _PRIME
-        return x * ((noise >= int(rate * _PRIME)).to(x.dtype) / max(1 - rate, 1e-12))
+_CHANNEL_DROPOUTS = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
 class MCDropout(nn.Module):
-    """The mean features, and the log of the mean probabilities, over seeded passes."""
+    """A tapped network that returns the mean features, and the log of the mean probabilities, over seeded passes.
 
-    def __init__(self, network: TappedNetwork, passes: int, seed: int, token_batch_axis: int) -> None:
+    `token_batch_axis` is the axis that holds the rows in the network's tensors of three axes.
+    """
+
+    def __init__(self, network: nn.Module, passes: int, seed: int, token_batch_axis: int) -> None:
         super().__init__()
-        self.network, self.passes, self.seed, self.token_batch_axis = network, passes, seed, token_batch_axis
+        self.network = network
+        self.passes = passes
+        self.seed = seed
+        self.token_batch_axis = token_batch_axis
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
-        totals: list[torch.Tensor] = []
+    def forward(self, *args: object, **kwargs: object) -> tuple[list[Tensor], Tensor]:
+        totals: list[Tensor] = []
         log_probabilities = []
         for index in range(self.passes):
             dropout = _SeededDropout(self.seed * self.passes + index, self.token_batch_axis)
             with dropout:
                 features, logits = self.network(*args, **kwargs)
-            if not dropout.sites:
+            if dropout.n_calls == 0:
                 raise ValueError(
                     "MC dropout was asked for, but the model has no dropout with a rate above 0. Build it "
                     "with the dropout that it was trained with, or leave the option out."
                 )
-            totals = [a + b for a, b in zip(totals, features, strict=True)] if index else features
+            if index == 0:
+                totals = features
+            else:
+                totals = [total + block for total, block in zip(totals, features, strict=True)]
             log_probabilities.append(logits.log_softmax(dim=1))
-        mean = torch.stack(log_probabilities).logsumexp(dim=0).log_softmax(dim=1)
-        return [total / self.passes for total in totals], mean
+        log_mean = torch.stack(log_probabilities).logsumexp(dim=0).log_softmax(dim=1)
+        return [total / self.passes for total in totals], log_mean
 
 
-def tapped_network(model: nn.Module, provenance: Provenance, blocks: list[str] | None = None) -> nn.Module:
-    """The module that gives features and logits as `provenance` records, for all its blocks or for some."""
-    plan = Plan.from_provenance(provenance)
-    chosen = [tap for tap in plan.taps if blocks is None or tap.name in blocks]
-    network = TappedNetwork(model, chosen, plan.output, plan.logits_block, plan.logits_at)
-    if provenance.mc_dropout is None:
-        return with_kept_columns(network, provenance)
-    token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
-    averaged = MCDropout(network, provenance.mc_dropout["passes"], provenance.mc_dropout["seed"], token_batch_axis)
-    return with_kept_columns(averaged, provenance)
+class _SeededDropout(TorchFunctionMode):
+    """A context that replaces torch's dropout functions. nn.Dropout calls those, so no module leaves eval mode."""
+
+    def __init__(self, seed: int, token_batch_axis: int) -> None:
+        super().__init__()
+        self.seed = seed
+        self.token_batch_axis = token_batch_axis
+        self.n_calls = 0
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple[Any, ...] = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is not functional.dropout and func not in _CHANNEL_DROPOUTS:
+            return func(*args, **kwargs)
+        x = args[0]
+        rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+        if rate == 0:
+            return x
+        self.n_calls += 1
+        if func in _CHANNEL_DROPOUTS:
+            axes = [1]
+        else:
+            batch_axis = self.token_batch_axis if x.dim() == 3 else 0
+            axes = [axis for axis in range(x.dim()) if axis != batch_axis]
+        is_kept = self._hashes(x, axes) >= int(rate * _PRIME)
+        return x * (is_kept.to(x.dtype) / max(1 - rate, 1e-12))
+
+    def _hashes(self, x: Tensor, axes: list[int]) -> Tensor:
+        """Return pseudo-random integers below `_PRIME` that broadcast to `x`, and vary only along `axes`."""
+        start = pow(self.seed * _SEED_FACTOR + self.n_calls + 2, 5, _PRIME)
+        hashes = torch.full((1,) * x.dim(), start, dtype=torch.int64, device=x.device)
+        for axis in axes:
+            n_later_axes = x.dim() - axis - 1
+            indices = torch.arange(x.shape[axis], device=x.device).view([-1] + [1] * n_later_axes)
+            hashes = (hashes + indices * _AXIS_FACTORS[axis % len(_AXIS_FACTORS)]) % _PRIME
+        for increment in _INCREMENTS:
+            hashes = (hashes * hashes + increment) % _PRIME
+        return hashes
+
+
+def tapped_network(*args: Any, **kwargs: Any) -> nn.Module:  # FORWARDER
+    return importlib.import_module("skprobe.network.plan").tapped_network(*args, **kwargs)

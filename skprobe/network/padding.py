@@ -1,49 +1,118 @@
-"""Keep a text's result independent of the padding that its batch gives it."""
+"""Keep a text's result independent of the padding that its batch gives it.
 
-from collections.abc import Callable
+`find_last_token_by_mask` mends the classifiers that padding can mislead, and `check_padding` refuses any that remain.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from skprobe.messages import advice
 from skprobe.network.inputs import Inputs
-from skprobe.network.plan import Plan
-from skprobe.network.tap import TappedNetwork
+from skprobe.network.logits import Route
+from skprobe.network.tap import Tap, TappedNetwork
 
-_SHORT = "A good film."
-_LONG = "A good film, and a much longer text than the other one is."
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_NO_TOKEN = -1  # This is the padding id of a model whose config has none.
+_SHORT_TEXT = "A good film."
+_LONG_TEXT = "A good film, and a much longer text than the other one is."
+
+
+def find_last_token_by_mask(module: nn.Module) -> None:
+    """Make a decoder's classification head find each text's last token by the attention mask.
+
+    In transformers, such a head takes the last token whose id is not the padding id of the model's config. But a
+    tokenizer may pad with another id, a text may end in the token that is used for padding, and many configs have no
+    padding id. So a hook writes the config's id wherever the mask marks padding.
+
+    This changes `module`, which must be part of a working copy. It applies to such a classifier, and to a PEFT wrapper
+    around one, which calls the classifier without running its hooks. Any other module is left as it is.
+    """
+    has_head = isinstance(getattr(module, "score", None), nn.Module)
+    if not has_head or not hasattr(module, "get_input_embeddings") or "_marks_padding" in vars(module):
+        return
+    model = cast("PreTrainedModel", module)
+    if getattr(model.config.get_text_config(), "pad_token_id", None) is None:
+        model.config = copy.deepcopy(model.config)
+        model.config.get_text_config().pad_token_id = _NO_TOKEN
+    model.register_forward_pre_hook(_mark_padding, with_kwargs=True)
+    model.get_input_embeddings().register_forward_pre_hook(_any_token_for_padding)
+    vars(module)["_marks_padding"] = True  # A copy of this copy has the hooks already.
+
+
+def _mark_padding(
+    model: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+) -> tuple[tuple[Tensor, ...], dict[str, Tensor]] | None:
+    """Return the model's arguments, with the config's padding id at every position that the mask leaves out."""
+    mask = kwargs.get("attention_mask")
+    ids = args[0] if args else kwargs.get("input_ids")
+    if mask is None or ids is None or mask.dim() != 2:
+        return None
+    config = cast("PreTrainedModel", model).config.get_text_config()
+    marked = ids.masked_fill(mask == 0, config.pad_token_id)
+    if args:
+        return (marked, *args[1:]), kwargs
+    return args, {**kwargs, "input_ids": marked}
+
+
+def _any_token_for_padding(embedding: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Replace `_NO_TOKEN`, which has no embedding, by token 0. The mask hides those positions anyway."""
+    return (args[0].clamp(min=0), *args[1:])
 
 
 def rounding_of(model: nn.Module) -> float:
-    """How far rounding alone may move a result, as a share of its size. A GPU multiplies float32 in fewer bits."""
+    """Return how far rounding alone may move a result of this model, as a fraction of the result's size."""
     is_half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
     is_quantized = any(hasattr(module, "_packed_params") for module in model.modules())
-    return 0.1 if is_half or is_quantized else 2e-3
+    if is_half or is_quantized:
+        return 0.1
+    return 2e-3  # A GPU may multiply float32 numbers in fewer bits.
+
+
+class _Plan(Protocol):
+    """The fields of a `Plan` that are read here. Its module depends on this one, so it cannot be imported."""
+
+    @property
+    def taps(self) -> Sequence[Tap]: ...
+
+    @property
+    def logits_at(self) -> Route | None: ...
 
 
 def check_padding(
-    model: nn.Module, plan: Plan, tokenize: Callable[..., dict[str, torch.Tensor]], device: torch.device
+    model: nn.Module, plan: _Plan, tokenize: Callable[..., dict[str, Tensor]], device: torch.device
 ) -> None:
-    """Refuse a model whose blocks or logits for a text are not the same alone and beside a longer one."""
-    network = TappedNetwork(model, [tap for tap in plan.taps if tap.pooling.grid is not None], logits_at=plan.logits_at)
+    """Refuse a model whose blocks or logits for a text are not the same alone as beside a longer text."""
+    pooled = [tap for tap in plan.taps if tap.pooling.grid is not None]
+    network = TappedNetwork(model, pooled, logits_at=plan.logits_at)
     try:
-        alone = _first_row(network, Inputs((), tokenize([_SHORT])).suited_to(model, device))
-        padded = _first_row(network, Inputs((), tokenize([_SHORT, _LONG])).suited_to(model, device))
+        alone = _first_row(network, Inputs((), tokenize([_SHORT_TEXT])).suited_to(model, device))
+        padded = _first_row(network, Inputs((), tokenize([_SHORT_TEXT, _LONG_TEXT])).suited_to(model, device))
     finally:
         network.release()
     rounding = rounding_of(model)
-    for title, own in alone.items():
-        if own.shape != padded[title].shape or (own - padded[title]).norm() > rounding * own.norm():
+    for description, expected in alone.items():
+        found = padded[description]
+        if found.shape != expected.shape or (found - expected).norm() > rounding * expected.norm():
+            options = advice(shell="--batch-size 1 --max-features 1", python="batch_size=1, max_features=1")
             raise ValueError(
-                f"The model mixes padding into a text, so {title} would depend on the other texts of its batch. "
-                "Run each text alone and keep one mean for each channel, with --batch-size 1 --max-features 1 "
-                "(batch_size=1, max_features=1), and serve texts one at a time."
+                f"The model mixes padding into a text, so {description} would depend on the other texts of its batch. "
+                f"Run each text alone and keep one mean for each channel, with {options}. Serve texts one at a time."
             )
 
 
-def _first_row(network: TappedNetwork, inputs: Inputs) -> dict[str, torch.Tensor]:
+def _first_row(network: TappedNetwork, inputs: Inputs) -> dict[str, Tensor]:
+    """Return the features and probabilities of the first text, each under the words that a message uses for it."""
     with torch.no_grad():
         features, logits = network(**inputs.kwargs)
     row = {f"the block {tap.name!r}": block[0] for tap, block in zip(network.taps, features, strict=True)}
-    if "attention_mask" in inputs.kwargs:  # A model that takes none was trained with its padding.
+    if "attention_mask" in inputs.kwargs:  # A model that takes no mask was trained with its padding.
         row["its probabilities"] = logits[0].softmax(dim=0)
     return row

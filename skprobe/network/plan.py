@@ -1,24 +1,29 @@
-"""Decide from one example batch where a network is tapped, and how each block is pooled."""
+"""Decide from one example batch where a network is tapped, how each block is pooled, and where its logits are.
+
+`make_plan` decides this once, when rows are extracted, and the provenance records it. `tapped_network` builds the
+module that follows such a record.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from skprobe.messages import listing, warn
-from skprobe.network.blocks import Choice, choose_blocks
+from skprobe.messages import listing, option, warn
+from skprobe.network.blocks import Block, choose_blocks
+from skprobe.network.dropout import MCDropout
 from skprobe.network.inputs import Inputs
-from skprobe.network.logits import OPTION, ClassCounts, choose_output, has_rows, named_output, recorded_route
-from skprobe.network.outputs import Route
-from skprobe.network.pooling import Pooling, TokenMask
-from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork
+from skprobe.network.logits import ClassCounts, Route, choose_output, logits_in, named_output, recorded_route
+from skprobe.network.pooling import Pooling, Shape, TokenMask
+from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork, with_kept_columns
 from skprobe.network.trace import Call, Trace, trace
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.provenance import Provenance
 
-_SAME_VALUES = {
+# These operations select, reshape or cast values without changing them.
+_VALUE_PRESERVING = {
     "squeeze", "unsqueeze", "view", "reshape", "flatten", "ravel", "getitem", "contiguous", "clone", "detach",
     "float", "double", "to",
 }  # fmt: skip
@@ -26,8 +31,10 @@ _SAME_VALUES = {
 
 @dataclass(frozen=True)
 class Plan:
+    """The blocks to read from a network, and how to get its logits. `TappedNetwork` explains the last three fields."""
+
     taps: list[Tap]
-    shapes: list[tuple[int, ...]]  # Of one row of each block, before pooling.
+    shapes: list[Shape]  # The shape of one row of each block, before pooling.
     output: str
     logits_block: str | None
     logits_at: Route | None = None
@@ -50,6 +57,17 @@ class Plan:
         return cls(taps, [() for _ in taps], provenance.output or "logits", provenance.logits_block, logits_at)
 
 
+def tapped_network(model: nn.Module, provenance: Provenance, blocks: list[str] | None = None) -> nn.Module:
+    """Return a module that gives features and logits as `provenance` records, for all its blocks or only `blocks`."""
+    plan = Plan.from_provenance(provenance)
+    taps = [tap for tap in plan.taps if blocks is None or tap.name in blocks]
+    network: nn.Module = TappedNetwork(model, taps, plan.output, plan.logits_block, plan.logits_at)
+    if provenance.mc_dropout is not None:
+        token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
+        network = MCDropout(network, provenance.mc_dropout["passes"], provenance.mc_dropout["seed"], token_batch_axis)
+    return with_kept_columns(network, provenance)
+
+
 def make_plan(
     model: nn.Module,
     example: Inputs,
@@ -58,104 +76,88 @@ def make_plan(
     output: str | None = None,
     class_counts: ClassCounts = frozenset,
 ) -> Plan:
-    """`output` names the logits among several outputs. Without it, `class_counts` may help to tell them."""
-    # Shape alone cannot tell which axis holds the rows: it is the one that grows with the batch.
-    pair = example.take([0, len(example) - 1])
-    two, three = _traced(model, pair), _traced(model, example.take([0, 0, len(example) - 1]))
-    logits = choose_output(three, class_counts) if output is None else named_output(three, output)
-    if not has_rows(logits, 3):
-        which = f" as its output {logits.name!r}" if logits.route else ""
-        raise ValueError(
-            f"For 3 rows the model returned the shape {tuple(logits.tensor.shape)}{which}, not (3, n_classes). "
-            "skprobe calibrates classifiers that give one row of logits for each input."
-        )
-    logits_at = recorded_route(three, logits)
-    two = two.ending_in(next(same for same in two.outputs if same.route == logits.route))
-    larger = {call.label: call.shape for call in three.root.walk()}
-    mask = _padding_mask(model, pair, logits_at)
-    overpads = _overpads(model)
+    """Trace the model on rows of `example`, and plan how to read `blocks` with at most `budget` features each.
+
+    `output` names the logits among several outputs. Without it, `class_counts` may help to find them.
+    """
+    # One shape cannot show which axis holds the rows. So the model runs twice, to see which axis grows with the batch.
+    two_rows = example.take([0, len(example) - 1])
+    trace_of_two = _trace_or_explain(model, two_rows)
+    trace_of_three = _trace_or_explain(model, example.take([0, 0, len(example) - 1]))
+    shapes_for_three = {call.label: call.shape for call in trace_of_three.root.walk()}
+
+    logits_at = _find_logits(trace_of_three, output, class_counts)
+    scores = logits_in(trace_of_two.result, logits_at)
+    trace_of_two = trace_of_two.ending_in(scores)
+
+    is_automatic = blocks == "auto"
+    chosen = _without_sorted_rows(choose_blocks(trace_of_two, blocks), trace_of_three, is_automatic)
+    mask = _padding_mask(model, two_rows, logits_at)
+    adds_padding = _adds_own_padding(model)
     taps: list[Tap] = []
-    shapes = []
-    for call, activation in _in_order(choose_blocks(two, blocks), three, blocks == "auto"):
-        axis = _batch_axis(call, larger.get(call.label))
-        if axis is None or call.shape is None:
-            if blocks == "auto":
+    shapes: list[Shape] = []
+    for call, activation in chosen:
+        batch_axis = _batch_axis(call.shape, shapes_for_three.get(call.label))
+        if batch_axis is None or call.shape is None:
+            if is_automatic:
                 continue
             raise ValueError(
                 f"The block {call.label!r} does not give a tensor with one entry for each row (its shape for 2 "
                 f"rows is {call.shape}). Choose the module around it."
             )
-        row = call.shape[:axis] + call.shape[axis + 1 :]
-        pooling = _pooling(call, row, axis, mask, budget, overpads)
-        new = [Tap(call.label, pooling, activation)]
-        if isinstance(model, Verbalizer) and len(row) == 2 and pooling.channels_last:
-            new = _mean_and_last_token(new[0])
-        taps += new
-        shapes += [row] * len(new)
-    return Plan(taps, shapes, *_output_kind(two), logits_at)
+        row_shape = call.shape[:batch_axis] + call.shape[batch_axis + 1 :]
+        pooling = _pooling(call, row_shape, batch_axis, mask, budget, adds_padding)
+        new_taps = [Tap(call.label, pooling, activation)]
+        if isinstance(model, Verbalizer) and len(row_shape) == 2 and pooling.channels_last:
+            new_taps = _mean_and_last_token(new_taps[0])
+        taps += new_taps
+        shapes += [row_shape] * len(new_taps)
+    output_kind, logits_block = _output_kind(trace_of_two, scores)
+    return Plan(taps, shapes, output_kind, logits_block, logits_at)
 
 
 def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> None:
     """Refuse an `output` that is not the one that a recorded plan reads."""
-    seen = _traced(model, example)
-    if recorded_route(seen, named_output(seen, output)) != plan.logits_at:
-        raise ValueError(f"{OPTION} is {output!r}, but --like (like=) was extracted from another. Drop the option.")
+    traced = _trace_or_explain(model, example)
+    if recorded_route(traced, named_output(traced, output)) != plan.logits_at:
+        raise ValueError(
+            f"The rows of {option('like')} were extracted from another output than {option('output', output)}. "
+            f"Drop {option('output')}."
+        )
 
 
-def _in_order(choices: list[Choice], seen: Trace, may_drop: bool) -> list[Choice]:
-    """Without the blocks that run while the model has its rows sorted by length, for packing."""
-    packed = [call for call in seen.root.walk() if call.needs_sorted_rows]
-    if not packed or not seen.shuffles or seen.shuffles[0] > packed[-1].start:
-        return choices
-    restored = seen.shuffles[-1] if seen.shuffles[-1] >= packed[-1].stop else len(seen.steps)
-    sorted_calls = {call.label for call in seen.root.walk() if seen.shuffles[0] < call.stop <= restored}
-    if labels := [call.label for call, _ in choices if call.label in sorted_calls]:
-        fault = f"The model sorts a batch's rows itself, so the features of {listing(labels)} would go to other rows"
-        remedy = "Leave the sorting to pack_padded_sequence(..., enforce_sorted=False), or choose other blocks."
-        if not may_drop:
-            raise ValueError(f"{fault}. {remedy}")
-        warn(f"{fault}, and are left out. {remedy}")
-    return [choice for choice in choices if choice[0].label not in sorted_calls]
-
-
-def _pooling(
-    call: Call, row: tuple[int, ...], axis: int, mask: TokenMask | None, budget: int | None, overpads: bool
-) -> Pooling:
-    channels_last = len(row) == 2 if call.channel_axis is None else call.channel_axis == len(row)
-    if mask is None or len(row) != 2:
-        return Pooling.fitting(row, axis, channels_last and len(row) > 1, False, budget)
-    extra_tokens = row[0 if channels_last else 1] - mask.real.shape[1]
-    overpadded = overpads and channels_last and extra_tokens >= 0
-    pooling = Pooling.fitting(row, axis, channels_last, overpadded or extra_tokens == 0, budget)
-    return replace(pooling, overpadded=overpadded)
-
-
-def _overpads(model: nn.Module) -> bool:
-    """Longformer and LED pad their input to a whole number of attention windows."""
-    return any(hasattr(getattr(module, "config", None), "attention_window") for module in model.modules())
-
-
-def _mean_and_last_token(tap: Tap) -> list[Tap]:
-    mean = replace(tap.pooling, grid=(1,), prefix=None)
-    return [replace(tap, pooling=mean), replace(tap, name=tap.name + LAST_TOKEN, pooling=replace(mean, last=True))]
-
-
-def _traced(model: nn.Module, inputs: Inputs) -> Trace:
+def _trace_or_explain(model: nn.Module, inputs: Inputs) -> Trace:
+    """Trace the model. If it fails, raise an error that says what it was given and what to change."""
     try:
         return trace(model, inputs)
     except (RuntimeError, TypeError, IndexError, AttributeError, AssertionError) as error:
-        given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in inputs.tensors())
+        _check_has_head(model, error)
+        given = [f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}" for tensor in inputs.tensors()]
         raise ValueError(
-            f"The model failed on a batch of {given}: {error}. {_likely_cause(model, inputs)}"
+            f"The model failed on a batch of {', '.join(given)}: {error}. {_raw_image_hint(model, inputs)}"
             "Give the inputs the shape, type and scale that it was trained on."
+        ) from error
+    except ValueError as error:
+        _check_has_head(model, error)
+        raise
+
+
+def _check_has_head(model: nn.Module, error: Exception) -> None:
+    """Blame a failed forward pass on the model, and not on the inputs, if transformers did not build it to classify."""
+    kind = type(model)
+    if kind.__module__.startswith("transformers.models.") and "Classification" not in kind.__name__:
+        raise ValueError(
+            f"A {kind.__name__} is not a classifier: it has no head that turns one input into a logit for each class. "
+            "Wrap it in a torch.nn.Module that does so, as docs/recipes.md shows."
         ) from error
 
 
-def _likely_cause(model: nn.Module, inputs: Inputs) -> str:
+def _raw_image_hint(model: nn.Module, inputs: Inputs) -> str:
+    """Return sentences that say how the inputs look like unprepared images, or "" if they do not."""
     first = next(inputs.tensors())
-    channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    n_channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     faults = []
-    if first.dim() == 4 and first.shape[1] != channels == first.shape[-1]:
+    if first.dim() == 4 and first.shape[1] != n_channels and first.shape[-1] == n_channels:
         faults.append("have their channels last, where the model takes (rows, channels, height, width)")
     if first.dtype == torch.uint8:
         faults.append("are uint8, where the model takes floats")
@@ -164,44 +166,125 @@ def _likely_cause(model: nn.Module, inputs: Inputs) -> str:
     return f"The inputs {', and '.join(faults)}. These arrays go to it as they are, neither resized nor normalised. "
 
 
-def _batch_axis(call: Call, larger: tuple[int, ...] | None) -> int | None:
-    if call.shape is None or larger is None or len(larger) != len(call.shape):
-        return None
-    grown = [axis for axis, (a, b) in enumerate(zip(call.shape, larger, strict=True)) if a != b]
-    return grown[0] if len(grown) == 1 and (call.shape[grown[0]], larger[grown[0]]) == (2, 3) else None
+def _find_logits(traced: Trace, output: str | None, class_counts: ClassCounts) -> Route | None:
+    """Return the route to the logits, and refuse them unless they have one vector for each row."""
+    logits = choose_output(traced, class_counts) if output is None else named_output(traced, output)
+    n_rows = traced.n_rows
+    if not logits.has_rows(n_rows):
+        which = f" as its output {logits.name!r}" if logits.route else ""
+        raise ValueError(
+            f"For {n_rows} rows the model returned the shape {tuple(logits.tensor.shape)}{which}, not ({n_rows}, "
+            "n_classes). skprobe calibrates classifiers that give one row of logits for each input."
+        )
+    return recorded_route(traced, logits)
+
+
+def _without_sorted_rows(blocks: list[Block], traced: Trace, may_drop: bool) -> list[Block]:
+    """Drop or refuse the blocks whose rows are out of order, because the model sorts them by length to pack them."""
+    unusable = _calls_on_sorted_rows(traced)
+    labels = [block.call.label for block in blocks if block.call.label in unusable]
+    if labels:
+        fault = f"The model sorts a batch's rows itself, so the features of {listing(labels)} would go to other rows"
+        remedy = "Leave the sorting to pack_padded_sequence(..., enforce_sorted=False), or choose other blocks."
+        if not may_drop:
+            raise ValueError(f"{fault}. {remedy}")
+        warn(f"{fault}, and are left out. {remedy}")
+    return [block for block in blocks if block.call.label not in unusable]
+
+
+def _calls_on_sorted_rows(traced: Trace) -> set[str]:
+    """Return the labels of the calls that end after the model sorts its rows and before it restores their order."""
+    packed = [call for call in traced.root.walk() if call.needs_sorted_rows]
+    if not packed or not traced.row_permutations:
+        return set()
+    sorted_at = traced.row_permutations[0]
+    if sorted_at > packed[-1].start:
+        return set()
+    restored_at = traced.row_permutations[-1]
+    if restored_at < packed[-1].stop:  # The order is never restored.
+        restored_at = len(traced.operations)
+    return {call.label for call in traced.root.walk() if sorted_at < call.stop <= restored_at}
 
 
 def _padding_mask(model: nn.Module, inputs: Inputs, logits_at: Route | None) -> TokenMask | None:
+    """Run the model, and return the padding mask that a tapped network finds, if it finds one."""
     network = TappedNetwork(model, [], logits_at=logits_at)
     try:
         with torch.no_grad():
-            return network.run(inputs.args, inputs.kwargs)[0].mask
+            collected, _ = network.run(inputs.args, inputs.kwargs)
     finally:
         network.release()
+    return collected.mask
 
 
-def _output_kind(seen: Trace) -> tuple[str, str | None]:
-    """Whether the model ends in a softmax or sigmoid, and the call that gives the logits before it."""
-    index = seen.root.producer or 0
-    output = seen.outputs[0].tensor.float().reshape(2, -1)
-    indexed = False
-    while seen.steps[index].name in _SAME_VALUES:
-        indexed |= seen.steps[index].name == "getitem"
-        index = seen.steps[index].sources[0]
-    step = seen.steps[index]
-    if step.name == "sigmoid" and output.shape[1] > 1:
+def _adds_own_padding(model: nn.Module) -> bool:
+    """Tell whether the model pads its input to a whole number of attention windows, as Longformer and LED do."""
+    return any(hasattr(getattr(module, "config", None), "attention_window") for module in model.modules())
+
+
+def _batch_axis(for_two_rows: Shape | None, for_three_rows: Shape | None) -> int | None:
+    """Return the axis that grew from 2 to 3 between two shapes of a block, or None unless that is the only change."""
+    if for_two_rows is None or for_three_rows is None or len(for_two_rows) != len(for_three_rows):
+        return None
+    lengths = list(zip(for_two_rows, for_three_rows, strict=True))
+    changed = [axis for axis, (before, after) in enumerate(lengths) if before != after]
+    if len(changed) == 1 and lengths[changed[0]] == (2, 3):
+        return changed[0]
+    return None
+
+
+def _pooling(
+    call: Call, row_shape: Shape, batch_axis: int, mask: TokenMask | None, budget: int | None, adds_padding: bool
+) -> Pooling:
+    """Return the pooling for a call's output. The mask applies to it if its rows are as long as the mask."""
+    if call.channel_axis is None:
+        channels_last = len(row_shape) == 2  # Such a row is taken to be (tokens, channels).
+    else:
+        channels_last = len(row_shape) > 1 and call.channel_axis == len(row_shape)
+    if mask is None or len(row_shape) != 2:
+        return Pooling.fitting(row_shape, batch_axis, channels_last, masked=False, budget=budget)
+    n_tokens = row_shape[0] if channels_last else row_shape[1]
+    mask_length = mask.is_real.shape[1]
+    overpadded = adds_padding and channels_last and n_tokens >= mask_length
+    masked = overpadded or n_tokens == mask_length
+    return replace(Pooling.fitting(row_shape, batch_axis, channels_last, masked, budget), overpadded=overpadded)
+
+
+def _mean_and_last_token(tap: Tap) -> list[Tap]:
+    """Split a layer of a prompted model into two blocks: the mean of its tokens, and its last token."""
+    mean = replace(tap.pooling, grid=(1,), prefix=None)
+    last = replace(mean, last=True)
+    return [replace(tap, pooling=mean), replace(tap, name=tap.name + LAST_TOKEN, pooling=last)]
+
+
+def _output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:
+    """Return what the model's `scores` are, and the label of the call that gives the logits before them, if any does.
+
+    The scores are "logits", or the result of a "softmax" or a "sigmoid".
+    """
+    scores = scores.float().reshape(traced.n_rows, -1)
+    n_columns = scores.shape[1]
+    last = traced.operations[traced.root.producer or 0]
+    is_indexed = False
+    while last.name in _VALUE_PRESERVING:
+        is_indexed = is_indexed or last.name == "getitem"
+        last = traced.operations[last.sources[0]]
+
+    if last.name == "sigmoid" and n_columns > 1:
         raise ValueError(
-            f"The model ends in {output.shape[1]} sigmoids, as a multi-label classifier does. skprobe "
+            f"The model ends in {n_columns} sigmoids, as a multi-label classifier does. skprobe "
             "calibrates one label a row: remove the sigmoid if the classes exclude each other."
         )
-    if step.name in ("softmax", "sigmoid"):
-        if indexed:  # These are not the columns of the layer before. One alone is the second class's probability.
-            return "sigmoid" if output.shape[1] == 1 else "softmax", None
-        before = [
-            call.label
-            for call in seen.root.walk()
-            if call.producer == step.sources[0] and call.shape == tuple(output.shape)
-        ]
-        return step.name, before[0] if before else None
-    sums_to_one = bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-5).all())
-    return "softmax" if sums_to_one and output.shape[1] > 1 and not step.weighted else "logits", None
+    if last.name in ("softmax", "sigmoid"):
+        if is_indexed:
+            # These are not all the columns of the layer before. A single column is the second class's probability.
+            return ("sigmoid" if n_columns == 1 else "softmax"), None
+        for call in traced.root.walk():
+            if call.producer == last.sources[0] and call.shape == tuple(scores.shape):
+                return last.name, call.label
+        return last.name, None
+    # The model may compute probabilities in another way, such as by averaging several softmaxes.
+    sums_to_one = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all())
+    if sums_to_one and n_columns > 1 and not last.is_layer:
+        return "softmax", None
+    return "logits", None

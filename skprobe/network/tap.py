@@ -1,23 +1,28 @@
-"""Run a network and pool its blocks on the way. Extraction and serving share this path, so cannot drift."""
+"""Run a network, and pool the outputs of its blocks on the way. To *tap* a module is to read its output with a hook.
+
+Extraction and serving both use this code, so they compute the same features.
+"""
 
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from skprobe.network.blocks import ACTIVATIONS
 from skprobe.network.inputs import tensors_in
-from skprobe.network.layouts import block_tensor
-from skprobe.network.outputs import Route, logits_in
-from skprobe.network.pooling import Pooling, TokenMask, full_precision
+from skprobe.network.logits import Route, logits_in
+from skprobe.network.pooling import Pooling, TokenMask, block_tensor, full_precision
+from skprobe.network.trace import ACTIVATIONS
+from skprobe.provenance import JSON, Provenance
 
-# Argument names of padding masks, and the value that marks a real token in each.
-_MASKS = {
+LAST_TOKEN = ":last"  # This ends the name of a block that holds only the last token of a call's output.
+
+# The names that models give to a padding mask, and the value that marks a real token in each.
+_MASK_ARGUMENTS = {
     "attention_mask": True,
     "mask": True,
     "src_key_padding_mask": False,
@@ -26,67 +31,80 @@ _MASKS = {
     "pad_mask": False,
 }
 _TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
-LAST_TOKEN = ":last"  # Ends the name of a block that is a call's last token.
-_WRITTEN_IF_ON = ("last", "overpadded")
+_STORED_ONLY_IF_TRUE = ("last", "overpadded")  # Version 0.1 does not have these fields of a Pooling.
 
 
 @dataclass(frozen=True)
 class Tap:
-    """One block: a call of a module, named as "layer1.0" or, for a later call, "relu#2"."""
+    """How to read one block. Its name is that of a module, as in "layer1.0", or of a later call, as in "relu#2"."""
 
     name: str
     pooling: Pooling
-    activation: str | None = None
+    activation: str | None = None  # A function of torch.nn.functional to apply before pooling.
 
     @property
     def call(self) -> str:
+        """The label of the call whose output is read."""
         return self.name.removesuffix(LAST_TOKEN) if self.pooling.last else self.name
 
-    def to_json(self) -> dict[str, Any]:
-        grid = self.pooling.grid
-        pooling = {**asdict(self.pooling), "grid": None if grid is None else list(grid)}
-        pooling = {key: value for key, value in pooling.items() if value or key not in _WRITTEN_IF_ON}
-        return {"name": self.name, "activation": self.activation, **pooling}
+    def to_json(self) -> JSON:
+        """Return this block's entry in the list `pooling` of a provenance."""
+        entry = {"name": self.name, "activation": self.activation, **asdict(self.pooling)}
+        if self.pooling.grid is not None:
+            entry["grid"] = list(self.pooling.grid)
+        for key in _STORED_ONLY_IF_TRUE:
+            if not entry[key]:
+                del entry[key]
+        return entry
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> Self:
+    def from_json(cls, entry: JSON) -> Self:
+        """Read an entry that `to_json` wrote. A field that a later version added is ignored as long as it is off."""
         options = {key: value for key, value in entry.items() if value is not None and value is not False}
         name = options.pop("name")
         activation = options.pop("activation", None)
         if "grid" in options:
             options["grid"] = tuple(options["grid"])
-        if unknown := sorted(options.keys() - {known.name for known in fields(Pooling)}):
+        unknown = sorted(options.keys() - {known.name for known in fields(Pooling)})
+        if unknown:
             raise ValueError(f"The block {name!r} is pooled by {unknown[0]!r}, which is not known. Upgrade skprobe.")
         if activation is not None and activation not in ACTIVATIONS:
-            raise ValueError(f"The block {name!r} names an unknown activation, {activation!r}.")
+            raise ValueError(
+                f"The block {name!r} names an unknown activation, {activation!r}. Upgrade skprobe, or extract again."
+            )
         return cls(name, Pooling(**options), activation)
 
 
 @dataclass
 class _Pass:
-    """What one forward pass has seen so far."""
+    """What the hooks have collected so far in one forward pass."""
 
-    taps: dict[str, list[Tap]]  # By the call that they read.
+    taps: dict[str, list[Tap]]  # These are listed under the label of the call that they read.
     mask: TokenMask | None = None
     mask_is_certain: bool = False
-    calls: dict[str, int] = field(default_factory=dict)
-    features: dict[str, torch.Tensor] = field(default_factory=dict)
+    n_calls: dict[str, int] = field(default_factory=dict)  # How often each tapped module has run.
+    features: dict[str, Tensor] = field(default_factory=dict)
 
 
-# The hooks hold no state and refer to no model, so a tapped network can be copied, pickled and shared.
+# `_thread.current` is the pass that is running in this thread. The hooks themselves hold no state and refer to no
+# model, so a tapped network can be copied, pickled, and shared between threads.
 _thread = threading.local()
 
 
 @dataclass(frozen=True)
 class _PoolHook:
+    """A forward hook that pools a module's output into the current pass."""
+
     module_name: str
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+    def __call__(self, module: nn.Module, args: object, output: object) -> None:
         current: _Pass | None = getattr(_thread, "current", None)
         if current is None:
             return
-        number = current.calls[self.module_name] = current.calls.get(self.module_name, 0) + 1
-        taps = current.taps.get(self.module_name if number == 1 else f"{self.module_name}#{number}")
+        number = current.n_calls.get(self.module_name, 0) + 1
+        current.n_calls[self.module_name] = number
+        label = self.module_name if number == 1 else f"{self.module_name}#{number}"
+        taps = current.taps.get(label)
         tensor = block_tensor(output)
         if taps is None or tensor is None:
             return
@@ -99,21 +117,24 @@ class _PoolHook:
 
 @dataclass(frozen=True)
 class _MaskHook:
-    parameters: tuple[str, ...]
+    """A forward pre-hook that finds the padding mask among a module's arguments, and gives it to the current pass."""
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    parameters: tuple[str, ...]  # The names of the parameters of the module's `forward`.
+
+    def __call__(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         current: _Pass | None = getattr(_thread, "current", None)
         if current is None or current.mask_is_certain:
             return
-        given = {self.parameters[place]: value for place, value in enumerate(args[: len(self.parameters)])}
+        given = {self.parameters[index]: value for index, value in enumerate(args[: len(self.parameters)])}
         given.update(kwargs)
-        if isinstance(module, nn.TransformerEncoder):  # Its `mask` is between tokens, not over them.
+        if isinstance(module, nn.TransformerEncoder):  # Its `mask` says which tokens may attend to which.
             given.pop("mask", None)
-        for name, real in _MASKS.items():
+        for name, is_true_on_real_tokens in _MASK_ARGUMENTS.items():
             mask = given.get(name)
-            if isinstance(mask, torch.Tensor) and mask.dim() == 2:
-                current.mask = TokenMask(mask != 0 if real else mask == 0)
-                # A model's own "mask" may mark either kind of token, or omit a class token. torch's cannot.
+            if isinstance(mask, Tensor) and mask.dim() == 2:
+                current.mask = TokenMask(mask != 0 if is_true_on_real_tokens else mask == 0)
+                # A model's own "mask" may mark the padding instead, or omit a class token. The mask that reaches one
+                # of torch's encoders has a fixed meaning, so it replaces the model's.
                 current.mask_is_certain = isinstance(module, _TORCH_ENCODERS)
                 return
 
@@ -121,9 +142,9 @@ class _MaskHook:
 class TappedNetwork(nn.Module):
     """A network that returns its pooled blocks beside its logits.
 
-    `model` is a working copy: it keeps the hooks. `output` says what the model returns: "logits",
-    "softmax" or "sigmoid". `logits_block` names the call that gives the logits before either of those.
-    `logits_at` leads to them among several outputs.
+    `model` must be a working copy, because hooks are put on it. `output` says what the model returns: "logits",
+    "softmax" or "sigmoid". For the last two, `logits_block` names the call that gives the logits before that function,
+    if there is one. `logits_at` leads to the logits among several outputs.
     """
 
     def __init__(
@@ -135,14 +156,18 @@ class TappedNetwork(nn.Module):
         logits_at: Route | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.taps, self.output, self.logits_block = model, list(taps), output, logits_block
+        self.model = model
+        self.taps = list(taps)
+        self.output = output
+        self.logits_block = logits_block
         self.logits_at = logits_at
-        self._taps = {tap.name: tap for tap in taps}
+        self._taps = {tap.name: tap for tap in taps}  # Unlike `taps`, this includes the logits' block.
         if logits_block is not None:
             self._taps.setdefault(logits_block, Tap(logits_block, Pooling()))
         self._by_call: dict[str, list[Tap]] = {}
         for tap in self._taps.values():
             self._by_call.setdefault(tap.call, []).append(tap)
+
         modules = dict(model.named_modules())
         self._handles = []
         for name in dict.fromkeys(label.partition("#")[0] for label in self._by_call):
@@ -150,40 +175,72 @@ class TappedNetwork(nn.Module):
                 raise ValueError(f"The model has no block {name!r}. Use the model that was calibrated.")
             self._handles.append(modules[name].register_forward_hook(_PoolHook(name)))
         for module in modules.values():
-            parameters = tuple(inspect.signature(module.forward).parameters)
             if module is model or isinstance(module, _TORCH_ENCODERS):
-                self._handles.append(module.register_forward_pre_hook(_MaskHook(parameters), with_kwargs=True))
+                hook = _MaskHook(tuple(inspect.signature(module.forward).parameters))
+                self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def release(self) -> None:
         """Take the hooks off the model."""
         for handle in self._handles:
             handle.remove()
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Each block's features, and the logits with at least two columns, all in float32."""
-        seen, logits = self.run(args, kwargs)
-        missing = [name for name in self._taps if name not in seen.features]
+    def forward(self, *args: object, **kwargs: object) -> tuple[list[Tensor], Tensor]:
+        """Return each block's features, and the logits with at least two columns. All are in float32."""
+        collected, scores = self.run(args, kwargs)
+        missing = [name for name in self._taps if name not in collected.features]
         if missing:
             raise ValueError(f"The block {missing[0]!r} did not run for these inputs. Choose blocks that always do.")
         if self.logits_block is not None:
-            logits = seen.features[self.logits_block]
+            logits = collected.features[self.logits_block]
         elif self.output == "softmax":
-            logits = logits.clamp(min=torch.finfo(torch.float32).tiny).log()
+            logits = scores.clamp(min=torch.finfo(torch.float32).tiny).log()
         elif self.output == "sigmoid":
-            logits = torch.logit(logits, eps=1e-7)
+            logits = torch.logit(scores, eps=1e-7)
+        else:
+            logits = scores
         if logits.shape[1] == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-        return [seen.features[tap.name] for tap in self.taps], logits
+        return [collected.features[tap.name] for tap in self.taps], logits
 
-    def run(self, args: Any, kwargs: dict[str, Any]) -> tuple[_Pass, torch.Tensor]:
-        outer = getattr(_thread, "current", None)
-        _thread.current = seen = _Pass(self._by_call)
+    def run(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[_Pass, Tensor]:
+        """Call the model. Return what the hooks collected, and the model's scores with one row for each input."""
+        outer_pass = getattr(_thread, "current", None)  # This network may be running inside another tapped one.
+        collected = _Pass(self._by_call)
+        _thread.current = collected
         try:
             result = self.model(*args, **kwargs)
         finally:
-            _thread.current = outer
-        output = result if isinstance(result, torch.Tensor) else logits_in(result, self.logits_at)
-        if output.dim() < 2:  # The model squeezed away its only column, or its only row.
+            _thread.current = outer_pass
+        scores = result if isinstance(result, Tensor) else logits_in(result, self.logits_at)
+        if scores.dim() < 2:  # The model squeezed away its only column, or its only row.
             n_rows = next(tensors_in((args, kwargs))).shape[0]
-            output = output.reshape(n_rows, -1)
-        return seen, output.flatten(1).float()
+            scores = scores.reshape(n_rows, -1)
+        return collected, scores.flatten(1).float()
+
+
+class KeptColumns(nn.Module):
+    """A tapped network that returns only the logits in `columns`, out of the `n_classes` that it has."""
+
+    columns: Tensor
+
+    def __init__(self, network: nn.Module, columns: list[int], n_classes: int) -> None:
+        super().__init__()
+        self.network = network
+        self.n_classes = n_classes
+        device = next((parameter.device for parameter in network.parameters()), None)
+        self.register_buffer("columns", torch.tensor(columns, device=device))
+
+    def forward(self, *args: object, **kwargs: object) -> tuple[list[Tensor], Tensor]:
+        features, logits = self.network(*args, **kwargs)
+        if logits.shape[1] != self.n_classes:
+            raise ValueError(
+                f"The model gives {logits.shape[1]} logits, but the classes were kept from {self.n_classes}. "
+                "Use the model that was calibrated."
+            )
+        return features, logits.index_select(1, self.columns.to(logits.device))
+
+
+def with_kept_columns(network: nn.Module, provenance: Provenance) -> nn.Module:
+    """Limit a tapped network to the classes that `provenance` keeps, if it keeps only some."""
+    kept = provenance.kept_classes
+    return network if kept is None else KeptColumns(network, kept["columns"], kept["of"])

@@ -1,213 +1,252 @@
-"""Watch one forward pass: which modules ran, and how the signal flowed between them."""
+"""Follow one forward pass, and record which modules ran and how the signal flowed between them.
+
+The *signal* is every floating-point tensor that is computed from the model's first input. For a model of token ids, it
+starts at the first embedding. Masks, positions and weights are not part of it.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from skprobe.network.inputs import Inputs, tensors_in
-from skprobe.network.layouts import stored_block
-from skprobe.network.outputs import Route, routes_in
+from skprobe.network.pooling import raw_block
 
+# These sets hold the names of torch functions, without leading or trailing underscores.
+ACTIVATIONS = {
+    "celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu", "relu", "relu6", "selu",
+    "sigmoid", "silu", "softplus", "tanh",
+}  # fmt: skip
 _CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
 _LINEAR = {"linear", "addmm", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-_PRODUCTS = {"matmul", "mm", "einsum"}  # Linear layers when just one factor carries the signal.
-_QUANTIZED = {  # The plain operation that each stands for.
+_PRODUCTS = {"matmul", "mm", "einsum"}  # These are linear layers when just one factor carries the signal.
+_EMBEDDINGS = {"embedding", "embedding_bag"}
+_INDEXING = {"getitem", "setitem", "index_select"}
+_AXIS_REORDERINGS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
+# The plain function that each quantized function stands for.
+_QUANTIZED = {
     **dict.fromkeys(["linear_relu", "linear_dynamic", "linear_relu_dynamic", "linear_dynamic_fp16"], "linear"),
     **{f"conv{n}d_{kind}": f"conv{n}d" for n in (1, 2, 3) for kind in ("relu", "dynamic")},
     **{f"quantized_{name}": name for name in ("lstm", "gru")},
-    **{f"{name}_byte": name for name in ("embedding", "embedding_bag")},
+    **{f"{name}_byte": name for name in _EMBEDDINGS},
 }
-_REORDERINGS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
 
 
 @dataclass
-class Step:
-    """One tensor operation on the signal, which is all that descends from the model's main input."""
+class Operation:
+    """One call of a torch function on the signal. Operations are referred to by their index in the trace."""
 
     name: str
-    sources: list[int]
-    weighted: bool = False  # A convolution or a linear layer.
+    sources: list[int]  # The operations that produced its arguments.
+    is_layer: bool = False  # It applies weights, as a convolution or a linear layer does.
 
 
 @dataclass
 class Call:
-    """One call of a module. It ran the steps from `start` up to `stop`."""
+    """One call of a module. It ran the operations from `start` up to, but not including, `stop`."""
 
     name: str
-    number: int
+    number: int  # This is 1 for the module's first call.
     module: nn.Module
     start: int
     stop: int = 0
     children: list["Call"] = field(default_factory=list)
-    shape: tuple[int, ...] | None = None
-    producer: int | None = None  # The step that made its output.
+    shape: tuple[int, ...] | None = None  # The shape of its output, if that can be pooled.
+    producer: int | None = None  # The operation that produced its output.
     channel_axis: int | None = None
-    needs_sorted_rows: bool = False  # It gave sequences that were packed with no record of their order.
+    needs_sorted_rows: bool = False  # It returned sequences that were packed with no record of their order.
 
     @property
     def label(self) -> str:
+        """The name of the call as a block: "relu" for the module's first call, and "relu#2" for its second."""
         return self.name if self.number == 1 else f"{self.name}#{self.number}"
 
     def walk(self) -> Iterator["Call"]:
-        """All the calls inside this one, in the order that they ended."""
+        """Yield all the calls inside this one, in the order in which they ended."""
         for child in self.children:
             yield from child.walk()
             yield child
 
 
-@dataclass(frozen=True, eq=False)
-class Output:
-    """One of the tensors that the model returned."""
+class _Source(NamedTuple):
+    """What is known of a tensor of the signal."""
 
-    route: Route
-    tensor: torch.Tensor
-    producer: int | None
-
-    @property
-    def name(self) -> str:
-        return ".".join(self.route)
+    producer: int
+    channel_axis: int | None
 
 
 @dataclass
 class Trace:
-    root: Call
-    steps: list[Step]
-    n_rows: int
-    result: Any  # As the model returned it.
-    outputs: list[Output]
-    shuffles: list[int]  # How many steps had run, each time that the model put the rows in another order.
+    """The record of one forward pass."""
 
-    def ending_in(self, output: Output) -> "Trace":
-        """As if the model returned nothing else."""
-        return replace(self, root=replace(self.root, producer=output.producer), outputs=[output])
+    root: Call  # The call of the model itself.
+    operations: list[Operation]
+    n_rows: int
+    result: object  # What the model returned.
+    row_permutations: list[int]  # How many operations had run, at each time that the model reordered the rows.
+    signal: WeakIdKeyDictionary  # The `_Source` of each tensor of the signal that still exists.
+
+    def producer_of(self, tensor: Tensor) -> int | None:
+        """Return the operation that produced a tensor of the result, or None if the tensor is not of the signal."""
+        return self.signal[tensor].producer if tensor in self.signal else None
+
+    def ending_in(self, tensor: Tensor) -> "Trace":
+        """Return the trace as it would be if the model had returned this tensor of its result alone."""
+        return replace(self, root=replace(self.root, producer=self.producer_of(tensor)), result=tensor)
 
 
 def trace(model: nn.Module, inputs: Inputs) -> Trace:
-    flow = _Flow(next(inputs.tensors()), len(inputs))
-    counts: Counter[str] = Counter()
-    stack = [Call("", 1, model, 0)]
+    """Run the model on `inputs`, and return the record of that pass."""
+    flow = _SignalFlow(next(inputs.tensors()), len(inputs))
     names = {module: name for name, module in model.named_modules()}
+    n_calls: Counter[str] = Counter()
+    outside = Call("", 1, model, 0)  # This is the parent of the model's own call.
+    running = [outside]
 
-    def enter(module: nn.Module, args: Any) -> None:
-        counts[names[module]] += 1
-        stack.append(Call(names[module], counts[names[module]], module, len(flow.steps)))
+    def enter(module: nn.Module, args: object) -> None:
+        name = names[module]
+        n_calls[name] += 1
+        running.append(Call(name, n_calls[name], module, len(flow.operations)))
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        call = stack.pop()
-        call.stop = len(flow.steps)
-        block = stored_block(output)
-        if isinstance(block, PackedSequence):
-            call.shape = (int(block.batch_sizes[0]), block.data.shape[1:].numel())
-            call.producer = flow.signal.get(block.data, (None, None))[0]
-            call.needs_sorted_rows = block.unsorted_indices is None
-        elif block is not None and not block.is_nested:
-            call.shape = tuple(block.shape)
-            call.producer, call.channel_axis = flow.signal.get(block, (None, None))
-        stack[-1].children.append(call)
+    def leave(module: nn.Module, args: object, output: object) -> None:
+        call = running.pop()
+        call.stop = len(flow.operations)
+        _record_output(call, output, flow.signal)
+        running[-1].children.append(call)
 
-    tappable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
-    handles = [module.register_forward_pre_hook(enter) for module in tappable]
-    handles += [module.register_forward_hook(leave) for module in tappable]
+    hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
+    handles = [module.register_forward_pre_hook(enter) for module in hookable]
+    handles += [module.register_forward_hook(leave) for module in hookable]
     try:
         with torch.no_grad(), flow:
             result = model(*inputs.args, **inputs.kwargs)
     finally:
         for handle in handles:
             handle.remove()
-    outputs = [Output(route, t, flow.signal.get(t, (None, None))[0]) for route, t in routes_in(result)]
-    if not outputs:
-        raise ValueError(
-            f"The model returned {type(result).__name__} with no logits in it. Make it return them, "
-            "alone or in a tuple, a dict or a dataclass."
-        )
-    own = {id(tensor) for tensor in model.parameters()}
-    if flow.parameters - own:
+    own_parameters = {id(parameter) for parameter in model.parameters()}
+    if flow.used_parameters - own_parameters:
         raise ValueError(
             "The model uses weights that it does not own, perhaps through a lambda or a global. Make every "
             "layer an attribute, a Sequential or a ModuleList of the model, and call it from forward."
         )
-    return Trace(stack[0].children[0], flow.steps, len(inputs), result, outputs, flow.shuffles)
+    return Trace(outside.children[0], flow.operations, len(inputs), result, flow.row_permutations, flow.signal)
 
 
-def _holds_reals(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_quantized
+def _record_output(call: Call, output: object, signal: WeakIdKeyDictionary) -> None:
+    """Fill in the fields of a call that describe its output."""
+    block = raw_block(output)
+    if isinstance(block, PackedSequence):
+        call.shape = (int(block.batch_sizes[0]), block.data.shape[1:].numel())
+        call.needs_sorted_rows = block.unsorted_indices is None
+        if block.data in signal:
+            call.producer = signal[block.data].producer
+    elif block is not None and not block.is_nested:
+        call.shape = tuple(block.shape)
+        if block in signal:
+            call.producer, call.channel_axis = signal[block]
 
 
-def _is_index(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)
+class _SignalFlow(TorchFunctionMode):
+    """A context that follows the signal through every torch function, and the axis that its channels lie on."""
 
-
-class _Flow(TorchFunctionMode):
-    """Follow the signal through every torch function, and the axis that its channels lie on."""
-
-    def __init__(self, first_input: torch.Tensor, n_rows: int) -> None:
+    def __init__(self, first_input: Tensor, n_rows: int) -> None:
         super().__init__()
         self.n_rows = n_rows
-        self.shuffles: list[int] = []
-        self.steps = [Step("input", [])]
+        self.operations = [Operation("input", [])]
+        self.row_permutations: list[int] = []
+        self.used_parameters: set[int] = set()  # The ids of the parameters that layers have applied.
         self.signal = WeakIdKeyDictionary()
-        self.parameters: set[int] = set()
-        self._awaits_embedding = not first_input.is_floating_point()
-        if first_input.is_floating_point():
-            self.signal[first_input] = (0, None)
+        self._has_started = first_input.is_floating_point()
+        if self._has_started:
+            self.signal[first_input] = _Source(0, None)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple[Any, ...] = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
         name = _QUANTIZED.get(name, name)
-        if name in ("getitem", "setitem", "index_select") and self._permutes_rows(args[1:]):
-            self.shuffles.append(len(self.steps))
-        if name in ("to", "float") and result is args[0]:  # A cast that changes nothing is no step.
-            return result
-        given = list(tensors_in((args, kwargs)))
-        if name.endswith("_like") or name.startswith("new_"):
-            given = []
-        elif name.endswith("_as") or name == "to":  # The other tensor lends only its shape or type.
-            given = given[:1]
-        carriers = [tensor for tensor in given if tensor in self.signal]
-        made = [t for t in tensors_in(args[0] if name == "setitem" else result) if _holds_reals(t)]
-        weighted = name in _CONVOLUTIONS or name in _LINEAR or (name in _PRODUCTS and len(carriers) == 1)
-        starts = self._awaits_embedding and (weighted or name in ("embedding", "embedding_bag"))
-        if made and (carriers or starts):
-            self._awaits_embedding = False
-            self.parameters.update(id(t) for t in given if weighted and isinstance(t, nn.Parameter))
-            self.steps.append(Step(name, [self.signal[tensor][0] for tensor in carriers], weighted))
-            for tensor in made:
-                if name in _CONVOLUTIONS:
-                    axis: int | None = 1
-                elif weighted or starts or name == "layer_norm":
-                    axis = tensor.dim() - 1
-                else:
-                    axis = self._inherited_axis(name, tensor, carriers)
-                self.signal[tensor] = (len(self.steps) - 1, axis)
+        if name in _INDEXING and self._permutes_rows(args[1:]):
+            self.row_permutations.append(len(self.operations))
+        is_idle_cast = name in ("to", "float") and result is args[0]
+        if not is_idle_cast:
+            written = args[0] if name == "setitem" else result
+            self._record(name, _tensors_read(name, (args, kwargs)), written)
         return result
 
-    def _permutes_rows(self, arguments: tuple[Any, ...]) -> bool:
-        """Whether they hold one index, which lists every row once."""
-        parts = [part for given in arguments for part in (given if isinstance(given, tuple) else [given])]
-        indices = [part for part in parts if isinstance(part, list | np.ndarray) or _is_index(part)]
-        if len(indices) != 1 or getattr(indices[0], "ndim", 1) != 1 or len(indices[0]) != self.n_rows:
-            return False
-        places = indices[0] if isinstance(indices[0], list) else indices[0].tolist()
-        return all(isinstance(place, int) for place in places) and sorted(places) == list(range(self.n_rows))
+    def _record(self, name: str, arguments: list[Tensor], written: object) -> None:
+        """Add an operation if the function passed the signal on, or started it."""
+        in_signal = [tensor for tensor in arguments if tensor in self.signal]
+        outputs = [tensor for tensor in tensors_in(written) if tensor.is_floating_point() or tensor.is_quantized]
+        is_layer = name in _CONVOLUTIONS or name in _LINEAR or (name in _PRODUCTS and len(in_signal) == 1)
+        starts_signal = not self._has_started and (is_layer or name in _EMBEDDINGS)
+        if not outputs or not (in_signal or starts_signal):
+            return
+        self._has_started = True
+        if is_layer:
+            self.used_parameters.update(id(tensor) for tensor in arguments if isinstance(tensor, nn.Parameter))
+        index = len(self.operations)
+        self.operations.append(Operation(name, [self.signal[tensor].producer for tensor in in_signal], is_layer))
+        for output in outputs:
+            axis: int | None
+            if name in _CONVOLUTIONS:
+                axis = 1
+            elif is_layer or starts_signal or name == "layer_norm":
+                axis = output.dim() - 1
+            else:
+                axis = self._inherited_channel_axis(name, output, in_signal)
+            self.signal[output] = _Source(index, axis)
 
-    def _inherited_axis(self, name: str, made: torch.Tensor, carriers: list[torch.Tensor]) -> int | None:
-        for source in carriers:
-            axis = self.signal[source][1]
+    def _permutes_rows(self, arguments: tuple[object, ...]) -> bool:
+        """Tell whether the arguments of an indexing function hold just one index, which lists every row once."""
+        parts: list[object] = []
+        for argument in arguments:
+            parts.extend(argument if isinstance(argument, tuple) else [argument])
+        indices = [part for part in parts if isinstance(part, list | np.ndarray | Tensor) and _is_index(part)]
+        if len(indices) != 1:
+            return False
+        (index,) = indices
+        if getattr(index, "ndim", 1) != 1 or len(index) != self.n_rows:
+            return False
+        rows = index if isinstance(index, list) else index.tolist()
+        return all(isinstance(row, int) for row in rows) and sorted(rows) == list(range(self.n_rows))
+
+    def _inherited_channel_axis(self, name: str, output: Tensor, arguments: list[Tensor]) -> int | None:
+        """Return the axis of `output` that holds the channels of one of the `arguments`, if that can be told."""
+        for argument in arguments:
+            axis = self.signal[argument].channel_axis
             if axis is None:
                 continue
-            if source.dim() == made.dim() and name not in _REORDERINGS:
-                return int(axis)
-            alike = [a for a in range(1, made.dim()) if made.shape[a] == source.shape[axis]]
-            alike = [a for a in alike if made.stride(a) == source.stride(axis)] or alike
-            if alike:
-                return alike[-1] if axis == source.dim() - 1 else alike[0]
+            if argument.dim() == output.dim() and name not in _AXIS_REORDERINGS:
+                return axis
+            # The axes have changed. The channels keep their number, and in a view they also keep their stride.
+            same_length = [other for other in range(1, output.dim()) if output.shape[other] == argument.shape[axis]]
+            same_stride = [other for other in same_length if output.stride(other) == argument.stride(axis)]
+            matches = same_stride or same_length
+            if matches:
+                was_last = axis == argument.dim() - 1
+                return matches[-1] if was_last else matches[0]
         return None
+
+
+def _tensors_read(name: str, arguments: object) -> list[Tensor]:
+    """Return the arguments whose values the function reads. Others lend it only their shape or type."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    tensors = list(tensors_in(arguments))
+    if name.endswith("_as") or name == "to":
+        return tensors[:1]
+    return tensors
+
+
+def _is_index(value: object) -> bool:
+    """Tell whether a list, an array or a tensor may list rows. A tensor of other than integers is a mask or values."""
+    return not isinstance(value, Tensor) or value.dtype in (torch.int32, torch.int64)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from extract import extract_activations
 from skprobe import CalibratedModel, DecisionPolicy, LinearProbes, MemoryProbes, MLPProbes, ProbeScalingCalibrator
 from skprobe.calibrators.catalogue import METHODS, make_calibrator
-from skprobe.network.averaging import average
+from skprobe.network.pooling import average
 from tests import hugging_face
 from tests.serving_cost import count_operations, with_every_probe
 from tests.synthetic import images, network_activations, trained_cnn

@@ -113,7 +113,7 @@ def test_a_head_that_reads_the_padding_is_refused():
 def test_a_model_that_mixes_in_padding_is_refused_with_a_way_on(kind):
     model = classifier(kind)
     tokenizer = tiny_tokenizer()
-    with pytest.raises(ValueError, match="mixes padding.*--batch-size 1 --max-features 1"):
+    with pytest.raises(ValueError, match="mixes padding.*batch_size=1, max_features=1"):
         extracted(model, tokenizer)
     X = extracted(model, tokenizer, batch_size=1, max_features=1)
     assert_allclose(X.logits, own_logits(model, tokenizer), atol=1e-4)

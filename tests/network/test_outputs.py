@@ -18,7 +18,7 @@ from extract import Extractor, extract_activations
 from extract.cli import app
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
-from skprobe.network.outputs import logits_in
+from skprobe.network.logits import logits_in
 from skprobe.serving.export import export_verified
 from tests.exported import run_exported
 from tests.synthetic import strict_about_warnings
@@ -128,7 +128,7 @@ def test_a_first_output_that_has_a_rival_is_announced(other):
     ],
     ids=["projection", "two heads", "confidence"],
 )
-def test_a_doubt_is_refused_and_the_advice_works(pick):
+def test_an_unclear_choice_is_refused_and_the_advice_works(pick):
     model = Many(pick)
     with pytest.raises(ValueError, match=r"'0' of shape \(3,.*'1' of shape \(3, 3\).*output="):
         extracted(model)
@@ -160,7 +160,7 @@ def heads(t):
 @pytest.mark.parametrize(
     ("output", "name"), [("1.colour", "z"), ("-1.0", "z"), ("1.a.b", "twin"), ("1.7", "early"), ("1.-1", "early")]
 )
-def test_an_output_is_named_by_keys_and_places(output, name):
+def test_an_output_is_named_by_keys_and_indices(output, name):
     assert_allclose(extracted(Many(heads), output=output).logits, own(Many(heads), name), atol=1e-6)
 
 
@@ -183,7 +183,7 @@ def test_like_repeats_the_output_and_another_is_refused(calibrator):
     model = Many(heads)
     assert_allclose(Extractor(model, like=calibrator).transform(ROWS).logits, own(model, "twin"), atol=1e-6)
     assert_allclose(extracted(model, like=calibrator, output="1.1").logits, own(model, "twin"), atol=1e-6)
-    with pytest.raises(ValueError, match="--like .* from another"):
+    with pytest.raises(ValueError, match="like= were extracted from another"):
         extracted(model, like=calibrator, output="1.colour")
     with pytest.raises(ValueError, match="another of the model's outputs"):
         calibrator.predict_proba(extracted(model, output="1.colour"))
