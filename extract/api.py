@@ -1,16 +1,21 @@
-"""extract_activations: a network and data in, Activations and labels out."""
+"""`extract_activations`: run a network over data, and return Activations and labels.
+
+An extraction has three steps. `load_for_extraction` loads the model, `extract.job` plans the work, and `extract.run`
+turns each batch into rows, which stay in memory or go to a cache through `extract.to_disk`.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from extract.job import Job
-from extract.like import following_like
-from extract.options import MAX_FEATURES, Options
+from extract.options import MAX_FEATURES, FilePath, Options
 from extract.prompting import with_prompt
 from extract.run import run_in_memory
 from extract.summary import warn_of_outcome
@@ -20,17 +25,17 @@ from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import building_model, usual_torch
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.from_transformers import Precision
-from skprobe.storage.cache.reader import load_cache
+from skprobe.storage.cache.reader import left_out, load_cache
 
 
 def extract_activations(
-    model: Any,
-    data: Any,
+    model: object,
+    data: object,
     out: str | os.PathLike[str] | None = None,
     blocks: str | Sequence[str] | None = "auto",
     max_features: int | None = MAX_FEATURES,
     batch_size: int | None = None,
-    device: Any = "auto",
+    device: str | torch.device = "auto",
     *,
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
@@ -39,11 +44,11 @@ def extract_activations(
     prompt: str | os.PathLike[str] | None = None,
     answers: Sequence[str] | Mapping[Any, str] | str | None = None,
     chat: bool = False,
-    like: Any = None,
-    tokenizer: Any = None,
+    like: object = None,
+    tokenizer: object = None,
     weights: str | os.PathLike[str] | None = None,
     weights_key: str | None = None,
-    transform: Any = None,
+    transform: Callable[..., object] | str | None = None,
     image_size: int | Sequence[int] | str | None = None,
     resize: int | None = None,
     mean: float | Sequence[float] | str | None = None,
@@ -69,7 +74,7 @@ def extract_activations(
 ) -> tuple[Activations, np.ndarray | None]:
     """Run a classifier over data, and keep each block's pooled output beside the logits.
 
-    The model runs in eval mode and is left as it was.
+    A block is a module of the network whose output is kept. The model runs in eval mode and is left as it was.
 
     Parameters
     ----------
@@ -79,60 +84,64 @@ def extract_activations(
     out : path, optional
         The cache to write. With None the activations stay in memory.
     blocks : "auto" or None, or module names and patterns such as ``"layer*.*"``
+        The modules to keep. "auto" and None choose them by tracing the network.
     max_features : int or None
         A wider block is average-pooled over space or tokens to fit; channels are never dropped.
         None flattens every block whole.
     batch_size : int, optional
-        By default a DataLoader's own, or else 64.
+        The rows in one forward pass. The default is a DataLoader's own batch size, or else 64.
     device : "auto" or a torch device
+        Where the network runs.
     dtype : "float16" or "float32"
-        How features are stored. A block that float16 cannot hold becomes float32.
+        The type in which features are stored. A block that float16 cannot hold becomes float32.
     classes : sequence, or the path of a file with one name a line, optional
         The label of each logit column, in the network's order.
     keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
         Keep only these logit columns, in the network's order. "present" means the classes in the data.
     augment : "mirror", optional
-        Follow each image with its left-right mirror, as a row in the same group. For training caches.
+        Follow each image with its left-right mirror, as a row in the same group. This is for training caches.
     prompt : str, or the path of a file that holds it, optional
-        Makes a classifier of a language model. Its {fields} are columns of the data; {text} for plain texts.
+        A template that makes a classifier of a language model. Its {fields} are columns of the data, and plain
+        texts fill {text}.
     answers : list of words, or a dict of class names to words, optional
-        The logits are those of each word's first token, as it would follow the prompt.
+        The words that may follow the prompt. A class's logit is that of its word's first token.
     chat : bool
         Wrap the prompt in the model's chat template, as the user's message.
     like : fitted calibrator, Activations, or the path of a saved calibrator or a cache, optional
-        Extract as that was extracted. Another model, or an option that contradicts it, is refused.
+        Extract as its rows were extracted. Another model, or an option that contradicts its record, is refused.
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
-        For a model that brings none.
+        Use this for a model that brings none.
     weights : path, optional
-        A checkpoint for a named model: a file or folder as its trainer saved it. What it records of images is used.
+        A checkpoint for a named model: a file or folder as its trainer saved it. If it records how images were
+        prepared, they are prepared so again.
     weights_key : str, optional
         Which weights to take if the checkpoint has several, by their key or prefix, such as "state_dict_ema".
     transform : callable, or "FILE.py:NAME", optional
-        From an RGB PIL image to the model's input, in place of all its own preprocessing.
+        A function from an RGB PIL image to the model's input. It replaces all of the model's own preprocessing.
     image_size : int or (height, width), optional
         Resize each whole image to this, bilinearly. There is no crop, unless `resize` or the checkpoint gives one.
     resize : int, optional
         Resize the shorter side to this, and then crop `image_size` from the centre.
     mean, std : float, or one for each channel, optional
-        Normalise pixels from 0 to 1 with these.
+        Subtract `mean` from pixels that run from 0 to 1, and then divide them by `std`.
     output : str or int, optional
-        Which of the model's outputs is the logits: a key, a field or a place from 0, or several as in "heads.1".
+        Which of the model's outputs is the logits: a key, a field or an index from 0, or several as in "heads.1".
     mc_dropout : int, optional
-        Average this many passes with only dropout switched on.
+        Average this many passes with only dropout switched on (Monte Carlo dropout).
     seed : int
-        Of the dropout masks.
+        The seed of the dropout masks.
     amp : bool
-        Run the network in mixed precision. A prompted model that is stored in bfloat16 is also loaded so.
+        Run the network in mixed precision. A prompted model that is stored in bfloat16 is also loaded in that type.
     skip_bad : bool
         Leave out images that cannot be read, and warn of them.
     workers : int, optional
-        Processes that decode and tokenise. By default, as many as there are cores to spare.
+        The number of processes that decode and tokenise. The default is one for each spare core.
     no_labels : bool
         Read the data as unlabelled.
     text_column, pair_column, image_column, label_column, group_column, id_column : str, optional
-        A table's columns, where they do not have the usual names.
+        The names of a table's columns, if they do not have the usual names.
     delimiter, encoding, sheet : str, optional
-        A table's, where they are not found correctly or a workbook has several.
+        How to read a table, if that is not detected correctly or a workbook has several sheets.
     force : bool
         Overwrite whatever is at `out`.
     progress : bool
@@ -150,36 +159,46 @@ def extract_activations(
     https://arxiv.org/abs/1506.02142
     """
     options = Options.among(locals())
-    return execute(open_job(model, weights, data, options), out)
+    return execute(plan_job(model, data, options), out)
 
 
-def open_job(model: Any, weights: str | os.PathLike[str] | None, data: Any, options: Options) -> Job:
-    options = following_like(options)
+def plan_job(model: object, data: object, options: Options) -> Job:
+    """Load the model, open the data, and decide what the rows will hold."""
+    options = options.following_like()
     with usual_torch(resolve_device(options.device)):
-        return Job(open_model(model, weights, options), data, options)
+        return Job(load_for_extraction(model, options), data, options)
 
 
 @building_model()
-def open_model(model: Any, weights: str | os.PathLike[str] | None, options: Options) -> LoadedModel:
+def load_for_extraction(model: object, options: Options) -> LoadedModel:
+    """Load a model with the weights, the preprocessing and the prompt that the options give."""
     load = partial(
         load_model,
+        model,
+        options.weights,
         weights_key=options.weights_key,
         tokenizer=options.tokenizer,
         images=options.images,
-        earlier=None if options.like is None else options.like.schema.provenance,
+        earlier=None if options.earlier is None else options.earlier.schema.provenance,
     )
     if options.prompt is None:
-        return load(model, weights)
+        return load()
     precision: Precision = "stored" if options.amp else "by size"
-    return with_prompt(load(model, weights, language_model=precision), options)
+    return with_prompt(load(language_model=precision), options)
 
 
-def execute(job: Job, out: str | os.PathLike[str] | None) -> tuple[Activations, np.ndarray | None]:
+def open_model(model: object, weights: FilePath | None, options: Options) -> LoadedModel:  # FORWARDER
+    return load_for_extraction(model, replace(options, weights=weights))
+
+
+def execute(job: Job, out: FilePath | None) -> tuple[Activations, np.ndarray | None]:
+    """Run a job into the cache `out`, or into memory if that is None, and return its activations and labels."""
     with usual_torch(job.device):
         if out is None:
-            X, y = run_in_memory(job)
+            X, y, unreadable = run_in_memory(job)
         else:
             run_to_disk(job, Path(out).expanduser())
             X, y = load_cache(out)
-    warn_of_outcome(job, X, y)
+            unreadable = left_out(X)
+    warn_of_outcome(job, X, y, unreadable)
     return X, y

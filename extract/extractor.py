@@ -1,29 +1,25 @@
-"""Extractor: a scikit-learn transformer from raw inputs to Activations."""
+"""`Extractor`: a scikit-learn transformer from raw inputs to Activations."""
 
 import inspect
 import os
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
-from extract.api import extract_activations
-from extract.naming import name_columns
-from extract.resident import Resident, Slot
+from extract.model_cache import ModelCache, ModelCacheSlot, Row
+from extract.naming import Naming, name_columns
+from extract.options import DEFAULTS, SPECS
+from extract.sources.workers import IndexedSource
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.messages import listing
+from skprobe.schema import Schema
 
-# A transformer gives one row for each that it is given, takes its labels from y, and writes no file.
-_LEFT_OUT = {"model", "data", "augment", "skip_bad", "no_labels", "label_column"}
-_LEFT_OUT |= {"out", "force", "delimiter", "encoding", "sheet"}
-_KEEP_THE_FIT = {"batch_size", "device", "workers", "progress", "amp", "dtype"}
-_DEFAULTS = {
-    name: False if name == "progress" else parameter.default
-    for name, parameter in inspect.signature(extract_activations).parameters.items()
-    if name not in _LEFT_OUT
-}
+# A step of a Pipeline is called many times, so it shows no progress unless it is asked to.
+_DEFAULTS = {name: DEFAULTS[name] for name, spec in SPECS.items() if spec.in_extractor} | {"progress": False}
 
 
 class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -32,13 +28,13 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
     X is a sequence of texts, image paths or PIL images, a DataFrame or Dataset of those, or the model's inputs as
     arrays. The model is loaded at the first call. Clones share it, and the rows that it has computed.
 
-    `transform` needs no `fit`. Fitting matches the labels to the model's classes, as extraction does.
+    `transform` works without `fit`. Fitting matches the labels to the model's classes, as extraction does.
 
     Parameters
     ----------
     model : as for `extract_activations`
     **options
-        Those of `extract_activations`, but for the ones that add or drop rows, or concern files and label columns.
+        The options of `extract_activations`, except those that add or drop rows, or concern files and label columns.
 
     Attributes
     ----------
@@ -48,61 +44,64 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         The blocks and their pooling, so that a reloaded Extractor gives the same features.
     """
 
-    def __init__(self, model: Any, **options: Any) -> None:
-        if unknown := [name for name in options if name not in _DEFAULTS]:
+    def __init__(self, model: object, **options: Any) -> None:
+        unknown = [name for name in options if name not in _DEFAULTS]
+        if unknown:
             raise TypeError(f"Extractor has no option {listing(unknown)}. Its options are {listing(_DEFAULTS, 50)}.")
         self.model = model
-        self.__dict__.update(_DEFAULTS | options)
-        self._transform = self.__dict__.pop("transform")  # Under its own name it would hide the method.
-        self._own = Slot()
-        self._shared = Slot()  # The one that any clone used last.
-        self._is_serving = False
+        vars(self).update(_DEFAULTS | options)
+        self._transform = vars(self).pop("transform")  # Under its own name, this option would hide the method.
+        self._own = ModelCacheSlot()  # It holds the cache that this Extractor used last.
+        self._shared = ModelCacheSlot()  # It holds the cache that this Extractor or any of its clones used last.
+        self._is_serving = False  # This is true if the last call transformed a single row.
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: object, y: ArrayLike | None = None) -> Self:
         """Choose the blocks, and match the labels y, of shape (n_rows,), to the model's classes."""
-        resident = self._resident(read_weights=True)
-        source = resident.open(_checked(X), y)
-        job = resident.job(X, source)
-        self.naming_ = name_columns(source, resident.model, resident.options, job.schema)
+        cache = self._model_cache(read_weights=True)
+        _refuse_single_input(X)
+        source = cache.open(X, y)
+        job = cache.job(X, source)
+        self.naming_ = name_columns(source, cache.model, cache.options, job.schema)
         self.plan_ = job.plan
         self._is_serving = False
         return self
 
-    def transform(self, X: Any) -> Activations:
-        """The Activations of X, in memory."""
-        resident = self._resident(read_weights=False)
-        source = resident.open(_checked(X))
-        # Remembered rows are safe only once every weight is read, which costs as much as running one row.
-        is_remembered = source.n_rows > 1 or not self._is_serving
-        if is_remembered:
-            resident = self._resident(read_weights=True)
-        job = resident.job(X, source, getattr(self, "plan_", None))
-        naming = getattr(self, "naming_", None) or name_columns(source, resident.model, resident.options, job.schema)
-        rows = resident.remembered(job, source) if is_remembered else resident.computed(job, source, [0])
+    def transform(self, X: object) -> Activations:
+        """Return the Activations of X, in memory."""
+        cache = self._model_cache(read_weights=False)
+        _refuse_single_input(X)
+        source = cache.open(X)
+        # Cached rows are safe to use only after every weight has been read, which costs as much as running one row.
+        # So while single rows are served one after another, each goes through the network.
+        uses_cached_rows = source.n_rows > 1 or not self._is_serving
+        if uses_cached_rows:
+            cache = self._model_cache(read_weights=True)
+        job = cache.job(X, source, getattr(self, "plan_", None))
+        naming = getattr(self, "naming_", None) or name_columns(source, cache.model, cache.options, job.schema)
+        rows = cache.cached_rows(job, source) if uses_cached_rows else cache.compute_rows(job, source, [0])
         self._is_serving = source.n_rows == 1
-
-        *features, logits = (np.stack(block) for block in zip(*rows, strict=True))
-        arrays = dict(zip([*job.schema.block_sizes, None], [*features, logits[:, naming.columns]], strict=True))
-        recorded = {"row_ids": source.row_ids, "groups": source.groups}
-        columns = {name: column for name, column in recorded.items() if column is not None}
-        return Activations.from_store(ArrayStore(naming.applied_to(job.schema), source.n_rows, arrays, columns))
+        return _as_activations(rows, source, job.schema, naming)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the model and the options."""
         return super().get_params(deep) | {"transform": self._transform}
 
     def set_params(self, **params: Any) -> Self:
-        """It forgets the fit, unless only options that leave the columns as they are change, such as `device`."""
-        if not _KEEP_THE_FIT.issuperset(params):
-            self.__dict__.pop("naming_", None)
-            self.__dict__.pop("plan_", None)
+        """Set the model or options. This undoes the fit, unless they leave the columns the same, as `device` does."""
+        if not all(name in SPECS and SPECS[name].keeps_fit for name in params):
+            vars(self).pop("naming_", None)
+            vars(self).pop("plan_", None)
         self._transform = params.pop("transform", self._transform)
         return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
-        """The arguments are shared. A copy would double the model, and a clone would unfit `like`."""
-        twin = type(self)(**self.get_params(deep=False))
-        twin._shared = self._shared
-        return twin
+        """Return an unfitted Extractor with the very same arguments.
+
+        scikit-learn would copy the model, which doubles its memory, and would clone `like`, which loses its fit.
+        """
+        clone = type(self)(**self.get_params(deep=False))
+        clone._shared = self._shared
+        return clone
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -110,31 +109,52 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         tags.input_tags.string = True
         return tags
 
-    def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", *_DEFAULTS)} | {"transform": self._transform}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. Any option that was added after it was written gets its default."""
+        defaults = {name: value for name, value in _DEFAULTS.items() if name != "transform"}
+        super().__setstate__(defaults | state)
 
-    def _resident(self, read_weights: bool) -> Resident:
-        arguments = self._arguments()
-        known = filter(None, dict.fromkeys([self._own.resident, self._shared.resident]))
-        resident = next((resident for resident in known if resident.suits(arguments, read_weights)), None)
-        if resident is None:
-            self._hold(None)  # So that an outdated model is freed before the next one loads.
-            resident = Resident(arguments)
-        self._hold(resident)
-        return resident
+    def _model_cache(self, read_weights: bool) -> ModelCache:
+        """Return a model cache for the present arguments. The model is loaded only if no clone holds a current one."""
+        arguments = {name: getattr(self, name) for name in ("model", *_DEFAULTS)} | {"transform": self._transform}
+        cache = self._current_cache(arguments, read_weights)
+        if cache is None:
+            self._hold(None)  # This frees an outdated model before the next one loads.
+            cache = ModelCache(arguments)
+        self._hold(cache)
+        return cache
 
-    def _hold(self, resident: Resident | None) -> None:
-        self._own.resident = resident
-        self._shared.resident = resident
+    def _current_cache(self, arguments: dict[str, object], read_weights: bool) -> ModelCache | None:
+        own = self._own.cache
+        if own is not None and own.is_current(arguments, read_weights):
+            return own
+        shared = self._shared.cache
+        if shared is not None and shared is not own and shared.is_current(arguments, read_weights):
+            return shared
+        return None
+
+    def _hold(self, cache: ModelCache | None) -> None:
+        self._own.cache = cache
+        self._shared.cache = cache
 
 
-def _checked(X: Any) -> Any:
-    if isinstance(X, str | os.PathLike) or hasattr(X, "getpixel"):
-        raise TypeError("X must hold one input for each row, and is a single one. Put it in a list: [x].")
-    return X
+def _refuse_single_input(X: object) -> None:
+    is_image = hasattr(X, "getpixel")
+    if isinstance(X, str | os.PathLike) or is_image:
+        raise TypeError("X must hold one input for each row, but it is a single input. Put it in a list: [x].")
 
 
-# scikit-learn and help() read the parameters from the signature.
+def _as_activations(rows: list[Row], source: IndexedSource, schema: Schema, naming: Naming) -> Activations:
+    """Stack the rows, and keep the logit columns of `naming`. `schema` describes the rows, which have all columns."""
+    *features, logits = (np.stack(block) for block in zip(*rows, strict=True))
+    arrays: dict[str | None, np.ndarray] = dict(zip(schema.block_sizes, features, strict=True))
+    arrays[None] = logits[:, naming.columns]
+    recorded = {"row_ids": source.row_ids, "groups": source.groups}
+    columns = {name: column for name, column in recorded.items() if column is not None}
+    return Activations.from_store(ArrayStore(naming.applied_to(schema), source.n_rows, arrays, columns))
+
+
+# scikit-learn and help() read the parameters from the signature, so it lists each option in place of `**options`.
 Extractor.__init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "model")]
     + [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in _DEFAULTS.items()]

@@ -1,4 +1,4 @@
-"""Run a tapped network on a device, and bring its outputs back in the types that they are stored in."""
+"""Run a tapped network on a device, and bring its outputs back to the host in the types that a cache stores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -8,104 +8,119 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from extract.transfers import Delivery, Parcel, Transfers
+from extract.transfers import BufferLayout, DeviceLink, PackedBuffer, Transfer
 from skprobe.common.arrays import row_chunks
+from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 
-_FLOAT16_RANGE = (1e-3, float(np.finfo(np.float16).max))  # For a batch's largest value in a block.
+# float16 serves for a block if the batch's largest magnitude is in this range. Below it, values lose their digits.
+_FLOAT16_MIN = 1e-3
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
-class Output:
-    """A batch's values of one block, or its logits, and their range."""
+class HostOutput:
+    """A batch's values of one block, or its logits, with the smallest and the largest of them."""
 
     values: np.ndarray
-    low: float
-    high: float
+    min: float
+    max: float
 
 
 @dataclass(frozen=True)
-class Launched:
+class PendingOutputs:
     """A batch's outputs, which may still be on their way from the device."""
 
-    _exact: list[Tensor]  # In float32, on the device.
-    _delivery: Delivery
+    _on_device: list[Tensor]  # The outputs in float32, in case float16 cannot hold one of them.
+    _transfer: Transfer
 
-    def outputs(self) -> Iterator[Output]:
-        """Each block, and then the logits. What float16 would turn to inf, or flush towards zero, stays float32."""
-        ranges, *tensors = self._delivery.wait()
-        for (low, high), tensor, exact in zip(ranges.tolist(), tensors, self._exact, strict=True):
-            largest = max(high, -low)
-            fits = largest == 0 or _FLOAT16_RANGE[0] <= largest <= _FLOAT16_RANGE[1]
-            yield Output((tensor if fits or tensor.dtype == exact.dtype else exact.cpu()).numpy(), low, high)
+    def wait(self) -> Iterator[HostOutput]:
+        """Yield each block, and then the logits. A block that float16 would turn to inf or to zeros stays float32."""
+        ranges, *tensors = self._transfer.wait()
+        for (low, high), tensor, original in zip(ranges.tolist(), tensors, self._on_device, strict=True):
+            magnitude = max(high, -low)
+            fits_float16 = magnitude == 0 or _FLOAT16_MIN <= magnitude <= _FLOAT16_MAX
+            if tensor.dtype != original.dtype and not fits_float16:
+                tensor = original.cpu()
+            yield HostOutput(tensor.numpy(), low, high)
 
 
 class Forward:
-    """Forward passes of up to `most_rows` rows, whose blocks come back as `dtype`."""
+    """Runs forward passes of at most `max_rows` rows, and returns the blocks as `dtype`."""
 
-    def __init__(self, network: nn.Module, device: torch.device, dtype: str, amp: bool, most_rows: int) -> None:
+    def __init__(self, network: nn.Module, device: torch.device, dtype: str, amp: bool, max_rows: int) -> None:
         self.network = network
         self._device = device
         self._dtype: torch.dtype = getattr(torch, np.dtype(dtype).name)
         self._amp = amp
-        self._most_rows = most_rows
-        self._transfers = Transfers(device)
-        # float16 keeps three more bits than bfloat16, and the logits need them. A CPU is only quick in bfloat16.
+        self._max_rows = max_rows
+        self._link = DeviceLink(device)
+        # float16 keeps three more bits than bfloat16, and the logits need them. But a CPU is only quick in bfloat16.
         is_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in network.parameters())
         self._amp_dtype = torch.float16 if device.type == "cuda" and not is_bfloat16 else torch.bfloat16
 
     def __call__(self, inputs: Inputs) -> list[Tensor]:
-        """Each block's features and then the logits, for inputs that are on the device."""
-        with torch.no_grad(), torch.autocast(self._device.type, self._amp_dtype) if self._amp else nullcontext():
+        """Return the features of each block and then the logits, for inputs that are already on the device."""
+        precision = torch.autocast(self._device.type, self._amp_dtype) if self._amp else nullcontext()
+        with torch.no_grad(), precision:
             features, logits = self.network(*inputs.args, **inputs.kwargs)
         return [*features, logits]
 
-    def launch(self, passes: Sequence[Inputs], advance: Callable[[int], None]) -> Launched:
-        """Start these passes on the device, and their outputs on the way back, without waiting for either."""
+    def launch(self, passes: Sequence[Inputs], advance: Callable[[int], None]) -> PendingOutputs:
+        """Start these passes on the device, and the transfer of their outputs to the host. Wait for neither."""
         with torch.no_grad():
-            parts = []
+            results = []
             for inputs in passes:
-                parts.append(self._in_pieces(inputs))
+                results.append(self._run_within_memory(inputs))
                 advance(len(inputs))
-            outputs = _joined(parts)
-            return Launched(outputs, self._transfers.fetch(self._packed(outputs)))
+            outputs = _concatenated(results)
+            return PendingOutputs(outputs, self._link.fetch(self._packed(outputs)))
 
-    def _in_pieces(self, inputs: Inputs) -> list[Tensor]:
-        """Halve the rows in a pass for as long as the device runs out of memory, and keep to that size."""
+    def _run_within_memory(self, inputs: Inputs) -> list[Tensor]:
+        """Run one pass, in micro-batches if need be. Their size is halved, for good, each time that memory runs out."""
         while True:
-            size = min(self._most_rows, len(inputs))
+            size = min(self._max_rows, len(inputs))
             try:
-                pieces = [inputs] if size == len(inputs) else map(inputs.take, row_chunks(len(inputs), 1, size))
-                return _joined([self._from_host(piece) for piece in pieces])
+                if size == len(inputs):
+                    return self._send_and_run(inputs)
+                chunks = row_chunks(len(inputs), 1, size)
+                return _concatenated([self._send_and_run(inputs.take(rows)) for rows in chunks])
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise
-            self._most_rows = size // 2
+            # This is outside the except clause, because the traceback keeps the tensors of the failed pass alive.
+            self._max_rows = size // 2
             torch.cuda.empty_cache()
 
-    def _from_host(self, inputs: Inputs) -> list[Tensor]:
-        if self._device.type == "mps":  # It has no float64. Elsewhere the device casts, which is quicker.
+    def _send_and_run(self, inputs: Inputs) -> list[Tensor]:
+        if self._device.type == "mps":  # MPS has no float64. Other devices cast the inputs, which is quicker.
             inputs = inputs.in_precision_of(self.network)
-        with self._transfers.sent(inputs) as sent:
-            return self(sent.in_precision_of(self.network))
+        with self._link.sent(inputs) as on_device:
+            return self(on_device.in_precision_of(self.network))
 
-    def _packed(self, outputs: list[Tensor]) -> Parcel:
-        """Each output's least and largest value, then the blocks as they are stored, then the logits."""
+    def _packed(self, outputs: list[Tensor]) -> PackedBuffer:
+        """Return one buffer with the minimum and maximum of each output, the blocks as `dtype`, and the logits."""
         *blocks, logits = outputs
-        layout = [((len(outputs), 2), torch.float32), *((block.shape, self._dtype) for block in blocks)]
-        parcel = Parcel.empty([*layout, (logits.shape, torch.float32)], self._device)
-        ranges, *targets = parcel.tensors()
-        ranges.view(-1).copy_(torch.stack([end for output in outputs for end in torch.aminmax(output)]))
+        layout: BufferLayout = [((len(outputs), 2), torch.float32)]
+        layout += [(block.shape, self._dtype) for block in blocks]
+        layout.append((logits.shape, torch.float32))
+        buffer = PackedBuffer.empty(layout, self._device)
+        ranges, *targets = buffer.tensors()
+        extremes = [extreme for output in outputs for extreme in torch.aminmax(output)]
+        ranges.view(-1).copy_(torch.stack(extremes))
         for target, output in zip(targets, outputs, strict=True):
             target.copy_(output)
-        return parcel
+        return buffer
 
 
-def _joined(passes: list[list[Tensor]]) -> list[Tensor]:
-    """Each output, over the rows of several passes."""
-    if len({tuple(output.shape[1:] for output in outputs) for outputs in passes}) > 1:
+def _concatenated(results: list[list[Tensor]]) -> list[Tensor]:
+    """Join the outputs of several passes along their rows."""
+    if len(results) == 1:
+        return results[0]
+    widths = {tuple(output.shape[1:] for output in outputs) for outputs in results}
+    if len(widths) > 1:
         raise ValueError(
-            "The blocks' widths change from one batch to the next. Give all inputs one size, or set max_features "
-            "(--max-features) so that blocks are pooled."
+            "The blocks' widths change from one batch to the next. Give all inputs one size, or set "
+            f"{option('max_features')} so that blocks are pooled."
         )
-    return passes[0] if len(passes) == 1 else [torch.cat(parts) for parts in zip(*passes, strict=True)]
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]

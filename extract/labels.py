@@ -198,9 +198,9 @@ def _class_order(evidence: Evidence) -> ClassOrder:
 
 def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None:
     """Return the names that `like` gives the columns in place of the model's own, unless `classes` overrides it."""
-    if options.like is None or options.classes is not None:
+    if options.earlier is None or options.classes is not None:
         return None
-    return options.like.classes(model.class_names)
+    return options.earlier.classes(model.class_names)
 
 
 def _names_in_data(source: Source) -> list[str]:

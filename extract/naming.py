@@ -45,8 +45,8 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     kept = KeptClasses(label_map, options.keep_classes, [source.labels])
     record = kept.record()
     naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record})
-    if options.like is not None:
-        options.like.check(naming.applied_to(whole))
+    if options.earlier is not None:
+        options.earlier.check(naming.applied_to(whole))
     if source.labels is None:
         return naming
     if all(isinstance(label, str) for label in source.labels.tolist()):

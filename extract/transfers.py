@@ -1,4 +1,8 @@
-"""Move tensors to the device and back. On CUDA both ways have a stream of their own, and the host does not wait."""
+"""Move inputs to the device, and outputs back to the host.
+
+On CUDA each direction has a stream of its own, so copying overlaps with computing and the host does not wait. Any
+other device runs the same code, with streams and events that do nothing.
+"""
 
 import math
 from collections import deque
@@ -6,118 +10,129 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from types import ModuleType
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from skprobe.network.inputs import Inputs
 
-_SLOTS = 3  # One is filled while one is sent and one is computed. The host runs no further ahead.
-_ALIGNMENT = 8
+# One staging area is filled while one is sent and one is computed. The host runs no further ahead than that.
+_N_STAGING_AREAS = 3
+_ALIGNMENT = 8  # Each tensor in a packed buffer starts at a multiple of this many bytes, which suits every dtype.
 
-Layout = Sequence[tuple[Sequence[int], torch.dtype]]  # The shape and type of each tensor in a parcel.
-
-
-@dataclass
-class _Slot:
-    """Host buffers for the tensors of one forward pass."""
-
-    is_free: Any  # An event, after the last pass that used them.
-    buffers: dict[int, Tensor] = field(default_factory=dict)
-
-    def staged(self, place: int, tensor: Tensor, pinned: bool) -> Tensor:
-        """Always a copy, as a loader may fill its own pinned buffer again while this one is in flight."""
-        if place not in self.buffers or len(self.buffers[place]) < tensor.nbytes:
-            self.buffers[place] = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        strides = torch.empty_like(tensor, device="meta").stride()
-        flat = self.buffers[place][: tensor.nbytes].view(tensor.dtype)
-        return flat.as_strided(tensor.shape, strides).copy_(tensor)
+BufferLayout = list[tuple[Sequence[int], torch.dtype]]  # The shape and the type of each tensor in a packed buffer.
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """Several tensors in one piece of memory, so that one transfer moves them all."""
+class PackedBuffer:
+    """Several tensors in one block of memory, so that one transfer moves them all."""
 
     memory: Tensor
-    layout: Layout
+    layout: BufferLayout
 
     @classmethod
-    def empty(cls, layout: Layout, device: torch.device) -> "Parcel":
-        size = sum(_padded(_n_bytes(shape, dtype)) for shape, dtype in layout)
+    def empty(cls, layout: BufferLayout, device: torch.device) -> Self:
+        """Allocate a buffer for tensors of these shapes and types."""
+        size = sum(_aligned(_n_bytes(shape, dtype)) for shape, dtype in layout)
         return cls(torch.empty(size, dtype=torch.uint8, device=device), layout)
 
     def tensors(self) -> Iterator[Tensor]:
+        """Yield each tensor, as a view of the buffer."""
         start = 0
         for shape, dtype in self.layout:
             size = _n_bytes(shape, dtype)
             yield self.memory[start : start + size].view(dtype).view(shape)
-            start += _padded(size)
+            start += _aligned(size)
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """A parcel on its way to the host."""
+class Transfer:
+    """A packed buffer on its way to the host."""
 
-    _sent: Parcel  # Held, so that the device does not use its memory again before it is read.
-    _copy: Parcel
-    _arrived: Any
+    _on_device: PackedBuffer  # This is held so that the device does not reuse its memory before the copy is done.
+    _on_host: PackedBuffer
+    _arrived: torch.cuda.Event
 
     def wait(self) -> list[Tensor]:
+        """Wait until the buffer has arrived, and return its tensors."""
         self._arrived.synchronize()
-        return list(self._copy.tensors())
+        return list(self._on_host.tensors())
 
 
-class Transfers:
-    """Between the host and one device. Elsewhere than on CUDA, the streams and events do nothing."""
+@dataclass
+class _StagingArea:
+    """Reusable host buffers for the input tensors of one forward pass. CUDA copies from them without waiting."""
+
+    is_free: torch.cuda.Event  # It is recorded after the last pass that used the buffers.
+    buffers: dict[int, Tensor] = field(default_factory=dict)
+
+    def staged(self, index: int, tensor: Tensor, pinned: bool) -> Tensor:
+        """Return a copy of the pass's tensor number `index`, in its buffer and with the same memory format.
+
+        Even a pinned tensor is copied, because its loader may fill it again while it is still being sent.
+        """
+        if index not in self.buffers or len(self.buffers[index]) < tensor.nbytes:
+            self.buffers[index] = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        flat = self.buffers[index][: tensor.nbytes].view(tensor.dtype)
+        return flat.as_strided(tensor.shape, strides).copy_(tensor)
+
+
+class DeviceLink:
+    """Copies tensors between the host and one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._is_cuda = device.type == "cuda"
-        self._backend: Any = torch.cuda if self._is_cuda else torch.cpu
-        self._up = torch.cuda.Stream(device) if self._is_cuda else torch.cpu.Stream()
-        self._down = torch.cuda.Stream(device) if self._is_cuda else torch.cpu.Stream()
-        self._is_staged = self._is_cuda  # Without pinned memory, staging would only be a second copy.
-        self._slots = deque(_Slot(self._backend.Event()) for _ in range(_SLOTS))
+        self._backend: ModuleType = torch.cuda if self._is_cuda else torch.cpu
+        self._upload_stream = torch.cuda.Stream(device) if self._is_cuda else torch.cpu.Stream()
+        self._download_stream = torch.cuda.Stream(device) if self._is_cuda else torch.cpu.Stream()
+        self._uses_staging = self._is_cuda  # Without pinned memory, staging would only be a second copy.
+        self._staging_areas = deque(self._new_staging_area() for _ in range(_N_STAGING_AREAS))
 
     @contextmanager
     def sent(self, inputs: Inputs) -> Iterator[Inputs]:
-        """A copy on the device, for the work that is queued inside. A model may write to it."""
-        slot = self._slots.popleft() if self._slots else _Slot(self._backend.Event())
-        compute = self._backend.current_stream(self.device)
-        places = count()
+        """Give a copy of the inputs on the device, for the work that the block queues. A model may write to it."""
+        area = self._staging_areas.popleft() if self._staging_areas else self._new_staging_area()
+        compute_stream = self._backend.current_stream(self.device)
+        indices = count()
 
         def send(tensor: Tensor) -> Tensor:
-            if not (self._is_staged and tensor.is_cpu and tensor.numel()):
+            if not (self._uses_staging and tensor.is_cpu and tensor.numel()):
                 return tensor.to(self.device, copy=True)
-            staged = slot.staged(next(places), tensor, pinned=self._is_cuda)
-            with self._backend.stream(self._up):
+            staged = area.staged(next(indices), tensor, pinned=self._is_cuda)
+            with self._backend.stream(self._upload_stream):
                 copy = staged.to(self.device, non_blocking=True, copy=True)
-            compute.wait_stream(self._up)
+            compute_stream.wait_stream(self._upload_stream)
             if copy.is_cuda:
-                copy.record_stream(compute)
+                copy.record_stream(compute_stream)  # This keeps its memory from being reused until the pass is done.
             return copy
 
         try:
-            slot.is_free.synchronize()
+            area.is_free.synchronize()
             yield inputs.map(send)
         finally:
-            slot.is_free.record(compute)
-            self._slots.append(slot)
+            area.is_free.record(compute_stream)
+            self._staging_areas.append(area)
 
-    def fetch(self, parcel: Parcel) -> Delivery:
-        """Start it on its way, after the work that is queued so far."""
-        self._down.wait_stream(self._backend.current_stream(self.device))
-        with self._backend.stream(self._down):
-            memory = parcel.memory.to("cpu", non_blocking=self._is_cuda)  # From CUDA it lands in pinned memory.
+    def fetch(self, buffer: PackedBuffer) -> Transfer:
+        """Start to copy a buffer to the host, once the work that is queued so far is done."""
+        self._download_stream.wait_stream(self._backend.current_stream(self.device))
+        with self._backend.stream(self._download_stream):
+            memory = buffer.memory.to("cpu", non_blocking=self._is_cuda)  # From CUDA, it lands in pinned memory.
         arrived = self._backend.Event()
-        arrived.record(self._down)
-        return Delivery(parcel, Parcel(memory, parcel.layout), arrived)
+        arrived.record(self._download_stream)
+        return Transfer(buffer, PackedBuffer(memory, buffer.layout), arrived)
+
+    def _new_staging_area(self) -> _StagingArea:
+        return _StagingArea(self._backend.Event())
 
 
 def _n_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+def _aligned(size: int) -> int:
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT

@@ -14,21 +14,21 @@ from skprobe.storage.cache import writer
 from tests.synthetic import images, small_cnn
 
 
-def _extract(path, started):
+def _extract(path, n_rows, started):
     torch.set_num_threads(1)
     writer._CHECKPOINT_SECONDS = 0.02  # Many checkpoints, so that kills land inside them too.
-    X, y = images(12_001)
-    X[9000] *= 1e6  # This overflows float16, so the file is rebuilt on the way.
+    X, y = images(n_rows)
+    X[n_rows * 3 // 4] *= 1e6  # This overflows float16, so the file is rebuilt on the way.
     started.set()
     extract_activations(small_cnn(), (X, y), path, batch_size=50, device="cpu", progress=False)
 
 
-def _run(path, kill_after=None):
-    """Whether the run finished, and how long it worked."""
+def _run(path, n_rows, kill_after=None):
+    """Extract in another process. Return whether it finished, and how many seconds it worked."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "extract.api"])
     started = context.Event()
-    process = context.Process(target=_extract, args=(path, started))
+    process = context.Process(target=_extract, args=(path, n_rows, started))
     process.start()
     assert started.wait(120)
     start = time.monotonic()
@@ -39,14 +39,18 @@ def _run(path, kill_after=None):
     return process.exitcode == 0, time.monotonic() - start
 
 
-def kill_and_resume(folder, n_kills):
+def kill_and_resume(folder, n_kills, n_rows):
     """Count what each kill left: a whole cache, or an error. Anything else fails."""
-    _, duration = _run(folder / "unbroken.h5")
+    _, duration = _run(folder / "unbroken.h5", n_rows)
     X, y = load_cache(folder / "unbroken.h5")
-    expected, random, outcomes, attempt = X.to_numpy(), np.random.default_rng(0), Counter(), 0
+    expected = X.to_numpy()
+    random = np.random.default_rng(0)
+    outcomes = Counter()
+    attempt = 0
     while True:
-        path, more = folder / f"killed{attempt}.h5", outcomes.total() < n_kills
-        finished, _ = _run(path, random.uniform(0, 0.9 * duration) if more else None)
+        path = folder / f"killed{attempt}.h5"
+        is_last = outcomes.total() >= n_kills  # The last run is not killed, and must finish the cache.
+        finished, _ = _run(path, n_rows, None if is_last else random.uniform(0, 0.9 * duration))
         try:
             found, labels = load_cache(path)
         except FileNotFoundError as error:
@@ -54,9 +58,11 @@ def kill_and_resume(folder, n_kills):
         else:
             assert_array_equal(found.to_numpy(), expected)
             assert_array_equal(labels, y)
-            outcome, attempt = "whole", attempt + 1
+            outcome = "whole"
+            attempt += 1
             path.unlink()
         assert outcome == "whole" or not finished
-        if not more:
+        if is_last:
             return outcomes
-        outcomes[outcome] += not finished
+        if not finished:
+            outcomes[outcome] += 1

@@ -34,10 +34,10 @@ def test_features_are_the_blocks_flattened_or_pooled():
 
 
 def test_the_model_is_left_as_it_was():
-    model, (X, y) = small_cnn(dropout=0.5).train(), images(20)
+    model, (X, _) = small_cnn(dropout=0.5).train(), images(20)
     model[1].eval()
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    logits = extract_activations(model, (X, y), device="cpu")[0].logits
+    logits = extract_activations(model, (X, None), device="cpu")[0].logits
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (model.training, model[1].training) == (True, False)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())

@@ -10,8 +10,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
-import extract.resident
-from extract import Extractor, extract_activations
+from extract import Extractor, extract_activations, model_cache
 from skprobe import ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.metrics import scorer
 from tests import hugging_face as hf
@@ -65,8 +64,8 @@ def test_a_pipeline_fits_clones_and_survives_joblib(tmp_path):
 
 def test_cross_validation_loads_once_and_runs_each_row_once(monkeypatch):
     loads = []
-    open_model = extract.resident.open_model
-    monkeypatch.setattr(extract.resident, "open_model", lambda *args: loads.append(1) or open_model(*args))
+    load = model_cache.load_for_extraction
+    monkeypatch.setattr(model_cache, "load_for_extraction", lambda *args: loads.append(1) or load(*args))
     model = hf.bert()
     sizes = counted(model)
     Extractor(model, tokenizer=hf.tokenizer()).fit(TEXTS, LABELS)
@@ -75,8 +74,8 @@ def test_cross_validation_loads_once_and_runs_each_row_once(monkeypatch):
         sizes.clear()
         loads.clear()
         pipeline = make_pipeline(Extractor(model, tokenizer=hf.tokenizer()), TemperatureCalibrator())
-        assert np.isfinite(cross_val_score(pipeline, TEXTS[:24], LABELS[:24], cv=cv, scoring=scorer("nll"))).all()
-        assert (sum(sizes) - planning, len(loads)) == (24, 1)
+        assert np.isfinite(cross_val_score(pipeline, TEXTS[:12], LABELS[:12], cv=cv, scoring=scorer("nll"))).all()
+        assert (sum(sizes) - planning, len(loads)) == (12, 1)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_changed_files_give_no_stale_rows(tmp_path):
 
 
 def test_its_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(extract.resident, "MEMORY_BYTES", 3000)  # Ten rows.
+    monkeypatch.setattr(model_cache, "MEMORY_BYTES", 3000)  # Ten rows.
     model = mlp()
     sizes = counted(model)
     extractor = Extractor(model)

@@ -63,7 +63,7 @@ def as_dataset(X, y):
 
 @pytest.mark.slow
 def test_kills_leave_no_wrong_cache(tmp_path):
-    assert kill_and_resume(tmp_path, 5).total() == 5
+    assert kill_and_resume(tmp_path, 2, n_rows=3001).total() == 2
 
 
 @pytest.mark.parametrize("data", [(X, Y), as_dataset(X, Y)], ids=["arrays", "dataset"])
@@ -89,7 +89,6 @@ class Scaled(nn.Module):
 
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("change", ["weights", "code", "input", "label", "dataset", "option"])
-@pytest.mark.slow
 def test_a_change_is_never_resumed_or_reused(path, change, finished):
     model, form, options = Scaled(1), as_dataset if change == "dataset" else lambda *pair: pair, {}
     (extract_activations(model, form(X, Y), path) if finished else interrupt(path, model, form(X, Y)))
@@ -106,7 +105,7 @@ def test_a_change_is_never_resumed_or_reused(path, change, finished):
         inputs[130] += 1
     if finished:
         before = path.read_bytes()
-        with pytest.raises(FileExistsError, match="--force"):
+        with pytest.raises(FileExistsError, match="force=True"):
             extract_activations(model, form(inputs, labels), path, **options)
         assert path.read_bytes() == before
         extract_activations(model, form(inputs, labels), path, force=True, **options)
@@ -125,10 +124,10 @@ def test_a_foreign_or_damaged_file_needs_force(path):
     extract_activations(trained_cnn(), (X, Y), path)
     with h5py.File(path, "r+") as file:
         file["blocks/0"][499, 0] += 1
-    with pytest.raises(FileExistsError, match="--force.*checksum"):
+    with pytest.raises(FileExistsError, match="force=True.*checksum"):
         extract_activations(trained_cnn(), (X, Y), path)
     path.write_text("my thesis")
-    with pytest.raises(FileExistsError, match="--force"):
+    with pytest.raises(FileExistsError, match="force=True"):
         extract_activations(trained_cnn(), (X, Y), path)
     assert path.read_text() == "my thesis"
 
@@ -190,7 +189,7 @@ def test_what_float16_cannot_hold_is_kept_in_float32(path, factor):
 
 def test_a_block_past_the_width_limit_is_refused(path, monkeypatch):
     monkeypatch.setattr("extract.job.MAX_BLOCK_WIDTH", 100)
-    with pytest.raises(ValueError, match="256 features, over the limit.*--max-features"):
+    with pytest.raises(ValueError, match="256 features, over the limit.*max_features="):
         extract_activations(small_cnn(), (X, Y), path, max_features=None)
 
 

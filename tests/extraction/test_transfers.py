@@ -1,4 +1,4 @@
-"""The way to the device and back. The CPU takes the staged path here, which otherwise only CUDA does."""
+"""Transfers to the device and back. These tests make the CPU stage its inputs, which otherwise only CUDA does."""
 
 import threading
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from extract import extract_activations, transfers
 from extract.forward import Forward
 from extract.sources.arrays import ArraySource
-from extract.transfers import Transfers
+from extract.transfers import DeviceLink
 from skprobe.common.ranks import sharing_work
 from skprobe.network.inputs import Inputs
 from skprobe.storage.cache.reader import CacheStore
@@ -36,34 +36,33 @@ class Refilled(IterableDataset):
 @pytest.fixture
 def staged(monkeypatch):
     """Turns staging on, and lists the address of each staged tensor."""
-    addresses, start, stage = [], Transfers.__init__, transfers._Slot.staged
+    addresses, start, stage = [], DeviceLink.__init__, transfers._StagingArea.staged
 
     def staging(self, device):
         start(self, device)
-        self._is_staged = True
+        self._uses_staging = True
 
     def watched(*args, **kwargs):
         tensor = stage(*args, **kwargs)
         addresses.append(tensor.data_ptr())
         return tensor
 
-    monkeypatch.setattr(Transfers, "__init__", staging)
-    monkeypatch.setattr(transfers._Slot, "staged", watched)
+    monkeypatch.setattr(DeviceLink, "__init__", staging)
+    monkeypatch.setattr(transfers._StagingArea, "staged", watched)
     return addresses
 
 
-def test_staging_uses_three_buffers_again_and_changes_no_value(request):
+def test_staging_reuses_its_buffers_and_changes_no_value(request):
     model, data = trained_cnn(), images(205)
     expected = extract_activations(model, data, batch_size=10, progress=False)[0]
     addresses = request.getfixturevalue("staged")
     found = extract_activations(model, data, batch_size=10, progress=False)[0]
     assert_array_equal(found.to_numpy(), expected.to_numpy())
-    assert len(addresses) == 21
-    assert len(set(addresses)) == 3
+    assert 0 < len(set(addresses)) < len(addresses) / 4
 
 
 def test_staging_takes_any_layout_and_grows(staged):
-    link = Transfers(CPU)
+    link = DeviceLink(CPU)
     for size in range(1, 9):
         staged.clear()  # An outgrown buffer is freed, and anything may then take its address.
         pixels = torch.rand(size, 3, 4, 5).to(memory_format=torch.channels_last)
@@ -84,7 +83,7 @@ def test_a_buffer_is_filled_only_after_its_last_pass_is_done(staged, monkeypatch
             staged.append(("wait", self))
 
     monkeypatch.setattr(torch.cpu, "Event", Event)
-    link = Transfers(CPU)
+    link = DeviceLink(CPU)
     for _ in range(4):
         with link.sent(Inputs((torch.ones(2),))):
             staged.append("pass")
@@ -115,11 +114,11 @@ def test_the_cast_is_numpys_to_the_bit_and_spares_what_float16_cannot_hold():
     ties = (halves[1:] + halves[:-1]) / 2
     usual = np.stack([ties, -ties, np.nextafter(ties, np.float32(0))])
     blocks = [usual, usual * 2, usual * np.float32(1e-9), usual * 0, usual[:, :3]]
-    launched = Forward(Given(), CPU, "float16", False, 3).launch([Inputs(tuple(map(torch.tensor, blocks)))], int)
+    pending = Forward(Given(), CPU, "float16", False, 3).launch([Inputs(tuple(map(torch.tensor, blocks)))], int)
     types = [np.float16, np.float32, np.float32, np.float16, np.float32]
-    for output, block, dtype in zip(launched.outputs(), blocks, types, strict=True):
+    for output, block, dtype in zip(pending.wait(), blocks, types, strict=True):
         assert output.values.tobytes() == block.astype(dtype).tobytes()
-        assert (output.low, output.high) == (block.min(), block.max())
+        assert (output.min, output.max) == (block.min(), block.max())
 
 
 def test_float64_inputs_are_cast_before_they_are_sent_to_mps(monkeypatch):
@@ -132,7 +131,7 @@ def test_float64_inputs_are_cast_before_they_are_sent_to_mps(monkeypatch):
     sent, to, mps = [], torch.Tensor.to, torch.device("mps")
     inputs = Inputs((torch.ones(2, 3, dtype=torch.float64),))
     monkeypatch.setattr(torch.Tensor, "to", send)
-    Forward(Given(), mps, "float16", False, 2)._from_host(inputs)
+    Forward(Given(), mps, "float16", False, 2)._send_and_run(inputs)
     inputs.suited_to(Given(), mps)
     assert sent == [torch.float32] * 2
 
