@@ -1,4 +1,4 @@
-"""Fits that are shared among ranks, and cross-validation that is shared among workers."""
+"""A rank that dies during a fit, and cross-validation that is shared among workers. See also test_torchrun.py."""
 
 import os
 import signal
@@ -10,13 +10,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from sklearn.model_selection import cross_val_score
-from typer.testing import CliRunner
 
 from extract import extract_activations
-from skprobe import ProbeScalingCalibrator, load, load_cache
-from skprobe.cli import app
+from skprobe import ProbeScalingCalibrator, load_cache
 from skprobe.metrics import scorer
-from tests.commands import free_port, torchrun
+from tests.commands import free_port
 from tests.synthetic import images, trained_cnn
 
 # The command, but it reports how many rows this rank multiplies, and rank 1 dies at the step that DIE_AT names.
@@ -39,24 +37,8 @@ app()
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
-    extract_activations(trained_cnn(), images(1501, seed=1), folder / "train.h5")
     extract_activations(trained_cnn(), images(401, seed=2), folder / "holdout.h5")
     return folder
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [["--train", "train.h5"], ["--probes", "linear,memory,mlp,neighbors"]], ids=["trained", "cross-fitted"]
-)
-def test_two_ranks_match_one_process(options, folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    command = ["fit", "holdout.h5", *options, "--device", "cpu", "--force", "-o"]
-    result = torchrun(2, "-m", "skprobe", *command, "shared.h5", cwd=folder)
-    assert result.returncode == 0, result.stderr
-    assert CliRunner().invoke(app, [*command, "alone.h5"]).exit_code == 0
-    X = load_cache("holdout.h5")[0]
-    assert load("shared.h5").weights_[:-1].any()
-    assert_allclose(load("shared.h5").predict_proba(X), load("alone.h5").predict_proba(X), atol=1e-4)
 
 
 @pytest.mark.slow

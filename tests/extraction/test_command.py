@@ -1,13 +1,10 @@
-import shutil
-
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 from typer.testing import CliRunner
 
 from extract.cli import app
 from skprobe import load_cache
-from tests.commands import torchrun, write_job
+from tests.commands import write_job
 
 JOB = ["net.py:build", "data.npz"]
 
@@ -65,27 +62,3 @@ def test_an_error_is_one_line(arguments, cause):
     assert result.exit_code == 1
     assert result.stderr.count("\n") == 1
     assert cause in result.stderr
-
-
-@pytest.mark.slow
-def test_two_ranks_give_the_rows_of_one(tmp_path):
-    result = torchrun(2, "-m", "extract", *JOB, "-o", "run/shared.h5", "--device", "cpu", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("301 rows") == 1
-    assert "already finished" in extract(*JOB, "-o", "run/shared.h5", "--device", "cpu").stderr
-    extract(*JOB, "-o", "alone.h5", "--device", "cpu")
-    shutil.move("run", "moved")
-    (X, y), (expected, labels) = load_cache("moved/shared.h5"), load_cache("alone.h5")
-    rows = np.random.default_rng(0).permutation(301)
-    assert_array_equal(X[rows].to_numpy(), expected[rows].to_numpy())
-    assert_array_equal(y, labels)
-
-    first, second = sorted((tmp_path / "moved/shared.h5.shards").glob("*.h5"))
-    with pytest.raises(ValueError, match="one shard"):
-        load_cache(first)
-    second.unlink()
-    with pytest.raises(FileNotFoundError, match="shard .* is missing"):
-        load_cache("moved/shared.h5")
-    shutil.copy(first, second)
-    with pytest.raises(ValueError, match="another extraction"):
-        load_cache("moved/shared.h5")

@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 import shlex
@@ -16,14 +17,14 @@ from extract.cli import app as extract_app
 from skprobe import CalibratedModel, ProbeScalingCalibrator, TemperatureCalibrator, load, load_cache
 from skprobe.cli import app
 from skprobe.messages import CalibrationWarning
-from tests.commands import FACTORY, torchrun
+from tests.commands import FACTORY
 from tests.exported import run_exported
 
 KEPT = [2, 5, 9]
 NAMES = list("abcdefghijkl")
 RANDOM = np.random.default_rng(0)
-PLACES = np.sort(RANDOM.integers(3, size=200))  # Sorted, so that the first batch does not show every class.
-LABELS = np.array(KEPT)[PLACES]
+INDICES = np.sort(RANDOM.integers(3, size=200))  # Sorted, so that the first batch does not show every class.
+LABELS = np.array(KEPT)[INDICES]
 INPUTS = (RANDOM.normal(size=(200, 12)) + 2 * np.eye(12)[LABELS]).astype(np.float32)
 
 
@@ -79,7 +80,7 @@ def test_present_keeps_the_columns_of_the_data(data, tmp_path):
     for _ in range(2):  # The second run verifies the first.
         X, y = extracted(data, keep_classes="present", out=tmp_path / "kept.h5")
     assert X.class_names == KEPT
-    assert_array_equal(y, PLACES)
+    assert_array_equal(y, INDICES)
     assert_allclose(X.logits, every_column().logits[:, KEPT], atol=1e-6)
 
 
@@ -88,7 +89,7 @@ def test_a_list_is_matched_as_labels_are(tmp_path):
     for wanted in (["j", 2, "F"], np.array([9, 5, 2]), "j, c,5", tmp_path / "kept.txt"):
         X, y = extracted(keep_classes=wanted, classes=NAMES)
         assert X.class_names == ["c", "f", "j"]
-        assert_array_equal(y, PLACES)
+        assert_array_equal(y, INDICES)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,9 @@ def test_serving_gives_the_kept_columns(kind, ending, passes):
     calibrator = kind().fit(X, y)
     served = CalibratedModel(model, calibrator)
     assert served.class_names == KEPT
-    assert_allclose(served(torch.tensor(INPUTS)).softmax(dim=1).detach(), calibrator.predict_proba(X), atol=1e-4)
+    inputs = INPUTS[:20] + 0.1  # The calibrator warns of rows that it was fitted on.
+    new, _ = extracted((inputs, None), model=model, like=calibrator, dtype="float32")
+    assert_allclose(served(torch.tensor(inputs)).softmax(dim=1).detach(), calibrator.predict_proba(new), atol=1e-4)
 
 
 def test_a_head_of_another_width_is_not_served():
@@ -137,16 +140,18 @@ def test_other_columns_are_refused_with_what_to_pass(classes, other):
     labels = LABELS if classes is None else np.array(classes)[LABELS]
     X, y = extracted((INPUTS, labels), keep_classes="present", classes=classes)
     calibrator = TemperatureCalibrator().fit(X, y)
-    with pytest.raises(ValueError, match="Extract X again with --keep-classes") as caught:
+    with pytest.raises(ValueError, match="Extract X again with keep_classes=") as caught:
         calibrator.predict(every_column(keep_classes=other, classes=classes))
-    advised = re.search(r"--keep-classes (\S+)", str(caught.value))[1]
+    advised = ast.literal_eval(re.search(r"keep_classes=(\[.*\])", str(caught.value))[1])
     assert_array_equal(calibrator.predict(every_column(keep_classes=advised, classes=classes)), calibrator.predict(X))
 
 
 def test_all_columns_and_kept_ones_do_not_mix():
     X, y = extracted(keep_classes="present", classes=NAMES)
-    with pytest.raises(ValueError, match="again without --keep-classes"):
-        TemperatureCalibrator().fit(every_column(), LABELS).predict(X)
+    with pytest.warns(CalibrationWarning):  # The rows lack most of the network's classes.
+        of_all_columns = TemperatureCalibrator().fit(every_column(), LABELS)
+    with pytest.raises(ValueError, match="again without keep_classes="):
+        of_all_columns.predict(X)
     calibrator = TemperatureCalibrator().fit(X, y)
     with pytest.raises(ValueError, match=re.escape("logits[:, [2, 5, 9]]")):
         calibrator.predict(every_column().logits)
@@ -159,7 +164,7 @@ def test_keeping_every_column_is_not_choosing():
 
 
 def test_few_of_the_classes_get_one_warning():
-    with pytest.warns(CalibrationWarning, match="only 3 of the network's 12 classes.*--keep-classes") as caught:
+    with pytest.warns(CalibrationWarning, match="only 3 of the network's 12 classes.*keep_classes='present'") as caught:
         extracted()
     assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
@@ -179,27 +184,15 @@ def test_an_interrupted_run_resumes(tmp_path, capsys):
     X, y = extracted(dataset(), keep_classes="present", out=tmp_path / "kept.h5", progress=True)
     assert "Resuming after 128 rows" in capsys.readouterr().err
     assert_array_equal(X.logits, every_column().logits[:, KEPT])
-    assert_array_equal(y, PLACES)
+    assert_array_equal(y, INDICES)
 
 
 @pytest.mark.slow
-def test_ranks_agree_on_the_classes_of_a_dataset(folder):
-    torch.save(dataset(), "rows.pt")
-    (folder / "rows.py").write_text(FACTORY.replace("net.pt", "rows.pt"))
-    arguments = "net.py:build rows.py:build --keep-classes present --device cpu -o kept.h5"
-    result = torchrun(2, "-m", "extract", *arguments.split(), cwd=folder)
-    assert result.returncode == 0, result.stderr
-    X, y = load_cache("kept.h5")
-    assert X.class_names == KEPT
-    assert_array_equal(y, PLACES)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "method"), [("kept.onnx", "probe"), ("kept.pt2", "temperature")])
-def test_the_commands_show_the_original_numbers(folder, name, method):
+@pytest.mark.parametrize("name", ["kept.onnx", "kept.pt2"])
+def test_the_commands_show_the_original_numbers(folder, name):
     onnx = pytest.importorskip("onnx")
     run(extract_app, "net.py:build data.npz --keep-classes present -o kept.h5")
-    run(app, f"fit kept.h5 --method {method} -o calibrator.h5")
+    run(app, "fit kept.h5 --method temperature -o calibrator.h5")
     assert re.search(r"3: 2, 5, 9\s+kept classes +2,5,9", run(app, "info calibrator.h5"))
     run(app, "predict calibrator.h5 kept.h5 -o found.npz")
     assert np.unique(np.load("found.npz")["predicted"]).tolist() == KEPT
