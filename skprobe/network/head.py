@@ -51,6 +51,20 @@ class Constants(nn.Module):
         return super()._apply(move_without_casting, recurse)
 
 
+def shifted(logits: Tensor) -> Tensor:
+    """Return the logits less each row's largest, with -inf made finite, as `Activations.shifted_logits` does."""
+    return (logits - logits.amax(dim=1, keepdim=True)).clamp(min=MASKED)
+
+
+def normalised(logits: Tensor) -> Tensor:
+    """Return the log-probabilities, with -inf made finite.
+
+    This takes one operation fewer than `shifted`, and suits a formula whose result does not depend on a row's offset.
+    It may round two close logits to a tie.
+    """
+    return logits.log_softmax(dim=1).clamp(min=MASKED)
+
+
 class Head(nn.Module):
     """Compute calibrated logits as `formula(centre(logits), constants, *outputs)`.
 
@@ -72,13 +86,13 @@ class Head(nn.Module):
         formula: Callable[..., Tensor],
         constants: Constants,
         readers: Sequence[nn.Module] = (),
-        centre: Callable[[Tensor], Tensor] | None = None,
+        centre: Callable[[Tensor], Tensor] = shifted,
     ) -> None:
         super().__init__()
         self.formula = formula
         self.constants = constants
         self.readers = nn.ModuleList(readers)
-        self.centre = centre or shifted
+        self.centre = centre
         self.blocks: set[str] = set()
         for reader in readers:
             self.blocks.update(cast(set[str], reader.blocks))
@@ -87,20 +101,6 @@ class Head(nn.Module):
         logits = self.centre(logits)
         outputs = [reader.forward(features, logits) for reader in self.readers]
         return self.formula(logits, self.constants.tensors(), *outputs)
-
-
-def shifted(logits: Tensor) -> Tensor:
-    """Return the logits less each row's largest, with -inf made finite, as `Activations.shifted_logits` does."""
-    return (logits - logits.amax(dim=1, keepdim=True)).clamp(min=MASKED)
-
-
-def normalised(logits: Tensor) -> Tensor:
-    """Return the log-probabilities, with -inf made finite.
-
-    This takes one operation fewer than `shifted`, and suits a formula whose result does not depend on a row's offset.
-    It may round two close logits to a tie.
-    """
-    return logits.log_softmax(dim=1).clamp(min=MASKED)
 
 
 def row_dots(a: Tensor, b: Tensor, offset: Tensor) -> Tensor:

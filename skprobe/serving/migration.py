@@ -20,6 +20,8 @@ from skprobe.schema import Schema
 
 # What version 0.1 called the arrays of Platt and matrix scaling. The arrays of a curve have kept their names.
 _RENAMED_ARRAYS = {"slope": "coef_", "intercept": "intercept_", "weight": "coef_", "bias": "intercept_"}
+# Today's head may have these arrays where it only multiplies the logits by a weight.
+_ARRAYS_OF_SCALING = {"weights_", "betas", "classes_", "column_labels_"}
 
 
 class OldModule(nn.Module):
@@ -195,7 +197,7 @@ def update_state_dict(state_dict: dict[str, Tensor], prefix: str, head: Head) ->
             return  # These are the arrays of another kind of calibrator, and torch will report them.
         for name, value in renamed.items():
             updated[f"constants.array{head.constants.names.index(name)}"] = value
-    elif head.readers or constants.keys() & {"coef_", "starts"}:
+    elif head.readers or not constants.keys() <= _ARRAYS_OF_SCALING:
         return  # Only a head that scales the logits had no entries, so torch will report these as missing.
     for key in given:
         del state_dict[prefix + key]

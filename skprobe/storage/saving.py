@@ -1,4 +1,7 @@
-"""Save and load calibrators as arrays and JSON in HDF5. Loading builds only estimators that are already known."""
+"""Save and load calibrators as arrays and JSON in an HDF5 file.
+
+Loading builds only skprobe's own estimators and those that the user has registered, so a file cannot run code.
+"""
 
 import inspect
 import os
@@ -25,40 +28,58 @@ from skprobe.storage.cache.layout import schema_from_json, schema_to_json
 KIND = "calibrator"
 VERSION = 2
 
-_FITTED = re.compile(r"[a-zA-Z]\w*_")
-_ONLY_FOR_FITTING = ("cv", "random_state")  # Where one is an object, the default is stored in its place.
+_FITTED_ATTRIBUTE = re.compile(r"[a-zA-Z]\w*_")  # By scikit-learn's convention, its name ends in an underscore.
+# These options may be objects, such as a splitter, which JSON cannot hold. They are then left out, and take their
+# defaults on loading. No prediction depends on them.
+_OPTIONS_FOR_FITTING = ("cv", "random_state")
 
 
-def save(calibrator: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted calibrator, or a Pipeline of probes and a calibrator, to one file, atomically.
+def save(calibrator: BaseEstimator, path: str | os.PathLike[str]) -> None:
+    """Write a fitted calibrator to one file, which holds arrays and JSON, and no code.
 
-    It also takes a `DecisionPolicy`. The file holds arrays and JSON, and no code.
+    A reader sees either the old file or all of the new one.
+
+    Parameters
+    ----------
+    calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
+    path : str or path
+        The file to write. Its folder must exist.
     """
-    last = last_step(calibrator)
-    if not isinstance(last, BaseCalibrator):
-        raise TypeError(f"save takes a calibrator and then a path, not {type(last).__name__}. Use joblib for others.")
-    check_is_fitted(last)
+    final = last_step(calibrator)
+    if not isinstance(final, BaseCalibrator):
+        raise TypeError(
+            f"save takes a calibrator and then a path, but its first argument is a {type(final).__name__}. For any "
+            "other object, use joblib.dump."
+        )
+    check_is_fitted(final)
     encoder = _Encoder()
-    header = {"calibrator": encoder.encode(calibrator), "written_by": skprobe.__version__}
-    header["checksums"] = [hdf5.checksum(array) for array in encoder.arrays]
-    header["arrays"] = [[array.dtype.str, array.shape] for array in encoder.arrays]
+    tree = encoder.encode(calibrator)
+    header = {
+        "calibrator": tree,
+        "written_by": skprobe.__version__,
+        "checksums": [hdf5.checksum(array) for array in encoder.arrays],
+        "arrays": [[array.dtype.str, array.shape] for array in encoder.arrays],
+    }
     target = Path(path).expanduser()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Make it, or save elsewhere.")
     with atomic.written_whole(target) as temporary, hdf5.created(temporary, KIND, VERSION, header) as file:
-        for number, array in enumerate(encoder.arrays):
-            file[f"arrays/{number}"] = array
+        for index, array in enumerate(encoder.arrays):
+            file[f"arrays/{index}"] = array
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read a calibrator that `save` wrote. It runs on a GPU if there is one, wherever it was fitted."""
+def load(path: str | os.PathLike[str]) -> BaseEstimator:
+    """Return the calibrator, Pipeline or policy that `save` wrote to `path`.
+
+    It runs on a GPU if there is one, wherever it was fitted, unless it was fitted with `device="cpu"`.
+    """
     path = Path(path).expanduser()
     with hdf5.opened(path, KIND, VERSION) as (file, header):
         arrays = []
-        for number, (expected, (dtype, shape)) in enumerate(zip(header["checksums"], header["arrays"], strict=True)):
-            array = hdf5.read_array(file, f"arrays/{number}")
-            if (hdf5.checksum(array), array.dtype.str, list(array.shape)) != (expected, dtype, shape):
-                raise hdf5.Damaged(f"array {number} fails its checksum")
+        for index, (checksum, (dtype, shape)) in enumerate(zip(header["checksums"], header["arrays"], strict=True)):
+            array = hdf5.read_array(file, f"arrays/{index}")
+            if hdf5.checksum(array) != checksum or array.dtype.str != dtype or list(array.shape) != shape:
+                raise hdf5.Damaged(f"array {index} fails its checksum")
             arrays.append(array)
     try:
         return _Decoder(arrays).decode(header["calibrator"])
@@ -69,21 +90,28 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 class _Encoder:
-    """JSON's own values stand for themselves. Any other is an object with one key, which names its type."""
+    """Turn an estimator into a tree of JSON values, and collect its numeric arrays in `arrays`.
+
+    JSON's scalars and lists stand for themselves. Any other value becomes an object with one key, which names its type.
+    """
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
-        self._estimators: dict[int, int] = {}  # Frozen probes are both an option and the fit: store them once.
+        # The index of each estimator encoded so far, by its id. Frozen probes are both an option and a fitted attribute
+        # of their calibrator, and should be stored only once.
+        self._estimator_indices: dict[int, int] = {}
 
-    def encode(self, value: Any) -> Any:
-        value = value.item() if isinstance(value, np.generic) else value
+    def encode(self, value: object) -> object:
+        """Return the JSON value that stands for `value`."""
+        if isinstance(value, np.generic):
+            value = value.item()
         if isinstance(value, float) and not np.isfinite(value):
             return {"float": str(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, list | tuple | range):
             return [self.encode(item) for item in value]
-        if hasattr(value, "items"):  # A dict, or a pandas Series.
+        if hasattr(value, "items"):  # It is a dict or a pandas Series.
             return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
         if isinstance(value, Schema):
             return {"schema": schema_to_json(value)}
@@ -92,62 +120,77 @@ class _Encoder:
         if type(value) is Pipeline:
             return {"pipeline": self.encode(value.steps)}
         if isinstance(value, StoredEstimator):
-            return self._estimator(value)
+            return self._encode_estimator(value)
         if hasattr(value, "__array__"):
             array = np.asarray(value)
-            if array.dtype.kind in "UO":
-                return {"text" if array.dtype.kind == "U" else "objects": self.encode(array.tolist())}
+            if array.dtype.kind == "U":
+                return {"text": self.encode(array.tolist())}
+            if array.dtype.kind == "O":
+                return {"objects": self.encode(array.tolist())}
             if array.dtype.kind in "biuf":
                 self.arrays.append(array)
                 return {"array": len(self.arrays) - 1}
         raise TypeError(f"{type(value).__name__} cannot be saved without pickle. Leave it out, or use joblib.dump.")
 
-    def _estimator(self, estimator: BaseEstimator) -> dict[str, Any]:
-        if id(estimator) in self._estimators:
-            return {"same": self._estimators[id(estimator)]}
-        kind = type(estimator)
-        if known_class(kind.__name__) is not kind:
-            raise TypeError(f"{kind.__name__} cannot be saved until its class is passed to skprobe.register.")
-        names = [name for name in stored_names(kind) if hasattr(estimator, name)]
-        if unlisted := [name for name in vars(estimator) if _FITTED.fullmatch(name) and name not in names]:
-            raise TypeError(f"Saving would lose {listing(unlisted)}. List each in {kind.__name__}.stored.")
-        options = estimator.get_params(deep=False)
-        for name in _ONLY_FOR_FITTING:
-            if not isinstance(options.get(name), int | np.integer | None):
-                warn(f"The option {name} is an object, and is not saved. Predictions do not depend on it.")
-                del options[name]
-        if "device" in options:
-            options["device"] = "cpu" if str(options["device"]) == "cpu" else "auto"
+    def _encode_estimator(self, estimator: StoredEstimator) -> dict[str, object]:
+        """Return the estimator's class, options and fitted attributes, or a reference if it is already encoded."""
+        if id(estimator) in self._estimator_indices:
+            return {"same": self._estimator_indices[id(estimator)]}
+        estimator_class = type(estimator)
+        class_name = estimator_class.__name__
+        if known_class(class_name) is not estimator_class:
+            raise TypeError(f"{class_name} cannot be saved until its class is passed to skprobe.register.")
+        fitted = [name for name in stored_names(estimator_class) if hasattr(estimator, name)]
+        unlisted = [name for name in vars(estimator) if _FITTED_ATTRIBUTE.fullmatch(name) and name not in fitted]
+        if unlisted:
+            raise TypeError(f"Saving would lose {listing(unlisted)}. List each in {class_name}.stored.")
         entry = {
-            "class": kind.__name__,
-            "versions": state_versions(kind),
-            "options": {name: self.encode(value) for name, value in options.items()},
-            "fitted": {name: self.encode(getattr(estimator, name)) for name in names},
+            "class": class_name,
+            "versions": state_versions(estimator_class),
+            "options": {name: self.encode(value) for name, value in _storable_options(estimator).items()},
+            "fitted": {name: self.encode(getattr(estimator, name)) for name in fitted},
         }
-        self._estimators[id(estimator)] = len(self._estimators)
+        self._estimator_indices[id(estimator)] = len(self._estimator_indices)
         return {"estimator": entry}
 
 
+def _storable_options(estimator: StoredEstimator) -> dict[str, object]:
+    """Return the estimator's options, without those that JSON cannot hold and with no particular GPU named."""
+    options = estimator.get_params(deep=False)
+    for name in _OPTIONS_FOR_FITTING:
+        if not isinstance(options.get(name), int | np.integer | None):
+            warn(f"The option {name} is an object, so it is not saved. Predictions do not depend on it.")
+            del options[name]
+    if "device" in options:
+        options["device"] = "cpu" if str(options["device"]) == "cpu" else "auto"
+    return options
+
+
 class _Decoder:
+    """Turn a tree that `_Encoder` made, and its arrays, back into an estimator."""
+
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self._arrays = arrays
-        self._estimators: list[BaseEstimator] = []
+        self._estimators: list[StoredEstimator] = []  # They are in the order in which the encoder numbered them.
 
-    def decode(self, value: Any) -> Any:
+    def decode(self, value: object) -> Any:
+        """Return what the JSON value stands for."""
         if isinstance(value, list):
             return [self.decode(item) for item in value]
         if not isinstance(value, dict):
             return value
-        ((kind, content),) = value.items()
-        match kind:
+        [(type_name, content)] = value.items()
+        match type_name:
             case "float":
                 return float(content)
             case "dict":
                 return {key: self.decode(item) for key, item in content}
             case "array":
                 return self._arrays[content]
-            case "text" | "objects":
-                return np.array(content, dtype=str if kind == "text" else object)
+            case "text":
+                return np.array(content, dtype=str)
+            case "objects":
+                return np.array(content, dtype=object)
             case "schema":
                 return schema_from_json(content)
             case "frozen":
@@ -157,19 +200,25 @@ class _Decoder:
             case "same":
                 return self._estimators[content]
             case "estimator":
-                return self._estimator(content)
-        raise hdf5.Damaged(f"it holds a value of the unknown type {kind!r}")
+                return self._decode_estimator(content)
+        raise hdf5.Damaged(f"it holds a value of the unknown type {type_name!r}")
 
-    def _estimator(self, entry: dict[str, Any]) -> BaseEstimator:
-        kind = known_class(entry["class"])
-        if kind is None:
+    def _decode_estimator(self, entry: dict[str, Any]) -> StoredEstimator:
+        """Return the estimator, with its state migrated from the version that saved it."""
+        estimator_class = known_class(entry["class"])
+        if estimator_class is None:
             raise ValueError(
-                f"Its class {entry['class']!r} is not an estimator of this skprobe. If it is yours, pass it to "
+                f"Its class {entry['class']!r} is not an estimator of this skprobe. If the class is yours, pass it to "
                 "skprobe.register before loading. If not, upgrade skprobe."
             )
         state = {name: self.decode(value) for name, value in (entry["options"] | entry["fitted"]).items()}
-        estimator = restored(kind, state, entry.get("versions", {}))
-        if unknown := sorted(vars(estimator).keys() - {*inspect.signature(kind).parameters, *stored_names(kind)}):
-            raise ValueError(f"This {kind.__name__} has no {listing(unknown)}. Upgrade to the version that saved it.")
+        estimator = restored(estimator_class, state, entry.get("versions", {}))
+        known_names = {*inspect.signature(estimator_class).parameters, *stored_names(estimator_class)}
+        unknown = sorted(vars(estimator).keys() - known_names)
+        if unknown:
+            raise ValueError(
+                f"It holds {listing(unknown)}, which this version of {estimator_class.__name__} does not have. "
+                "Upgrade to the version that saved it."
+            )
         self._estimators.append(estimator)
         return estimator

@@ -1,4 +1,8 @@
-"""Read a cache lazily, verifying each stripe of rows the first time that a process touches it."""
+"""Read a cache lazily. Each stripe of rows is verified the first time that a process reads from it.
+
+A cache is one file or, after an extraction by several processes, a manifest that lists one shard file for each.
+`CacheFile` reads one file, and `CacheStore` joins the files of a cache into the store behind its `Activations`.
+"""
 
 import io
 import os
@@ -7,19 +11,23 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import decoded
+from skprobe.messages import advice
 from skprobe.schema import Schema
 from skprobe.storage import hdf5
 from skprobe.storage.cache import layout
 from skprobe.storage.cache.layout import KIND, STRIPE, VERSION
 
-_WINDOW_BYTES = 2**25  # The most of a file that is mapped at a time.
-_SPARSE_BYTES = 2**20  # Mapping a window for less than this is not worth it.
+_WINDOW_BYTES = 2**25  # At most this much of a file is mapped at a time, which keeps the resident memory small.
+# Plain reads are quicker than mapping when little of each window is wanted, unless the rows are very short.
+_MIN_MAPPED_BYTES = 2**20
+_MIN_READ_BYTES = 256
+
+_HOW_TO_RESUME = "Run the same extraction again, which resumes it."
 
 
 def load_cache(path: str | os.PathLike[str]) -> tuple[Activations, np.ndarray | None]:
@@ -36,94 +44,118 @@ def load_cache(path: str | os.PathLike[str]) -> tuple[Activations, np.ndarray | 
 
 
 class CacheFile:
-    """One finished file: a whole cache, a shard, or a manifest of shards. It holds no open handle."""
+    """One finished file: a whole cache, a shard, or a manifest of shards. It keeps no file open between reads."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with hdf5.opened(path, KIND, VERSION) as (file, self.header):
-            self.n_rows: int = self.header["n_rows"]
-            self.schema = layout.schema_from_json(self.header)
-            if "shards" in self.header:
+        with hdf5.opened(path, KIND, VERSION) as (file, header):
+            self.header = header
+            self.n_rows: int = header["n_rows"]
+            self.schema = layout.schema_from_json(header)
+            if "shards" in header:  # A manifest has no datasets.
                 return
-            self._extents = layout.find_extents(file, self.header)
-            done = int(file["rows_done"][0])
-            self._checksums = {key: file[f"checksums/{key}"][()] for key in self.header["datasets"]}
-        if done != self.n_rows or path.suffix in (".partial", ".new"):
+            self._extents = layout.find_extents(file, header)
+            n_done = int(file["rows_done"][0])
+            self._checksums = {key: file[layout.checksums_key(key)][()] for key in header["datasets"]}
+        if n_done != self.n_rows or path.suffix in (".partial", ".new"):
             raise ValueError(
-                f"The cache {path} is unfinished: {done:,} of {self.n_rows:,} rows are done. "
-                "Run the same extraction again, which resumes it."
+                f"The cache {path} is unfinished: {n_done:,} of {self.n_rows:,} rows are done. {_HOW_TO_RESUME}"
             )
-        self._verified = {key: np.zeros(len(sums), bool) for key, sums in self._checksums.items()}
+        self._is_verified = {key: np.zeros(len(checksums), bool) for key, checksums in self._checksums.items()}
 
-    def read(self, key: str, rows: np.ndarray, columns: np.ndarray | None, out: np.ndarray, places: np.ndarray) -> None:
-        """Copy the sorted `rows` of a dataset to `out[places]`."""
+    def read(
+        self, key: str, rows: np.ndarray, columns: np.ndarray | None, out: np.ndarray, targets: np.ndarray
+    ) -> None:
+        """Copy the sorted `rows` of the dataset `key` to `out[targets]`. With `columns`, copy only those columns."""
+        if not len(rows):
+            return
         extent = self._extents[key]
-        window = max(1, _WINDOW_BYTES // (extent.row_bytes * STRIPE)) * STRIPE
-        bounds = np.searchsorted(rows, np.arange(0, self.n_rows + window, window))
-        in_order = out.dtype == extent.dtype and bool((np.diff(places) == 1).all())
+        windows = self._split_into_windows(key, rows)
+        # Whole rows of the same type, which go to consecutive rows of `out`, need no copy on the way.
+        is_direct = columns is None and out.dtype == extent.dtype and bool(np.all(np.diff(targets) == 1))
+        is_sparse = len(rows) * extent.row_bytes < _MIN_MAPPED_BYTES * len(windows)
         with self.path.open("rb", buffering=0) as file:
-            sparse = len(rows) * extent.row_bytes < _SPARSE_BYTES * np.count_nonzero(np.diff(bounds))
-            if sparse and in_order and columns is None and extent.row_bytes >= 256 and len(rows):
-                self._read_runs(file, key, rows, out[places[0] : places[-1] + 1])
+            if is_direct and is_sparse and extent.row_bytes >= _MIN_READ_BYTES:
+                self._read_runs(file, key, rows, out[targets[0] : targets[-1] + 1])
                 return
-            for index in np.flatnonzero(np.diff(bounds)):
-                part = slice(bounds[index], bounds[index + 1])
-                start = int(rows[part][0]) // STRIPE * STRIPE
-                stop = min((int(rows[part][-1]) // STRIPE + 1) * STRIPE, self.n_rows)
-                with extent.mapped(file.fileno(), start, stop) as values:
-                    self._verify(key, values, start, rows[part])
-                    if columns is not None:
-                        out[places[part]] = values.take(columns, axis=1)[rows[part] - start]
-                    elif in_order:  # Straight into place; "clip" spares numpy a buffer.
-                        target = out[places[part][0] : places[part][-1] + 1]
-                        values.take(rows[part] - start, axis=0, out=target, mode="clip")
-                    else:
-                        out[places[part]] = values[rows[part] - start]
+            for window in windows:
+                wanted = rows[window]
+                window_targets = targets[window]
+                start = layout.stripe_start(int(wanted[0]))
+                stop = min(layout.stripe_start(int(wanted[-1])) + STRIPE, self.n_rows)
+                values = extent.mapped(file.fileno(), start, stop)
+                for stripe in self._unverified_stripes(key, wanted):
+                    first = stripe * STRIPE - start
+                    self._verify(key, stripe, values[first : first + STRIPE])
+                if is_direct:
+                    destination = out[window_targets[0] : window_targets[-1] + 1]
+                    # No index is out of range. But with any other mode, numpy would copy through a buffer.
+                    values.take(wanted - start, axis=0, out=destination, mode="clip")
+                elif columns is None:
+                    out[window_targets] = values[wanted - start]
+                else:
+                    out[window_targets] = values.take(columns, axis=1)[wanted - start]
+
+    def _split_into_windows(self, key: str, rows: np.ndarray) -> list[slice]:
+        """Return a slice of the sorted `rows` for each window of the file that holds any of them."""
+        stripe_bytes = self._extents[key].row_bytes * STRIPE
+        window_rows = max(1, _WINDOW_BYTES // stripe_bytes) * STRIPE
+        bounds = np.searchsorted(rows, np.arange(0, self.n_rows + window_rows, window_rows))
+        return [slice(first, last) for first, last in pairwise(bounds.tolist()) if first < last]
 
     def _read_runs(self, file: io.FileIO, key: str, rows: np.ndarray, out: np.ndarray) -> None:
-        """One read for each run of neighbours. For rows far apart, that is quicker than mapping the file."""
+        """Copy the sorted `rows` to all of `out`, with one plain read for each run of consecutive rows."""
         extent = self._extents[key]
-        for stripe in np.unique(rows[~self._verified[key][rows // STRIPE]] // STRIPE).tolist():
+        for stripe in self._unverified_stripes(key, rows):
             start = stripe * STRIPE
-            with extent.mapped(file.fileno(), start, min(start + STRIPE, self.n_rows)) as values:
-                self._verify(key, values, start, np.array([start]))
-        firsts, target = np.flatnonzero(np.diff(rows, prepend=-2) != 1), out.reshape(-1).view(np.uint8).data
-        edges = (np.r_[firsts, len(rows)] * extent.row_bytes).tolist()
-        for row, (first, last) in zip(rows[firsts].tolist(), pairwise(edges), strict=True):
-            file.seek(extent.offset + row * extent.row_bytes)
-            if file.readinto(target[first:last]) != last - first:
-                raise hdf5.damaged(self.path, KIND, f"{key} ends before row {row}")
+            self._verify(key, stripe, extent.mapped(file.fileno(), start, min(start + STRIPE, self.n_rows)))
 
-    def _verify(self, key: str, values: np.ndarray, start: int, rows: np.ndarray) -> None:
+        run_starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # The first row always starts a run.
+        byte_bounds = np.append(run_starts, len(rows)) * extent.row_bytes
+        out_bytes = out.reshape(-1).view(np.uint8).data
+        offsets = extent.offset + rows[run_starts].astype(np.int64) * extent.row_bytes
+        for offset, (first, last) in zip(offsets.tolist(), pairwise(byte_bounds.tolist()), strict=True):
+            file.seek(offset)
+            if file.readinto(out_bytes[first:last]) != last - first:
+                raise hdf5.damaged(self.path, KIND, f"{key} ends before its last row")
+
+    def _unverified_stripes(self, key: str, rows: np.ndarray) -> list[int]:
+        """Return the stripes that hold any of these rows and have not been verified yet."""
         stripes = rows // STRIPE
-        for stripe in np.unique(stripes[~self._verified[key][stripes]]).tolist():
-            first = stripe * STRIPE
-            if hdf5.checksum(values[first - start : first - start + STRIPE]) != self._checksums[key][stripe]:
-                raise hdf5.damaged(self.path, KIND, f"{key} fails its checksum near row {first}")
-            self._verified[key][stripe] = True
+        return np.unique(stripes[~self._is_verified[key][stripes]]).tolist()
 
-
-@lru_cache(maxsize=256)
-def _cached_file(path: Path, stamp: tuple[int, ...]) -> CacheFile:
-    return CacheFile(path)
+    def _verify(self, key: str, stripe: int, values: np.ndarray) -> None:
+        """Refuse the file unless `values`, which are all the rows of this stripe, match their checksum."""
+        if hdf5.checksum(values) != self._checksums[key][stripe]:
+            raise hdf5.damaged(self.path, KIND, f"{key} fails its checksum near row {stripe * STRIPE}")
+        self._is_verified[key][stripe] = True
 
 
 def open_file(path: Path) -> CacheFile:
-    """The file as it is now. What is known of it is reused for as long as it is untouched."""
-    if not path.exists():
-        if layout.partial_path(path).exists() or path.with_name(f"{path.name}.shards").exists():
-            raise FileNotFoundError(
-                f"The cache {path} is unfinished: its extraction is still running, or was stopped. "
-                "Run the same extraction again, which resumes it."
-            )
-        return CacheFile(path)
-    status = path.stat()
-    return _cached_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    """Return the file at `path`. Its header and its verified stripes are remembered until the file changes."""
+    if path.exists():
+        status = path.stat()
+        return _remembered_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    shards_folder = path.with_name(f"{path.name}.shards")
+    if layout.partial_path(path).exists() or shards_folder.exists():
+        raise FileNotFoundError(
+            f"The cache {path} is unfinished: its extraction is still running, or was stopped. {_HOW_TO_RESUME}"
+        )
+    return CacheFile(path)  # This raises the usual error for a missing file.
+
+
+@lru_cache(maxsize=256)
+def _remembered_file(path: Path, file_status: tuple[int, ...]) -> CacheFile:
+    """Open the file. `file_status` is only part of the key under which the result is remembered."""
+    return CacheFile(path)
 
 
 @dataclass(init=False)
 class CacheStore:
-    """A cache by path and id. It pickles as those two, and notices when the file is replaced."""
+    """The rows of a cache, which is known by its path and its id.
+
+    A pickle holds only those two. The id shows when the file at that path has been replaced by another extraction.
+    """
 
     path: Path
     id: str
@@ -135,61 +167,71 @@ class CacheStore:
         file = open_file(self.path)
         self.id = expected_id or file.header["id"]
         self.n_rows = file.n_rows
-        self.schema = deepcopy(file.schema)  # `file` is shared by all who open this path.
+        self.schema = deepcopy(file.schema)  # `file` is shared by everyone who opens this path.
         if expected_id is None and "shard" in file.header:
-            raise ValueError(f"{path} is one shard of a cache. Open the manifest beside its folder instead.")
-        self.parts()
+            raise ValueError(f"{path} is one shard of a cache. Open the cache's own file, beside the shards' folder.")
+        self.parts()  # This checks the id, and that every shard is there.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["CacheStore"], tuple[Path, str]]:
         return CacheStore, (self.path, self.id)
 
     def parts(self) -> list[CacheFile]:
-        """The files that hold the rows, in order."""
+        """Return the files that hold the rows, in order."""
         file = open_file(self.path)
         if file.header["id"] != self.id:
-            raise ValueError(f"The cache {self.path} was replaced after it was loaded. Call load_cache on it again.")
+            remedy = advice(shell="Run the command again.", python="Call load_cache on it again.")
+            raise ValueError(f"The cache {self.path} was replaced after it was loaded. {remedy}")
         if "shards" not in file.header:
             return [file]
-        shards = []
-        for name, shard_id in file.header["shards"]:
-            path = self.path.parent / name
-            if not path.exists():
-                raise FileNotFoundError(
-                    f"The shard {path} of the cache {self.path} is missing. Keep the shards' folder beside "
-                    "the cache, under its first name."
-                )
-            shards.append(open_file(path))
-            if shards[-1].header["id"] != shard_id:
-                raise hdf5.damaged(self.path, KIND, f"its shard {name} belongs to another extraction")
-        return shards
+        return [self._open_shard(name, shard_id) for name, shard_id in file.header["shards"]]
+
+    def _open_shard(self, name: str, expected_id: str) -> CacheFile:
+        path = self.path.parent / name
+        if not path.exists():
+            raise FileNotFoundError(
+                f"The shard {path} of the cache {self.path} is missing. Keep the shards' folder beside the cache, and "
+                "do not rename that folder."
+            )
+        shard = open_file(path)
+        if shard.header["id"] != expected_id:
+            raise hdf5.damaged(self.path, KIND, f"its shard {name} belongs to another extraction")
+        return shard
 
     def dataset(self, key: str, rows: Rows, columns: np.ndarray | None = None) -> np.ndarray | None:
+        """Return these rows of the dataset `key`, in the order given, or None if the cache has no such dataset."""
         parts = self.parts()
         if key not in parts[0].header["datasets"]:
             return None
-        wanted = np.arange(*rows.indices(self.n_rows)) if isinstance(rows, slice) else rows
-        dtype = np.result_type(*(part.header["datasets"][key][1] for part in parts))
-        row_shape = parts[0].header["datasets"][key][0] if columns is None else columns.shape
-        out = np.empty((len(wanted), *row_shape), dtype)
-        places = np.argsort(wanted, kind="stable")
-        wanted, start = wanted[places], 0
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(self.n_rows))
+        # A shard may have a wider type than the others, if its values overflowed float16 or its texts are longer.
+        row_shapes, dtypes = zip(*(part.header["datasets"][key] for part in parts), strict=True)
+        row_shape = row_shapes[0] if columns is None else columns.shape
+        out = np.empty((len(rows), *row_shape), np.result_type(*dtypes))
+
+        targets = np.argsort(rows, kind="stable")
+        sorted_rows = rows[targets]
+        start = 0
         for part in parts:
-            inside = slice(*np.searchsorted(wanted, [start, start + part.n_rows]))
-            part.read(key, wanted[inside] - start, columns, out, places[inside])
+            first, last = np.searchsorted(sorted_rows, [start, start + part.n_rows])
+            part.read(key, sorted_rows[first:last] - start, columns, out, targets[first:last])
             start += part.n_rows
         return out
 
     def read(self, block: str | None, rows: Rows, columns: np.ndarray | None = None) -> np.ndarray:
+        """Return these rows of a block's features, or of the logits if `block` is None, in their stored type."""
         values = self.dataset(layout.block_key(block), rows, columns)
         assert values is not None
         return values
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
+        """Return these rows of "row_ids" or "groups", with any text decoded, or None if the cache has none."""
         values = self.dataset(name, rows)
         return None if values is None else decoded(values)
 
 
 def left_out(X: Activations) -> list[str]:
-    """The ids of the rows that extraction skipped, if X is a cache."""
-    parts = X.store.parts() if isinstance(X.store, CacheStore) else []
-    return [name for part in parts for name in part.header.get("left_out", [])]
+    """Return the ids of the rows that the extraction skipped. The list is empty unless X comes from a cache."""
+    if not isinstance(X.store, CacheStore):
+        return []
+    return [row_id for part in X.store.parts() for row_id in part.header.get("left_out", [])]
