@@ -1,4 +1,4 @@
-"""Linear and memory probes together, with default options: gain, safety, shift and cost."""
+"""What linear and memory probes gain together, how they do on few or shifted rows, and what they cost."""
 
 import time
 from functools import cache, partial
@@ -25,7 +25,8 @@ from skprobe import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
-# The change in test NLL from temperature scaling: with the hold-out set only, and with the training set.
+# The targets for the relative change in test negative log-likelihood (NLL) from temperature scaling. The first is for
+# probes that learn from the hold-out set only, and the second for probes that learn from the training set.
 TARGETS = {
     "vgg": (-0.06, -0.145),
     "resnet": (-0.06, -0.15),
@@ -53,6 +54,7 @@ def baseline(name):
 
 
 def change(name, calibrator, rows):
+    """Return the calibrator's relative change in NLL from temperature scaling on these rows."""
     return nll(calibrator, *rows) / nll(baseline(name), *rows) - 1
 
 
@@ -61,7 +63,8 @@ def change(name, calibrator, rows):
 def test_gain(name, protocol, report):
     found = change(name, fitted(name, protocol), activations(name, "test"))
     report(f"{found:+.2%}")
-    assert found <= TARGETS[name][protocol == "training set"]
+    holdout_target, training_target = TARGETS[name]
+    assert found <= (training_target if protocol == "training set" else holdout_target)
 
 
 def test_the_best_configuration(report):
@@ -96,7 +99,7 @@ def test_safe_with_few_rows(name, protocol, n_rows, report):
 @pytest.mark.filterwarnings("ignore:THE NETWORK IS NEAR CHANCE")
 @on_all
 def test_shift(name, report):
-    """On 2,500 evenly spaced test images, with probes from the training set."""
+    """Corrupt 2,500 evenly spaced test images, and score probes that learnt from the training set."""
     X, y = images(name, "test")
     X, y = X[:: len(y) // 2500], y[:: len(y) // 2500]
 
@@ -104,9 +107,9 @@ def test_shift(name, report):
         rows = extract_activations(network(name), (corrupted, y), batch_size=128, progress=False)
         return change(name, fitted(name, "training set"), rows)
 
-    shifts = {title: [on(corrupt(X, level)) for level in levels] for title, (corrupt, levels) in CORRUPTIONS.items()}
-    geometry = {title: [on(corrupt(X))] for title, corrupt in HARSHER.items()}
-    report("; ".join(f"{title} {' '.join(f'{x:+.1%}' for x in found)}" for title, found in (shifts | geometry).items()))
+    shifts = {kind: [on(corrupt(X, level)) for level in levels] for kind, (corrupt, levels) in CORRUPTIONS.items()}
+    geometry = {kind: [on(corrupt(X))] for kind, corrupt in HARSHER.items()}
+    report("; ".join(f"{kind} {' '.join(f'{x:+.1%}' for x in found)}" for kind, found in (shifts | geometry).items()))
     of_shifts = np.array(list(shifts.values()))
     report(f"mean {of_shifts.mean():+.1%}, worst {of_shifts.max():+.1%}")
     assert of_shifts.max() <= 0.05

@@ -1,4 +1,4 @@
-"""Each job beside its peer, in the same run and with the same threads."""
+"""The speed of each job beside that of its nearest alternative, in the same run and with the same threads."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ from tests.synthetic import network_activations
 
 
 def sgd(parameters, loss_of, n_rows, device, momentum, after_step=lambda: None):
-    """Run the paper's 50 epochs, and give the seconds that they took."""
+    """Run the paper's 50 epochs, and return the seconds that they took."""
     started, optimiser = time.perf_counter(), torch.optim.SGD(parameters, lr=0.005, momentum=momentum)
     for _ in range(50):
         for rows in torch.randperm(n_rows, device=device).split(128):
@@ -32,12 +32,12 @@ def sgd(parameters, loss_of, n_rows, device, momentum, after_step=lambda: None):
             loss_of(rows).backward()
             optimiser.step()
             after_step()
-    optimiser.param_groups[0]["params"][0].cpu()  # Waits for the device.
+    optimiser.param_groups[0]["params"][0].cpu()  # This waits for the device.
     return time.perf_counter() - started
 
 
 def papers_recipe(name, device):
-    """A plain torch loop on flattened features that are already on the device: its seconds and test NLL."""
+    """Return the seconds and the test NLL of a plain torch loop, on flattened features that are on the device."""
     torch.manual_seed(0)
     splits = ("train", "holdout", "test")
     labels = {split: torch.tensor(images(name, split)[1], device=device) for split in splits}
@@ -93,7 +93,7 @@ def test_default_fit_beside_one_read_of_its_cache(name, benchmark, report):
     def read():
         for X, _ in (train, holdout):
             for block in X.block_names:
-                torch.from_numpy(X.stored(block)).float()  # Quicker than numpy's cast, which `X.block` uses.
+                torch.from_numpy(X.stored(block)).float()  # This is quicker than numpy's cast in `X.block`.
 
     seconds = side_by_side(benchmark, {"fit": partial(default_fit, train, holdout, "cpu"), "read": read}, rounds=5)
     report(f"{seconds['fit'] / seconds['read']:.1f}x: {seconds['fit']:.2f} s against {seconds['read']:.2f} s")
@@ -113,7 +113,7 @@ def test_a_converged_probe_beside_logistic_regression(device, benchmark, report)
         log_p = log_softmax(features.astype(np.float64) @ weight.T + bias, axis=1)
         return -log_p[np.arange(len(y)), y].mean() + alpha / 2 * np.square(weight, dtype=np.float64).sum()
 
-    # At its default tolerance it stops short of our objective, so it is also given our tolerance.
+    # At its default tolerance, scikit-learn stops short of our objective, so it is also run with our tolerance.
     peers = {f"tol={tol:g}": LogisticRegression(C=1 / (alpha * len(y)), tol=tol, max_iter=5000) for tol in (1e-4, 1e-5)}
     jobs = {"ours": lambda: probes.fit(X, y)} | {name: partial(peer.fit, features, y) for name, peer in peers.items()}
     seconds, ours = side_by_side(benchmark, jobs, 1, warm_up=False), objective(probe["weight"], probe["bias"])

@@ -1,4 +1,8 @@
-"""Run a trained probe over rows: its log-probabilities, its abstention on unseen classes, and each row's novelty."""
+"""Apply a trained probe to rows, to get their log-probabilities and their novelty.
+
+*Novelty* is an out-of-distribution score: it is larger for a row whose features are less like the training rows'.
+A probe *abstains* on a class that it was not trained on: it repeats the network's probability for that class.
+"""
 
 from __future__ import annotations
 
@@ -12,91 +16,130 @@ from torch import Tensor
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.probes.logits import LogitTable
-from skprobe.probes.training.feed import read_blocks, to_device
+from skprobe.probes.reading import read_blocks, to_device
 
-Parameters = dict[str, np.ndarray]  # Of one trained model of one probe.
-Formula = Callable[[dict[str, Tensor], Tensor], Tensor]  # From those parameters and features to logits.
+Parameters = dict[str, np.ndarray]  # The arrays of one trained model, by name.
+Formula = Callable[[dict[str, Tensor], Tensor], Tensor]  # It computes logits from those parameters and the features.
 
-LEAST_ENERGY = 1e-2  # Keeps the log of a row's novelty finite.
+LEAST_ENERGY = 1e-2  # This is added to a sum of squares (an energy), so that its logarithm is finite.
 
 
 @dataclass(frozen=True)
-class Probe:
-    """One probe, as trained on all rows or once for each fold."""
+class TrainedProbe:
+    """One probe, with either a single model that was trained on all rows, or one model for each fold."""
 
     name: str
     blocks: list[str]
     formula: Formula
     models: list[Parameters]
-    seen: np.ndarray  # (n_models, n_classes): whether the model was trained on that class.
-    present: np.ndarray  # (n_classes,): the classes that the formula gives logits for.
-    row_values: int  # How much the formula holds for each row.
+    seen: np.ndarray  # (n_models, n_classes): whether the model was trained on the class.
+    has_logit: np.ndarray  # (n_classes,): whether the formula gives a logit for the class.
+    values_per_row: int  # The formula's working memory for each row, which limits the rows in a chunk.
 
 
 @dataclass(frozen=True)
-class Output:
+class ProbeOutput:
+    """One probe's log-probabilities for some rows, and the novelty of each row if the probe measures it."""
+
     table: LogitTable
     novelty: np.ndarray | None
-    is_joint: bool = False  # Whether that is the novelty of all blocks together.
+    is_joint: bool = False  # Whether the novelty is measured on all blocks together.
 
 
-def apply_probe(probe: Probe, X: Activations, folds: np.ndarray | None, device: torch.device, retries: int) -> Output:
-    """Each row's log-probabilities from the model of its fold, and its novelty."""
-    n_classes = len(probe.present)
-    is_wide = any(X.stored(block, slice(1)).dtype == np.float64 for block in probe.blocks)
-    dtype = torch.float64 if is_wide else torch.float32
-    table = LogitTable(len(X), n_classes, np.float64 if is_wide else np.float32, len(X.block_names))
+def apply_probe(
+    probe: TrainedProbe, X: Activations, folds: np.ndarray | None, device: torch.device, retries: int
+) -> ProbeOutput:
+    """Return the probe's output for every row of X. With `folds`, each row goes to the model that held it out.
+
+    The chunks of rows are halved `retries` times, to fit the device's memory.
+    """
+    n_classes = len(probe.has_logit)
+    is_float64 = any(X.stored(block, slice(1)).dtype == np.float64 for block in probe.blocks)
+    dtype = torch.float64 if is_float64 else torch.float32
+    table = LogitTable(len(X), n_classes, np.float64 if is_float64 else np.float32, n_tables=len(X.block_names))
     models = [_as_tensors(model, device, dtype) for model in probe.models]
     novelty = np.empty(len(X)) if "novelty" in models[0] else None
+
     width = sum(X.schema.block_sizes[block] for block in probe.blocks)
-    for rows in row_chunks(len(X), max(width, n_classes, probe.row_values), 2**21 >> retries):
+    for rows in row_chunks(len(X), max(width, n_classes, probe.values_per_row), 2**21 >> retries):
         features = read_blocks(X, probe.blocks, rows, device).to(dtype)
         if novelty is not None:
-            shared = models[0]  # All folds have the same mean, scale and directions.
-            projections = (features - shared["mean"]) @ (shared["novelty"] / shared["scale"]).T
-            novelty[rows] = log_novelty(projections).cpu().numpy()
-        network = None if probe.seen.all() else to_device(network_logits(X, rows, n_classes), device).to(dtype)
-        result = np.empty((len(features), n_classes), table.dtype)
+            # The models of all folds have the same mean, scale and novelty directions.
+            novelty[rows] = _novelty(models[0], features).cpu().numpy()
+        network = None
+        if not probe.seen.all():
+            network = to_device(network_logits(X, rows, n_classes), device).to(dtype)
+
+        log_p = np.empty((len(features), n_classes), table.dtype)
         for fold, parameters in enumerate(models):
-            part = slice(None) if folds is None else np.flatnonzero(folds[rows] == fold)
-            index = part if isinstance(part, slice) else to_device(part, device)
+            in_fold = slice(None) if folds is None else np.flatnonzero(folds[rows] == fold)
+            index = in_fold if isinstance(in_fold, slice) else to_device(in_fold, device)
             logits = probe.formula(parameters, features[index])
             if network is None:
-                logits = logits.log_softmax(dim=-1)
+                fold_log_p = logits.log_softmax(dim=-1)
             else:
-                places = to_device(class_places(probe.present), device)
-                logits = abstaining(logits, places, network[index], to_device(probe.seen[fold], device))
-            result[part] = logits.cpu().numpy()
-        if not np.isfinite(result).all():
-            raise ValueError(f"The probe {probe.name!r} gave logits that are not finite. Look for extreme features.")
-        table.write(rows, result)
-    return Output(table, novelty)
+                indices = to_device(logit_indices(probe.has_logit), device)
+                fold_log_p = abstain_on_unseen(logits, indices, network[index], to_device(probe.seen[fold], device))
+            log_p[in_fold] = fold_log_p.cpu().numpy()
+        if not np.isfinite(log_p).all():
+            raise ValueError(
+                f"The probe {probe.name!r} gave logits that are not finite. Look for extremely large values among "
+                "its features, and rescale them or leave their rows out."
+            )
+        table.write(rows, log_p)
+    return ProbeOutput(table, novelty)
 
 
 def log_novelty(projections: Tensor) -> Tensor:
+    """Return each row's novelty, which is the log of the squared length of its whitened projections."""
     return (projections.square().sum(dim=-1) + LEAST_ENERGY).log()
 
 
-def class_places(present: np.ndarray) -> np.ndarray:
-    """Each class's place among the `present` ones. An absent class borrows a neighbour's."""
-    return np.maximum(np.cumsum(present) - 1, 0)
+def logit_indices(has_logit: np.ndarray) -> np.ndarray:
+    """Return each class's index among a probe's logits. A class without a logit gets a neighbour's, as a placeholder.
+
+    >>> logit_indices(np.array([True, False, True])).tolist()
+    [0, 0, 1]
+    """
+    return np.maximum(np.cumsum(has_logit) - 1, 0)
 
 
-def abstaining(logits: Tensor, places: Tensor, network: Tensor, seen: Tensor) -> Tensor:
-    """Log-probabilities in which each unseen class keeps the network's, and the seen ones share the rest."""
-    nothing = torch.finfo(logits.dtype).min / 4
-    network = network.log_softmax(dim=-1)
-    rest = torch.where(seen, network, nothing).logsumexp(dim=-1, keepdim=True)
-    among_seen = torch.where(seen, logits.index_select(-1, places), nothing).log_softmax(dim=-1)
-    return torch.where(seen, among_seen + rest, network)
+def abstain_on_unseen(logits: Tensor, indices: Tensor, network: Tensor, seen: Tensor) -> Tensor:
+    """Return log-probabilities over all classes, from the logits of a probe that has seen only some of them.
 
-
-def _as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    tensors = {name: to_device(values, device) for name, values in parameters.items()}
-    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    An unseen class keeps the probability that the `network` logits give it. The seen classes divide the rest as the
+    probe says. `indices` comes from `logit_indices`.
+    """
+    masked = torch.finfo(logits.dtype).min / 4  # This acts as minus infinity, but cannot overflow or give NaN.
+    network_log_p = network.log_softmax(dim=-1)
+    log_p_of_any_seen = torch.where(seen, network_log_p, masked).logsumexp(dim=-1, keepdim=True)
+    log_p_given_seen = torch.where(seen, logits.index_select(-1, indices), masked).log_softmax(dim=-1)
+    return torch.where(seen, log_p_given_seen + log_p_of_any_seen, network_log_p)
 
 
 def network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
+    """Return the network's logits for some rows, or equal logits for all classes if X has none."""
     if X.schema.n_logits is None:
         return np.zeros((rows.stop - rows.start, n_classes))
     return X.shifted_logits(rows)
+
+
+def _novelty(parameters: dict[str, Tensor], features: Tensor) -> Tensor:
+    directions = parameters["novelty"] / parameters["scale"]
+    return log_novelty((features - parameters["mean"]) @ directions.T)
+
+
+def _as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return the parameters on the device, with the floating-point ones in `dtype`."""
+    tensors = {}
+    for name, values in parameters.items():
+        tensor = to_device(values, device)
+        tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return tensors
+
+
+class_places = logit_indices  # FORWARDER
+
+
+def abstaining(logits: Tensor, places: Tensor, network: Tensor, seen: Tensor) -> Tensor:  # FORWARDER
+    return abstain_on_unseen(logits, places, network, seen)

@@ -1,13 +1,14 @@
-"""What every kind of probe shares: cross-fitting, and the memory of its training rows."""
+"""The base class of all probes, which checks the input, cross-fits, and records which rows were trained on."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -17,13 +18,13 @@ from skprobe.common.devices import probe_device
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.common.state import State, StoredEstimator
 from skprobe.messages import warn
-from skprobe.probes.applying import Output, Parameters, Probe, apply_probe
+from skprobe.probes.applying import Parameters, ProbeOutput, TrainedProbe, apply_probe
 from skprobe.probes.logits import ProbeLogits
 from skprobe.probes.served import ServedProbe, ServedProbes
-from skprobe.probes.training.feed import Feed
 from skprobe.probes.training.geometry import Spectrum, standardise
+from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import TrainingSet
+from skprobe.probes.training.training_set import CrossValidation, TrainingSet
 from skprobe.rows.classes import resolve_classes
 from skprobe.rows.folds import check_cv
 from skprobe.rows.identity import content_keys
@@ -32,28 +33,30 @@ from skprobe.rows.notes import needs_review, warn_of
 from skprobe.rows.sketches import sketch_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
 
+Seed = int | np.random.RandomState | None
 
-def _name_the_inputs(state: State) -> None:
-    """In version 1, each probe read the block that it was named after."""
+
+def _add_inputs(state: State) -> None:
+    """Migrate from version 1, in which each probe read the one block that it was named after."""
     if "probes_" in state:
         state["inputs_"] = {name: [name] for name in state["probes_"]}
 
 
-def _add_shares_and_sketch(state: State) -> None:
-    """Version 2 kept neither its class frequencies nor a sketch of its rows."""
+def _add_class_frequencies_and_sketch(state: State) -> None:
+    """Migrate from version 2, which kept neither the class frequencies nor a sketch of the training rows."""
     if "probes_" in state:
         state.update(class_shares_=None, training_sketch_=None)
 
 
 class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """The base of every kind of probe; see docs/guides/extending.md.
+    """The base class of every kind of probe.
 
-    A new kind defines `fit_probe` and `probe_logits`.
+    A new kind defines `fit_probe` and `probe_logits`; see docs/guides/extending.md.
 
     Parameters
     ----------
     cv : int, splitter or list of splits
-        The folds of `fit_transform`. Copies of a row, near ones too, and groups stay in one fold.
+        The folds of `fit_transform`. A row stays in one fold with its copies, its near copies and its group.
     classes : sequence, optional
         The label of each logit column, in the network's order.
     device : "auto" or a torch device
@@ -64,9 +67,11 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
     kind : str
         A short name, which tells probes apart in a list of several kinds.
     probes_ : dict of probe name to dict of arrays
-    inputs_ : dict of probe name to the blocks that it reads
+        The parameters of each probe, as trained on all rows.
+    inputs_ : dict of probe name to list of str
+        The blocks that each probe reads.
     seen_ : bool array of shape (n_classes,)
-        The columns that occurred in training. On the others, probes repeat the network.
+        Whether each class occurred in training. For the other classes, probes repeat the network's probability.
     """
 
     kind: ClassVar[str] = "custom"
@@ -79,29 +84,39 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         "training_sketch_",
         "fit_id_",
     )
-    migrations = (_name_the_inputs, _add_shares_and_sketch)
+    migrations = (_add_inputs, _add_class_frequencies_and_sketch)
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
-    # For a subclass whose constructor does not take them.
-    cv: Any = 5
-    classes: Any = None
-    device: Any = "auto"
-    random_state: Any = 0
+    # These defaults serve a subclass whose constructor does not take the options.
+    cv: CrossValidation = 5
+    classes: ArrayLike | None = None
+    device: str | torch.device = "auto"
+    random_state: Seed = 0
 
-    def __init__(self, *, cv: Any = 5, classes: Any = None, device: Any = "auto", random_state: Any = 0) -> None:
+    def __init__(
+        self,
+        *,
+        cv: CrossValidation = 5,
+        classes: ArrayLike | None = None,
+        device: str | torch.device = "auto",
+        random_state: Seed = 0,
+    ) -> None:
         self.cv = cv
         self.classes = classes
         self.device = device
         self.random_state = random_state
 
     def choose_inputs(self, block_names: list[str]) -> dict[str, list[str]]:
-        """Each probe's name, and the blocks whose features it is given side by side. By default, one a block."""
+        """Return each probe's name, with the blocks whose concatenated features it reads.
+
+        By default there is one probe for each block.
+        """
         return {name: [name] for name in block_names}
 
     def fit_probe(
         self, features: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, n_classes: int
     ) -> dict[str, torch.Tensor]:
-        """Train one probe, and give its parameters by name.
+        """Train one probe, and return its parameters by name.
 
         `features` has the shape (n_rows, n_features). `targets` and `weights` have the shape (n_rows,), and hold
         class numbers below `n_classes` and weights above zero. A fold may lack a class, whose logit is then ignored.
@@ -109,52 +124,72 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         raise NotImplementedError(f"{type(self).__name__} must define fit_probe.")
 
     def probe_logits(self, parameters: dict[str, torch.Tensor], features: torch.Tensor) -> torch.Tensor:
-        """One probe's logits, of shape (n_rows, n_classes). Prediction, serving and export all run this."""
+        """Return one probe's logits, of shape (n_rows, n_classes). Prediction, serving and export all call this."""
         raise NotImplementedError(f"{type(self).__name__} must define probe_logits.")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Activations | ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Train the probes on all rows. `groups` matters only to `fit_transform`.
 
         Parameters
         ----------
         X : Activations, or one block's features of shape (n_rows, n_features)
         y : array of shape (n_rows,)
-            Numbers of logit columns, or class names.
+            The labels, as indices of logit columns or as class names.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
-            Rows that belong together, such as one patient's. By default those that extraction recorded.
+            Rows that belong together, such as one patient's. The default is the groups that extraction recorded.
         """
         self._fit(self._training_set(X, y, sample_weight, groups, cross_fit=False))
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> ProbeLogits:
-        """Fit, and give each row the logits of probes that never saw it, its group, or a copy however near."""
+    def fit_transform(
+        self,
+        X: Activations | ArrayLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> ProbeLogits:
+        """Train the probes, and return out-of-fold logits.
+
+        Each row's logits come from models that were not trained on that row, its copies, its near copies or its
+        group. The arguments are those of `fit`.
+        """
         data = self._training_set(X, y, sample_weight, groups, cross_fit=True)
         outputs = self._fit(data)
-        return self._result(data.X, outputs, data.keys, np.zeros(len(data.X), bool), data.groups)
+        trained_on = np.zeros(len(data.X), bool)
+        return self._as_probe_logits(data.X, outputs, data.keys, trained_on, data.groups)
 
-    def transform(self, X: Any) -> ProbeLogits:
-        """The logits of the probes that were trained on all rows.
+    def transform(self, X: Activations | ArrayLike) -> ProbeLogits:
+        """Return the logits of the probes that were trained on all rows.
 
         The result is an X for `ProbeScalingCalibrator`, with logits of shape (n_rows, n_classes) for each probe.
         """
         check_is_fitted(self)
         X = check_activations(self, X, reset=False, plain="block")
         outputs = self._outputs(X)
-        keys = content_keys(X)[1]
-        result = self._result(X, outputs, keys, np.isin(keys, self.training_keys_), check_groups(None, X))
-        return replace(result, sketches=[] if self.training_sketch_ is None else [self.training_sketch_])
+        _, keys = content_keys(X)
+        trained_on = np.isin(keys, self.training_keys_)
+        result = self._as_probe_logits(X, outputs, keys, trained_on, check_groups(None, X))
+        sketches = [] if self.training_sketch_ is None else [self.training_sketch_]
+        return replace(result, sketches=sketches)
 
     def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
-        """The probes at the places `used`, as the readers of a `Head`. This is for skprobe's own calibrators."""
-        names = [list(self.inputs_)[place] for place in used]
-        # The clone has only the options, so that a served model does not hold the parameters twice.
+        """Return torch modules that compute the probes at the indices `used`, for skprobe's calibrators to serve."""
+        names = self._names_at(used)
+        # A clone has only the options, so a served model does not hold the parameters twice.
         probes = [ServedProbe(self.probes_[name], clone(self).probe_logits, with_novelty) for name in names]
-        return [ServedProbes(probes, [self.inputs_[name] for name in names], self.seen_, with_novelty)]
+        inputs = [self.inputs_[name] for name in names]
+        return [ServedProbes(probes, inputs, self.seen_, with_novelty)]
 
     def remembered_rows(self) -> int:
-        """How many training rows the parameters hold a projection of, with their labels."""
+        """Return how many training rows are stored in the parameters, each as a projection with its label."""
         return 0
 
     def __sklearn_tags__(self) -> Tags:
@@ -167,94 +202,142 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         return hasattr(self, "probes_")
 
     def _check_options(self) -> None:
-        """A kind with options of its own checks them here."""
+        """Refuse invalid values of the options that a subclass adds."""
 
-    def _row_values(self, parameters: Parameters) -> int:
-        """How much `probe_logits` holds for each row, if that is more than the features."""
+    def _values_per_row(self, parameters: Parameters) -> int:
+        """Return how many values `probe_logits` holds for each row, or zero if that is no more than the features."""
         return 0
 
-    def _fit_models(self, feed: Feed) -> list[Parameters]:
-        """Train one probe for each model of the training set. skprobe's own kinds do so side by side, streaming."""
-        standardiser, sample = standardise(feed, torch.float32, keep=False)
-        shared = standardiser.to_numpy() | {"novelty": Spectrum.of(sample, feed.data.seed).novelty_directions()}
-        models = []
-        for weights in feed.data.weights:
-            weights = weights if weights.any() else feed.data.weights[0]  # With no rows it abstains, whatever it is.
-            rows = np.flatnonzero(weights)
-            targets = feed.on_device(feed.data.targets[rows])
-            with torch.enable_grad():
-                tensors = self.fit_probe(
-                    feed.take(rows).float(), targets, feed.on_device(weights[rows]).float(), int(self.seen_.sum())
-                )
-            if taken := sorted(shared.keys() & tensors.keys()):
-                raise ValueError(f"skprobe keeps a parameter {taken[0]!r} for each probe. Give yours another name.")
-            models.append(shared | {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()})
-        return models
+    def _names_at(self, indices: np.ndarray) -> list[str]:
+        names = list(self.inputs_)
+        return [names[index] for index in indices]
 
-    def _training_set(self, X: Any, y: Any, sample_weight: Any, groups: Any, cross_fit: bool) -> TrainingSet:
-        """Check the input, and record what it says of the classes and rows."""
+    def _training_set(
+        self,
+        X: Activations | ArrayLike,
+        y: ArrayLike | None,
+        sample_weight: ArrayLike | None,
+        groups: ArrayLike | None,
+        cross_fit: bool,
+    ) -> TrainingSet:
+        """Check the input, set the attributes that describe its classes and rows, and return the training set."""
         self._check_options()
         check_cv(self.cv)
-        self.__dict__.pop("probes_", None)
+        self.__dict__.pop("probes_", None)  # If this fit fails, the estimator must not pass for a fitted one.
         X = check_activations(self, X, reset=True, plain="block")
-        y = check_labels(y, len(X))
+        labels = check_labels(y, len(X))
         weights = check_weights(sample_weight, len(X))
-        groups = check_groups(groups, X)
-        self.column_labels_, targets = resolve_classes(y, X.schema.n_classes, X.class_names, self.classes)
+        row_groups = check_groups(groups, X)
+
+        self.column_labels_, targets = resolve_classes(labels, X.schema.n_classes, X.class_names, self.classes)
         if len(self.column_labels_) < 2:
-            raise ValueError("y holds one class, and X has no logits to tell of others. Give two or more classes.")
+            raise ValueError(
+                "The labels hold only one class, and the data has no logits that show other classes. Give rows of "
+                "two or more classes."
+            )
         self.classes_ = np.sort(self.column_labels_)
         self.class_shares_ = np.bincount(targets, weights, len(self.classes_)) / weights.sum()
         self.seen_ = self.class_shares_ > 0
         self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
+
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         if cross_fit and needs_review():
-            groups, note = with_near_copies(X, weights, groups)
+            row_groups, note = with_near_copies(X, weights, row_groups)
             warn_of(note)
-        if cross_fit and groups is not None:
-            _warn_of_one_group(groups[weights > 0])
-        data = TrainingSet.of(X, targets, weights, groups, self.cv if cross_fit else None, seed)
+        if cross_fit and row_groups is not None:
+            _warn_if_one_group(row_groups[weights > 0])
+        cv = self.cv if cross_fit else None
+        data = TrainingSet.from_rows(X, targets, weights, row_groups, cv, seed)
         self.training_keys_ = np.unique(data.keys[weights > 0])
         self.training_sketch_ = sketch_of(X, data.rows, len(self.training_keys_))
         return data
 
-    def _fit(self, data: TrainingSet) -> list[Output]:
+    def _fit(self, data: TrainingSet) -> list[ProbeOutput]:
+        """Train the probes and record the identity of this fit. Return what `_train` returns."""
         outputs = self._train(data)
-        self.fit_id_ = _digest(self.probes_)
+        self.fit_id_ = _hash_parameters(self.probes_)
         return outputs
 
-    def _outputs(self, X: Activations) -> list[Output]:
-        """Of each probe, as it was trained on all rows."""
+    def _train(self, data: TrainingSet) -> list[ProbeOutput]:
+        """Set `probes_`. Return each probe's out-of-fold output, or an empty list if there are no folds."""
         device = probe_device(self.device)
-
-        def job(name: str, retries: int) -> Output:
-            return apply_probe(self._probe(name, [self.probes_[name]], self.seen_[None]), X, None, device, retries)
-
-        return for_each_probe(job, list(self.probes_), device, len(X) * X.shape[1])
-
-    def _train(self, data: TrainingSet) -> list[Output]:
-        """Set `probes_`, and give each probe's out-of-fold output if there are folds."""
-        device = probe_device(self.device)
-        seen_by_fold = np.zeros((len(data.seen) - 1, len(self.seen_)), bool)
+        n_folds = len(data.seen) - 1
+        seen_by_fold = np.zeros((n_folds, len(self.seen_)), bool)
         seen_by_fold[:, self.seen_] = data.seen[1:]
 
-        def job(name: str, retries: int) -> tuple[Parameters, Output | None]:
-            on_all_rows, *on_folds = self._fit_models(Feed(data, self.inputs_[name], device, retries))
-            if not on_folds:
-                return on_all_rows, None
-            probe = self._probe(name, on_folds, seen_by_fold)
-            return on_all_rows, apply_probe(probe, data.X, data.folds, device, retries)
+        def train(name: str, retries: int) -> tuple[Parameters, ProbeOutput | None]:
+            full_model, *fold_models = self._fit_models(FeatureLoader(data, self.inputs_[name], device, retries))
+            if not fold_models:
+                return full_model, None
+            probe = self._trained_probe(name, fold_models, seen_by_fold)
+            return full_model, apply_probe(probe, data.X, data.folds, device, retries)
 
-        results = for_each_probe(job, list(self.inputs_), device, len(data.X) * data.X.shape[1])
-        self.probes_ = {name: parameters for name, (parameters, _) in zip(self.inputs_, results, strict=True)}
+        results = for_each_probe(train, list(self.inputs_), device, len(data.X) * data.X.shape[1])
+        self.probes_ = {name: model for name, (model, _) in zip(self.inputs_, results, strict=True)}
         return [output for _, output in results if output is not None]
 
-    def _probe(self, name: str, models: list[Parameters], seen: np.ndarray) -> Probe:
-        return Probe(name, self.inputs_[name], self.probe_logits, models, seen, self.seen_, self._row_values(models[0]))
+    def _fit_models(self, loader: FeatureLoader) -> list[Parameters]:
+        """Return one probe's parameters for each model of the training set: first on all rows, then for each fold.
 
-    def _result(
-        self, X: Activations, outputs: list[Output], keys: np.ndarray, trained_on: np.ndarray, groups: Any
+        This calls `fit_probe` once for each model. skprobe's own kinds override it, to train all models at once on
+        streamed rows.
+        """
+        data = loader.data
+        standardiser, sample = standardise(loader, torch.float32, keep=False)
+        shared = standardiser.to_numpy()
+        shared["novelty"] = Spectrum.from_sample(sample, data.seed).novelty_directions()
+        models = []
+        for weights in data.weights:
+            if not weights.any():
+                # A model without rows abstains on every class, so any parameters will do.
+                weights = data.weights[0]
+            positions = np.flatnonzero(weights)
+            targets = loader.on_device(data.targets[positions])
+            row_weights = loader.on_device(weights[positions]).float()
+            with torch.enable_grad():
+                tensors = self.fit_probe(loader.read(positions).float(), targets, row_weights, int(self.seen_.sum()))
+            reserved = sorted(shared.keys() & tensors.keys())
+            if reserved:
+                raise ValueError(
+                    f"fit_probe returned a parameter named {reserved[0]!r}, but skprobe keeps one of that name for "
+                    "each probe. Give yours another name."
+                )
+            own = {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+            models.append(shared | own)
+        return models
+
+    def _outputs(self, X: Activations) -> list[ProbeOutput]:
+        """Return each probe's output for X, from its model that was trained on all rows."""
+        device = probe_device(self.device)
+
+        def apply(name: str, retries: int) -> ProbeOutput:
+            probe = self._trained_probe(name, [self.probes_[name]], self.seen_[None])
+            return apply_probe(probe, X, None, device, retries)
+
+        return for_each_probe(apply, list(self.probes_), device, len(X) * X.shape[1])
+
+    def _trained_probe(self, name: str, models: list[Parameters], seen: np.ndarray) -> TrainedProbe:
+        return TrainedProbe(
+            name=name,
+            blocks=self.inputs_[name],
+            formula=self.probe_logits,
+            models=models,
+            seen=seen,
+            has_logit=self.seen_,
+            values_per_row=self._values_per_row(models[0]),
+        )
+
+    def _as_probe_logits(
+        self,
+        X: Activations,
+        outputs: list[ProbeOutput],
+        keys: np.ndarray,
+        trained_on: np.ndarray,
+        groups: np.ndarray | None,
     ) -> ProbeLogits:
+        """Gather the probes' outputs, with what a calibrator needs to know about the rows and this fit."""
+        if not outputs:
+            trained_on = np.zeros_like(trained_on)  # With no probes, nothing has learnt from any row.
         novelties = [output.novelty for output in outputs if output.novelty is not None]
         return ProbeLogits(
             source=X,
@@ -263,7 +346,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             tables=[output.table for output in outputs],
             column_labels=self.column_labels_,
             fit_id=self.fit_id_,
-            trained_on=trained_on & bool(outputs),
+            trained_on=trained_on,
             keys=keys,
             groups=groups,
             novelty=np.array(novelties) if novelties else None,
@@ -272,15 +355,15 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         )
 
 
-def _warn_of_one_group(groups: np.ndarray) -> None:
+def _warn_if_one_group(groups: np.ndarray) -> None:
     if len(groups) > 1 and (groups == groups[0]).all():
         warn(
-            "All rows of this fit are in one group, so none can be held out, and the probes will get no weight. Give "
-            "finer groups, or train the probes on other rows."
+            "All rows of this fit are in one group, so no row can be held out, and the probes will get no weight. "
+            "Give finer groups, or train the probes on other rows."
         )
 
 
-def _digest(probes: dict[str, Parameters]) -> str:
+def _hash_parameters(probes: dict[str, Parameters]) -> str:
     digest = xxhash.xxh3_64()
     for parameters in probes.values():
         for values in parameters.values():

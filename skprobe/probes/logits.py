@@ -1,4 +1,4 @@
-"""ProbeLogits: what probes give a calibrator. With the network's logits, it is the paper's R(x)."""
+"""ProbeLogits, which probes hand to a calibrator. Together with the network's logits, they are the paper's R(x)."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
 from skprobe.common.atomic import writing
@@ -18,36 +17,45 @@ from skprobe.messages import counted
 from skprobe.rows.sketches import Sketch
 from skprobe.rows.validation import DerivedRows
 
-_MEMORY_BYTES = 2**29  # For the tables of all blocks together.
+_MEMORY_BYTES = 2**29  # If the tables of one kind of probe are larger than this together, they go to temporary files.
 
 
 class LogitTable:
-    """One probe's logits, of shape (n_rows, n_classes). A large table lies in a temporary file."""
+    """One probe's logits, of shape (n_rows, n_classes), in memory or in a temporary file.
+
+    `n_tables` says how many tables of this size will exist together, which decides where they are kept.
+    """
 
     def __init__(self, n_rows: int, n_classes: int, dtype: DTypeLike, n_tables: int = 1) -> None:
-        self.shape, self.dtype = (n_rows, n_classes), np.dtype(dtype)
+        self.shape = (n_rows, n_classes)
+        self.dtype = np.dtype(dtype)
         self._values: np.ndarray | None = None
         if n_tables * n_rows * n_classes * self.dtype.itemsize <= _MEMORY_BYTES:
             self._values = np.empty(self.shape, dtype)
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.raw.close)  # With no flush, which could fail again.
+            # Closing the raw file skips the flush, which would fail again after a failed write.
+            weakref.finalize(self, self._file.raw.close)
 
     def write(self, rows: slice, values: np.ndarray) -> None:
+        """Store the logits of some consecutive rows."""
         if self._values is not None:
             self._values[rows] = values
-        else:
-            with writing(f"the probes' logits to a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
-                self._file.seek(rows.start * self.shape[1] * self.dtype.itemsize)
-                self._file.write(np.ascontiguousarray(values, self.dtype).data)
-                self._file.flush()
+            return
+        with writing(f"the probes' logits to a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
+            self._file.seek(rows.start * self.shape[1] * self.dtype.itemsize)
+            self._file.write(np.ascontiguousarray(values, self.dtype).data)
+            self._file.flush()
 
     def read(self, rows: Rows) -> np.ndarray:
+        """Return the logits of some rows."""
         if self._values is not None:
             return self._values[rows]
-        return np.memmap(self._file, self.dtype, "r", shape=self.shape)[rows]  # Unmapped with the result.
+        # Each read maps the file anew, so its pages are released together with the result.
+        return np.memmap(self._file, self.dtype, "r", shape=self.shape)[rows]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the values themselves, because a temporary file cannot be pickled."""
         return {"shape": self.shape, "dtype": self.dtype, "_values": np.array(self.read(slice(None)))}
 
 
@@ -56,19 +64,21 @@ class ProbeLogits(DerivedRows):
     """Each probe's log-probabilities for the rows of `source`, in the network's column order."""
 
     source: Activations
-    names: list[str]
-    blocks: list[str]  # The deepest that each probe reads.
-    tables: list[LogitTable]
-    column_labels: np.ndarray
-    fit_id: str  # Tells one fit of the probes from another.
-    trained_on: np.ndarray  # Whether the probes that gave a row's logits were trained on it.
-    keys: np.ndarray  # Of the rows' content.
+    names: list[str]  # The name of each probe.
+    blocks: list[str]  # The deepest block that each probe reads.
+    tables: list[LogitTable]  # The log-probabilities of each probe.
+    column_labels: np.ndarray  # The class of each column.
+    fit_id: str  # A hash that tells one fit of the probes from another.
+    trained_on: np.ndarray  # For each row, whether the models that gave its logits were trained on it.
+    keys: np.ndarray  # The hash of each row's content.
     groups: np.ndarray | None = None
-    novelty: np.ndarray | None = None  # (n_probes, n_rows): how unusual each probe finds a row, if all can tell.
-    is_joint: Sequence[bool] = ()  # Whether each probe's novelty is that of all blocks together.
-    class_shares: Sequence[np.ndarray | None] = ()  # Of each probe's training rows, where they are known.
-    sketches: Sequence[Sketch] = ()  # Of the rows that these probes were trained on, unless they are out of fold.
-    rows: np.ndarray | None = None  # The rows of the tables, if not all.
+    # (n_probes, n_rows): how unusual each probe finds each row. It is None unless every probe measures that.
+    novelty: np.ndarray | None = None
+    is_joint: Sequence[bool] = ()  # For each probe, whether its novelty is measured on all blocks together.
+    class_shares: Sequence[np.ndarray | None] = ()  # The class frequencies in each probe's training rows, if known.
+    # Sketches of the probes' training rows, for finding near copies of them. Out-of-fold logits have none.
+    sketches: Sequence[Sketch] = ()
+    rows: np.ndarray | None = None  # If this is a subset, the index of each of its rows in the tables.
 
     ndim = 2
 
@@ -78,38 +88,49 @@ class ProbeLogits(DerivedRows):
 
     @property
     def depth(self) -> int:
-        """The paper's d: the probes, and the network if it has logits."""
-        return len(self.tables) + (self.source.schema.n_logits is not None)
+        """The number of probes, plus one for the network if it has logits. The paper calls it d."""
+        if self.source.schema.n_logits is None:
+            return len(self.tables)
+        return len(self.tables) + 1
 
     def stack(self, rows: Rows) -> np.ndarray:
-        """R(x) for some rows, in float64, of shape (d, n_rows, n_classes), with the network last."""
-        located = rows if self.rows is None else self.rows[rows]
-        count = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
-        stack = np.empty((self.depth, count, len(self.column_labels)))
+        """Return R(x) for some rows in float64, of shape (depth, n_rows, n_classes). The network comes last."""
+        table_rows = rows if self.rows is None else self.rows[rows]
+        n_rows = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
+        stack = np.empty((self.depth, n_rows, len(self.column_labels)))
         for index, table in enumerate(self.tables):
-            stack[index] = table.read(located)
+            stack[index] = table.read(table_rows)
         if self.depth > len(self.tables):
             stack[-1] = self.source.shifted_logits(rows)
         return stack
 
-    def agreed_classes(self, classes: Any) -> Any:
-        """The `classes` that a calibrator of these logits goes by. Probes that named the columns are believed."""
-        theirs = self.column_labels.tolist()
-        ours = theirs if classes is None else np.ravel(classes).tolist()
-        is_numbered = theirs == list(range(len(theirs))) and self.column_labels.dtype != bool
-        # Numbered columns may be given names, but not each other's numbers.
-        if ours != theirs and (not is_numbered or set(ours) == set(theirs)):
+    def agreed_classes(self, classes: ArrayLike | None) -> ArrayLike | None:
+        """Return the `classes` that a calibrator of these logits should use, given its own option of that name.
+
+        A calibrator without the option takes any names that the probes were given. An option that contradicts the
+        probes is refused.
+        """
+        probe_labels = self.column_labels.tolist()
+        is_numbered = probe_labels == list(range(len(probe_labels))) and self.column_labels.dtype != bool
+        if classes is None:
+            is_named_by_probes = not is_numbered and probe_labels != self.source.class_names
+            return self.column_labels if is_named_by_probes else None
+
+        given_labels = np.ravel(classes).tolist()
+        # Columns that the probes only numbered may be given names, but not the same numbers in another order.
+        names_numbered_columns = is_numbered and set(given_labels) != set(probe_labels)
+        if given_labels != probe_labels and not names_numbered_columns:
             raise ValueError(
-                f"The probes took the columns to be {theirs}, which is not what classes= says. "
+                f"The probes took the columns to be {probe_labels}, which is not what the calibrator's classes= says. "
                 "Give the probes the same classes=."
             )
-        is_named_by_probes = not is_numbered and theirs != self.source.class_names
-        return self.column_labels if classes is None and is_named_by_probes else classes
+        return classes
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, key: Any) -> ProbeLogits:
+    def __getitem__(self, key: object) -> ProbeLogits:
+        """Return a subset of the rows, which shares the tables."""
         rows = select_rows(key, len(self))
         return replace(
             self,
@@ -122,7 +143,7 @@ class ProbeLogits(DerivedRows):
         )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        """The logits side by side, for a final step that is not one of skprobe's."""
+        """Return all logits as one row of features for each row, for a Pipeline whose next step is not skprobe's."""
         stack = self.stack(slice(None))
         stack[stack < MASKED / 2] = LOG_OF_ZERO
         return np.asarray(stack.transpose(1, 0, 2).reshape(self.shape), dtype)
@@ -132,17 +153,18 @@ class ProbeLogits(DerivedRows):
 
 
 def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:
-    """The logits of several kinds of probe for the same rows, named as in "block3:mlp"."""
-    if any(part.column_labels.tolist() != parts[0].column_labels.tolist() for part in parts):
+    """Join the logits that several kinds of probe gave for the same rows. Each name gains its kind: "block3:mlp"."""
+    first = parts[0]
+    if any(part.column_labels.tolist() != first.column_labels.tolist() for part in parts):
         raise ValueError("The probes in the list name the logit columns differently. Give them the same classes=.")
     novelties = [part.novelty for part in parts if part.novelty is not None]
     return replace(
-        parts[0],
+        first,
         names=[f"{name}:{kind}" for part, kind in zip(parts, kinds, strict=True) for name in part.names],
         blocks=[block for part in parts for block in part.blocks],
         tables=[table for part in parts for table in part.tables],
         is_joint=[flag for part in parts for flag in part.is_joint],
-        class_shares=[shares for part in parts for shares in part.class_shares],
+        class_shares=[frequencies for part in parts for frequencies in part.class_shares],
         sketches=distinct(sketch for part in parts for sketch in part.sketches),
         fit_id="+".join(part.fit_id for part in parts),
         trained_on=np.any([part.trained_on for part in parts], axis=0),

@@ -20,16 +20,16 @@ from skprobe import (
     save,
 )
 from skprobe.network.loading import LoadedModel
-from skprobe.probes.training import feed
+from skprobe.probes.training import loader
 from skprobe.serving.export import export_verified
-from tests.synthetic import images, network_activations, trained_cnn
+from tests.synthetic import ABSENT_CLASSES, images, network_activations, trained_cnn
 
 KINDS = [LinearProbes, MemoryProbes, MLPProbes, NeighborProbes]
 every = pytest.mark.parametrize("kind", KINDS)
 
 
 def first_probe(R):
-    """Of a memory's probes, the sharpest."""
+    """Return the first probe's log-probabilities, or the sharpest probe's in the case of memory probes."""
     return R.stack(slice(None))[3 if R.names[0].startswith("sharpness") else 0]
 
 
@@ -44,8 +44,8 @@ def test_out_of_fold_logits_know_nothing_of_their_rows(kind):
 
 
 @every
-def test_it_abstains_on_a_class_that_it_never_saw(kind, train, unseen):
-    X, y = train
+def test_a_probe_abstains_on_a_class_that_it_never_saw(kind, train, unseen):
+    X, y = train[0][:200], train[1][:200]
     log_p = first_probe(kind().fit(X[y != 2], y[y != 2]).transform(unseen[0]))
     assert_allclose(log_p[:, 2], log_softmax(unseen[0].logits, axis=1)[:, 2], atol=1e-5)
     assert_allclose(np.exp(log_p).sum(axis=1), 1, atol=1e-5)
@@ -69,7 +69,7 @@ def test_very_few_rows(kind, n_rows, holdout):
 )
 def test_non_linear_kinds_learn_what_a_line_cannot(kind, accuracy, streamed, monkeypatch):
     if streamed:
-        monkeypatch.setattr(feed, "_KEPT_VALUES", 0)
+        monkeypatch.setattr(loader, "_KEPT_VALUES", 0)
     x = np.random.default_rng(0).normal(size=(3000, 3))
     X, y = Activations({"a": x}), (x[:, 0] * x[:, 1] > 0).astype(int)
     found = first_probe(kind().fit(X[:2000], y[:2000]).transform(X[2000:])).argmax(axis=1)
@@ -77,10 +77,11 @@ def test_non_linear_kinds_learn_what_a_line_cannot(kind, accuracy, streamed, mon
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings(f"ignore:{ABSENT_CLASSES}")
 @pytest.mark.parametrize(("lacking", "suffix"), [(None, ".onnx"), (1, ".pt2")])
 def test_all_kinds_are_saved_served_and_exported(lacking, suffix, tmp_path):
     model, (inputs, labels) = trained_cnn(), images(500)
-    X, y = extract_activations(model, (inputs, labels), dtype="float32", device="cpu")
+    X, y = extract_activations(model, (inputs, labels), blocks=["0", "1"], dtype="float32", device="cpu")
     rows = np.flatnonzero(y[:400] != lacking)
     calibrator = ProbeScalingCalibrator(probes=[kind() for kind in KINDS]).fit(X[rows], y[rows])
     calibrator.weights_[:] = 0.15

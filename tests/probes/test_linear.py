@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold, ShuffleSplit
 
 from skprobe import Activations, LinearProbes
-from skprobe.probes.training import feed
+from skprobe.probes.training import loader
 from tests.synthetic import network_activations, rebuilt
 
 
@@ -16,12 +16,14 @@ def first_probe(R):
     return R.stack(slice(None))[0]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("n_rows", "width", "alpha"), [(400, 30, 0), (400, 30, 0.01), (50, 300, 0.1), (4200, 1000, 0.01)]
+    ("n_rows", "width", "alpha", "in_float32"),
+    [(400, 30, 0, False), (400, 30, 0.01, False), (50, 300, 0.1, False), (1000, 100, 0.01, True)],
 )
-def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha):
+def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha, in_float32, monkeypatch):
+    if in_float32:  # A large problem is solved in that precision.
+        monkeypatch.setattr("skprobe.probes.linear._MAX_FLOAT64_VALUES", 0)
     X, y = network_activations(n_rows, widths=(width,))
     weights = np.random.default_rng(0).uniform(0.5, 2, n_rows)
     probes = LinearProbes(solver="lbfgs", alpha=alpha).fit(X, y, sample_weight=weights)
@@ -29,16 +31,15 @@ def test_a_converged_probe_equals_logistic_regression(n_rows, width, alpha):
     features = (X.block("block0").astype(np.float64) - fitted["mean"]) / fitted["scale"]
     oracle = LogisticRegression(C=1 / (alpha * weights.sum()) if alpha else 1e15, tol=1e-10, max_iter=5000)
     oracle.fit(features, y, sample_weight=weights)
-    tolerance = 1e-5 if n_rows < 1000 else 2e-3  # A large problem is solved in float32.
+    tolerance = 2e-3 if in_float32 else 1e-5
     assert_allclose(np.exp(first_probe(probes.transform(X))), oracle.predict_proba(features), atol=tolerance)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("alpha", [0, 1e-4])
 @pytest.mark.parametrize("case", ["plain", "copied columns", "constant", "separable"])
-@pytest.mark.slow
 def test_many_rows_converge_in_few_passes(case, alpha):
-    X, y = network_activations(6000, widths=(20,))
+    X, y = network_activations(4200, widths=(20,))  # These are more rows than the solver samples.
     x = X.block("block0")
     x = {"copied columns": np.tile(x[:, :2], 10), "constant": 0 * x, "separable": x + 30 * np.eye(20)[y]}.get(case, x)
     probes = LinearProbes(solver="lbfgs", alpha=alpha, max_iter=60)
@@ -49,9 +50,10 @@ def test_many_rows_converge_in_few_passes(case, alpha):
     assert np.abs(errors.T @ features / len(y) + alpha * fitted["weight"]).max() < 1e-6
 
 
-def test_an_unconverged_probe_warns(train):
-    with pytest.warns(ConvergenceWarning, match="max_iter"):
+def test_an_unconverged_probe_warns_at_the_users_line(train):
+    with pytest.warns(ConvergenceWarning, match="max_iter") as caught:
         LinearProbes(solver="lbfgs", max_iter=1).fit(*train)
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 def test_sgd_is_the_papers_recipe(train):
@@ -68,13 +70,12 @@ def test_sgd_is_the_papers_recipe(train):
     assert_allclose(fitted["weight"], layer.weight.detach(), atol=1e-6)
 
 
-@pytest.mark.parametrize("width", [30, 3000])
+@pytest.mark.parametrize("width", [30, 600])
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.slow
 def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch):
     X, y = network_activations(2600, widths=(30,))
     features = X.block("block0") @ np.random.default_rng(0).normal(size=(30, width)).astype(np.float32) + 100
-    order = np.r_[np.argsort(y[:1600]), 1600:2600]  # As a folder of classes gives them.
+    order = np.r_[np.argsort(y[:1600]), 1600:2600]  # The training rows are sorted by class, as in a folder.
     X, y = Activations({"a": features}, X.logits)[order], y[order]
 
     def loss(**options):
@@ -83,7 +84,7 @@ def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch)
 
     if streamed:
         for name, values in {"_KEPT_VALUES": 0, "_BUFFER_VALUES": 900 * width, "_RUN_VALUES": 8 * width}.items():
-            monkeypatch.setattr(feed, name, values)
+            monkeypatch.setattr(loader, name, values)
     assert loss() == pytest.approx(loss(solver="lbfgs"), rel=0.015)
 
 
@@ -128,7 +129,7 @@ def test_a_non_finite_feature_names_its_row(value, name, train):
 def test_the_users_arrays_are_left_alone(solver, dtype, train):
     features = train[0].block("block0").astype(dtype)
     before = features.copy()
-    LinearProbes(solver=solver).fit_transform(features, train[1])
+    LinearProbes(solver=solver, max_iter=2 if solver == "sgd" else None).fit_transform(features, train[1])
     assert np.array_equal(features, before)
 
 
@@ -139,7 +140,7 @@ def test_one_row_of_a_reversed_array(train):
 
 
 @pytest.mark.parametrize(
-    ("n_rows", "n_classes", "epochs"), [(3000, 4, 6), (3000, 40, 4), (40_000, 4, 4), (200_000, 4, 2)]
+    ("n_rows", "n_classes", "epochs"), [(3000, 4, 6), (3000, 40, 4), (2**15, 4, 4), (2**17, 4, 2)]
 )
 def test_many_classes_or_rows_get_fewer_epochs(n_rows, n_classes, epochs):
     assert LinearProbes().fit(*network_activations(n_rows, n_classes, widths=(3,))).n_iter_ == epochs

@@ -1,4 +1,4 @@
-"""The solver that large training sets get."""
+"""The solver for large training sets. benchmarks/test_solver_sweep.py tries it on more problems."""
 
 import numpy as np
 import pytest
@@ -7,17 +7,17 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 from skprobe import Activations, LinearProbes
-from skprobe.probes.training import feed, solvers
+from skprobe.probes.training import loader, sgd
 from skprobe.probes.training.objective import CrossEntropy
 from tests.synthetic import network_activations
 
 
-def many_rows(shares, n_rows=2**15):
+def many_rows(frequencies, n_rows=2**15):
     random = np.random.default_rng(0)
-    y = random.choice(len(shares), n_rows, p=shares)
-    features = random.normal(size=(len(shares), 16))[y] / 2 + random.normal(size=(n_rows, 16))
+    y = random.choice(len(frequencies), n_rows, p=frequencies)
+    features = random.normal(size=(len(frequencies), 16))[y] / 2 + random.normal(size=(n_rows, 16))
     mixed = features @ (random.normal(size=(16, 16)) / np.arange(1, 17)[:, None] ** 0.5)
-    return Activations({"block": mixed.astype(np.float32)}, np.zeros((n_rows, len(shares)))), y
+    return Activations({"block": mixed.astype(np.float32)}, np.zeros((n_rows, len(frequencies)))), y
 
 
 def objective(probes, X, y, weights):
@@ -26,19 +26,24 @@ def objective(probes, X, y, weights):
     return -np.average(log_p[np.arange(len(y)), y], weights=weights) + probes.alpha / 2 * np.sum(probe["weight"] ** 2)
 
 
-@pytest.mark.parametrize("alpha", [1e-4, 1e-2, 100.0])
-@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.99, 0.01], [0.6, 0.2, 0.1, 0.05, 0.05]])
-def test_it_ends_near_the_optimum(shares, alpha):
-    X, y = many_rows(shares)
+def assert_ends_near_the_optimum(frequencies, alpha):
+    X, y = many_rows(frequencies)
     weights = 1 + np.arange(len(y)) % 3
     quick, converged = (LinearProbes(alpha=alpha, solver=solver).fit(X, y, weights) for solver in ("auto", "lbfgs"))
     assert quick.n_iter_ == 4
     assert objective(quick, X, y, weights) == pytest.approx(objective(converged, X, y, weights), abs=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("frequencies", "alpha"), [([0.5, 0.5], 100.0), ([0.99, 0.01], 1e-4), ([0.6, 0.2, 0.1, 0.05, 0.05], 1e-2)]
+)
+def test_the_solver_ends_near_the_optimum(frequencies, alpha):
+    assert_ends_near_the_optimum(frequencies, alpha)
+
+
 @pytest.fixture
 def as_if_many(monkeypatch):
-    monkeypatch.setattr(solvers, "_MANY_ROWS", 0)
+    monkeypatch.setattr(sgd, "_MANY_ROWS", 0)
     return network_activations(4000)
 
 
@@ -52,7 +57,7 @@ def test_the_order_of_the_rows_does_not_matter(as_if_many):
     assert_allclose(out_of_fold(X[order], y[order]), out_of_fold(X, y)[:, order], atol=1e-4)
 
 
-def test_batches_in_pieces_give_the_same_probes(as_if_many, monkeypatch):
+def test_micro_batches_give_the_same_probes(as_if_many, monkeypatch):
     expected = out_of_fold(*as_if_many)
     slopes = CrossEntropy.slopes
 
@@ -68,5 +73,5 @@ def test_batches_in_pieces_give_the_same_probes(as_if_many, monkeypatch):
 def test_streamed_rows_give_as_good_a_probe(monkeypatch):
     X, y = many_rows([0.3, 0.3, 0.4])
     kept = objective(LinearProbes(alpha=1e-4).fit(X, y), X, y, None)
-    monkeypatch.setattr(feed, "_KEPT_VALUES", 0)
+    monkeypatch.setattr(loader, "_KEPT_VALUES", 0)
     assert objective(LinearProbes(alpha=1e-4).fit(X, y), X, y, None) == pytest.approx(kept, abs=1e-3)

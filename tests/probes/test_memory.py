@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GroupKFold
@@ -21,7 +22,6 @@ from skprobe import (
     save,
 )
 from skprobe.cli import app
-from skprobe.common.devices import cpu_can
 from skprobe.probes.memory.formula import Memory
 from tests.synthetic import network_activations, nll, rebuilt, with_counts
 
@@ -31,7 +31,7 @@ def sharpest(R):
 
 
 def across_blocks(n_rows, seed=0):
-    """Whether two blocks agree says the label. Neither block alone does, nor any line."""
+    """Return rows whose label is whether two blocks agree. Neither one block nor a linear function predicts it."""
     random = np.random.default_rng(seed)
     signs = random.choice([-1, 1], size=(2, n_rows, 1))
     y = (signs[0] == signs[1])[:, 0].astype(int)
@@ -71,8 +71,14 @@ def test_weights_act_as_repeated_rows(train, unseen):
 
 def test_max_rows_bounds_the_work_and_keeps_every_class(monkeypatch):
     X, y = with_counts((1500, 1500, 1000, 2))
-    pairs, tally = [], Memory.tally
-    monkeypatch.setattr(Memory, "tally", lambda self, x, out: (pairs.append(out.numel()), tally(self, x, out))[1])
+    pairs = []
+    tally = Memory.tally
+
+    def counting_tally(self, points, is_excluded):
+        pairs.append(is_excluded.numel())
+        return tally(self, points, is_excluded)
+
+    monkeypatch.setattr(Memory, "tally", counting_tally)
     probes = MemoryProbes(max_rows=200, n_components=16)
     probes.fit_transform(X, y)
     memory = probes.probes_["memory"]
@@ -82,11 +88,15 @@ def test_max_rows_bounds_the_work_and_keeps_every_class(monkeypatch):
 
 
 def test_the_folds_of_neighbour_probes_are_bounded(monkeypatch):
-    sizes, logits = [], NeighborProbes.probe_logits
-    monkeypatch.setattr("skprobe.probes.neighbors._MOST_ROWS_IN_A_FOLD", 100)
-    monkeypatch.setattr(
-        NeighborProbes, "probe_logits", lambda self, p, x: (sizes.append(len(p["references"])), logits(self, p, x))[1]
-    )
+    sizes = []
+    probe_logits = NeighborProbes.probe_logits
+
+    def recording_logits(self, parameters, features):
+        sizes.append(len(parameters["references"]))
+        return probe_logits(self, parameters, features)
+
+    monkeypatch.setattr("skprobe.probes.neighbors._MAX_ROWS_IN_A_FOLD", 100)
+    monkeypatch.setattr(NeighborProbes, "probe_logits", recording_logits)
     probes = NeighborProbes()
     probes.fit_transform(*network_activations(500))
     assert (max(sizes), probes.remembered_rows()) == (100, 500)
@@ -125,14 +135,21 @@ def test_info_says_that_the_file_holds_rows(kind, expected, train, holdout, tmp_
     assert ("projections of 1,000" in text) == bool(expected)
 
 
-def test_integer_and_float_products_agree(train, unseen, monkeypatch):
-    probes, found = MemoryProbes().fit(*train), []
-    for has_integer_units in (False, cpu_can("avx512_vnni", "avx_vnni", "amx_int8")):
-        monkeypatch.setattr("skprobe.probes.memory.formula._HAS_INTEGER_UNITS", has_integer_units)
-        found.append(np.asarray(probes.transform(unseen[0])))
-    if not has_integer_units:
-        pytest.skip("needs a CPU with 8-bit dot products")
-    assert_allclose(*found, atol=2e-3)
+def test_torch_still_has_its_private_int8_product():
+    assert hasattr(torch, "_int_mm"), (
+        "torch._int_mm is gone, so memory probes fall back to slower float32 products. "
+        "Use its successor in skprobe/probes/memory/formula.py."
+    )
+
+
+def test_int8_and_float32_products_agree(train, unseen, monkeypatch):
+    """Any CPU can compute the 8-bit product, though only some do so quickly."""
+    probes = MemoryProbes().fit(*train)
+    found = []
+    for use_int8 in (False, True):
+        monkeypatch.setattr("skprobe.probes.memory.formula._USE_INT8_PRODUCTS", use_int8)
+        found.append(np.asarray(probes.transform(unseen[0][:200])))
+    assert 0 < np.abs(found[0] - found[1]).max() <= 2e-3
 
 
 def test_the_vote_is_the_same_in_tiles(monkeypatch):

@@ -1,11 +1,10 @@
-"""MemoryProbes: a kernel vote of remembered rows, over all blocks at once."""
+"""MemoryProbes: a kernel classifier on an embedding of all blocks together."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from skprobe.activations import Activations
@@ -13,38 +12,39 @@ from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import probe_device
 from skprobe.common.torch_settings import usual_torch
 from skprobe.network.head import Features
-from skprobe.probes.applying import Output, abstaining, class_places, network_logits
-from skprobe.probes.base import BaseProbes
+from skprobe.probes.applying import ProbeOutput, abstain_on_unseen, logit_indices, network_logits
+from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.logits import LogitTable
 from skprobe.probes.memory.building import build_memory
 from skprobe.probes.memory.formula import SHARPNESSES, Memory, vote_logits
+from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.served import Abstention
-from skprobe.probes.training.feed import read_block, to_device
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import TrainingSet
+from skprobe.probes.training.training_set import CrossValidation, TrainingSet
 from skprobe.rows.validation import check_count
 
-# Compared with the memory at once.
-_MOST_POINTS = 256
-_MOST_PAIRS = 2**25
+# The most points that are compared with the stored rows at once, and the most pairs of a point and a stored row.
+_MAX_POINTS = 256
+_MAX_PAIRS = 2**25
 
 
 class MemoryProbes(BaseProbes):
-    """Remembered rows vote for their labels, each by how like the new row it is in all blocks together.
+    """A kernel classifier: stored training rows vote for their labels, each weighted by its similarity to the new row.
 
-    It has the contract of `LinearProbes`, and gains most beside them, with the network's training set. Its four
-    probes are the same vote at four sharpnesses. The saved and exported files hold a projection of each remembered
-    row, and its label.
+    Similarity is measured on all blocks together. The four probes are the same vote at four sharpnesses, which are
+    inverse bandwidths of the kernel. The saved and exported files hold a projection of each stored row, and its label.
+
+    It is used like `LinearProbes`. It gains most in a list with them, and when trained on the network's training set.
 
     Parameters
     ----------
     n_components : int
-        The dimensions in which rows are compared. A remembered row takes that many bytes.
+        The number of dimensions in which rows are compared. A stored row takes that many bytes.
     max_rows : int
-        Past this many training rows, a random sample of each class is remembered.
+        If there are more training rows, a random sample of this many is stored, with the same fraction of each class.
     cv : int, splitter or list of splits
-        `fit_transform` leaves each row out of its own vote, with its copies and its group, and needs no folds. Given
-        a splitter or splits, it leaves out the row's whole fold.
+        With a number, `fit_transform` needs no folds: it leaves each row, its copies and its group out of that row's
+        vote. With a splitter or splits, it leaves out the row's whole fold.
     classes, device, random_state
         As for `LinearProbes`.
     """
@@ -56,22 +56,27 @@ class MemoryProbes(BaseProbes):
         *,
         n_components: int = 512,
         max_rows: int = 100_000,
-        cv: Any = 5,
-        classes: Any = None,
-        device: Any = "auto",
-        random_state: Any = 0,
+        cv: CrossValidation = 5,
+        classes: ArrayLike | None = None,
+        device: str | torch.device = "auto",
+        random_state: Seed = 0,
     ) -> None:
         self.n_components = n_components
         self.max_rows = max_rows
         super().__init__(cv=cv, classes=classes, device=device, random_state=random_state)
 
     def choose_inputs(self, block_names: list[str]) -> dict[str, list[str]]:
-        return {f"sharpness {sharpness}": block_names for sharpness in SHARPNESSES if block_names}
+        """Return one probe for each sharpness, each of which reads all blocks."""
+        if not block_names:
+            return {}
+        return {f"sharpness {sharpness}": block_names for sharpness in SHARPNESSES}
 
     def remembered_rows(self) -> int:
+        """Return how many training rows are stored, not counting padding."""
         return sum(int(np.count_nonzero(parameters["votes"])) for parameters in self.probes_.values())
 
     def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
+        """Return a torch module that computes the probes at the indices `used`."""
         return [_ServedMemory(self._memory(), self._blocks(), used.tolist(), self.seen_, with_novelty)]
 
     def _check_options(self) -> None:
@@ -79,58 +84,76 @@ class MemoryProbes(BaseProbes):
         check_count("max_rows", self.max_rows)
 
     def _blocks(self) -> list[str]:
+        """Return the blocks that are read, which are the same for all four probes."""
         return next(iter(self.inputs_.values()))
 
     def _memory(self) -> Memory:
-        return Memory(self.probes_["memory"], len(self._blocks()), int(self.seen_.sum()))
+        return Memory(self.probes_["memory"], n_blocks=len(self._blocks()), n_classes=int(self.seen_.sum()))
 
-    def _train(self, data: TrainingSet) -> list[Output]:
+    def _train(self, data: TrainingSet) -> list[ProbeOutput]:
         if not self.inputs_:
             self.probes_ = {}
             return []
-        parameters, positions = build_memory(data, self.n_components, self.max_rows, probe_device(self.device))
+        parameters, stored_positions = build_memory(data, self.n_components, self.max_rows, probe_device(self.device))
         self.probes_ = {"memory": parameters}
-        return [] if data.units is None else self._outputs(data.X, data.units, data.units[data.rows[positions]])
+        if data.clusters is None:
+            return []
+        clusters = data.clusters.astype(np.int32)
+        return self._outputs(data.X, clusters, stored_clusters=clusters[data.rows[stored_positions]])
 
     @usual_torch()
-    def _outputs(self, X: Activations, units: Any = None, remembered_units: Any = None) -> list[Output]:
-        """If units are given, no row gets a vote from its own."""
+    def _outputs(
+        self, X: Activations, clusters: np.ndarray | None = None, stored_clusters: np.ndarray | None = None
+    ) -> list[ProbeOutput]:
+        """Return the output of each of the four probes for X.
+
+        If the clusters of X's rows and of the stored rows are given, no row gets a vote from its own cluster.
+        """
         if not self.inputs_:
             return []
         device = probe_device(self.device)
         memory = self._memory().to(device)
-        places = to_device(class_places(self.seen_), device)
+        n_classes = len(self.seen_)
         seen = to_device(self.seen_, device)
-        of_memory = None if units is None else to_device(remembered_units.astype(np.int32), device)[:, None]
-        at_once = min(_MOST_POINTS, _MOST_PAIRS // len(self.probes_["memory"]["rows"]))
+        indices = to_device(logit_indices(self.seen_), device)
+        voter_clusters = None if stored_clusters is None else to_device(stored_clusters, device)[:, None]
+        max_points = min(_MAX_POINTS, _MAX_PAIRS // len(self.probes_["memory"]["rows"]))
 
         def log_probabilities(points: Tensor, rows: slice, retries: int) -> Tensor:
             tallies = []
-            for part in row_chunks(len(points), 1, max(1, at_once >> retries)):
-                is_own = None
-                if of_memory is not None:
-                    is_own = of_memory == to_device(units[rows][part].astype(np.int32), device)
-                tallies.append(memory.tally(points[part], is_own))
+            for chunk in row_chunks(len(points), 1, max(1, max_points >> retries)):
+                is_excluded = None
+                if clusters is not None and voter_clusters is not None:
+                    is_excluded = voter_clusters == to_device(clusters[rows][chunk], device)
+                tallies.append(memory.tally(points[chunk], is_excluded))
             tally = torch.cat(tallies, dim=1)
-            has_votes = seen if units is None else seen & (tally[0, :, places] > 0)
-            network = to_device(network_logits(X, rows, len(seen)).astype(np.float32), device)
-            return abstaining(vote_logits(tally), places, network, has_votes)
+            has_voters = seen
+            if clusters is not None:  # Abstain on a class whose stored rows were all left out.
+                has_voters = seen & (tally[0, :, indices] > 0)
+            network = to_device(network_logits(X, rows, n_classes).astype(np.float32), device)
+            return abstain_on_unseen(vote_logits(tally), indices, network, has_voters)
 
-        def job(name: str, retries: int) -> list[Output]:
-            tables = [LogitTable(len(X), len(seen), np.float32, len(SHARPNESSES)) for _ in SHARPNESSES]
+        def apply(name: str, retries: int) -> list[ProbeOutput]:
+            tables = [LogitTable(len(X), n_classes, np.float32, n_tables=len(SHARPNESSES)) for _ in SHARPNESSES]
             novelty = np.empty(len(X))
-            for rows in row_chunks(len(X), max(X.shape[1], 16 * len(seen)), 2**23 >> retries):
-                points, of_rows = memory.embed([read_block(X, block, rows, device) for block in self._blocks()])
-                novelty[rows] = of_rows.cpu().numpy()
-                for table, values in zip(tables, log_probabilities(points, rows, retries).cpu().numpy(), strict=True):
-                    table.write(rows, values)
-            return [Output(table, novelty, is_joint=True) for table in tables]
+            for rows in row_chunks(len(X), max(X.shape[1], 16 * n_classes), 2**23 >> retries):
+                points, row_novelty = memory.embed([read_block(X, block, rows, device) for block in self._blocks()])
+                novelty[rows] = row_novelty.cpu().numpy()
+                by_sharpness = log_probabilities(points, rows, retries).cpu().numpy()
+                for table, log_p in zip(tables, by_sharpness, strict=True):
+                    table.write(rows, log_p)
+            return [ProbeOutput(table, novelty, is_joint=True) for table in tables]
 
-        return for_each_probe(job, ["memory"], device, 0)[0]
+        # This is a single job. It goes through `for_each_probe` to be retried if the device runs out of memory.
+        return for_each_probe(apply, ["memory"], device, n_values=0)[0]
 
 
 class _ServedMemory(torch.nn.Module):
-    def __init__(self, memory: Memory, blocks: list[str], used: list[int], seen: np.ndarray, with_novelty: bool):
+    """The memory probes at the indices `used`, as a module for serving and export."""
+
+    def __init__(
+        self, memory: Memory, blocks: list[str], used: list[int], seen: np.ndarray, with_novelty: bool
+    ) -> None:
         super().__init__()
         self.memory = memory
         self.blocks = blocks
@@ -139,7 +162,11 @@ class _ServedMemory(torch.nn.Module):
         self.with_novelty = with_novelty
 
     def forward(self, features: Features, network: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the logits, of shape (n_probes, n_rows, n_classes), and the novelty, (n_rows, n_probes), or None."""
         points, novelty = self.memory.embed([features[block] for block in self.blocks])
-        logits = vote_logits(self.memory.tally(points))
-        of_used = self.abstention.forward(torch.stack([logits[place] for place in self.used]), network)
-        return of_used, novelty[:, None].expand(-1, len(self.used)) if self.with_novelty else None
+        by_sharpness = vote_logits(self.memory.tally(points))
+        logits = torch.stack([by_sharpness[index] for index in self.used])
+        logits = self.abstention.forward(logits, network)
+        if not self.with_novelty:
+            return logits, None
+        return logits, novelty[:, None].expand(-1, len(self.used))

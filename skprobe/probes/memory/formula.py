@@ -1,6 +1,8 @@
-"""The vote of a memory: embed a row from all its blocks, and attend to the remembered rows.
+"""The kernel classifier of memory probes, as a torch module that prediction, serving and export all run.
 
-Prediction, serving and export all run this one module.
+A row's features in all blocks are embedded as one *point* of unit length. Each stored row then votes for its class,
+with the weight `exp(sharpness * (cosine + bias))`. The cosine is between the two points, and the bias is the stored
+row's own.
 """
 
 from __future__ import annotations
@@ -14,117 +16,139 @@ from torch.nn import functional
 from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import cpu_can
 from skprobe.network.head import Constants
-from skprobe.probes.applying import Parameters, log_novelty
+from skprobe.probes.applying import LEAST_ENERGY, Parameters, log_novelty
 
-BLOCK_PARAMETERS = ("mean", "scale", "directions", "bands")
-SHARPNESSES = (8, 16, 32, 64)  # Each is twice the last, so squaring one kernel gives the next.
-_SMOOTHING = 0.01  # The share of the vote that is spread evenly over the classes.
-_CENTRE = 0.5  # Taken off each cosine, so that the sharpest kernel fits float32 with no pass to find its maximum.
-_LEAST_EXPONENT = -10.0  # Three squarings of anything less would give denormal numbers, which are slow.
-_TILE_VALUES = 2**20
-_HAS_INTEGER_UNITS = cpu_can("avx512_vnni", "avx_vnni", "amx_int8")
+SHARPNESSES = (8, 16, 32, 64)  # Each is twice the one before, so squaring one kernel gives the next.
+_SMOOTHING = 0.01  # This fraction of the vote is spread evenly over the classes.
+# Subtracting this from every cosine keeps the sharpest kernel within float32, with no pass to find its maximum.
+_COSINE_OFFSET = 0.5
+_MIN_EXPONENT = -10.0  # Squaring a smaller kernel three times would give denormal numbers, which are slow.
+_TILE_VALUES = 2**20  # A tile of the kernel of this size stays in a CPU's cache while it is squared.
+
+# torch has no public 8-bit matrix product. If its private one goes away, the float32 product takes over.
+_USE_INT8_PRODUCTS = hasattr(torch, "_int_mm") and cpu_can("avx512_vnni", "avx_vnni", "amx_int8")
 
 
 class BlockProjection(Constants):
-    """A block's half-whitened principal components at unit length, and its log-energy: in all, and in each band."""
+    """The projection of one block on its partly whitened principal directions. `index` says which block it is."""
 
-    def __init__(self, parameters: Parameters, place: int) -> None:
-        super().__init__({name: parameters[f"{name}{place}"] for name in BLOCK_PARAMETERS})
+    def __init__(self, parameters: Parameters, index: int) -> None:
+        super().__init__({name: parameters[f"{name}{index}"] for name in ("mean", "scale", "directions", "bands")})
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the components at unit length, and the log-energies of the whole block and of each band.
+
+        An *energy* is a sum of squares, and a *band* is a range of consecutive principal directions.
+        """
         mean, scale, directions, bands = self.tensors().values()
         standardised = ((features - mean) / scale).float()
         components = functional.linear(standardised, directions)
-        energies = torch.cat([standardised.square().sum(dim=1, keepdim=True), components.square() @ bands], dim=1)
-        return functional.normalize(components, dim=1), (energies + 1e-2).log()
+        total_energy = standardised.square().sum(dim=1, keepdim=True)
+        band_energies = components.square() @ bands
+        energies = torch.cat([total_energy, band_energies], dim=1)
+        return functional.normalize(components, dim=1), (energies + LEAST_ENERGY).log()
 
 
 class Memory(nn.Module):
-    """The remembered rows lie in runs of equal length and of one class each, padded with rows that have no vote."""
+    """The embedding and the stored rows.
+
+    The stored rows lie in *runs* of equal length, each of one class, so that one batched product sums their votes.
+    The last run of a class is padded with rows of zero weight.
+    """
 
     def __init__(self, parameters: Parameters, n_blocks: int, n_classes: int) -> None:
         super().__init__()
         self.n_classes = n_classes
-        self.blocks = nn.ModuleList(BlockProjection(parameters, place) for place in range(n_blocks))
+        self.blocks = nn.ModuleList(BlockProjection(parameters, index) for index in range(n_blocks))
         names = ("joint", "joint_bias", "novelty", "novelty_bias", "rows", "votes", "run_classes")
         arrays = {name: parameters[name] for name in names}
         arrays["row_scales"] = SHARPNESSES[0] * parameters["row_scales"][:, None]
-        arrays["row_biases"] = SHARPNESSES[0] * (parameters["row_biases"][:, None] - _CENTRE)
+        arrays["row_biases"] = SHARPNESSES[0] * (parameters["row_biases"][:, None] - _COSINE_OFFSET)
         self.constants = Constants(arrays)
-        self._unpacked: Tensor | None = None  # The rows in float32, once a device has needed them so.
+        self._unpacked: Tensor | None = None  # The stored rows in float32, made when they are first needed.
 
     def embed(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Points of unit length, and each row's novelty, from the features of every block.
+        """Return each row's point and its novelty, given its features in every block.
 
-        Novelty is the log of the squared Mahalanobis distance of all the blocks' log-energies. Noise, blur and
-        changes of contrast move energy between the bands, even where they do not raise it.
+        Novelty says how unlike the training rows a row is. It is the log of the squared Mahalanobis distance of all
+        the blocks' log-energies. Noise, blur and changes of contrast move energy between the bands, so they are
+        noticed even where they do not raise the total.
         """
         constants = self.constants.tensors()
-        parts, energies = zip(*(block.forward(x) for block, x in zip(self.blocks, features, strict=True)), strict=True)
-        points = functional.linear(torch.cat(parts, dim=1), constants["joint"], constants["joint_bias"])
-        surprises = functional.linear(torch.cat(energies, dim=1), constants["novelty"], constants["novelty_bias"])
-        return functional.normalize(points, dim=1), log_novelty(surprises)
+        outputs = [block.forward(x) for block, x in zip(self.blocks, features, strict=True)]
+        components, log_energies = zip(*outputs, strict=True)
+        points = functional.linear(torch.cat(components, dim=1), constants["joint"], constants["joint_bias"])
+        whitened = functional.linear(torch.cat(log_energies, dim=1), constants["novelty"], constants["novelty_bias"])
+        return functional.normalize(points, dim=1), log_novelty(whitened)
 
     def tally(self, points: Tensor, is_excluded: Tensor | None = None) -> Tensor:
-        """Each class's votes, of shape (n_sharpnesses, n_points, n_classes).
+        """Return each class's total vote, of shape (n_sharpnesses, n_points, n_classes).
 
-        `is_excluded` has a row for each remembered row, and a column for each point.
+        `is_excluded` has the shape (n_stored_rows, n_points), and marks the votes that must not count.
         """
         constants = self.constants.tensors()
         n_runs, _, run_length = constants["votes"].shape
-        if points.is_cpu and not torch.compiler.is_compiling():  # Several passes are quicker within its cache.
+        if points.is_cpu and not torch.compiler.is_compiling():
             tiles = list(row_chunks(n_runs, run_length * max(1, len(points)), _TILE_VALUES))
         else:
             tiles = [slice(0, n_runs)]
-        by_run = [self._votes_of(runs, points, is_excluded, constants) for runs in tiles]
-        totals = (by_run[0] if len(by_run) == 1 else torch.cat(by_run)).permute(1, 2, 0)
-        zeros = totals.new_zeros(len(SHARPNESSES), points.shape[0], self.n_classes)
-        return zeros.scatter_add(2, constants["run_classes"].expand_as(totals), totals)
+        by_tile = [self._tally_runs(runs, points, is_excluded, constants) for runs in tiles]
+        by_run = by_tile[0] if len(by_tile) == 1 else torch.cat(by_tile)
+        by_run = by_run.permute(1, 2, 0)
+        zeros = by_run.new_zeros(len(SHARPNESSES), points.shape[0], self.n_classes)
+        return zeros.scatter_add(2, constants["run_classes"].expand_as(by_run), by_run)
 
-    def _votes_of(
+    def _tally_runs(
         self, runs: slice, points: Tensor, is_excluded: Tensor | None, constants: dict[str, Tensor]
     ) -> Tensor:
-        """Of shape (n_runs, n_sharpnesses, n_points)."""
-        votes = constants["votes"][runs]
-        n_runs, _, run_length = votes.shape
+        """Return the total vote of each of these runs, of shape (n_runs, n_sharpnesses, n_points)."""
+        row_weights = constants["votes"][runs]
+        n_runs, _, run_length = row_weights.shape
         span = slice(runs.start * run_length, runs.stop * run_length)
-        kernel = self._exponents(span, points, constants).clamp_(min=_LEAST_EXPONENT).exp_()
+        kernel = self._log_kernel(span, points, constants).clamp_(min=_MIN_EXPONENT).exp_()
         if is_excluded is not None:
             kernel = kernel.masked_fill_(is_excluded[span], 0)
         kernel = kernel.view(n_runs, run_length, -1)
-        by_sharpness = [votes.bmm(kernel)]
+        by_sharpness = [row_weights.bmm(kernel)]
         for _ in SHARPNESSES[1:]:
             kernel = kernel * kernel if kernel.requires_grad else kernel.mul_(kernel)
-            by_sharpness.append(votes.bmm(kernel))
+            by_sharpness.append(row_weights.bmm(kernel))
         return torch.cat(by_sharpness, dim=1)
 
-    def _exponents(self, span: slice, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
-        """Of the softest kernel, for a span of the remembered rows: of shape (n_remembered, n_points)."""
-        rows, scales, biases = constants["rows"], constants["row_scales"], constants["row_biases"][span]
+    def _log_kernel(self, span: slice, points: Tensor, constants: dict[str, Tensor]) -> Tensor:
+        """Return the log of the least sharp kernel for a span of stored rows, of shape (n_in_span, n_points)."""
+        rows = constants["rows"]
+        scales = constants["row_scales"]
+        biases = constants["row_biases"][span]
         is_traced = torch.compiler.is_compiling()
         is_exported = is_traced and not torch.compiler.is_dynamo_compiling()
-        if _HAS_INTEGER_UNITS and points.is_cpu and not (points.requires_grad or is_exported):
-            return torch.addcmul(biases, _integer_products(rows[span], points), scales[span])
-        if is_traced:  # A file keeps the rows in 8 bits.
+        if _USE_INT8_PRODUCTS and points.is_cpu and not points.requires_grad and not is_exported:
+            return torch.addcmul(biases, _int8_products(rows[span], points), scales[span])
+        if is_traced:  # Convert the rows inside the graph, so that an exported file keeps them in 8 bits.
             return torch.addmm(biases, rows[span].float() * scales[span], points.T)
-        unpacked = self._unpacked
-        if unpacked is None or unpacked.device != rows.device:
-            with torch.inference_mode(False):  # It is kept, and a later caller may want gradients.
-                unpacked = self._unpacked = rows.float() * scales
-        return torch.addmm(biases, unpacked[span], points.T)
+        float_rows = self._unpacked
+        if float_rows is None or float_rows.device != rows.device:
+            with torch.inference_mode(False):  # The result is kept, and a later caller may want gradients.
+                float_rows = rows.float() * scales
+            self._unpacked = float_rows
+        return torch.addmm(biases, float_rows[span], points.T)
 
 
-def _integer_products(rows: Tensor, points: Tensor) -> Tensor:
-    """rows @ points.T, three times as quickly, with each point as two 8-bit digits. A cosine moves by about 2e-6."""
-    steps = points.abs().amax(dim=1).clamp(min=1e-30) / 127
-    scaled = points.T / steps
-    high = scaled.round()
-    low = ((scaled - high) * 254).round()
-    digits = torch.cat([high, low], dim=1).to(torch.int8).contiguous()
-    of_high, of_low = torch._int_mm(rows, digits).chunk(2, dim=1)
-    return torch.add(of_high.float(), of_low, alpha=1 / 254).mul_(steps)
+def _int8_products(rows: Tensor, points: Tensor) -> Tensor:
+    """Return `rows @ points.T` by 8-bit arithmetic, which is three times as quick on a CPU that supports it.
+
+    Each coordinate of a point is written as two 8-bit digits, which moves a cosine by about 2e-6.
+    """
+    scales = points.abs().amax(dim=1).clamp(min=1e-30) / 127
+    scaled = points.T / scales
+    high_digits = scaled.round()
+    low_digits = ((scaled - high_digits) * 254).round()
+    digits = torch.cat([high_digits, low_digits], dim=1).to(torch.int8).contiguous()
+    high_products, low_products = torch._int_mm(rows, digits).chunk(2, dim=1)
+    return torch.add(high_products.float(), low_products, alpha=1 / 254).mul_(scales)
 
 
 def vote_logits(tally: Tensor) -> Tensor:
-    shares = tally / tally.sum(dim=-1, keepdim=True).clamp(min=1e-37)
-    return (shares + _SMOOTHING / tally.shape[-1]).log()
+    """Return the log of each class's smoothed fraction of the vote."""
+    fractions = tally / tally.sum(dim=-1, keepdim=True).clamp(min=1e-37)
+    return (fractions + _SMOOTHING / tally.shape[-1]).log()

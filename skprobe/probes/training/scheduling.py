@@ -1,4 +1,4 @@
-"""Run one job for each probe, within the cores and the device memory that there are."""
+"""Run one job for each probe, on several threads where that helps, and again if the device runs out of memory."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,36 +11,40 @@ from skprobe.common.torch_settings import limit_new_thread, usual_torch
 
 T = TypeVar("T")
 
-_MOST_THREADS = 8  # Each holds a block in memory.
-_MOST_RETRIES = 10
+_MAX_THREADS = 8  # Each thread holds a block in memory.
+_MIN_THREADED_VALUES = 2**20  # Less data than this is not worth starting threads for.
+_MAX_RETRIES = 10
 
 
 @usual_torch()
 def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: torch.device, n_values: int) -> list[T]:
-    """`job` takes a probe's name, and the number of times that it has run out of device memory.
+    """Return `job(name, retries)` for each name, computed without gradients.
 
-    A probe's products are too thin to keep several cores busy, so on a CPU the probes share torch's threads.
+    `retries` counts the times that this job has run out of device memory, so that the job can ask for less.
+    `n_values` is the size of the data. One probe's matrix products are too small to keep several cores busy, so on a
+    CPU several jobs run at once and divide torch's threads among them.
     """
-
-    most_retries = _MOST_RETRIES if current_ranks().size == 1 else 0  # Ranks must keep in step.
+    # Ranks must take the same steps in the same order, which rules out both retries and threads.
+    is_distributed = current_ranks().size > 1
+    max_retries = 0 if is_distributed else _MAX_RETRIES
 
     @torch.no_grad()
-    def attempt(name: str) -> T:
-        for retries in range(most_retries):
+    def run(name: str) -> T:
+        for retries in range(max_retries):
             try:
                 return job(name, retries)
             except torch.OutOfMemoryError:
-                pass  # Leaving this clause frees what the attempt held.
+                pass  # The exception holds on to the job's tensors until this clause ends.
             torch.cuda.empty_cache()
-        return job(name, most_retries)
+        return job(name, max_retries)
 
-    cores = torch.get_num_threads()
-    threads = min(cores, len(names), _MOST_THREADS)
-    if threads < 2 or device.type != "cpu" or current_ranks().size > 1 or n_values < 2**20:
-        return [attempt(name) for name in names]
+    n_cores = torch.get_num_threads()
+    n_threads = min(n_cores, len(names), _MAX_THREADS)
+    if n_threads < 2 or device.type != "cpu" or is_distributed or n_values < _MIN_THREADED_VALUES:
+        return [run(name) for name in names]
 
-    pool = ThreadPoolExecutor(threads, initializer=limit_new_thread, initargs=(cores // threads,))
+    pool = ThreadPoolExecutor(n_threads, initializer=limit_new_thread, initargs=(n_cores // n_threads,))
     try:
-        return list(pool.map(attempt, names))
+        return list(pool.map(run, names))
     finally:
         pool.shutdown(cancel_futures=True)

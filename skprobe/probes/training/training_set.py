@@ -1,63 +1,102 @@
-"""The rows that probes train on, and the fold that each is held out of."""
+"""The rows that probes train on, and the fold that each row is held out of."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skprobe.activations import Activations
 from skprobe.rows.folds import deal_folds, find_clusters, given_folds
 from skprobe.rows.identity import content_keys
 
+Splits = Iterable[tuple[ArrayLike, ArrayLike]]
+
+
+class Splitter(Protocol):
+    """A cross-validation splitter of scikit-learn, such as `KFold`."""
+
+    def split(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None) -> Splits:
+        """Return the training rows and the test rows of each fold."""
+
+
+CrossValidation = int | Splitter | Splits
+
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Distinct rows, each with the total weight of its copies, for several models trained side by side.
+    """The distinct training rows, with their weights in each of several models that are trained together.
 
-    Model 0 trains on all rows. With folds, model f + 1 trains on those outside fold f.
+    Model 0 trains on all rows. If there are folds, model f + 1 trains on the rows outside fold f. Copies of a row
+    are merged into one row that has their total weight.
+
+    A *position* is an index into `rows`, `targets` and the last axis of `weights`. Positions follow the hashes of the
+    rows' content. So results do not depend on the order of X, and any range of positions is a random sample.
     """
 
     X: Activations
-    rows: np.ndarray  # Of X, in the order of their content, so that the order they came in does not matter.
-    targets: np.ndarray  # Numbered among the classes that occur.
-    weights: np.ndarray  # (n_models, n_rows)
-    seen: np.ndarray  # (n_models, n_targets): whether the model trains on that class.
+    rows: np.ndarray  # The row of X at each position.
+    targets: np.ndarray  # The class at each position, numbered among the classes that occur.
+    weights: np.ndarray  # (n_models, n_positions). A model gives no weight to the rows that it holds out.
+    seen: np.ndarray  # (n_models, n_classes that occur): whether the model trains on the class.
     seed: int
-    keys: np.ndarray  # This and the rest have an entry for every row of X.
+
+    # These arrays have an entry for every row of X.
+    keys: np.ndarray  # The hash of the row's content.
     groups: np.ndarray | None
     folds: np.ndarray | None
-    units: np.ndarray | None  # The least that is held out with a row: its cluster, or the fold that the user gave it.
+    # Rows of one cluster must be held out together. If the user chose the folds, each fold is one cluster.
+    clusters: np.ndarray | None
 
     @classmethod
-    def of(
-        cls, X: Activations, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray | None, cv: Any, seed: int
+    def from_rows(
+        cls,
+        X: Activations,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        groups: np.ndarray | None,
+        cv: CrossValidation | None,
+        seed: int,
     ) -> TrainingSet:
-        """With `cv` None there are no folds."""
-        feature_keys, keys = content_keys(X)
-        rows, totals = _merge_copies(feature_keys, targets, weights)
-        folds = units = None
-        model_weights = totals[None]
+        """Merge the copies among the rows, and assign folds unless `cv` is None."""
+        feature_keys, row_keys = content_keys(X)
+        rows, merged_weights = _merge_copies(feature_keys, targets, weights)
+
+        folds = None
+        clusters = None
+        model_weights = merged_weights[None]
         if cv is not None:
             clusters = find_clusters(feature_keys, groups)
             if isinstance(cv, Integral):
                 folds = deal_folds(clusters, targets, rows, int(cv), seed)
-                units = clusters
             else:
-                folds = units = given_folds(cv, clusters, targets, groups, weights)
-            held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
-            model_weights = np.vstack([totals, totals * ~held_out])
-        renumbered = np.unique(targets[rows], return_inverse=True)[1]
-        seen = np.array([np.bincount(renumbered, of_model) > 0 for of_model in model_weights])
-        return cls(X, rows, renumbered, model_weights, seen, seed, keys, groups, folds, units)
+                folds = given_folds(cv, clusters, targets, groups, weights)
+                clusters = folds
+            is_held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
+            model_weights = np.vstack([merged_weights, merged_weights * ~is_held_out])
+
+        _, renumbered_targets = np.unique(targets[rows], return_inverse=True)
+        seen = np.array([np.bincount(renumbered_targets, row_weights) > 0 for row_weights in model_weights])
+        return cls(X, rows, renumbered_targets, model_weights, seen, seed, row_keys, groups, folds, clusters)
+
+    @property
+    def n_classes(self) -> int:
+        """The number of classes that occur in the training rows."""
+        return self.seen.shape[1]
 
 
 def _merge_copies(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One row for each distinct pair of features and label, in order of key, and the total weight of each."""
+    """Return one row for each distinct pair of key and class, in order of key, and the total weight of each pair.
+
+    Rows of zero weight are left out, and the totals are scaled to a mean of one.
+    """
     order = np.lexsort((targets, keys))
     order = order[weights[order] > 0]
-    is_first = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(targets[order]) != 0)]
-    totals = np.add.reduceat(weights[order], np.flatnonzero(is_first))
-    return order[is_first], totals / totals.mean()
+    differs_from_previous = (np.diff(keys[order]) != 0) | (np.diff(targets[order]) != 0)
+    starts = np.flatnonzero(np.r_[True, differs_from_previous])
+    totals = np.add.reduceat(weights[order], starts)
+    return order[starts], totals / totals.mean()
