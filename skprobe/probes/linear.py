@@ -8,7 +8,7 @@ from skprobe.common.state import defining_class, register
 from skprobe.messages import check_choice, listing
 from skprobe.probes.applying import Parameters
 from skprobe.probes.base import BaseProbes, Seed
-from skprobe.probes.served_linear import served_together
+from skprobe.probes.served import served_together
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.lbfgs import lbfgs
 from skprobe.probes.training.loader import FeatureLoader

@@ -139,8 +139,6 @@ def test_one_row_of_a_reversed_array(train):
     assert_allclose(first_probe(probes.transform(features[::-1][:1])), first_probe(probes.transform(features[-1:])))
 
 
-@pytest.mark.parametrize(
-    ("n_rows", "n_classes", "epochs"), [(3000, 4, 6), (3000, 40, 4), (2**15, 4, 4), (2**17, 4, 2)]
-)
+@pytest.mark.parametrize(("n_rows", "n_classes", "epochs"), [(3000, 4, 6), (3000, 40, 4), (2**15, 4, 4), (2**17, 4, 2)])
 def test_many_classes_or_rows_get_fewer_epochs(n_rows, n_classes, epochs):
     assert LinearProbes().fit(*network_activations(n_rows, n_classes, widths=(3,))).n_iter_ == epochs
