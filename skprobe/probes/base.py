@@ -299,8 +299,8 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             reserved = sorted(shared.keys() & tensors.keys())
             if reserved:
                 raise ValueError(
-                    f"fit_probe returned a parameter named {reserved[0]!r}, but skprobe keeps one of that name for "
-                    "each probe. Give yours another name."
+                    f"skprobe keeps a parameter {reserved[0]!r} for each probe, so fit_probe must not return one of "
+                    "that name. Give yours another name."
                 )
             own = {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
             models.append(shared | own)
