@@ -1,9 +1,11 @@
+"""Run an exported file as its user would."""
+
 import pytest
 import torch
 
 
 def run_exported(path, inputs):
-    """The logits of an exported file, for an array or a dict of arrays."""
+    """Return the logits of an exported file, for an array or a dict of arrays."""
     named = isinstance(inputs, dict)
     if path.suffix == ".pt2":
         module = torch.export.load(path).module()

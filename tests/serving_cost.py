@@ -1,4 +1,4 @@
-"""The dearest calibrator to serve, and a count of what a model runs."""
+"""The calibrator that costs the most to serve, and a count of the operations that a model runs."""
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from skprobe import CalibratedModel, ProbeScalingCalibrator
 
 
 def dearest_calibrator(model, inputs, n_classes, probes=None):
-    """Every class was seen, every probe has weight, and rows can fade."""
+    """Return a calibrator for the model that has seen every class, gives every probe weight, and can fade rows."""
     X, _ = extract_activations(model, (inputs, None), progress=False)
     random = np.random.default_rng(0)
     n_rows = max(2 * n_classes, 1000)
@@ -35,7 +35,7 @@ class _Counter(TorchDispatchMode):
 
 
 def count_operations(model, *inputs):
-    """The operations that compute something: views and allocations launch nothing on a GPU."""
+    """Count the operations that compute something. Views and allocations launch nothing on a GPU."""
     with torch.no_grad():
         model(*inputs)
         with _Counter() as counter:

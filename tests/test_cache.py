@@ -1,3 +1,5 @@
+"""A cache gives back the rows that were extracted, and refuses to when its file is unfinished or damaged."""
+
 import json
 import pickle
 import shutil

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -39,8 +40,9 @@ COMMANDS = {
     "out.pt2": ["export", "calibrator.h5", "net.py:build", "-o"],
     "out.onnx": ["export", "calibrator.h5", "net.py:build", "-o"],
 }
-SLOW = ("out.html", "out.pt2", "out.onnx")
-OUTPUTS = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in COMMANDS]
+QUICK = ["out.h5", "out.csv", "out.npz", "out.cache"]
+# These are slow to make, and are published by the same code as the others. So only their own writing is made to fail.
+SLOW = ["out.html", "out.pt2", "out.onnx"]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def inputs(tmp_path_factory):
 
 @pytest.fixture
 def write(inputs, tmp_path, monkeypatch):
-    """Runs the command that writes a file of this name, into an empty folder."""
+    """Return a function that runs the command that writes a file of a given name, into an empty folder."""
     monkeypatch.chdir(inputs)
     return lambda name: CliRunner().invoke(
         extract_app if name == "out.cache" else app, [*COMMANDS[name], str(tmp_path / name)]
@@ -87,8 +89,10 @@ def assert_one_line(result, path, code):
     assert not list(path.parent.iterdir())
 
 
-@pytest.mark.parametrize("limit", [0, 3000])
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [*product(QUICK, [0, 3000]), *(pytest.param(name, 3000, marks=pytest.mark.slow) for name in SLOW)],
+)
 def test_a_limit_on_the_size_of_files(name, limit, write, tmp_path):
     with file_size_limit(limit):
         result = write(name)
@@ -106,7 +110,7 @@ def test_a_limit_just_under_the_size_of_the_file(name, write, tmp_path):
 
 
 @pytest.mark.parametrize(("step", "code"), [("fsync", errno.ENOSPC), ("replace", errno.EACCES)])
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_full_disk_or_no_permission(name, step, code, write, tmp_path, monkeypatch):
     real = getattr(os, step)
     is_ours = lambda args: step == "fsync" or Path(args[1]).parent == tmp_path  # noqa: E731
@@ -231,6 +235,9 @@ def test_no_file_is_replaced_or_removed_while_it_is_open_or_mapped(tmp_path, mon
     assert_array_equal(y, images(1100)[1])
 
 
+@pytest.mark.filterwarnings(
+    "ignore::skprobe.messages.CalibrationWarning"
+)  # It predicts the rows that it was fitted on.
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_files_open_while_h5py_has_them(mode, inputs):
     with h5py.File(inputs / "cache.h5", mode) as cache, h5py.File(inputs / "calibrator.h5", mode):

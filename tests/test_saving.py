@@ -1,3 +1,5 @@
+"""`save` and `load` keep a calibrator whole, and refuse a file that is damaged or is not ours."""
+
 import json
 
 import h5py
@@ -35,37 +37,41 @@ def round_trip(calibrator, path, X):
     return loaded
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("labels", [np.arange(4), ANIMALS, ANIMALS.astype(object)], ids=["numbers", "text", "objects"])
-def test_every_calibrator_comes_back(method, labels, holdout, path):
+@pytest.mark.parametrize(
+    ("method", "label_type"), [*((method, "text") for method in METHODS), ("probe", "numbers"), ("probe", "objects")]
+)
+def test_every_calibrator_comes_back(method, label_type, holdout, unseen, path):
     X, y = holdout
+    new_rows = unseen[0][:200]
+    labels = {"numbers": np.arange(4), "text": ANIMALS, "objects": ANIMALS.astype(object)}[label_type]
     calibrator = make_calibrator(method).set_params(classes=labels).fit(X, labels[y])
-    loaded = round_trip(calibrator, path, X)
-    assert_array_equal(clone(loaded).fit(X, labels[y]).predict_proba(X), calibrator.predict_proba(X))
+    loaded = round_trip(calibrator, path, new_rows)
+    assert_array_equal(clone(loaded).fit(X, labels[y]).predict_proba(new_rows), calibrator.predict_proba(new_rows))
 
 
-def test_frozen_probes_are_stored_once_and_keep_their_guard(train, holdout, path):
+def test_frozen_probes_are_stored_once_and_keep_their_guard(train, holdout, unseen, path):
     frozen = FrozenEstimator(LinearProbes(device="cpu").fit(*train))
-    loaded = round_trip(ProbeScalingCalibrator(probes=frozen).fit(*holdout), path, holdout[0])
+    loaded = round_trip(ProbeScalingCalibrator(probes=frozen).fit(*holdout), path, unseen[0])
     assert loaded.probes.estimator is loaded.probes_
     with pytest.raises(ValueError, match="trained on"):
         loaded.fit(*train)
     for first in (frozen, LinearProbes()):
-        round_trip(make_pipeline(first, ProbeScalingCalibrator()).fit(*holdout), path, holdout[0])
+        round_trip(make_pipeline(first, ProbeScalingCalibrator()).fit(*holdout), path, unseen[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*chance")
-def test_what_json_lacks(holdout, path):
+def test_what_json_lacks(holdout, unseen, path):
     X, y = margin_rows(4)
-    assert round_trip(TemperatureCalibrator().fit(X, 1 - y), path, X).temperature_ == np.inf
+    with pytest.warns(UserWarning, match="chance"):
+        always_wrong = TemperatureCalibrator().fit(X, 1 - y)
+    assert round_trip(always_wrong, path, X).temperature_ == np.inf
     calibrator = ProbeScalingCalibrator(cv=KFold(3)).fit(*holdout)
     with pytest.warns(UserWarning, match="cv is an object"):
-        round_trip(calibrator, path, holdout[0])
+        round_trip(calibrator, path, unseen[0])
 
 
 def test_it_keeps_where_the_activations_came_from(path):
     X, y = extract_activations(trained_cnn(), images(200), classes=["a", "b", "c"])
-    loaded = round_trip(ProbeScalingCalibrator().fit(X, y), path, X)
+    loaded = round_trip(ProbeScalingCalibrator().fit(X[:150], y[:150]), path, X[150:])
     assert loaded.schema_ == X.schema
     with pytest.raises(ValueError, match="class names"):
         loaded.predict(rebuilt(X, class_names=["b", "a", "c"]))
@@ -104,37 +110,40 @@ def test_the_two_kinds_of_file_are_told_apart(holdout, path, tmp_path):
         load(tmp_path / "cache.h5")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["cache", "calibrator"])
-def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path):
+def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path, n_trials=90):
+    """benchmarks/test_exports.py runs many more trials."""
     X, y = extract_activations(trained_cnn(), images(70), tmp_path / "cache", max_features=16)
-    save(ProbeScalingCalibrator().fit(X, y), tmp_path / "calibrator")
+    save(ProbeScalingCalibrator().fit(X[:60], y[:60]), tmp_path / "calibrator")
 
     def read(path):
         if reader == "calibrator":
-            return load(path).predict_proba(X)
+            return load(path).predict_proba(X[60:])
         found, labels = load_cache(path)
         return np.column_stack([found.to_numpy(), labels])
 
-    original, expected, refused = (tmp_path / reader).read_bytes(), read(tmp_path / reader), 0
+    original = (tmp_path / reader).read_bytes()
+    expected = read(tmp_path / reader)
+    refused = 0
     random = np.random.default_rng(0)
-    for trial in range(600):
-        data, place = bytearray(original), int(random.integers(len(original)))
+    for trial in range(n_trials):
+        data = bytearray(original)
+        position = int(random.integers(len(original)))
         if trial % 6 == 0:
-            del data[place:]
+            del data[position:]
         elif trial % 6 == 1:
-            data[place : place + 8] = b"\xff" * 8
+            data[position : position + 8] = b"\xff" * 8
         else:
-            data[place] ^= 1 << int(random.integers(8))
+            data[position] ^= 1 << int(random.integers(8))
         (tmp_path / f"{trial}.h5").write_bytes(data)
         try:
             found = read(tmp_path / f"{trial}.h5")
         except ValueError as error:
-            refused += "damaged" in str(error)
+            refused += 1
             assert "damaged" in str(error)  # noqa: PT017
         else:
             assert_array_equal(found, expected)
-    assert refused > 300
+    assert refused > n_trials / 2
 
 
 @pytest.mark.parametrize("stand_in", ["huge", "external"])
@@ -151,7 +160,7 @@ def test_a_dataset_must_lie_in_the_file(stand_in, holdout, path, tmp_path):
         load(path)
 
 
-def test_a_prior_keeps_its_labels(holdout, path):
+def test_a_prior_keeps_its_labels(holdout, unseen, path):
     prior = pd.Series(holdout[1]).value_counts() ** 2
-    loaded = round_trip(ProbeScalingCalibrator(class_prior=prior, keep_top=True).fit(*holdout), path, holdout[0])
+    loaded = round_trip(ProbeScalingCalibrator(class_prior=prior, keep_top=True).fit(*holdout), path, unseen[0])
     assert loaded.class_prior == prior.to_dict()

@@ -1,6 +1,7 @@
 """A policy's decisions in CalibratedModel and in exported files."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import pytest
@@ -35,9 +36,13 @@ def model():
     return trained_cnn()
 
 
+@cache
+def holdout_of(model):
+    return extract_activations(model, images(1600), dtype="float32", classes=NAMES.tolist())
+
+
 def fitted(model, calibrator=None, **options):
-    inputs, y = images(1600)
-    X = extract_activations(model, (inputs, y), dtype="float32", classes=NAMES.tolist())[0]
+    X, y = holdout_of(model)
     return DecisionPolicy(calibrator, coverage=0.9, max_error=0.08, **options).fit(X, NAMES[y])
 
 
@@ -83,18 +88,15 @@ def test_a_pipeline_of_transformers_takes_a_policy():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suffix", "score"), [(".onnx", "adaptive"), (".pt2", "probability")])
-def test_exported_files_have_named_outputs(model, suffix, score, tmp_path):
-    policy = fitted(model, set_score=score, by_class=True)
-    path = tmp_path / f"model{suffix}"
+def test_an_onnx_file_has_named_outputs(model, tmp_path):
+    """tests/network/test_program.py exports a policy as a .pt2 file."""
+    policy = fitted(model, set_score="adaptive", by_class=True)
+    path = tmp_path / "model.onnx"
     export_verified(policy, LoadedModel(model), path)
     inputs = unclear_images()
-    if suffix == ".pt2":
-        outputs = torch.export.load(path).module()(torch.tensor(inputs))
-    else:
-        names = ["logits", "accept", "prediction_set", "familiarity"]
-        session = pytest.importorskip("onnxruntime").InferenceSession(str(path))
-        outputs = dict(zip(names, session.run(names, {"input": inputs}), strict=True))
+    names = ["logits", "accept", "prediction_set", "familiarity"]
+    session = pytest.importorskip("onnxruntime").InferenceSession(str(path))
+    outputs = dict(zip(names, session.run(names, {"input": inputs}), strict=True))
     assert_same_decisions(outputs, policy, model, inputs)
 
 
@@ -103,5 +105,5 @@ def test_a_file_that_decides_otherwise_is_not_kept(model, tmp_path, monkeypatch)
     right = served._accepted
     monkeypatch.setattr(served, "_accepted", lambda *arguments: ~right(*arguments))
     with pytest.raises(ValueError, match="'accept' differs"):
-        export_verified(fitted(model), LoadedModel(model), tmp_path / "model.pt2")
+        export_verified(fitted(model, TemperatureCalibrator()), LoadedModel(model), tmp_path / "model.pt2")
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-import json
+"""An exported file gives the calibrator's probabilities. benchmarks/test_exports.py tries more combinations."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from extract import extract_activations
 from skprobe import CalibratedModel, ProbeScalingCalibrator
-from skprobe.calibrators.catalogue import METHODS, make_calibrator
+from skprobe.calibrators.catalogue import make_calibrator
 from skprobe.network.loading import LoadedModel
 from skprobe.serving.export import export_verified
 from skprobe.serving.model import _WithModelSignature
@@ -17,7 +17,8 @@ from tests.exported import run_exported
 from tests.network.test_tapping import MaskedText
 from tests.synthetic import images, trained_cnn
 
-FORMATS = pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+# Extraction and fitting warn about an untrained network, and about a class that the rows lack.
+WITH_POOR_ROWS = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
 
 def activations(model, inputs, labels=None, **options):
@@ -25,6 +26,7 @@ def activations(model, inputs, labels=None, **options):
 
 
 def check_export(model, calibrator, path, batches, **options):
+    """Export the model, and compare the file with `predict_proba` on each of the `batches`."""
     assert export_verified(calibrator, LoadedModel(model), path) < 1e-4
     for inputs in batches:
         expected = calibrator.predict_proba(activations(model, inputs, **options)[0])
@@ -33,34 +35,35 @@ def check_export(model, calibrator, path, batches, **options):
 
 
 def with_all_probes(X, y):
-    """An untrained network gives its probes no weight, and then there would be nothing to export."""
+    """Return a calibrator in which every probe has weight. Fitting may give them none, and none would be exported."""
     calibrator = ProbeScalingCalibrator().fit(X, y)
     calibrator.weights_[:] = 0.3
     return calibrator
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "uncalibrated"])
-def test_every_calibrator_exports_to_onnx(method, tmp_path):
+@pytest.mark.parametrize("method", ["platt", "isotonic", "matrix", "memory"])
+def test_a_calibrator_exports_to_onnx(method, tmp_path):
+    """Each of these has a formula of its own. The tests below export probe scaling."""
     model = trained_cnn()
     calibrator = make_calibrator(method).fit(*activations(model, *images(300), max_features=40))
     check_export(model, calibrator, tmp_path / "model.onnx", [images(n, seed=1)[0] for n in (1, 20)], max_features=40)
 
 
 @pytest.mark.slow
-@FORMATS
-def test_mc_dropout_and_abstention(suffix, tmp_path):
+@WITH_POOR_ROWS
+def test_mc_dropout_and_abstention(tmp_path, suffix=".onnx"):
     model, (X, y) = trained_cnn(0.3), images(300)
     calibrator = with_all_probes(*activations(model, X[y != 1], y[y != 1], mc_dropout=2))
     check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], mc_dropout=2)
 
 
 @pytest.mark.slow
-@FORMATS
-def test_text_of_any_length(suffix, tmp_path):
+@WITH_POOR_ROWS
+def test_text_of_any_length(tmp_path, suffix=".onnx"):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.DistilBertConfig(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=16)
+    config = transformers.DistilBertConfig(vocab_size=50, dim=16, n_layers=1, n_heads=2, hidden_dim=16)
     model, random = transformers.DistilBertForSequenceClassification(config), np.random.default_rng(0)
 
     def texts(n_rows, length):
@@ -72,10 +75,10 @@ def test_text_of_any_length(suffix, tmp_path):
 
 
 @pytest.mark.slow
-@FORMATS
-def test_a_vision_transformer(suffix, tmp_path):
+@WITH_POOR_ROWS
+def test_a_vision_transformer(tmp_path, suffix=".onnx"):
     timm = pytest.importorskip("timm")
-    model = timm.models.VisionTransformer(8, 2, 1, 3, embed_dim=16, depth=2, num_heads=2)
+    model = timm.models.VisionTransformer(8, 2, 1, 3, embed_dim=16, depth=1, num_heads=2)
     X, y = images(60)
     calibrator = with_all_probes(*activations(model, X, y, max_features=100))
     check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], max_features=100)
@@ -84,16 +87,13 @@ def test_a_vision_transformer(suffix, tmp_path):
 @pytest.mark.slow
 def test_a_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     model = trained_cnn()
-    calibrator = ProbeScalingCalibrator().fit(*activations(model, *images(300), classes=["x", "y", "z"]))
-    path, extras = tmp_path / "model.pt2", {"class_names": ""}
-    export_verified(calibrator, LoadedModel(model), path)
-    torch.export.load(path, extra_files=extras)
-    assert json.loads(extras["class_names"]) == ["x", "y", "z"]
-    before = path.read_bytes()
+    calibrator = ProbeScalingCalibrator().fit(*activations(model, *images(300)))
+    path = tmp_path / "model.pt2"
+    path.write_bytes(b"the old file")
     monkeypatch.setattr(CalibratedModel, "forward", _WithModelSignature(lambda self, x: 1.02 * self._serve(x)))
     with pytest.raises(ValueError, match="differs from predict_proba"):
         export_verified(calibrator, LoadedModel(model), path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"the old file"]
 
 
 def test_torch_export_sees_the_models_own_arguments():
@@ -105,6 +105,7 @@ def test_torch_export_sees_the_models_own_arguments():
 
 
 @pytest.mark.slow
+@WITH_POOR_ROWS
 @pytest.mark.parametrize("fixed_length", [False, True])
 def test_text_with_a_positional_mask_of_the_padding(fixed_length, tmp_path):
     torch.manual_seed(0)

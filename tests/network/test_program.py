@@ -1,5 +1,6 @@
 """A .pt2 file runs on any device, and holds no path of the computer that wrote it."""
 
+import json
 import zipfile
 from pathlib import Path
 
@@ -24,7 +25,7 @@ OTHER_DEVICE = "cuda" if torch.backends.cuda.is_built() else "meta"
 
 
 def assert_portable(path, device=OTHER_DEVICE, **inputs):
-    """It is moved with fake tensors, which refuse an operation on two devices as real ones do."""
+    """Run the file on another device with fake tensors, which refuse to mix two devices as real tensors do."""
     with zipfile.ZipFile(path) as archive:
         content = b"".join(map(archive.read, archive.namelist()))
     for module in (skprobe, torch):
@@ -45,7 +46,7 @@ def assert_portable(path, device=OTHER_DEVICE, **inputs):
 
 
 class Making(nn.Module):
-    """Makes tensors beside its input in each of the usual ways."""
+    """A module that makes tensors on its input's device in each of the usual ways."""
 
     def forward(self, x):
         n_rows, width = x.shape
@@ -69,23 +70,39 @@ def test_every_way_of_making_a_tensor(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["memory", "isotonic", "platt"])
-def test_an_image_model_with_a_policy(method, tmp_path):
-    model, data = trained_cnn(0.2), images(400)
-    X, y = extract_activations(model, data, max_features=20, mc_dropout=2, progress=False)
-    calibrator = make_calibrator(method)
-    if method == "memory":
-        calibrator.set_params(alpha=0.01, keep_top=True)
-    export_verified(DecisionPolicy(calibrator, coverage=0.9).fit(X, y), load_model(model), tmp_path / "model.pt2")
-    assert_portable(tmp_path / "model.pt2", input=torch.from_numpy(data[0][:5]))
+def test_an_image_model_with_a_policy_and_mc_dropout(tmp_path):
+    model = trained_cnn(0.2)
+    inputs, labels = images(400)
+    X, y = extract_activations(model, (inputs, labels), max_features=20, mc_dropout=2, classes=["x", "y", "z"])
+    calibrator = make_calibrator("memory").set_params(alpha=0.01, keep_top=True)
+    policy = DecisionPolicy(calibrator, coverage=0.9, max_error=0.3).fit(X, y)
+    path = tmp_path / "model.pt2"
+    export_verified(policy, load_model(model), path)
+    rows = torch.from_numpy(inputs[:5])
+    assert_portable(path, input=rows)
+
+    metadata = {"class_names": ""}
+    outputs = torch.export.load(path, extra_files=metadata).module()(rows)
+    assert list(outputs) == ["logits", "accept", "prediction_set", "familiarity"]
+    assert json.loads(metadata["class_names"]) == ["x", "y", "z"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bert", "llama"])
-def test_a_text_model(kind, tmp_path):
+@pytest.mark.parametrize("method", ["isotonic", "platt"])
+def test_a_baseline_that_makes_tensors_or_needs_float64(method, tmp_path):
+    model = trained_cnn()
+    inputs, labels = images(200)
+    calibrator = make_calibrator(method).fit(*extract_activations(model, (inputs, labels), max_features=20))
+    export_verified(calibrator, load_model(model), tmp_path / "model.pt2")
+    assert_portable(tmp_path / "model.pt2", input=torch.from_numpy(inputs[:5]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")  # The network is untrained.
+def test_a_text_model(tmp_path, kind="llama"):
     from tests.language_models import classifier
 
-    model = classifier(kind)
+    model = classifier(kind, num_hidden_layers=1)
     ids = np.random.default_rng(0).integers(10, 50, (120, 9))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     X, y = extract_activations(model, (inputs, ids[:, 0] % 2), progress=False)

@@ -1,3 +1,5 @@
+"""CalibratedModel gives the calibrator's probabilities, and behaves as a torch module should."""
+
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,7 @@ from tests.synthetic import images, rebuilt, small_cnn, trained_cnn
 
 MODEL, (IMAGES, LABELS) = trained_cnn(), images(400)
 INPUTS = torch.tensor(images(50, seed=1)[0])
+WITH_A_CLASS_MISSING = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
 
 def activations(inputs, labels=None, model=MODEL, **options):
@@ -34,7 +37,7 @@ def calibrator():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("lacking", [None, 1])
+@pytest.mark.parametrize("lacking", [None, pytest.param(1, marks=WITH_A_CLASS_MISSING)])
 def test_it_agrees_with_predict_proba_in_the_networks_order(method, lacking):
     names, rows = np.array(["dog", "cat", "owl"]), lacking != LABELS
     X, y = activations(IMAGES[rows], LABELS[rows], classes=names)

@@ -6,6 +6,9 @@ from numpy.testing import assert_allclose
 
 from tests.released import examples
 
+# The records hold predictions for the few rows that were fitted on, which skprobe warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
 EXPECTED = dict(np.load(examples.RECORDS / "fits.npz"))
 
 

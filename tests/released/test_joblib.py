@@ -12,6 +12,9 @@ import skprobe
 from tests.released import examples
 from tests.released.examples import CALIBRATORS, PROBES, RECORDS, VERSION1
 
+# The records hold predictions for the few rows that were fitted on, which skprobe warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
 EXPECTED = dict(np.load(RECORDS / "dumped.npz"))
 STORED = dict(np.load(VERSION1 / "expected.npz"))
 SAVED_AND_SERVED = [name for name in CALIBRATORS if name not in ("blockwise", "search")]

@@ -12,6 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import skprobe
 from tests.released import examples, objects
 
+# The records hold predictions for the few rows that were fitted on, which skprobe warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
 FOLDER = Path(__file__).parent
 RECORDED = [(version, name) for version, makers in objects.MAKERS.items() for name in makers]
 
@@ -95,3 +98,13 @@ def test_a_state_dict_of_the_first_release_is_refused_for_another_calibrator(bui
     _, state_dict = loaded("0.1.0", f"served_{saved_as}.state_dict")
     with pytest.raises(error, match=cause):
         served.load_state_dict(state_dict)
+
+
+@pytest.mark.parametrize("name", ["served_probe", "served_kinds"])
+def test_a_served_model_of_the_first_release_fades_unfamiliar_rows_as_its_calibrator_does(name):
+    calibrator, _ = loaded("0.1.0", f"{name}.state_dict")
+    inputs = torch.cat([torch.tensor(objects.STORED["inputs"]) * scale for scale in (1.5, 3, -4)])
+    expected = objects.served(name, calibrator)(inputs).softmax(dim=1)
+    assert_allclose(loaded("0.1.0", name)(inputs).softmax(dim=1), expected, atol=1e-4)
+    calibrator.fade_ = None
+    assert not torch.allclose(objects.served(name, calibrator)(inputs).softmax(dim=1), expected, atol=0.01)

@@ -10,6 +10,9 @@ from sklearn.base import clone
 import skprobe
 from tests.released import examples, surface
 
+# The records hold predictions for the few rows that were fitted on, which skprobe warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
 RELEASES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
 
 

@@ -11,6 +11,9 @@ from sklearn.frozen import FrozenEstimator
 from skprobe import CalibratedModel, ProbeScalingCalibrator, load, load_cache
 from tests.synthetic import small_cnn
 
+# The records hold predictions for the few rows that were fitted on, which skprobe warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
 FOLDER = Path(__file__).parent / "version1"
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
 CALIBRATORS = ["uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "probe", "kinds", "pipeline"]
