@@ -38,7 +38,7 @@ def model_and_data(name):
         texts, labels = zip(*(line.split("\t") for line in lines), strict=True)
         return (
             loaded.module,
-            {k: v.numpy() for k, v in loaded.tokenize(list(texts), None).items()},
+            {k: v.numpy() for k, v in loaded.preprocessor.tokenize(list(texts)).items()},
             np.array(labels, int),
         )
     spec, n_rows = ("timm:resnet18.a1_in1k", 128) if name == "resnet18" else ("hf:google/vit-base-patch16-224", 48)

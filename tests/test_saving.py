@@ -111,7 +111,8 @@ def test_the_two_kinds_of_file_are_told_apart(holdout, path, tmp_path):
 
 
 @pytest.mark.parametrize("reader", ["cache", "calibrator"])
-def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path, n_trials=90):
+@pytest.mark.parametrize("n_trials", [90])
+def test_a_damaged_file_gives_an_error_or_the_right_result(reader, tmp_path, n_trials):
     """benchmarks/test_exports.py runs many more trials."""
     X, y = extract_activations(trained_cnn(), images(70), tmp_path / "cache", max_features=16)
     save(ProbeScalingCalibrator().fit(X[:60], y[:60]), tmp_path / "calibrator")

@@ -19,12 +19,12 @@ from skprobe.common.atomic import written_whole
 from skprobe.common.extras import require
 from skprobe.common.torch_settings import usual_torch
 from skprobe.messages import option
-from skprobe.network.answering import as_recorded
 from skprobe.network.copies import working_copy
-from skprobe.network.dropout import tapped_network
+from skprobe.network.identity import text_reference
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
-from skprobe.network.witness import witness_of
+from skprobe.network.plan import tapped_network
+from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance
 from skprobe.serving.agreement import check_exported
 from skprobe.serving.example_inputs import DynamicAxes, dynamic_axes, example_inputs
@@ -89,7 +89,7 @@ def export_verified(
 def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provenance) -> None:
     """Refuse a model that gives other outputs for the fixed texts or the fixed noise than it gave at extraction."""
     if provenance.text_reference is not None:
-        provenance.check_text_reference(witness_of(model))
+        provenance.check_text_reference(text_reference(model))
     if provenance.is_built_otherwise(noise_output(network, provenance)):
         raise ValueError(
             "The model is not built as the one that was calibrated, so no file was written. Build it as it was for the "

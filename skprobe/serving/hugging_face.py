@@ -1,84 +1,103 @@
-"""The pipelines of transformers, around a calibrated model. Inputs are prepared as they were for extraction."""
+"""The pipeline classes that `calibrated_pipeline` returns. They prepare inputs as the extraction did.
+
+They have a module of their own because they need transformers, which is optional, as soon as they are defined.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 import transformers
+from PIL.Image import Image
 from transformers.image_utils import load_image
 
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
-from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.prompts import Prompter
+from skprobe.preprocessing.prompts import PromptPreprocessor
+from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.serving.model import CalibratedModel, named_outputs
+
+TextRow = str | Mapping[str, str]  # A text, {"text": ..., "text_pair": ...}, or the fields of a prompt.
 
 
 class _Calibrated(transformers.PreTrainedModel):
-    """What a pipeline expects of its model."""
+    """A CalibratedModel in the form that a pipeline needs: it has a config that names the classes, and gives a dict."""
 
     def __init__(self, served: CalibratedModel) -> None:
-        names = [str(name) for name in served.class_names]
-        label2id = {name: column for column, name in enumerate(names)}
-        super().__init__(transformers.PretrainedConfig(id2label=dict(enumerate(names)), label2id=label2id))
+        id2label = {column: str(name) for column, name in enumerate(served.class_names)}
+        label2id = {name: column for column, name in id2label.items()}
+        super().__init__(transformers.PretrainedConfig(id2label=id2label, label2id=label2id))
         self.served = served
 
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> dict[str, torch.Tensor]:
         inputs = Inputs(args, kwargs).suited_to(self.served, self.device)
-        return {"logits": named_outputs(self.served(*inputs.args, **inputs.kwargs))["logits"]}
+        outputs = named_outputs(self.served(*inputs.args, **inputs.kwargs))
+        return {"logits": outputs["logits"]}
 
 
-class _Shared:
-    def check_model_type(self, supported_models: Any) -> None:
-        """transformers knows its own classes only, and would log an error."""
+class _CalibratedPipelineMixin:
+    """What both pipelines do differently from their parent classes."""
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def check_model_type(self, supported_models: object) -> None:
+        """Accept the model. transformers knows only its own classes, and would log an error."""
+
+    def save_pretrained(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "transformers could not load a calibrated pipeline again. Store the calibrator with skprobe.save, and "
-            "call skprobe.calibrated_pipeline where it is served."
+            "A calibrated pipeline cannot be saved this way, because transformers could not load it again. Store the "
+            "calibrator with skprobe.save, and call skprobe.calibrated_pipeline where the model is served."
         )
 
 
-class TextPipeline(_Shared, transformers.TextClassificationPipeline):
-    """Texts are tokenised only once they are in a batch, so that they are padded as the model needs."""
+class TextPipeline(_CalibratedPipelineMixin, transformers.TextClassificationPipeline):
+    """A pipeline that classifies texts. It tokenizes them only once they are in a batch, to pad as the model needs."""
 
-    def __init__(self, served: CalibratedModel, loaded: LoadedModel, **options: Any) -> None:
-        self._tokenize: Any = loaded.tokenize
-        tokenizer = getattr(loaded.tokenize, "tokenizer", None)
-        super().__init__(model=_Calibrated(served).eval(), tokenizer=tokenizer, task="text-classification", **options)
+    def __init__(self, served: CalibratedModel, preprocessor: TextPreprocessor, **options: Any) -> None:
+        self._tokenize = preprocessor
+        model = _Calibrated(served).eval()
+        super().__init__(model=model, tokenizer=preprocessor.tokenizer, task="text-classification", **options)
 
-    def preprocess(self, inputs: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
-        if others := sorted(options.keys() - {"truncation", "padding"}):  # Texts are always cut and padded.
-            raise TypeError(f"Texts are tokenised as they were for the calibration. Drop {listing(others)}.")
+    def preprocess(self, inputs: TextRow, **options: object) -> dict[str, TextRow]:  # type: ignore[override]
+        """Check one input, and pass it on as it is."""
+        unsupported = sorted(options.keys() - {"truncation", "padding"})  # Texts are always cut and padded.
+        if unsupported:
+            raise TypeError(f"Texts are tokenised as they were for the calibration. Drop {listing(unsupported)}.")
         if not isinstance(inputs, str | Mapping):
             raise TypeError('Give each input as a text, as {"text": ..., "text_pair": ...} or as a prompt\'s fields.')
         return {"row": inputs}
 
-    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
-        given = model_inputs["row"]
-        return self.model(**self._tokens(given if isinstance(given, list) else [given]))
+    def _forward(self, model_inputs: dict[str, Any]) -> dict[str, torch.Tensor]:  # type: ignore[override]
+        given = model_inputs["row"]  # transformers makes a list of the rows only if it batches them.
+        rows = given if isinstance(given, list) else [given]
+        return self.model(**self._tokenized(rows))
 
-    def _tokens(self, rows: list[Any]) -> dict[str, torch.Tensor]:
-        if all(isinstance(row, str) for row in rows):
-            return self._tokenize(rows, None)
-        if isinstance(self._tokenize, Prompter):
-            return self._tokenize.batch(
-                [{name: str(row[name]) for name in self._tokenize.template.fields} for row in rows]
-            )
-        pairs = [row["text_pair"] for row in rows] if any("text_pair" in row for row in rows) else None
-        return self._tokenize([row["text"] for row in rows], pairs)
+    def _tokenized(self, rows: list[Any]) -> dict[str, torch.Tensor]:
+        """Return the model's keyword arguments for a batch of rows."""
+        preprocessor = self._tokenize
+        if all(isinstance(row, str) for row in rows) or isinstance(preprocessor, PromptPreprocessor):
+            return preprocessor.prepare(rows).kwargs
+        texts = [row["text"] for row in rows]
+        if any("text_pair" in row for row in rows):
+            return preprocessor.tokenize(texts, [row["text_pair"] for row in rows])
+        return preprocessor.tokenize(texts)
 
 
-class ImagePipeline(_Shared, transformers.ImageClassificationPipeline):
-    def __init__(self, served: CalibratedModel, loaded: LoadedModel, **options: Any) -> None:
-        self._prepare: Any = loaded.prepare_image
-        self._keyword = loaded.image_keyword
+class ImagePipeline(_CalibratedPipelineMixin, transformers.ImageClassificationPipeline):
+    """A pipeline that classifies images. transformers opens each image, and the model's own transform prepares it."""
+
+    def __init__(self, served: CalibratedModel, preprocessor: ImagePreprocessor, **options: Any) -> None:
+        self._prepare: Any = preprocessor.transform
+        self._keyword = preprocessor.keyword
         model = _Calibrated(served).eval()
         super().__init__(model=model, image_processor=self._prepare, task="image-classification", **options)
 
-    def preprocess(self, image: Any, timeout: float | None = None) -> Any:  # type: ignore[override]
-        return {"pixel_values": self._prepare(load_image(image, timeout=timeout))[None]}
+    def preprocess(self, image: str | Image, timeout: float | None = None) -> Any:  # type: ignore[override]
+        """Return the pixels of one image, as a batch of one row."""
+        pixels = self._prepare(load_image(image, timeout=timeout))
+        return {"pixel_values": pixels[None]}
 
-    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
+    def _forward(self, model_inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:  # type: ignore[override]
         pixels = model_inputs["pixel_values"]
-        return self.model(pixels) if self._keyword is None else self.model(**{self._keyword: pixels})
+        if self._keyword is None:
+            return self.model(pixels)
+        return self.model(**{self._keyword: pixels})

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.network.loading import LoadedModel
 from skprobe.provenance import Provenance
 
@@ -32,9 +33,11 @@ def export_metadata(class_names: Sequence[object], provenance: Provenance, model
 
     `image_steps` is null for texts. It is also null where the steps are not known, as `preprocessing_text` then says.
     """
-    if provenance.images is None and provenance.preprocessing == model.preprocessing:
+    preprocessor = model.preprocessor
+    is_as_recorded = preprocessor is not None and preprocessor.record == provenance.preprocessing
+    if provenance.images is None and is_as_recorded and isinstance(preprocessor, ImagePreprocessor):
         # Version 0.1 recorded no steps. The model has the same preprocessing as was recorded, so its steps hold.
-        provenance = replace(provenance, images={"steps": model.image_steps})
+        provenance = replace(provenance, images={"steps": preprocessor.steps})
     steps = provenance.image_steps
     if steps:
         steps = [step | {"rule": _RULES[step["step"]]} for step in [{"step": "decode"}, *steps]]

@@ -15,13 +15,12 @@ from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
 from skprobe.messages import advice, option
-from skprobe.network.answering import Answering, as_recorded
 from skprobe.network.copies import working_copy
-from skprobe.network.dropout import tapped_network
-from skprobe.network.fingerprints import has_fingerprint
+from skprobe.network.identity import has_fingerprint, response_to_noise
 from skprobe.network.loading.from_object import from_object, is_composite
+from skprobe.network.plan import tapped_network
 from skprobe.network.pooling import full_precision
-from skprobe.network.witness import response_to_noise
+from skprobe.network.verbalizer import Verbalizer, as_recorded
 from skprobe.provenance import Provenance, ReferenceOutput
 from skprobe.serving import migration
 from skprobe.serving.agreement import check_head
@@ -189,7 +188,7 @@ def _own_classifier(model: Any, provenance: Provenance) -> nn.Module:
     if is_composite(model):
         model = from_object(model).module
     classifier = as_recorded(working_copy(model), provenance)
-    if not isinstance(classifier, Answering):  # A language model is too large to hold twice, so it shares its weights.
+    if not isinstance(classifier, Verbalizer):  # A language model is too large to hold twice, so it shares its weights.
         for parameter in classifier.parameters():
             parameter.data = parameter.data.clone()
     return classifier

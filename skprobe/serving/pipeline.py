@@ -2,71 +2,89 @@
 
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sklearn.base import BaseEstimator
 
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common.extras import require
 from skprobe.images.options import ImageOptions
+from skprobe.images.preprocessor import ImagePreprocessor
+from skprobe.network.identity import text_reference
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.prompts import prompted
-from skprobe.network.witness import witness_of
-from skprobe.schema import Schema
+from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.provenance import Provenance
 from skprobe.serving.model import CalibratedModel
 from skprobe.storage.saving import load
 
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
 
 def calibrated_pipeline(
-    model: Any,
-    calibrator: Any,
+    model: object,
+    calibrator: BaseEstimator | str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     weights: str | os.PathLike[str] | None = None,
     weights_key: str | None = None,
-    transform: Any = None,
+    transform: Callable[..., object] | None = None,
     **options: Any,
-) -> Any:
-    """A text or image classification pipeline of transformers, whose scores are calibrated probabilities.
+) -> "Pipeline":
+    """Return a text or image classification pipeline of transformers, whose scores are calibrated probabilities.
+
+    Other weights or other preprocessing than were calibrated are refused.
 
     Parameters
     ----------
     model, tokenizer, weights, weights_key, transform : as for `extract_activations`
-        The calibrator's own choice of weights and its images' steps are repeated.
-        Other weights or other preprocessing than were calibrated are refused.
+        The calibrator records which weights of a checkpoint were taken, and how images were prepared. Both are
+        repeated without being given again.
     calibrator : fitted calibrator, or the path of a saved one
     **options
-        For the pipeline, such as `device`, `batch_size` or `top_k`.
+        Options of the pipeline, such as `device`, `batch_size` or `top_k`.
     """
     require("transformers")
     from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
 
     if isinstance(calibrator, str | os.PathLike):
         calibrator = load(calibrator)
-    schema = last_step(calibrator).schema_
-    record = schema.provenance.prompt
+    provenance = last_step(calibrator).schema_.provenance
+    prompt = provenance.prompt
     loaded = load_model(
         model,
         weights,
         weights_key=weights_key,
         tokenizer=tokenizer,
         images=ImageOptions(transform),
-        earlier=schema.provenance,
-        language_model=None if record is None else "by size",
+        earlier=provenance,
+        language_model=None if prompt is None else "by size",
     )
-    if record is not None:
-        loaded = prompted(loaded, record["prompt"], dict(record["answers"]), record["chat"])
+    if prompt is not None:
+        loaded = prompted(loaded, prompt["prompt"], dict(prompt["answers"]), prompt["chat"])
     served = CalibratedModel(loaded.module, calibrator)
-    _check_preprocessing(loaded, schema)
-    return (ImagePipeline if loaded.tokenize is None else TextPipeline)(served, loaded, **options)
 
-
-def _check_preprocessing(loaded: LoadedModel, schema: Schema) -> None:
-    if loaded.tokenize is None and loaded.prepare_image is None:
-        raise ValueError("The model brings no tokenizer or image processor. Pass it as tokenizer=, or name the model.")
-    if schema.provenance.preprocessing is not None:  # Else the rows were tensors, which the user had prepared.
-        found = dataclasses.replace(
-            schema.provenance,
-            preprocessing=loaded.preprocessing,
-            images={"steps": loaded.image_steps},
-            text_reference=witness_of(loaded),
+    preprocessor = loaded.preprocessor
+    if not isinstance(preprocessor, TextPreprocessor | ImagePreprocessor):
+        raise ValueError(
+            "The model has no tokenizer or image processor of its own. Pass one as tokenizer=, or give the model by "
+            "its name."
         )
-        schema.provenance.check_same_extraction(found)
+    _check_same_preprocessing(loaded, provenance)
+    if isinstance(preprocessor, TextPreprocessor):
+        return TextPipeline(served, preprocessor, **options)
+    return ImagePipeline(served, preprocessor, **options)
+
+
+def _check_same_preprocessing(loaded: LoadedModel, recorded: Provenance) -> None:
+    """Refuse a model that prepares its inputs otherwise than the extraction recorded."""
+    preprocessor = loaded.preprocessor
+    if preprocessor is None or recorded.preprocessing is None:  # The user prepared the extracted rows as tensors.
+        return
+    steps = preprocessor.steps if isinstance(preprocessor, ImagePreprocessor) else None
+    found = dataclasses.replace(
+        recorded, preprocessing=preprocessor.record, images={"steps": steps}, text_reference=text_reference(loaded)
+    )
+    recorded.check_same_extraction(found)

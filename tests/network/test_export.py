@@ -52,7 +52,8 @@ def test_a_calibrator_exports_to_onnx(method, tmp_path):
 
 @pytest.mark.slow
 @WITH_POOR_ROWS
-def test_mc_dropout_and_abstention(tmp_path, suffix=".onnx"):
+@pytest.mark.parametrize("suffix", [".onnx"])
+def test_mc_dropout_and_abstention(tmp_path, suffix):
     model, (X, y) = trained_cnn(0.3), images(300)
     calibrator = with_all_probes(*activations(model, X[y != 1], y[y != 1], mc_dropout=2))
     check_export(model, calibrator, tmp_path / f"model{suffix}", [X[:1], X[:9]], mc_dropout=2)
@@ -60,7 +61,8 @@ def test_mc_dropout_and_abstention(tmp_path, suffix=".onnx"):
 
 @pytest.mark.slow
 @WITH_POOR_ROWS
-def test_text_of_any_length(tmp_path, suffix=".onnx"):
+@pytest.mark.parametrize("suffix", [".onnx"])
+def test_text_of_any_length(tmp_path, suffix):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.DistilBertConfig(vocab_size=50, dim=16, n_layers=1, n_heads=2, hidden_dim=16)
@@ -76,7 +78,8 @@ def test_text_of_any_length(tmp_path, suffix=".onnx"):
 
 @pytest.mark.slow
 @WITH_POOR_ROWS
-def test_a_vision_transformer(tmp_path, suffix=".onnx"):
+@pytest.mark.parametrize("suffix", [".onnx"])
+def test_a_vision_transformer(tmp_path, suffix):
     timm = pytest.importorskip("timm")
     model = timm.models.VisionTransformer(8, 2, 1, 3, embed_dim=16, depth=1, num_heads=2)
     X, y = images(60)

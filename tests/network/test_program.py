@@ -99,7 +99,8 @@ def test_a_baseline_that_makes_tensors_or_needs_float64(method, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")  # The network is untrained.
-def test_a_text_model(tmp_path, kind="llama"):
+@pytest.mark.parametrize("kind", ["llama"])
+def test_a_text_model(tmp_path, kind):
     from tests.language_models import classifier
 
     model = classifier(kind, num_hidden_layers=1)
