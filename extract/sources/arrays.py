@@ -1,16 +1,17 @@
-"""Inputs and labels as arrays, in memory or in an .npz file."""
+"""Inputs and labels that are arrays, in memory or in an .npz file."""
 
+import os
 import struct
 import zipfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import ArrayLike
 
 from extract.sources.base import Batch
 from extract.sources.workers import IndexedSource
@@ -19,22 +20,36 @@ from skprobe.common.devices import as_tensor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 
-_HASHED_BYTES = 2**24
+_HASH_CHUNK_BYTES = 2**24  # Caches record a hash of the hashes of such chunks, so this size must not change.
+_ZIP_LENGTHS_OFFSET = 26  # A zip member's header gives the lengths of its name and its extra field at this byte.
 
 
 class ArraySource(IndexedSource):
-    """`inputs` is an array, or a dict of the model's keyword arguments."""
+    """Rows whose `inputs` are one array, or a dict that holds an array for each of the model's keyword arguments."""
 
-    def __init__(self, inputs: Any, labels: Any = None, groups: Any = None) -> None:
-        named: Mapping[Any, Any] = inputs if isinstance(inputs, Mapping) else {None: inputs}
-        self._arrays = {name: _numeric(values) for name, values in named.items()}
+    def __init__(
+        self,
+        inputs: ArrayLike | Mapping[str, ArrayLike],
+        labels: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> None:
+        # An array that goes to the model by position lies under the key None.
+        self._arrays: dict[str | None, np.ndarray]
+        if isinstance(inputs, Mapping):
+            self._arrays = {name: _as_numeric_array(values) for name, values in inputs.items()}
+        else:
+            self._arrays = {None: _as_numeric_array(inputs)}
         self.labels = as_column(labels, "labels")
         self.groups = as_column(groups, "groups")
+
         lengths = {name or "inputs": len(values) for name, values in self._arrays.items()}
-        lengths |= {name: len(v) for name, v in (("labels", self.labels), ("groups", self.groups)) if v is not None}
+        if self.labels is not None:
+            lengths["labels"] = len(self.labels)
+        if self.groups is not None:
+            lengths["groups"] = len(self.groups)
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
-            raise ValueError(f"The data's lengths differ: {counts} rows. Give one of each for every row.")
+            raise ValueError(f"The data's lengths differ: {counts} rows. Give each array one entry for every row.")
         self.n_rows = next(iter(lengths.values()))
 
     @property
@@ -43,15 +58,18 @@ class ArraySource(IndexedSource):
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
+        """A hash of all the inputs. Several threads compute it, because one core hashes slower than a GPU infers."""
         digest = xxhash.xxh3_128()
         for name, values in self._arrays.items():
             digest.update(repr((name, values.shape, values.dtype.str)).encode())
-            chunks = (values[rows] for rows in row_chunks(len(values), values[:1].nbytes, _HASHED_BYTES))
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # One core hashes slower than a GPU infers.
-                digest.update(b"".join(pool.map(lambda chunk: xxhash.xxh3_128_digest(raw_bytes(chunk)), chunks)))
+            row_bytes = values[:1].nbytes
+            chunks = (values[rows] for rows in row_chunks(len(values), row_bytes, _HASH_CHUNK_BYTES))
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                digest.update(b"".join(pool.map(_hash_array, chunks)))
         return digest.hexdigest()
 
     def row_key(self, row: int) -> bytes:
+        """Return a hash of one row's inputs."""
         digest = xxhash.xxh3_128()
         for name, values in self._arrays.items():
             digest.update(repr((name, values.shape[1:], values.dtype.str)).encode())
@@ -59,47 +77,50 @@ class ArraySource(IndexedSource):
         return digest.digest()
 
     def _read(self, rows: Sequence[int]) -> Batch:
-        chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)  # A slice copies nothing.
-        tensors = {name: as_tensor(values[chosen]) for name, values in self._arrays.items()}
-        return Batch(Inputs((tensors[None],)) if None in tensors else Inputs((), tensors))
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)  # A slice copies nothing.
+        if None in self._arrays:
+            return Batch(Inputs((as_tensor(self._arrays[None][index]),)))
+        return Batch(Inputs((), {str(name): as_tensor(values[index]) for name, values in self._arrays.items()}))
 
 
-def read_npz(path: Path) -> list[Any]:
-    """The arrays X, y and groups, with None for the last two if they are not there."""
-    arrays = []
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            names = list(file)
-            if "X" in names and ("y" in names or set(names) <= {"X", "groups"}):
-                inputs = _mapped(path, "X")
-                arrays = [file["X"] if inputs is None else inputs, file.get("y"), file.get("groups")]
-    except (ValueError, zipfile.BadZipFile, EOFError, TypeError) as error:
+def _hash_array(values: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(raw_bytes(values))
+
+
+def _as_numeric_array(values: ArrayLike) -> np.ndarray:
+    """Return inputs as a numpy array, and refuse anything but numbers with an axis of rows."""
+    if isinstance(values, torch.Tensor):
+        tensor = values.detach().cpu()
+        if tensor.dtype == torch.bfloat16:  # numpy has no such dtype.
+            tensor = tensor.float()
+        values = tensor.numpy()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
-            f"{path} cannot be read as an .npz of plain arrays ({error}). Save it with "
-            "numpy.savez(path, X=inputs, y=labels), with text labels as str and not as objects."
-        ) from error
-    if not arrays:
-        raise ValueError(
-            f"{path} must hold the arrays 'X' and 'y' (or 'X' alone, if unlabelled), but it holds "
-            f"{listing(names)}. Save it with numpy.savez(path, X=inputs, y=labels)."
+            f"The inputs have the dtype {array.dtype} and the shape {array.shape}. Give an array of numbers with one "
+            "entry for each row."
         )
-    return arrays
+    return array
 
 
-def as_column(values: Any, title: str) -> np.ndarray | None:
+def as_column(values: object, name: str) -> np.ndarray | None:
+    """Return labels or groups as a one-dimensional array, or None if there are none. `name` says which they are."""
     if values is None:
         return None
     column = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
     if column.ndim != 1:
-        advice = _advice_on_labels(column) if title == "labels" else "Give one for each row."
-        raise ValueError(f"The {title} must be one value a row, but their shape is {column.shape}. {advice}")
+        fix = _fix_for_labels(column) if name == "labels" else "Give one value for each row."
+        raise ValueError(f"The {name} must be one value a row, but their shape is {column.shape}. {fix}")
     return column
 
 
-def _advice_on_labels(labels: np.ndarray) -> str:
-    """An argmax would make a class of anything, so it is advised only for rows that hold one."""
+def _fix_for_labels(labels: np.ndarray) -> str:
+    """Return advice on labels that have several values in each row.
+
+    An argmax would turn any values into a class, so it is advised only for labels that really are one-hot.
+    """
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all():
         if (labels.sum(axis=1) == 1).all():
             return "For one-hot labels, pass labels.argmax(axis=1)."
@@ -107,32 +128,47 @@ def _advice_on_labels(labels: np.ndarray) -> str:
     return "Give each row its one true class, after its inputs."
 
 
-def _numeric(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
+def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """Return the arrays X, y and groups of an .npz file. Each of the last two is None if the file lacks it."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            names = list(file)
+            # Without "y", an array of another name may well be the labels, so such a file is refused.
+            is_unlabelled = set(names) <= {"X", "groups"}
+            if "X" in names and ("y" in names or is_unlabelled):
+                inputs = _memory_map(path, "X")
+                if inputs is None:
+                    inputs = file["X"]
+                return inputs, file.get("y"), file.get("groups")
+    except (ValueError, zipfile.BadZipFile, EOFError, TypeError) as error:
         raise ValueError(
-            f"The inputs must be an array of numbers with one entry a row, not {array.dtype} {array.shape}."
-        )
-    return array
+            f"{path} cannot be read as an .npz of plain arrays ({error}). Save it with "
+            "numpy.savez(path, X=inputs, y=labels), with text labels as str and not as objects."
+        ) from error
+    raise ValueError(
+        f"{path} must hold the arrays 'X' and 'y' (or 'X' alone, if unlabelled), but it holds "
+        f"{listing(names)}. Save it with numpy.savez(path, X=inputs, y=labels)."
+    )
 
 
-def _mapped(path: Path, name: str) -> np.ndarray | None:
-    """An uncompressed member, left on the disk so that memory does not grow with the rows."""
+def _memory_map(path: Path, name: str) -> np.ndarray | None:
+    """Map an array of an .npz file, so that memory does not grow with the rows. Return None if that cannot be done.
+
+    `numpy.load` ignores `mmap_mode` for an .npz file. But an uncompressed member is a plain .npy file inside the zip.
+    """
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         member = archive.getinfo(f"{name}.npy")
         if member.compress_type != zipfile.ZIP_STORED:
             return None
-        with archive.open(member) as stream:  # Reading to the end checks the CRC.
+        with archive.open(member) as stream:  # Reading to the end verifies the member's checksum.
             while stream.read(2**22):
                 pass
-        file.seek(member.header_offset + 26)
-        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        file.seek(member.header_offset + _ZIP_LENGTHS_OFFSET)
+        name_length, extra_length = struct.unpack("<HH", file.read(4))
+        file.seek(name_length + extra_length, os.SEEK_CUR)
         if np.lib.format.read_magic(file) != (1, 0):
             return None
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        shape, is_fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
         if dtype.hasobject or 0 in shape or not shape:
             return None
-        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if is_fortran_order else "C")

@@ -1,8 +1,8 @@
-"""torch Datasets and DataLoaders. Inputs and labels are taken in the same pass."""
+"""Sources that read a torch Dataset or DataLoader. They get the inputs and the labels in the same pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.utils import data
@@ -15,135 +15,175 @@ from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import mapped, tensors_in
 from skprobe.network.loading import LoadedModel
 
-# These shuffle, repeat or share out rows for training. Calibration wants every row once.
+# These samplers shuffle, repeat or divide the rows for training. They are ignored, as calibration needs each row once.
 _TRAINING_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
-_SAMPLE = 16  # Rows that are read first, to tell a label from an index.
+_LAYOUT_ROWS = 16  # This many rows are read first, to tell the label from the other parts of an item.
+
+
+def from_torch(dataset_or_loader: Any, model: LoadedModel, options: Options) -> Source:
+    """Return the source for a DataLoader, an IterableDataset, or anything else that has a length and items."""
+    if isinstance(dataset_or_loader, data.DataLoader):
+        return _from_loader(dataset_or_loader, model, options)
+    if isinstance(dataset_or_loader, data.IterableDataset):
+        return StreamSource(dataset_or_loader, model, options.no_labels)
+    return DatasetSource(dataset_or_loader, model, options)
+
+
+def _from_loader(loader: data.DataLoader[object], model: LoadedModel, options: Options) -> Source:
+    """Return a source of the rows that a DataLoader would give, in a repeatable order wherever that is possible."""
+    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
+        return StreamSource(loader, model, options.no_labels)
+    indices = None
+    batch_size = loader.batch_size
+    if batch_size is None:  # The user gave a batch sampler of their own.
+        batches = [list(batch) for batch in loader.batch_sampler]
+        indices = [index for batch in batches for index in batch]
+        batch_size = max(map(len, batches), default=1)
+    elif isinstance(loader.sampler, data.SubsetRandomSampler):
+        indices = sorted(loader.sampler)
+    elif not isinstance(loader.sampler, _TRAINING_SAMPLERS):
+        indices = list(loader.sampler)
+    source = DatasetSource(loader.dataset, model, options, indices, loader)
+    source.batch_size = batch_size
+    return source
 
 
 class DatasetSource(IndexedSource):
+    """The items of a Dataset at `indices`, or all of them.
+
+    If the Dataset came in a `loader`, that loader's `collate_fn` and number of workers are used.
+    """
+
     def __init__(
         self,
         dataset: Any,
         model: LoadedModel,
         options: Options,
-        indices: Sequence[Any] | None = None,
-        loader: data.DataLoader[Any] | None = None,
+        indices: Sequence[object] | None = None,
+        loader: data.DataLoader[object] | None = None,
     ) -> None:
         self.dataset = dataset
-        self._no_labels = options.no_labels
         self._indices = range(len(dataset)) if indices is None else indices
         self.n_rows = len(self._indices)
-        self._collate = None if loader is None or loader.collate_fn is data.default_collate else loader.collate_fn
+        self._collate = None
+        if loader is not None and loader.collate_fn is not data.default_collate:
+            self._collate = loader.collate_fn
+
         if self.n_rows:
-            self._reader = self._learn_layout(model)
-            self.preprocessing = model.preprocessing if self._reader.is_raw else None
-        while isinstance(dataset, data.Subset):
-            dataset = dataset.dataset
-        if not self._no_labels and getattr(dataset, "target_transform", None) is None:  # That one renumbers.
-            self.label_names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+            self._reader = self._make_reader(model, options.no_labels)
+            if self._reader.is_raw:
+                self.preprocessing = model.preprocessing
+
+        whole = dataset
+        while isinstance(whole, data.Subset):
+            whole = whole.dataset
+        self._workers = _count_workers(whole, loader, options)
+
+        # A target_transform may renumber the labels, and then torchvision's lists of classes no longer name them.
+        if not options.no_labels and getattr(whole, "target_transform", None) is None:
+            self.label_names = getattr(whole, "wnids", getattr(whole, "classes", None))
         if self.label_names is None:
-            _name_labels(self, dataset)
-        # Any Dataset may hold an open file, which workers would share. torchvision's folders are known not to.
-        if options.workers is not None or (
-            loader is None and hasattr(dataset, "samples") and hasattr(dataset, "loader")
-        ):
-            self._workers = count_workers(options)
-        else:
-            self._workers = 0 if loader is None else loader.num_workers
+            self.label_names = label_names_of(whole)
+            self.may_ignore_label_names = True
 
     @property
     def has_own_collate(self) -> bool:
+        """Whether the user's own `collate_fn` makes the batches."""
         return self._collate is not None
 
     def _read(self, rows: Sequence[int]) -> Batch:
         return self._reader(self._fetch(rows))
 
     def _fetch(self, rows: Sequence[int]) -> Any:
-        """The items, or the batch that the user's own collate_fn makes of them."""
+        """Return the items of these rows, or the batch that the user's own `collate_fn` makes of them."""
         indices = [self._indices[row] for row in rows]
-        at_once = getattr(self.dataset, "__getitems__", None)
-        items = at_once(indices) if at_once else [self.dataset[index] for index in indices]
+        get_items = getattr(self.dataset, "__getitems__", None)
+        items = get_items(indices) if get_items else [self.dataset[index] for index in indices]
         return items if self._collate is None else self._collate(items)
 
-    def _learn_layout(self, model: LoadedModel) -> ItemReader | BatchReader:
-        rows = range(min(self.n_rows, _SAMPLE))
-        numberings = _numberings(self.dataset, [self._indices[row] for row in rows])
-        if self._collate is not None:
-            return BatchReader([self._fetch(rows)], numberings, model, self._no_labels)
-        return ItemReader(self._fetch(rows), numberings, model, self._no_labels)
+    def _make_reader(self, model: LoadedModel, no_labels: bool) -> ItemReader | BatchReader:
+        """Return a reader that has learnt the layout of the items from the first rows."""
+        rows = range(min(len(self._indices), _LAYOUT_ROWS))
+        row_indices = _indices_at_every_level(self.dataset, [self._indices[row] for row in rows])
+        if self.has_own_collate:
+            return BatchReader([self._fetch(rows)], row_indices, model, no_labels)
+        return ItemReader(self._fetch(rows), row_indices, model, no_labels)
 
 
-def _numberings(dataset: Any, indices: list[Any]) -> list[list[Any]]:
-    """What these rows are called in the Dataset, and in each that it is a subset of."""
-    numberings = [indices]
+def _count_workers(dataset: object, loader: data.DataLoader[object] | None, options: Options) -> int:
+    """Return how many worker processes should read the Dataset."""
+    if options.workers is not None:
+        return count_workers(options)
+    if loader is not None:
+        return loader.num_workers
+    # Any Dataset may hold an open file, which workers would share. torchvision's folder Datasets are known not to.
+    is_torchvision_folder = hasattr(dataset, "samples") and hasattr(dataset, "loader")
+    return count_workers(options) if is_torchvision_folder else 0
+
+
+def _indices_at_every_level(dataset: object, indices: list[Any]) -> list[list[int]]:
+    """Return the indices of some rows in the Dataset, and in each Dataset that it is a subset of.
+
+    A sampler may give keys that are not integers. Those are left out.
+    """
+    levels = [indices]
     while isinstance(dataset, data.Subset):
-        numberings.append([dataset.indices[index] for index in numberings[-1]])
+        levels.append([dataset.indices[index] for index in levels[-1]])
         dataset = dataset.dataset
-    return [[int(index) for index in numbers if hasattr(index, "__index__")] for numbers in numberings]
+    return [[int(index) for index in level if isinstance(index, SupportsIndex)] for level in levels]
 
 
 class StreamSource(Source):
-    """Rows that can only be read in order, from the first: items, or else batches that are collated already."""
+    """Rows that can only be read in order from the start: an IterableDataset's items, or a DataLoader's batches."""
 
-    def __init__(self, stream: Iterable[Any], is_collated: bool, model: LoadedModel, no_labels: bool) -> None:
+    may_ignore_label_names = True
+
+    def __init__(self, stream: Iterable[object], model: LoadedModel, no_labels: bool) -> None:
         self._stream = stream
-        self._is_collated = is_collated
-        # A stream may give its rows only once, so those that show the layout are kept for the first reading.
+        self._is_collated = isinstance(stream, data.DataLoader)
+        # A stream may give its rows only once, so the rows that show the layout are kept for the first reading.
         rest = iter(stream)
-        first, n_seen = _first_of(rest, is_collated)
-        self._opened: Iterator[Any] | None = chain(first, rest)
+        first, n_rows = _take_first_rows(rest, self._is_collated)
+        self._first_reading: Iterator[object] | None = chain(first, rest)
         if first:
-            kind = BatchReader if is_collated else ItemReader
-            self._reader = kind(first, [range(n_seen)], model, no_labels)
-            self.preprocessing = model.preprocessing if self._reader.is_raw else None
+            reader_class = BatchReader if self._is_collated else ItemReader
+            self._reader = reader_class(first, [range(n_rows)], model, no_labels)
+            if self._reader.is_raw:
+                self.preprocessing = model.preprocessing
+        self.label_names = label_names_of(stream.dataset if isinstance(stream, data.DataLoader) else stream)
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        stream = self._opened or iter(self._stream)
-        self._opened = None
-        passed = 0
-        for given in stream if self._is_collated else iter(lambda: list(islice(stream, size)), []):
-            batch = self._reader(given)
-            if passed >= start:
+        """Yield the batches from row `start` to the end. Earlier rows are read and dropped, and `stop` is ignored."""
+        stream: Iterator[Any] = self._first_reading or iter(self._stream)
+        self._first_reading = None
+        if not self._is_collated:
+            stream = _in_lists(stream, size)
+        n_read = 0
+        for rows in stream:
+            batch = self._reader(rows)
+            if n_read >= start:
                 yield batch
-            passed += len(batch)
+            n_read += len(batch)
 
 
-def _first_of(stream: Iterator[Any], is_collated: bool) -> tuple[list[Any], int]:
-    """Enough of it to show the layout, and how many rows that is. They are copied, as a stream may reuse a buffer."""
+def _in_lists(items: Iterator[object], size: int) -> Iterator[list[object]]:
+    """Yield the items in lists of `size`. The last list may be shorter."""
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+def _take_first_rows(stream: Iterator[object], is_collated: bool) -> tuple[list[object], int]:
+    """Take enough items or batches from a stream to show their layout. Return them, and their number of rows."""
     first = []
     n_rows = 0
-    for given in stream:
-        first.append(mapped(given, torch.clone) if is_collated else given)
-        sizes = (len(tensor) for tensor in tensors_in(given) if tensor.ndim)
-        n_rows += next(sizes, _SAMPLE) if is_collated else 1
-        if n_rows >= _SAMPLE:
+    for element in stream:
+        if is_collated:
+            first.append(mapped(element, torch.clone))  # A loader may reuse its buffer for the next batch.
+            sizes = (len(tensor) for tensor in tensors_in(element) if tensor.ndim)
+            n_rows += next(sizes, _LAYOUT_ROWS)  # A batch without tensors has no known size, so it counts as enough.
+        else:
+            first.append(element)
+            n_rows += 1
+        if n_rows >= _LAYOUT_ROWS:
             break
     return first, n_rows
-
-
-def _name_labels(source: Source, dataset: Any) -> Source:
-    source.label_names = label_names_of(dataset)
-    source.may_ignore_label_names = True
-    return source
-
-
-def from_torch(source: Any, model: LoadedModel, options: Options) -> Source:
-    if isinstance(source, data.IterableDataset):
-        return _name_labels(StreamSource(source, False, model, options.no_labels), source)
-    if not isinstance(source, data.DataLoader):
-        return DatasetSource(source, model, options)
-    if isinstance(source.dataset, data.IterableDataset) or source.batch_sampler is None:
-        return _name_labels(StreamSource(source, True, model, options.no_labels), source.dataset)
-    indices: list[Any] | None = None
-    size = source.batch_size
-    if source.batch_size is None:
-        batches = [list(batch) for batch in source.batch_sampler]
-        indices = [index for batch in batches for index in batch]
-        size = max(map(len, batches), default=1)
-    elif not isinstance(source.sampler, _TRAINING_SAMPLERS):
-        indices = list(source.sampler)
-        if isinstance(source.sampler, data.SubsetRandomSampler):
-            indices.sort()
-    rows = DatasetSource(source.dataset, model, options, indices, source)
-    rows.batch_size = size
-    return rows

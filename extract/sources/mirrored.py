@@ -1,4 +1,4 @@
-"""augment="mirror": each image is followed by its left-right mirror, in the same group."""
+"""The source for augment="mirror", in which each image is followed by its left-right mirror, in the same group."""
 
 from collections.abc import Iterator
 
@@ -7,18 +7,21 @@ import torch
 from torch import nn
 
 from extract.sources.base import Batch, Source
+from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading import LoadedModel
 
-_SUFFIX = "#mirror"
-_OPTION = "--augment mirror (augment='mirror')"
-_USUAL_CHANNELS = (1, 2, 3, 4)  # Grey or RGB, with or without alpha.
-_STREAM_ID = f"S{len(str(2**63)) + len(_SUFFIX)}"  # Wide enough for any row's number.
+_SUFFIX = "#mirror"  # The row id of a mirrored image is its original's, with this added.
+_USUAL_CHANNELS = (1, 2, 3, 4)  # An image is grey or RGB, with or without alpha.
+_STREAM_ID_DTYPE = f"S{len(str(2**63)) + len(_SUFFIX)}"  # A stream's length is unknown, so allow for any row index.
 
 
 class MirroredSource(Source):
-    """Row 2i is row i of the originals. Batches hold whole pairs, so their bounds and their size must be even."""
+    """Row 2i is row i of `originals`, and row 2i + 1 is its mirror.
+
+    A batch holds whole pairs, so its start, its stop and its size must be even.
+    """
 
     rows_per_input = 2
 
@@ -34,18 +37,23 @@ class MirroredSource(Source):
         self.may_skip = originals.may_skip
         self.labels = None if originals.labels is None else originals.labels.repeat(2)
         if originals.n_rows is not None:
-            numbers = np.arange(originals.n_rows)
+            indices = np.arange(originals.n_rows)
+            row_ids = indices if originals.row_ids is None else originals.row_ids
+            groups = indices if originals.groups is None else originals.groups
             self.n_rows = 2 * originals.n_rows
-            self.row_ids = _paired_ids(numbers if originals.row_ids is None else originals.row_ids)
-            self.groups = (numbers if originals.groups is None else originals.groups).repeat(2)
+            self.row_ids = _paired_ids(row_ids)
+            self.groups = groups.repeat(2)
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
+        """Yield the originals' batches, with every image followed by its mirror."""
         first = start // 2
-        for batch in self.originals.batches(first, None if stop is None else stop // 2, size // 2):
+        original_stop = None if stop is None else stop // 2
+        for batch in self.originals.batches(first, original_stop, size // 2):
             paired = self._paired(batch)
-            if self.n_rows is None:
-                numbers = np.arange(first, first + len(batch))
-                paired.columns = {"row_ids": _paired_ids(numbers).astype(_STREAM_ID), "groups": numbers.repeat(2)}
+            if self.n_rows is None:  # The ids and groups of a stream are not known ahead, so each batch carries them.
+                indices = np.arange(first, first + len(batch))
+                row_ids = _paired_ids(indices).astype(_STREAM_ID_DTYPE)
+                paired.columns = {"row_ids": row_ids, "groups": indices.repeat(2)}
             yield paired
             first += len(batch)
 
@@ -53,8 +61,9 @@ class MirroredSource(Source):
         return self.originals.paths_of(row_ids)
 
     def _paired(self, batch: Batch) -> Batch:
+        """Return the batch with its mirrored images added. If an image was skipped, so is its mirror."""
         labels = None if batch.labels is None else batch.labels.repeat(2)
-        skipped = {2 * place + side: reason for place, reason in batch.skipped.items() for side in (0, 1)}
+        skipped = {2 * index + offset: reason for index, reason in batch.skipped.items() for offset in (0, 1)}
         if batch.inputs is None:
             return Batch(None, labels, skipped)
         axis = _width_axis(_image_shape(batch.inputs), self._model)
@@ -63,40 +72,43 @@ class MirroredSource(Source):
 
 
 def _paired_ids(ids: np.ndarray) -> np.ndarray:
+    """Return each row id, followed by the id of its mirror."""
     return np.array([f"{name}{suffix}" for name in ids.tolist() for suffix in ("", _SUFFIX)], str)
 
 
 def _image_shape(inputs: Inputs) -> tuple[int, ...]:
+    """Return the shape of one row's input, and refuse inputs that are not a single image."""
     shapes = [tuple(tensor.shape[1:]) for tensor in inputs.tensors()]
     if len(shapes) > 1:
         raise ValueError(
-            f"{_OPTION} is for a model whose only input is an image, but each row has {len(shapes)} tensors, as "
-            "texts do. Drop the option, or add the mirrored rows to the data yourself."
+            f"{option('augment', 'mirror')} is for a model whose only input is an image, but each row has "
+            f"{len(shapes)} tensors, as texts do. Drop the option, or add the mirrored rows to the data yourself."
         )
     shape = shapes[0]
     if len(shape) != 3 or shape.count(1) > 1:
         raise ValueError(
-            f"{_OPTION} needs images of shape (channels, height, width) or (height, width, channels), but each row "
-            f"has the shape {shape}. Drop the option, or give the images and the model such a shape."
+            f"{option('augment', 'mirror')} needs images of shape (channels, height, width) or "
+            f"(height, width, channels), but each row has the shape {shape}. Drop the option, or give the images and "
+            "the model such a shape."
         )
     return shape
 
 
 def _width_axis(shape: tuple[int, ...], model: LoadedModel) -> int:
-    """The last axis, or the one before it where the channels are last."""
-    for counts in (_USUAL_CHANNELS, _convolved_channels(model.module)):
-        may_be_first = shape[0] in counts
-        may_be_last = shape[-1] in counts
+    """Return the axis of the images' width: -1 if the channels come first, and -2 if they come last."""
+    for channel_counts in (_USUAL_CHANNELS, _first_convolution_channels(model.module)):
+        may_be_first = shape[0] in channel_counts
+        may_be_last = shape[-1] in channel_counts
         if may_be_first != may_be_last:
             return -1 if may_be_first else -2
     if isinstance(model.module, KerasNetwork) and model.preprocessing and "channels_last" in model.preprocessing:
         return -2 if model.preprocessing["channels_last"] else -1
     raise ValueError(
-        f"{_OPTION} cannot tell whether images of shape {shape} have their channels first or last, and so which "
-        "axis is the width. Drop the option, and add the mirrored rows to the data yourself."
+        f"{option('augment', 'mirror')} cannot tell whether images of shape {shape} have their channels first or last, "
+        "so it cannot find their width. Drop the option, and add the mirrored rows to the data yourself."
     )
 
 
-def _convolved_channels(module: nn.Module) -> list[int]:
-    """How many channels the first convolution takes, if there is one."""
+def _first_convolution_channels(module: nn.Module) -> list[int]:
+    """Return a list that holds the first convolution's number of input channels, or nothing if there is none."""
     return [layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)][:1]

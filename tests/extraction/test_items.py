@@ -1,4 +1,4 @@
-"""Whatever else an item holds, its inputs and its label are found, or the doubt is named."""
+"""Whatever else an item holds, its inputs and its label are found, or a message says what is unclear."""
 
 import io
 import zlib
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 
 from extract import Extractor, extract_activations
 from extract.sources.decoding import decode
-from skprobe.messages import CalibrationWarning
+from skprobe.messages import CalibrationWarning, in_shell
 from tests.synthetic import strict_about_warnings
 
 pytestmark = strict_about_warnings("THE NETWORK IS NEAR CHANCE", "The data has only", "No hidden layers")
@@ -24,7 +24,7 @@ LABELS = [2, 0, 1, 1] * 5
 
 
 class One(nn.Module):
-    """It has more classes than the data has rows, so that an index would pass for a label."""
+    """This model has more classes than the data has rows, so that an index would pass for a label."""
 
     def __init__(self):
         super().__init__()
@@ -111,6 +111,14 @@ def test_a_dict_with_no_one_label_is_refused_by_its_keys(keys):
     check(One(), data, ROWS, labels=None, no_labels=True)
 
 
+def test_advice_on_unlabelled_items_suits_the_user():
+    data = items(lambda x, y, row: {"image": x, "kind": y})
+    with pytest.raises(ValueError, match="pass no_labels=True if"):
+        extracted(One(), data)
+    with in_shell(), pytest.raises(ValueError, match="pass --no-labels if"):
+        extracted(One(), data)
+
+
 def test_parts_that_torch_cannot_collate_are_left_out():
     check(One(), items(lambda x, y, row: (x, y, Path(str(row)), None)), ROWS)
 
@@ -157,8 +165,8 @@ def test_unlabelled_items():
     [
         (One, lambda x, y, row: (x, row), "counts the rows"),
         (Two, lambda x, y, row: (x, y, row), "counts the rows"),
-        (One, lambda x, y, row: (x, y, f"case {row}"), "Part 1, from 0, is taken as the label"),
-        (One, lambda x, y, row: (row + 50, x, y), "Part 2, from 0, is taken as the label"),
+        (One, lambda x, y, row: (x, y, f"case {row}"), "Part 1, counting from 0, is taken as the label"),
+        (One, lambda x, y, row: (row + 50, x, y), "Part 2, counting from 0, is taken as the label"),
         (Optional, lambda x, y, row: (x, row % 2, y), "goes to the model as 'mask'"),
     ],
 )
@@ -186,7 +194,7 @@ def test_a_reading_that_may_be_wrong_is_announced(kind, form, notice):
         (One, lambda x, y, row: (), "items are empty"),
     ],
 )
-def test_a_doubt_is_refused_by_its_cause(kind, form, cause):
+def test_an_unclear_item_is_refused_with_the_cause(kind, form, cause):
     with pytest.raises(ValueError, match=cause):
         extracted(kind(), items(form))
 
@@ -217,7 +225,7 @@ def build():
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    """A named model, four files, and its logits for them."""
+    """Return the name of a model, four image files, and the model's logits for them."""
     folder = tmp_path_factory.mktemp("photos")
     (folder / "net.py").write_text(FACTORY)
     paths = [folder / f"{row}.png" for row in range(4)]
@@ -283,7 +291,7 @@ def test_bad_images_inside_a_table_are_skipped(stored, photos, tmp_path):
     model, paths, expected = photos
     images = [paths[0].read_bytes(), b"no image", None, paths[3].read_bytes()]
     table = pytest.importorskip("pandas").DataFrame({"image": images, "label": LABELS[:4]})
-    with pytest.raises(ValueError, match="row 1 cannot be read.*--skip-bad"):
+    with pytest.raises(ValueError, match="row 1 cannot be read.*skip.bad"):
         extracted(model, table)
     with pytest.warns(CalibrationWarning, match=r"\(2 in all\): row 1, row 2"):
         X, y = extracted(model, table, skip_bad=True, batch_size=3, out=tmp_path / "a.h5" if stored else None)
@@ -325,8 +333,9 @@ def test_a_png_with_megabytes_of_metadata_is_read(kind, start):
     chunk = io.BytesIO()
     PngImagePlugin.putchunk(chunk, kind, start + zlib.compress(b"a" * 2**21))
     data = encoded("PNG", exif=turning_exif()).getvalue()
-    for place in (33, len(data) - 12):  # Before the pixels, and after.
-        assert_array_equal(decode(io.BytesIO(data[:place] + chunk.getvalue() + data[place:])), np.rot90(PIXELS[0], -1))
+    for offset in (33, len(data) - 12):  # Before the pixels, and after.
+        with_chunk = data[:offset] + chunk.getvalue() + data[offset:]
+        assert_array_equal(decode(io.BytesIO(with_chunk)), np.rot90(PIXELS[0], -1))
     assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
 
 

@@ -1,0 +1,512 @@
+"""Decide which parts of a Dataset's items are the model's inputs, and which part is the label.
+
+An *item* is what a Dataset returns for one row: a tuple, a list, a dict or a single value. Its *parts* are its members.
+The decision is made once, from the parts of the first few rows and from the arguments of the model's `forward`. Start
+reading at `choose_layout`. The section "Items" of docs/data.md shows the results.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+import torch
+
+from extract.sources.decoding import SUFFIXES
+from skprobe.messages import counted, listing, option, warn
+from skprobe.network.copies import unwrapped
+from skprobe.network.keras_network import KerasNetwork
+from skprobe.network.loading import LoadedModel
+
+LABEL_KEYS = ("labels", "label", "y", "target", "targets")
+_ID_WORDS = {"id", "idx", "index", "uid", "guid", "path", "file", "filename", "filepath"}
+_MIN_ROWS_TO_WARN = 8  # Fewer labels than this may count up from 0 by chance.
+_USUAL_FORM = "Make each item (input, label), or a dict of the model's arguments and 'label'."
+
+# The indices of the first rows in the Dataset, and in each Dataset that it is a subset of.
+RowIndices = Sequence[Sequence[int]]
+
+
+class PartKind(Enum):
+    """What a part holds. Each value is the word for it in messages."""
+
+    ARRAY = "array"  # This includes an image, a dict of arrays, and anything else that is not a single value.
+    INTEGER = "integer"  # This includes floats that are all whole numbers.
+    FLOAT = "float"
+    TEXT = "text"
+    PATH = "path"
+    NONE = "None"
+
+
+@dataclass(frozen=True, eq=False)
+class ItemPart:
+    """One part of the items, as it is in the first few rows."""
+
+    key: Hashable  # Its key in a dict, or its index in a tuple.
+    index: int  # Its index among the parts.
+    kind: PartKind
+    example: object  # Its value in the first row.
+    is_unique: bool = False  # Whether each row has a different value.
+    is_row_index: bool = False  # Whether the values are the rows' own indices.
+
+    @property
+    def may_be_label(self) -> bool:
+        return self.kind in (PartKind.INTEGER, PartKind.TEXT)
+
+    @property
+    def is_metadata(self) -> bool:
+        """Whether the part's values suggest that it only identifies the row, or holds nothing."""
+        return self.is_row_index or self.kind in (PartKind.PATH, PartKind.NONE)
+
+    @property
+    def is_id(self) -> bool:
+        """Whether this part of a dict only identifies the row, or holds nothing. In a dict, the key helps to tell."""
+        if self.kind in (PartKind.PATH, PartKind.NONE):
+            return True
+        last_word = str(self.key).lower().rpartition("_")[2]
+        return last_word in _ID_WORDS and self.is_unique
+
+    def __str__(self) -> str:
+        if self.is_row_index:
+            return "index"
+        if self.kind is not PartKind.ARRAY:
+            return self.kind.value
+        shape = getattr(self.example, "shape", None)
+        return type(self.example).__name__ if shape is None else f"array {tuple(shape)}"
+
+
+@dataclass(frozen=True)
+class ItemLayout:
+    """Where the inputs and the label lie in an item, or in a batch that was collated from such items."""
+
+    input_keys: tuple[Hashable, ...]
+    label_key: Hashable | None
+    argument_names: tuple[Hashable, ...] | None = None  # The keyword of each input, unless they go by position.
+    inner_label_key: str | None = None  # If the label's part is a dict, the label's key inside that dict.
+
+    def split(self, item: object) -> tuple[list[object], object]:
+        """Return the model's arguments and the label. Keyword arguments come as a single dict in the list."""
+        arguments = [_member(item, key) for key in self.input_keys]
+        if self.argument_names is not None:
+            arguments = [dict(zip(self.argument_names, arguments, strict=True))]
+        if self.label_key is None:
+            return arguments, None
+        label = _member(item, self.label_key)
+        if self.inner_label_key is not None:
+            label = _member(label, self.inner_label_key)
+        return arguments, label
+
+
+def choose_layout(
+    first: Sequence[object], row_indices: RowIndices, model: LoadedModel, *, is_collated: bool, no_labels: bool
+) -> ItemLayout:
+    """Return the layout of a Dataset, given its first items, or its first batches if `is_collated`.
+
+    Warn if the layout may be wrong, and raise an error if the items cannot be read in one clear way.
+    """
+    parts = _describe_parts(first, is_collated, row_indices)
+    if not parts:
+        raise ValueError(f"The Dataset's items are empty. {_USUAL_FORM}")
+    forward = _ForwardSignature.from_model(model)
+    takes_texts = model.tokenize is not None
+    if isinstance(first[0], Mapping):
+        return _dict_layout(parts, forward, takes_texts, no_labels)
+    n_rows = len(row_indices[0]) if is_collated else len(first)
+    return _tuple_layout(first[0], parts, forward, takes_texts, no_labels, n_rows)
+
+
+# What each part holds.
+
+
+def _members(item: object) -> dict[Hashable, object]:
+    """Return the parts of an item or of a batch, by key or by index."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    if isinstance(item, tuple | list):
+        return dict(enumerate(item))
+    return {0: item}
+
+
+def _member(item: object, key: Hashable) -> object:
+    members = _members(item)
+    if key not in members:
+        raise ValueError(f"An item of the Dataset lacks the part {key!r}. Give all items the same parts.")
+    return members[key]
+
+
+def _describe_parts(first: Sequence[object], is_collated: bool, row_indices: RowIndices) -> list[ItemPart]:
+    """Return a description of each part, from its values in the first items or batches."""
+    all_members = [_members(item) for item in first]
+    parts = []
+    for index, key in enumerate(all_members[0]):
+        values = [members.get(key) for members in all_members]
+        if is_collated:
+            values = [value for column in values for value in _rows_of(column)]
+        scalars = [_as_scalar(value) for value in values]
+        kind = _kind_of(scalars)
+        is_unique = False
+        is_row_index = False
+        if kind in (PartKind.INTEGER, PartKind.TEXT, PartKind.PATH):
+            distinct = set(scalars)
+            is_unique = len(distinct) == len(scalars)
+            is_row_index = is_unique and any(distinct == set(indices[: len(scalars)]) for indices in row_indices)
+        parts.append(ItemPart(key, index, kind, values[0], is_unique, is_row_index))
+    return parts
+
+
+def _rows_of(column: object) -> list[object]:
+    """Return each row's value from one part of a collated batch."""
+    if column is None:
+        return [None]
+    if isinstance(column, tuple | list) and len(column):
+        return list(column)
+    if isinstance(column, torch.Tensor | np.ndarray) and column.ndim > 0 and len(column):
+        return list(column)
+    return [[column]]  # It cannot be split into rows. Inside a list it counts as an array, and so never as a label.
+
+
+def _as_scalar(value: object) -> object:
+    """Return an array of one value as that Python value, and anything else as it is."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and tuple(value.shape) in ((), (1,)):
+        return value.item()
+    return value
+
+
+def _kind_of(values: list[object]) -> PartKind:
+    if all(value is None for value in values):
+        return PartKind.NONE
+    numbers = [float(value) for value in values if isinstance(value, int | float)]
+    if len(numbers) == len(values):
+        return PartKind.INTEGER if all(number.is_integer() for number in numbers) else PartKind.FLOAT
+    if all(isinstance(value, str | bytes | os.PathLike) for value in values):
+        return PartKind.PATH if all(map(_is_path, values)) else PartKind.TEXT
+    return PartKind.ARRAY
+
+
+def _is_path(value: object) -> bool:
+    """Return whether a value looks like the path of a file.
+
+    A class may be called "sci.med" or "and/or", so a string needs an image's suffix, or both a suffix and a slash.
+    """
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    suffix = os.path.splitext(value)[1].lower()
+    has_slash = "/" in value or "\\" in value
+    return suffix in SUFFIXES or (suffix[1:].isalnum() and has_slash)
+
+
+# What the model takes.
+
+
+@dataclass(frozen=True)
+class _ForwardSignature:
+    """The arguments of a model's `forward`."""
+
+    positional: list[str]  # The names of the arguments that can be passed by position.
+    required: list[str]
+    names: set[str]
+    has_var_args: bool = False
+    has_var_keywords: bool = False
+
+    @classmethod
+    def from_model(cls, model: LoadedModel) -> _ForwardSignature:
+        module = unwrapped(model.module)
+        if isinstance(module, KerasNetwork):
+            return cls(module.input_names, module.input_names, set(module.input_names))
+        parameters = inspect.signature(module.forward).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        return cls(
+            positional=[p.name for p in named if p.kind is not p.KEYWORD_ONLY],
+            required=[p.name for p in named if p.default is p.empty],
+            names={p.name for p in named},
+            has_var_args=any(p.kind is p.VAR_POSITIONAL for p in parameters),
+            has_var_keywords=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        )
+
+    @property
+    def min_inputs(self) -> int:
+        return max(len(self.required), 1)
+
+    def accepts(self, n_inputs: int) -> bool:
+        """Return whether this many inputs can be passed by position. An optional argument for labels takes no input."""
+        if n_inputs < self.min_inputs:
+            return False
+        if n_inputs > len(self.positional) and not self.has_var_args:
+            return False
+        return not any(name in LABEL_KEYS and name not in self.required for name in self.positional[1:n_inputs])
+
+    def name_at(self, index: int) -> str:
+        return self.positional[index] if index < len(self.positional) else f"args[{index}]"
+
+    def __str__(self) -> str:
+        return f"forward({', '.join(self.positional[:8])})"
+
+
+# Items that are dicts.
+
+
+def _dict_layout(parts: list[ItemPart], forward: _ForwardSignature, takes_texts: bool, no_labels: bool) -> ItemLayout:
+    """Return the layout of dicts, whose keys name the label and the model's arguments. Other keys are left out."""
+    keys = [part.key for part in parts]
+    label_key = next((key for key in LABEL_KEYS if key in keys), None)
+    candidates = [part for part in parts if part.key != label_key]
+    matched = [part for part in candidates if part.key in forward.names]
+    unmatched = [part for part in candidates if part not in matched and not part.is_id]
+    matched_keys = tuple(part.key for part in matched)
+    missing = [name for name in forward.required if name not in matched_keys]
+
+    takes_only_keywords = forward.has_var_keywords and not forward.positional
+    if (matched and not missing) or takes_only_keywords:
+        inputs = list(matched)
+        if forward.has_var_keywords:
+            inputs += [part for part in unmatched if part.key not in LABEL_KEYS]
+        input_keys = tuple(part.key for part in candidates if part in inputs)
+        layout = ItemLayout(input_keys, label_key, argument_names=input_keys)
+    else:
+        # The main input may lie under a key of another name, as in {"image": x, "label": y}.
+        found = _main_input_candidates([part for part in candidates if part not in matched], takes_texts)
+        if len(found) != 1 or (len(missing) > 1 and found[0].kind is PartKind.ARRAY):
+            raise _keys_do_not_match(candidates, forward)
+        argument_names = (missing[0], *matched_keys) if matched else None
+        layout = ItemLayout((found[0].key, *matched_keys), label_key, argument_names)
+
+    # Leaving out a mask or a second label would give wrong results in silence.
+    left_out = [part for part in unmatched if part.key not in layout.input_keys]
+    model_lacks_mask = any("mask" in name and name not in keys for name in forward.names)
+    if model_lacks_mask and any("mask" in str(part.key) for part in left_out):
+        raise _keys_do_not_match(parts, forward)
+    other_labels = [part for part in left_out if part.may_be_label and (label_key is None or part.key in LABEL_KEYS)]
+    if other_labels and not no_labels:
+        raise _label_is_unclear(keys)
+    return layout
+
+
+def _main_input_candidates(parts: list[ItemPart], takes_texts: bool) -> list[ItemPart]:
+    """Return the arrays among the parts, or else the texts if the model takes texts, or else the paths."""
+    arrays = [part for part in parts if part.kind is PartKind.ARRAY]
+    texts = [part for part in parts if takes_texts and part.kind is PartKind.TEXT and not part.is_id]
+    paths = [part for part in parts if part.kind is PartKind.PATH]
+    return arrays or texts or paths
+
+
+def _keys_do_not_match(parts: list[ItemPart], forward: _ForwardSignature) -> ValueError:
+    keys = listing((part.key for part in parts), 20)
+    return ValueError(
+        f"The Dataset's items have the keys {keys}, which do not match the model's {forward}. Name each input after "
+        "the argument that takes it, or make each item a tuple of the inputs and then the label."
+    )
+
+
+def _label_is_unclear(keys: Sequence[Hashable]) -> ValueError:
+    return ValueError(
+        f"The Dataset's items have a dict with the keys {listing(keys, 20)}, and it is not clear which is the label. "
+        f"Call just that one 'label', or pass {option('no_labels', True)} if there is none."
+    )
+
+
+# Items that are tuples, lists or single values.
+
+
+def _tuple_layout(
+    example: object, parts: list[ItemPart], forward: _ForwardSignature, takes_texts: bool, no_labels: bool, n_rows: int
+) -> ItemLayout:
+    """Return the layout of tuples. `example` is the first item or batch, and `parts` describe `n_rows` rows."""
+    members = _members(example)
+    label_dict = _find_label_dict(members, parts, forward)
+    if label_dict is not None:  # Treat that dict as if it were the label that it holds.
+        parts = list(parts)
+        parts[label_dict.index] = ItemPart(label_dict.key, label_dict.index, PartKind.INTEGER, example=0)
+    raw = _find_raw_inputs(parts, takes_texts)
+    if raw:  # These go to the model's preprocessing, so the arguments of `forward` say nothing about them.
+        forward = _ForwardSignature(positional=["input"] * len(raw), required=[], names=set())
+
+    inputs, label = _find_inputs_and_label(parts, forward, raw, no_labels)
+    input_keys = tuple(part.key for part in inputs)
+    if label is None:
+        return ItemLayout(input_keys, None)
+    if n_rows >= _MIN_ROWS_TO_WARN:
+        _warn_of_unlikely_label(label, parts, raw, no_labels)
+
+    label_value = members[label.key]
+    if no_labels or not isinstance(label_value, Mapping):
+        return ItemLayout(input_keys, label.key)
+    inner_keys = [key for key in LABEL_KEYS if key in label_value]
+    if len(inner_keys) != 1:
+        raise _label_is_unclear(list(label_value))
+    return ItemLayout(input_keys, label.key, inner_label_key=inner_keys[0])
+
+
+def _find_label_dict(
+    members: dict[Hashable, object], parts: list[ItemPart], forward: _ForwardSignature
+) -> ItemPart | None:
+    """Return the dict in (x, {"label": y, "id": ...}), unless the model needs it or another part may be the label."""
+    if len(parts) <= len(forward.required):
+        return None
+    for part in parts[1:]:
+        value = members[part.key]
+        if isinstance(value, Mapping) and any(key in LABEL_KEYS for key in value):
+            others = [other for other in parts if other is not part and not other.is_metadata]
+            others_are_texts = all(other.kind is PartKind.TEXT for other in others)  # Then they are the inputs.
+            has_other_label = not others_are_texts and any(other.may_be_label for other in others)
+            return None if has_other_label else part
+    return None
+
+
+def _find_raw_inputs(parts: list[ItemPart], takes_texts: bool) -> list[ItemPart]:
+    """Return the text, the pair of texts or the image's path that is the input of items that hold no array."""
+    strings = [part for part in parts if part.kind in (PartKind.TEXT, PartKind.PATH)]
+    if not strings or any(part.kind is PartKind.ARRAY for part in parts):
+        return []
+    if not takes_texts or len(strings) == 1 or strings[1].index != strings[0].index + 1:
+        return strings[:1]
+    # Two texts are a pair only if a label follows them. In (text, "good", index), the second text repeats and what
+    # follows is only the row's index, so the second text is the label.
+    second = strings[1]
+    later_labels = [part for part in parts[second.index + 1 :] if part.may_be_label]
+    is_pair = any(second.is_unique or not part.is_row_index for part in later_labels)
+    return strings[:2] if is_pair else strings[:1]
+
+
+def _find_inputs_and_label(
+    parts: list[ItemPart], forward: _ForwardSignature, raw: list[ItemPart], no_labels: bool
+) -> tuple[list[ItemPart], ItemPart | None]:
+    """Return the inputs and the label of a tuple, by the first of five rules that applies."""
+    # 1. A single value is the input.
+    if len(parts) == 1:
+        return parts, None
+
+    # 2. The model needs every part but the last, which is the label.
+    if not raw and _is_arguments_then_label(parts, forward):
+        return parts[:-1], parts[-1]
+
+    kept = _without_metadata(parts, raw)
+    inputs = raw or [part for part in kept if not part.may_be_label]
+    labels = [part for part in kept if part.may_be_label and part not in raw]
+    if not inputs:  # Every part is a single integer or text, so the first of them is the input.
+        inputs = labels[:1]
+        labels = labels[1:]
+
+    # 3. No part looks like a label. The last part is an input if the model needs it, or takes a mask there. Otherwise
+    # it is taken as the label all the same, so that extraction refuses it with the reason, or ignores it if asked to.
+    if not labels:
+        last_name = forward.name_at(len(kept) - 1)
+        last_is_input = forward.accepts(len(kept)) and (last_name in forward.required or "mask" in last_name)
+        if len(kept) == 1 or last_is_input:
+            return kept, None
+        return _accepted_inputs(kept[:-1], parts, forward), kept[-1]
+
+    # 4. Without its metadata, the item starts with an input and ends with a label, and the model takes all before that.
+    if inputs[0] is kept[0] and labels[-1] is kept[-1] and forward.accepts(len(kept) - 1):
+        if not no_labels:
+            _warn_of_label_as_argument(kept, labels, forward)
+        return kept[:-1], kept[-1]
+
+    # 5. The label lies elsewhere. The inputs are those before it, or those after it if it comes first.
+    label = labels[0] if no_labels else _choose_label(labels, parts)
+    inputs_before = [part for part in inputs if part.index < label.index]
+    return _accepted_inputs(inputs_before or inputs, parts, forward), label
+
+
+def _is_arguments_then_label(parts: list[ItemPart], forward: _ForwardSignature) -> bool:
+    """Return whether the last part may be a label, and the model needs all others, even one like an index."""
+    *arguments, last = parts
+    needs_all = len(arguments) == forward.min_inputs
+    takes_row_index = arguments[-1].is_row_index and forward.name_at(len(arguments) - 1) in _ID_WORDS
+    is_class_name = isinstance(last.example, str) and not last.is_unique  # A name that repeats is no file's path.
+    return (needs_all or takes_row_index) and (last.may_be_label or is_class_name)
+
+
+def _without_metadata(parts: list[ItemPart], raw: list[ItemPart]) -> list[ItemPart]:
+    """Return the parts without paths, Nones and row indices.
+
+    A real label can look like the row's index, as when each row has a class of its own. So can an input. An index
+    therefore stays if no other part can take that role.
+    """
+    kept = [part for part in parts if part in raw or not part.is_metadata]
+    row_indices = [part for part in parts if part.is_row_index]
+    if not kept:
+        return row_indices[:2]  # They are the input and the label.
+
+    restored = []
+    has_only_inputs_and_weights = all(part in raw or part.kind is PartKind.FLOAT for part in kept[1:])
+    has_label = any(part.may_be_label and part not in raw for part in kept)
+    if has_only_inputs_and_weights:
+        restored = [part for part in row_indices if part.index > kept[0].index][:1]
+    elif not has_label and parts[-1].is_row_index and not _is_probability_vector(kept[-1].example):
+        restored = [parts[-1]]
+    return [part for part in parts if part in kept or part in restored]
+
+
+def _is_probability_vector(value: object) -> bool:
+    """Return whether a value looks like a one-hot or a soft label."""
+    if getattr(value, "ndim", 0) != 1:
+        return False
+    vector = torch.as_tensor(value).float()
+    return bool(vector.min() >= 0 and abs(vector.sum() - 1) < 1e-3)
+
+
+def _choose_label(labels: list[ItemPart], parts: list[ItemPart]) -> ItemPart:
+    """Return the label among the parts that may be one.
+
+    Of several, it is the first that does not begin the item, provided that it repeats and all others look like ids.
+    """
+    if len(labels) == 1:
+        return labels[0]
+    label = next(part for part in labels if part.index > 0)
+    repeating = [part for part in labels if not part.is_unique]
+    if repeating != [label]:
+        indices = listing(part.index for part in labels)
+        raise ValueError(
+            f"The Dataset's items are {_format(parts)}, and any of the parts {indices} may be the label. {_USUAL_FORM}"
+        )
+    warn(
+        f"The Dataset's items are {_format(parts)}. Part {label.index}, counting from 0, is taken as the label, "
+        "because its values repeat. If that is wrong, make each item (input, label)."
+    )
+    return label
+
+
+def _accepted_inputs(inputs: list[ItemPart], parts: list[ItemPart], forward: _ForwardSignature) -> list[ItemPart]:
+    """Return the inputs if the model takes that many, or else the inputs without single floats, which are weights."""
+    without_weights = [part for part in inputs if part.kind is not PartKind.FLOAT]
+    for chosen in (inputs, without_weights):
+        # One dict or list may hold all of the model's arguments.
+        is_one_container = len(chosen) == 1 and isinstance(chosen[0].example, Mapping | list)
+        if forward.accepts(len(chosen)) or is_one_container:
+            return chosen
+    raise ValueError(
+        f"The Dataset's items are {_format(parts)}. That is {counted(len(inputs), 'input')}, for a model with "
+        f"{forward}. Give each item just the model's arguments, and then the label."
+    )
+
+
+def _warn_of_label_as_argument(kept: list[ItemPart], labels: list[ItemPart], forward: _ForwardSignature) -> None:
+    """Warn if a part that may be the label goes to an optional argument, other than one for a sequence's length."""
+    for index, part in enumerate(kept[:-1]):
+        name = forward.name_at(index)
+        if part in labels and name not in forward.required and "len" not in name:
+            warn(
+                f"The Dataset's items are {_format(kept)}. The last part is taken as the label, and part {part.index} "
+                f"goes to the model as {name!r}. If part {part.index} is the label, leave out the parts after it."
+            )
+
+
+def _warn_of_unlikely_label(label: ItemPart, parts: list[ItemPart], raw: list[ItemPart], no_labels: bool) -> None:
+    """Warn if the part that was taken as the label looks like the row's index, or like the second text of a pair."""
+    if label.is_row_index and not no_labels:
+        warn(
+            f"The Dataset's items are {_format(parts)}, and the part taken as the label counts the rows. If it is an "
+            f"index, give each item its label, or pass {option('no_labels', True)}."
+        )
+    input_is_text = bool(raw) and raw[0].kind is PartKind.TEXT
+    if no_labels and input_is_text and label.kind is PartKind.TEXT and label.is_unique:
+        warn("Each item's last text is taken as its label, and is not read. Give pairs of texts as a table.")
+
+
+def _format(parts: list[ItemPart]) -> str:
+    """Describe an item for a message, as in "(array (3, 8, 8), integer, path)"."""
+    return f"({', '.join(map(str, parts))})"
