@@ -27,16 +27,15 @@ from skprobe.common.devices import resolve_device
 from skprobe.messages import option
 from skprobe.network import identity
 from skprobe.network.copies import working_copy
-from skprobe.network.dropout import tapped_network
 from skprobe.network.inputs import Inputs
-from skprobe.network.kept import with_kept_columns
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.prompts import Prompter
-from skprobe.network.loading.texts import Tokenize
 from skprobe.network.logits import ClassCounts
 from skprobe.network.padding import check_padding
-from skprobe.network.plan import Plan, check_output, make_plan
+from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
+from skprobe.network.tap import with_kept_columns
 from skprobe.network.verbalizer import Verbalizer
+from skprobe.preprocessing.prompts import PromptPreprocessor
+from skprobe.preprocessing.texts import TransformersTokenizer
 from skprobe.provenance import JSON, InputRecord, Provenance, ReferenceOutput
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
@@ -76,7 +75,7 @@ class Job:
         self.device = resolve_device(options.device)
         # `model` itself is not kept, so that its weights on the host can be freed once the copy is on the device.
         self._network = working_copy(model.module)
-        self.image_sources = model.image_sources
+        self.preprocessor = model.preprocessor
 
         # Open the data. A batch holds the rows of one forward pass, or of several if the source regroups its rows.
         self.source = open_source(data, model, options)
@@ -101,7 +100,7 @@ class Job:
         if options.output is not None:
             check_output(self._network, example, self.plan, options.output)
         self.prompt_lines: list[str] = []  # A dry run shows these.
-        self._check_texts(model, first_inputs)
+        self._check_texts(first_inputs)
         provenance = self._provenance(model, fingerprints, example, text_reference)
 
         # Tap the network, and measure its outputs. Augmented rows must not make a pass larger than the user asked for.
@@ -178,16 +177,16 @@ class Job:
     def _class_counts(self, model: LoadedModel) -> set[int]:
         return possible_class_counts(self.source, model, self.options, self._reader.labels_to_count())
 
-    def _check_texts(self, model: LoadedModel, first_inputs: Inputs) -> None:
+    def _check_texts(self, first_inputs: Inputs) -> None:
         """If the inputs are texts, check that padding changes no result, and that a prompt's answers are likely."""
         if self.source.preprocessing is None:  # The data is tokens already.
             return
-        tokenize = model.tokenize
-        if isinstance(tokenize, Tokenize) and self._rows_per_pass > 1:
-            check_padding(self._network, self.plan, tokenize, self.device)
-        if isinstance(tokenize, Prompter) and isinstance(self._network, Verbalizer):
-            warn_of_unlikely_answers(self._network, tokenize, first_inputs.suited_to(self._network, self.device))
-            self.prompt_lines = describe_prompt(tokenize, self.source.preprocessing, first_inputs)
+        preprocessor = self.preprocessor
+        if isinstance(preprocessor, TransformersTokenizer) and self._rows_per_pass > 1:
+            check_padding(self._network, self.plan, preprocessor.tokenize, self.device)
+        if isinstance(preprocessor, PromptPreprocessor) and isinstance(self._network, Verbalizer):
+            warn_of_unlikely_answers(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
+            self.prompt_lines = describe_prompt(preprocessor, self.source.preprocessing, first_inputs)
 
     def _provenance(
         self, model: LoadedModel, fingerprints: Provenance, example: Inputs, text_reference: ReferenceOutput | None

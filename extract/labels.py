@@ -24,8 +24,8 @@ from skprobe.labels.matching import (
 from skprobe.labels.model_names import ModelNames, own_names
 from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, find_class_order
 from skprobe.messages import advice, listing, option, warn
-from skprobe.network.answering import Answering
 from skprobe.network.loading import LoadedModel
+from skprobe.network.verbalizer import Verbalizer
 
 # These orders are assumptions about how the model was trained, so each run mentions them.
 _ASSUMED_ORDERS = {OrderSource.DATASET: "in the data's own order", OrderSource.SORTED_LABELS: "in sorted order"}
@@ -40,7 +40,7 @@ class LabelMap:
 
     def __init__(self, source: Source, model: LoadedModel, options: Options, n_logits: int) -> None:
         self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
-        self._is_prompted = isinstance(model.module, Answering)
+        self._is_prompted = isinstance(model.module, Verbalizer)
         evidence = _evidence(source, model, options, self.n_classes)
         self.order = _class_order(evidence)
         names = [label_text(name) for name in self.class_names or ()]

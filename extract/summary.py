@@ -9,6 +9,7 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import advice, counted, option, size_text, warn
 from skprobe.storage.cache.writer import cache_bytes
 from skprobe.terminal.progress import say
@@ -24,8 +25,9 @@ def tell(job: Job, *lines: str) -> None:
 def describe_preprocessing(job: Job) -> str:
     """Return a line that says how the inputs are prepared, and which options or records decided that."""
     line = f"Preprocessing: {job.schema.provenance.describe_preprocessing()}."
-    if job.source.preprocessing is not None and job.image_sources:
-        line += f" Set by {', '.join(job.image_sources)}."
+    preprocessor = job.preprocessor
+    if job.source.preprocessing is not None and isinstance(preprocessor, ImagePreprocessor) and preprocessor.set_by:
+        line += f" Set by {', '.join(preprocessor.set_by)}."
     return line
 
 

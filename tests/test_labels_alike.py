@@ -8,11 +8,12 @@ from extract.options import Options
 from extract.sources.tables import read_table_source
 from skprobe.files.scores import ScoreOptions, read_scores
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import FunctionTokenizer
 
 
 def extracted(path, header, cells, n_classes, classes):
     path.write_text("\n".join([f"text;{header}", *(f"fine;{cell}" for cell in cells)]), "utf-8")
-    model = LoadedModel(nn.Identity(), tokenize=dict)
+    model = LoadedModel(nn.Identity(), preprocessor=FunctionTokenizer(dict))
     source = read_table_source(path, model, Options())
     return LabelMap(source, model, Options(classes=classes), n_classes).columns(source.labels).tolist()
 
