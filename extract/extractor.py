@@ -49,8 +49,8 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         if unknown:
             raise TypeError(f"Extractor has no option {listing(unknown)}. Its options are {listing(_DEFAULTS, 50)}.")
         self.model = model
-        vars(self).update(_DEFAULTS | options)
-        self._transform = vars(self).pop("transform")  # Under its own name, this option would hide the method.
+        self.__dict__.update(_DEFAULTS | options)
+        self._transform = self.__dict__.pop("transform")  # Under its own name, this option would hide the method.
         self._own = ModelCacheSlot()  # It holds the cache that this Extractor used last.
         self._shared = ModelCacheSlot()  # It holds the cache that this Extractor or any of its clones used last.
         self._is_serving = False  # This is true if the last call transformed a single row.
@@ -89,8 +89,8 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
     def set_params(self, **params: Any) -> Self:
         """Set the model or options. This undoes the fit, unless they leave the columns the same, as `device` does."""
         if not all(name in SPECS and SPECS[name].keeps_fit for name in params):
-            vars(self).pop("naming_", None)
-            vars(self).pop("plan_", None)
+            self.__dict__.pop("naming_", None)
+            self.__dict__.pop("plan_", None)
         self._transform = params.pop("transform", self._transform)
         return super().set_params(**params)
 

@@ -129,7 +129,7 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None, list[str]]:
     run(job, store, 0, job.source.n_rows)
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}  # Each list is freed as soon as it is joined.
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
-    columns = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
+    columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
     X = Activations.from_store(ArrayStore(job.schema, len(whole["logits"]), arrays, columns))
     return X, whole.get("labels"), unreadable
 

@@ -91,7 +91,8 @@ def _accuracy(X: Activations, y: np.ndarray) -> float:
     """Return the network's accuracy. The logits are read in chunks, as a cache may be larger than memory."""
     n_right = 0
     for rows in row_chunks(len(X), X.schema.n_logits or 1):
-        n_right += np.count_nonzero(X.stored(None, rows).argmax(axis=1) == y[rows])
+        predicted = X.stored(None, rows).argmax(axis=1)
+        n_right += int(np.count_nonzero(predicted == y[rows]))
     return n_right / len(X)
 
 

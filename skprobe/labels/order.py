@@ -66,21 +66,21 @@ class Evidence:
 
 
 def _from_option(evidence: Evidence) -> ClassOrder | None:
-    """The user's word comes first."""
+    """Use the classes that the user gave."""
     if evidence.option is None:
         return None
     return ClassOrder(evidence.option, OrderSource.OPTION)
 
 
 def _from_earlier_rows(evidence: Evidence) -> ClassOrder | None:
-    """New rows keep the classes of the rows that they must agree with."""
+    """Use the classes of the rows that these rows must agree with."""
     if evidence.earlier_rows is None:
         return None
     return ClassOrder(evidence.earlier_rows, OrderSource.EARLIER_ROWS)
 
 
 def _from_factory(evidence: Evidence) -> ClassOrder | None:
-    """The user's own code names the classes. A wrong number of names is then the user's mistake, and is refused."""
+    """Use the names that the user's own code gives. A wrong number of them is the user's mistake, and is refused."""
     factory = evidence.factory
     if factory is None:
         return None
@@ -93,7 +93,7 @@ def _from_factory(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_checkpoint(evidence: Evidence) -> ClassOrder | None:
-    """The checkpoint names the classes, unless the data has names for them and uses none of the checkpoint's."""
+    """Use the checkpoint's names, unless the data has names for its classes and uses none of the checkpoint's."""
     checkpoint = evidence.checkpoint
     if checkpoint is None or len(checkpoint.names) != evidence.n_classes:
         return None
@@ -105,7 +105,7 @@ def _from_checkpoint(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_model_config(evidence: Evidence) -> ClassOrder | None:
-    """A library's model names the classes, unless its head has been replaced by one of another size."""
+    """Use the names that a library's model brings, unless its head has been replaced by one of another size."""
     config = evidence.model_config
     if config is None or len(config.names) != evidence.n_classes:
         return None
@@ -113,14 +113,14 @@ def _from_model_config(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_column_names(evidence: Evidence) -> ClassOrder | None:
-    """The header of a score file names the classes."""
+    """Use the names in the header of a score file."""
     if evidence.column_names is None:
         return None
     return ClassOrder(evidence.column_names, OrderSource.COLUMN_NAMES)
 
 
 def _from_dataset(evidence: Evidence) -> ClassOrder | None:
-    """A Dataset that lists every class is taken to number them as the model's training data did."""
+    """Use a Dataset's list of classes if it is complete, assuming that training numbered them in the same way."""
     names = evidence.dataset
     if names is None:
         return None
@@ -138,7 +138,7 @@ def _from_dataset(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_sorted_labels(evidence: Evidence) -> ClassOrder | None:
-    """With one distinct label for each column, the labels name the columns in sorted order, as in scikit-learn."""
+    """Use the labels in sorted order, as scikit-learn does. There must be one distinct label for each column."""
     labels = evidence.labels
     if labels is None:
         return None
@@ -213,7 +213,7 @@ def _warn_if_checkpoint_is_unused(evidence: Evidence) -> None:
     recorded = f"The checkpoint records the classes {listing(names)}"
     given = evidence.option or evidence.earlier_rows
     if given is None and evidence.factory is not None:
-        given = evidence.factory.names
+        given = list(evidence.factory.names)
     if len(names) != evidence.n_classes:
         warn(f"{recorded}, but the model has {evidence.n_classes:,}. They are not used.")
     elif given is not None:
