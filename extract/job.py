@@ -168,6 +168,10 @@ class Job:
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
+    @property
+    def identity(self) -> str:  # FORWARDER
+        return self.digest
+
     def _make_plan(self, example: Inputs, class_counts: ClassCounts) -> Plan:
         options = self.options
         if options.earlier is not None and options.blocks == "auto":
