@@ -1,7 +1,8 @@
-"""Blockwise: a scikit-learn transformer, applied to each block."""
+"""Apply a scikit-learn transformer to each block of some activations."""
 
-from typing import Any, Self
+from typing import Self
 
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
@@ -14,8 +15,8 @@ from skprobe.rows.validation import PLAIN_BLOCK, check_activations
 class Blockwise(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Apply a copy of a transformer to each block, and leave the logits alone.
 
-    The transformer never sees y, which would leak labels past the probes' folds. It is given one whole block
-    at a time, and its results stay in memory. A plain array is one block, and comes back as a plain array.
+    The transformer never sees y, because that would leak labels across the probes' folds. It gets one whole block at a
+    time, and its results stay in memory. A plain array counts as one block, and is returned as a plain array.
 
     Parameters
     ----------
@@ -26,17 +27,17 @@ class Blockwise(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
     transformers_ : dict of block name to fitted transformer
     """
 
-    def __init__(self, transformer: Any) -> None:
+    def __init__(self, transformer: BaseEstimator) -> None:
         self.transformer = transformer
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Activations | ArrayLike, y: ArrayLike | None = None) -> Self:
         """Fit a copy of the transformer on each block. y is ignored."""
         X = check_activations(self, X, reset=True, plain="block")
         self.transformers_ = {name: clone(self.transformer).fit(X.block(name).copy()) for name in X.block_names}
         return self
 
-    def transform(self, X: Any) -> Any:
-        """Activations with each block transformed."""
+    def transform(self, X: Activations | ArrayLike) -> Activations | ArrayLike:
+        """Return the same rows with each block transformed."""
         check_is_fitted(self, "transformers_")
         given = check_activations(self, X, reset=False, plain="block")
         blocks = {}

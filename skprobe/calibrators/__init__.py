@@ -1,1 +1,4 @@
-"""Probe scaling and its baselines, one method a file."""
+"""Probe scaling and its baselines. Each method has a file of its own.
+
+`algorithm1.py` states the paper's method. `ProbeScalingCalibrator._fit` in `probe_scaling.py` lists the steps of a fit.
+"""

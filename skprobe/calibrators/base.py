@@ -1,25 +1,27 @@
-"""What every calibrator shares: labels, warnings about the hold-out set, and prediction in chunks."""
+"""The base class of every calibrator. It checks the input, warns about the hold-out set, and predicts in chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import MASKED, Activations
-from skprobe.calibrators.review import Review
+from skprobe.calibrators.diagnostics import Diagnostics
+from skprobe.calibrators.pipelines import Probes
 from skprobe.common.arrays import log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
-from skprobe.messages import counted, warn
+from skprobe.labels.targets import check_numbering, resolve_classes
+from skprobe.messages import advice, counted, warn
 from skprobe.probes.logits import ProbeLogits
-from skprobe.rows.classes import check_numbering, resolve_classes
 from skprobe.rows.identity import logit_keys
-from skprobe.rows.notes import needs_review, warn_of
+from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
 
 if TYPE_CHECKING:
@@ -27,15 +29,17 @@ if TYPE_CHECKING:
 
     from skprobe.network.head import Constants, Head
 
+CalibratorInput: TypeAlias = Activations | ProbeLogits | ArrayLike
+
 _REMEMBERED_ROWS = 256
 
 
 class BaseCalibrator(ClassifierMixin, StoredEstimator):
     """The base of every calibrator; see docs/guides/extending.md.
 
-    A new method defines `fit_logits`, `calibrate` and, to be served, `calibrate_torch`. All three work in the
-    network's column order, on finite logits whose largest in each row is zero. A class that is masked with -inf
-    comes as -2**100, and is masked again afterwards.
+    A subclass defines `fit_logits` and `calibrate`, and also `calibrate_torch` if it is to be served. All three get
+    finite logits in the network's column order, shifted so that the largest of each row is zero. A logit of -inf,
+    which masks its class, arrives as -2**100, and the class is masked again afterwards.
 
     Parameters
     ----------
@@ -45,126 +49,144 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     Attributes
     ----------
     classes_ : array of shape (n_classes,)
-        Sorted, as scikit-learn assumes.
+        The labels in sorted order, as scikit-learn assumes.
     column_labels_ : array of shape (n_classes,)
         The same labels, in the network's order.
     """
 
-    classes: Any = None  # For a subclass whose constructor does not take it.
-    _learns_class_mix: ClassVar[bool] = True
+    classes: ArrayLike | None = None  # This is the default for a subclass whose constructor does not take the option.
+    _learns_class_mix: ClassVar[bool] = True  # Whether the method can pick up the hold-out set's class frequencies.
     __metadata_request__fit = {"sample_weight": True}
 
-    def __init__(self, *, classes: Any = None) -> None:
+    def __init__(self, *, classes: ArrayLike | None = None) -> None:
         self.classes = classes
 
     def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         """Set the fitted attributes that `stored` lists.
 
-        `logits` has the shape (n_rows, n_classes). `targets` and `weights` have the shape (n_rows,), and hold the
-        column of each row's label, and weights above zero.
+        `logits` has the shape (n_rows, n_classes). `targets` and `weights` have the shape (n_rows,). `targets` holds
+        the column of each row's label, and every weight is above zero.
         """
         raise NotImplementedError(f"{type(self).__name__} must define fit_logits.")
 
     def calibrate(self, logits: np.ndarray) -> np.ndarray:
-        """Calibrated logits of the same shape, up to a constant for each row."""
+        """Return calibrated logits of the same shape. A constant that is added to a row makes no difference."""
         raise NotImplementedError(f"{type(self).__name__} must define calibrate.")
 
     def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """The same on a float32 tensor. `state` holds the stored arrays of numbers, as tensors on its device."""
+        """Compute `calibrate` on a float32 tensor. `state` holds the stored arrays, as tensors on its device."""
         raise NotImplementedError(f"{type(self).__name__} must define calibrate_torch.")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit on hold-out rows, which the network was not trained on.
 
         Parameters
         ----------
         X : Activations, or logits of shape (n_rows, n_classes)
         y : array of shape (n_rows,)
-            Numbers of logit columns, or class names.
+            Each row's label, as the number of a logit column or as a class name.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         """
-        self.__dict__.pop("classes_", None)
+        self._forget_fit()
         source = check_activations(self, X, reset=True, plain="logits")
         logits = source.shifted_logits()
         y = check_labels(y, len(source))
         weights = check_weights(sample_weight, len(source))
         targets = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
-        self._review(source, y, targets, weights, logits)
-        used = slice(None) if weights.all() else weights > 0
+        self._diagnose(source, y, targets, weights, logits)
         self._remember_rows(logits)
+        used = _rows_with_weight(weights)
         self.fit_logits(logits[used], targets[used], weights[used])
         self.classes_ = np.sort(self.column_labels_)
         return self
 
-    def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None) -> np.ndarray:
-        """Fit, and give the hold-out rows' probabilities. Where there are probes, from ones that never saw them.
+    def fit_predict_proba(self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None) -> np.ndarray:
+        """Fit, and return the probabilities of the hold-out rows. Any probes that give them never saw those rows.
 
         The arguments are those of `fit`, and the result is shaped as that of `predict_proba`.
         """
         return self.fit(X, y, sample_weight).predict_proba(X)
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """Log-probabilities of shape (n_rows, n_classes), in the order of `classes_`. They are not clipped."""
-        n_rows, chunks = self._log_proba_chunks(X)
-        result = np.empty((n_rows, len(self.classes_)))
-        for rows, values in chunks:
-            result[rows] = values
+    def predict_log_proba(self, X: CalibratorInput) -> np.ndarray:
+        """Return log-probabilities of shape (n_rows, n_classes), in the order of `classes_`. They are not clipped."""
+        check_is_fitted(self)
+        X = self.checked(X)
+        result = np.empty((len(X), len(self.classes_)))
+        for rows, log_proba in self._log_proba_chunks(X):
+            result[rows] = log_proba
         return result
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities of shape (n_rows, n_classes), in the order of `classes_`, never exactly 0 or 1."""
+    def predict_proba(self, X: CalibratorInput) -> np.ndarray:
+        """Return probabilities of shape (n_rows, n_classes), in the order of `classes_`. None is exactly 0 or 1."""
         return as_probabilities(self.predict_log_proba(X))
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row, of shape (n_rows,)."""
-        best = [values.argmax(axis=1) for _, values in self._log_proba_chunks(X)[1]]
+    def predict(self, X: CalibratorInput) -> np.ndarray:
+        """Return the most probable label of each row, as an array of shape (n_rows,)."""
+        check_is_fitted(self)
+        best = [log_proba.argmax(axis=1) for _, log_proba in self._log_proba_chunks(self.checked(X))]
         return self.classes_[np.concatenate(best)]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
 
-    def head(self, probes: Any = None) -> Head:
-        """The prediction as a torch module, for skprobe's own serving. `probes` is the step before, in a Pipeline."""
-        from skprobe.network.head import Head  # Here, so that logits alone never load torch.
+    # Other packages of skprobe call the next two methods. The manual leaves them out, but they are released names.
 
-        if not issubclass(defining_class(self, "calibrate_torch"), defining_class(self, "calibrate")):
-            raise TypeError(f"{type(self).__name__} cannot be served: define calibrate_torch beside its calibrate.")
-        own = deepcopy(self)
-        return Head(partial(_masked_torch, own.calibrate_torch), own._constants())
-
-    def _constants(self) -> Constants:
-        """What `calibrate_torch` is given as its state."""
-        from skprobe.network.head import Constants
-
-        values = {name: getattr(self, name, None) for name in stored_names(type(self))}
-        arrays = {name: array for name, array in values.items() if isinstance(array, np.ndarray)}
-        return Constants({name: array for name, array in arrays.items() if array.dtype.kind in "bif"})
-
-    def checked(self, X: Any) -> Activations | ProbeLogits:
-        """X at prediction, if it matches the fit. This is for skprobe's own use."""
+    def checked(self, X: CalibratorInput) -> Activations | ProbeLogits:
+        """Return X in the form that prediction takes. Raise an error if X does not match the data of the fit."""
         return check_activations(self, X, reset=False, plain="logits")
 
-    def _calibrated_logits(self, X: Any) -> np.ndarray:
-        """For a chunk of checked rows, in the network's column order."""
-        logits = X.shifted_logits()
+    def head(self, probes: Probes = None) -> Head:
+        """Return the prediction as a torch module, for serving. In a Pipeline, `probes` is the step before this one."""
+        from skprobe.network.head import Head  # A calibrator of logits loads torch only if it is served.
+
+        if not issubclass(defining_class(self, "calibrate_torch"), defining_class(self, "calibrate")):
+            raise TypeError(
+                f"{type(self).__name__} cannot be served, because its calibrate has no matching torch form. Define "
+                "calibrate_torch in the same class."
+            )
+        snapshot = deepcopy(self)  # Fitting this calibrator again must not change a served model.
+        return Head(partial(_masked_torch, snapshot.calibrate_torch), snapshot._constants())
+
+    def _constants(self) -> Constants:
+        """Return the state that `calibrate_torch` gets: the stored arrays of numbers and truth values."""
+        from skprobe.network.head import Constants
+
+        arrays = {}
+        for name in stored_names(type(self)):
+            value = getattr(self, name, None)
+            if isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+                arrays[name] = value
+        return Constants(arrays)
+
+    def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
+        """Return the calibrated logits of a chunk of checked rows, in the network's column order."""
+        logits = source_of(X).shifted_logits()
         is_masked = logits == MASKED
         calibrated = self.calibrate(logits)
-        return np.where(is_masked, MASKED, np.maximum(calibrated, MASKED / 2)) if is_masked.any() else calibrated
+        if not is_masked.any():
+            return calibrated
+        return np.where(is_masked, MASKED, np.maximum(calibrated, MASKED / 2))
 
-    def _log_proba_chunks(self, X: Any) -> tuple[int, Iterator[tuple[slice, np.ndarray]]]:
-        check_is_fitted(self)
-        X = self.checked(X)
+    def _log_proba_chunks(self, X: Activations | ProbeLogits) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield each chunk of the checked rows, with its log-probabilities in the order of `classes_`."""
         order = np.argsort(self.column_labels_, kind="stable")
         source = source_of(X)
-        for rows in row_chunks(len(X), len(order)) if source.schema.n_logits else ():
-            source.shifted_logits(rows)  # Here a bad row is still known by its number in X.
-        chunks = row_chunks(len(X), len(order) * (len(source.block_names) + 1), 2**24)
-        return len(X), ((rows, log_softmax(self._calibrated_logits(X[rows]))[:, order]) for rows in chunks)
+        if source.schema.n_logits:
+            # Refuse logits that are not finite now, while an error can still give the row's number in the whole of X.
+            for rows in row_chunks(len(X), len(order)):
+                source.shifted_logits(rows)
+        values_per_row = len(order) * (len(source.block_names) + 1)
+        for rows in row_chunks(len(X), values_per_row, 2**24):
+            yield rows, log_softmax(self._calibrated_logits(X[rows]))[:, order]
+
+    def _forget_fit(self) -> None:
+        """Mark the calibrator as unfitted, so that a fit that fails halfway leaves nothing to predict with."""
+        vars(self).pop("classes_", None)
 
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
-        """Set `column_labels_`, and give each row's column."""
+        """Set `column_labels_`, and return the logit column of each row's label."""
         schema = source_of(X).schema
         if isinstance(X, ProbeLogits):
             n_classes = len(X.column_labels)
@@ -176,10 +198,13 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         return targets
 
     def _remember_rows(self, logits: np.ndarray) -> None:
-        """Keep the keys of a few hold-out rows, by which a policy refuses them. `skprobe.save` leaves them out."""
+        """Keep the hashes of a few hold-out rows, so that a policy can refuse to set its thresholds on the same rows.
+
+        `skprobe.save` does not store these hashes.
+        """
         self._holdout_keys = logit_keys(logits[spread_over(len(logits), _REMEMBERED_ROWS)])
 
-    def _review(
+    def _diagnose(
         self,
         X: Activations,
         y: np.ndarray,
@@ -188,47 +213,67 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         logits: np.ndarray,
         groups: np.ndarray | None = None,
     ) -> None:
-        """Warn of a hold-out set that cannot support a calibration."""
-        check_numbering(y, targets, logits.argmax(axis=1), X.class_names if self.classes is None else None)
-        if not needs_review():  # A comparison speaks once, and not of a fold.
+        """Check that the labels match the columns, and warn if the hold-out set cannot support a calibration."""
+        class_names = X.class_names if self.classes is None else None
+        check_numbering(y, targets, logits.argmax(axis=1), class_names)
+        if not needs_diagnostics():  # A comparison diagnoses the whole set once, and not each fold.
             return
-        used = slice(None) if weights.all() else weights > 0
-        review = Review(logits[used], targets[used], weights[used], None if groups is None else groups[used])
-        warn_of(review.too_few_rows(), review.at_chance(X.schema.provenance))
-        has_no_errors = review.error_rate == 0
-        if has_no_errors:
+        used = _rows_with_weight(weights)
+        if groups is not None:
+            groups = groups[used]
+        diagnostics = Diagnostics(logits[used], targets[used], weights[used], groups)
+        warn_of(diagnostics.too_few_rows(), diagnostics.at_chance(X.schema.provenance), diagnostics.class_subset())
+        if diagnostics.error_rate == 0:
             warn(
-                "The network makes no errors on the hold-out set, so its confidence cannot be measured, only "
-                "bounded. Use more rows, and none that it was trained on."
+                "The network makes no errors on the hold-out set, so the fit cannot measure how confident it should "
+                "be. Use more rows, and none that the network was trained on."
             )
-        warn_of(review.class_subset(), None if has_no_errors else review.seen_by_network())
+        else:
+            warn_of(diagnostics.seen_by_network())
         if self._learns_class_mix and getattr(self, "class_prior", None) is None:
-            warn_of(review.class_mix())
-        if review.n_absent:
-            warn(
-                f"The hold-out set lacks {review.n_absent:,} of the {logits.shape[1]:,} classes. On such rows "
-                'scoring="neg_log_loss" gives NaN, so in a scikit-learn search use skprobe.metrics.scorer("nll").'
+            warn_of(diagnostics.class_mix())
+        if diagnostics.n_absent:
+            consequence = advice(
+                shell="The calibration of those classes cannot be checked until you add rows of them.",
+                python='On such rows, scikit-learn\'s scoring="neg_log_loss" gives NaN. In a search, use '
+                'skprobe.metrics.scorer("nll") instead.',
             )
+            warn(f"The hold-out set lacks {diagnostics.n_absent:,} of the {logits.shape[1]:,} classes. {consequence}")
 
 
-def without_masked_labels(of_label: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weights, with zero for each row whose label's logit is masked. No calibration can help such a row."""
-    is_masked = (of_label == MASKED) & (weights > 0)
+def _rows_with_weight(weights: np.ndarray) -> slice | np.ndarray:
+    """Return an index of the rows whose weight is above zero. If that is all of them, it is a slice, to save a copy."""
+    return slice(None) if weights.all() else weights > 0
+
+
+def without_masked_labels(label_logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the weights, with zero for each row whose label has a masked logit. No calibration can help such a row."""
+    is_masked = (label_logits == MASKED) & (weights > 0)
     if not is_masked.any():
         return weights
     cause = f"The label's own logit is -inf in {counted(is_masked.sum())}, first in row {is_masked.argmax()}"
-    remedy = "If these are logs of probabilities that were rounded to 0, use Activations.from_probabilities."
+    remedy = "If the logits are logs of probabilities that were rounded to 0, " + advice(
+        shell="give the probabilities themselves, with --probabilities.",
+        python="pass the probabilities to Activations.from_probabilities.",
+    )
     if not weights[~is_masked].any():
-        raise ValueError(f"{cause}, and no others are left. Check that the labels match the columns. {remedy}")
-    warn(f"{cause}. A masked class stays masked, so they are left out. {remedy}")
+        raise ValueError(f"{cause}, and no other rows are left. Check that the labels match the columns. {remedy}")
+    warn(f"{cause}. No calibration can give that label any probability, so such rows are left out. {remedy}")
     return weights * ~is_masked
 
 
-def _masked_torch(formula: Any, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
+def _masked_torch(
+    formula: Callable[[Tensor, dict[str, Tensor]], Tensor], logits: Tensor, state: dict[str, Tensor]
+) -> Tensor:
+    """Apply `formula`, and keep masked classes masked. The joblib files of served models name this function."""
     return formula(logits, state).clamp(min=MASKED / 2).masked_fill(logits == MASKED, MASKED)
 
 
 def as_probabilities(log_proba: np.ndarray) -> np.ndarray:
-    """In place. Rounding must not claim a certainty that no hold-out set can show."""
+    """Turn log-probabilities into probabilities in place, and return them.
+
+    They are kept strictly between 0 and 1, because rounding must not claim a certainty that no hold-out set can show.
+    """
     limits = np.finfo(np.float64)
-    return np.clip(np.exp(log_proba, out=log_proba), limits.tiny, 1 - limits.epsneg, out=log_proba)
+    proba = np.exp(log_proba, out=log_proba)
+    return np.clip(proba, limits.tiny, 1 - limits.epsneg, out=proba)

@@ -1,156 +1,247 @@
-"""Solvers for beta: minimise a proper score of softmax(R(x) beta) over beta >= 0, in float64."""
+"""Find beta, and the strength alpha of its penalty.
+
+beta >= 0 minimises the mean loss of softmax(R(x) beta) on the hold-out set, plus alpha / 2 times the squared weights
+of the probes. `Objective` computes the loss and its derivatives, `newton` minimises it for a given alpha, and
+`choose_penalty` finds alpha from the data. All of this runs in float64.
+"""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
-from skprobe.activations import MASKED
+from skprobe.activations import MASKED, Rows
 from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.class_prior import Priors
+from skprobe.calibrators.probing import HoldOut
 from skprobe.common.arrays import log_softmax, row_chunks
-from skprobe.probes.logits import ProbeLogits
+from skprobe.messages import advice, warn
+from skprobe.rows.identity import effective_rows
 
-_KEPT_VALUES = 2**24  # A stack up to this size is converted once. A larger one is read in every pass.
+_KEPT_VALUES = 2**24  # R(x) stays in memory if it has at most this many values. A larger one is read in every pass.
+_MAX_STEPS = 200
+_MAX_HALVINGS = 40
 
-_Chunk = tuple[slice, np.ndarray, Any]  # Some rows, their R(x), and what is added to R(x) beta.
+# The weights of well-scaled probes sum to less than a half, however many probes there are. A precision in proportion
+# to their number also keeps the harm of useless probes from growing with it. The value was chosen on random draws of
+# hold-out rows.
+_PRECISION_PER_PROBE = 30
+_PRIOR_COUNT = 4  # The prior precision counts as much as this many weights that the data determine well.
+_EVIDENCE_UPDATES = 3
 
 
 @dataclass(frozen=True)
 class Point:
-    """The unpenalised score at one beta."""
+    """The loss and its derivatives at one beta, without the penalty."""
 
     beta: np.ndarray
     loss: float
     gradient: np.ndarray
     hessian: np.ndarray
-    row_gradients: np.ndarray  # (d, n_rows); they sum to the gradient.
+    row_gradients: np.ndarray  # The shape is (d, n_rows), and the columns sum to `gradient`.
 
 
-class Score:
-    """The weighted mean log loss or Brier score on the hold-out set, as a function of beta."""
+class _Chunk(NamedTuple):
+    """Some hold-out rows, whose calibrated logits are `combined_logits(stack, beta) + offsets`."""
 
-    def __init__(
-        self, R: ProbeLogits, targets: np.ndarray, weights: np.ndarray, loss: str, priors: Priors | None = None
-    ) -> None:
-        self.R = R
-        self.targets = targets
-        self.shares = weights / weights.sum()
+    rows: Rows
+    stack: np.ndarray
+    offsets: np.ndarray | float
+
+
+class Objective:
+    """The weighted mean log loss or Brier score on the hold-out set, as a function of beta.
+
+    With `priors`, each part of R(x) loses its own class frequencies, and those of the hold-out set are added instead.
+    """
+
+    def __init__(self, holdout: HoldOut, loss: str, priors: Priors | None = None) -> None:
+        self.R = holdout.R
+        self.targets = holdout.targets
+        self.normalised_weights = holdout.weights / holdout.weights.sum()
         self.loss = loss
         self.priors = priors
-        self._kept: list[_Chunk] | None = None
-        if R.shape[0] * R.shape[1] <= _KEPT_VALUES:
-            self._kept = list(self._chunks())
+        self._kept_chunks: list[_Chunk] = []
+        if self.R.shape[0] * self.R.shape[1] <= _KEPT_VALUES:
+            self._kept_chunks = list(self._read_chunks())
 
     def __call__(self, beta: np.ndarray) -> Point:
+        """Return the loss and its derivatives at `beta`."""
         loss = 0.0
         hessian = np.zeros((len(beta), len(beta)))
-        gradients = np.empty((len(beta), len(self.R)))
-        for rows, stack, offsets in self._chunks():
-            part, gradients[:, rows], curvature = self._terms(beta, stack, offsets, rows, self.shares[rows])
-            loss += part
-            hessian += curvature
-        return Point(beta, loss, gradients.sum(axis=1), hessian, gradients)
+        row_gradients = np.empty((len(beta), len(self.R)))
+        for chunk in self._kept_chunks or self._read_chunks():
+            chunk_loss, gradients, chunk_hessian = self._evaluate(beta, chunk, self.normalised_weights[chunk.rows])
+            loss += chunk_loss
+            row_gradients[:, chunk.rows] = gradients
+            hessian += chunk_hessian
+        return Point(beta, loss, row_gradients.sum(axis=1), hessian, row_gradients)
 
     def batch_gradient(self, beta: np.ndarray, stack: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Of the mean score on some rows, whose R(x) is `stack`."""
-        shares = self.shares[rows] / self.shares[rows].sum()
-        return self._terms(beta, *self._separated(stack), rows, shares)[1].sum(axis=1)
+        """Return the gradient of the mean loss on `rows`, whose R(x) is `stack`."""
+        weights = self.normalised_weights[rows]
+        _, row_gradients, _ = self._evaluate(beta, self._chunk(rows, stack), weights / weights.sum())
+        return row_gradients.sum(axis=1)
 
-    def _terms(
-        self, beta: np.ndarray, stack: np.ndarray, offsets: Any, rows: Any, shares: np.ndarray
-    ) -> tuple[float, np.ndarray, np.ndarray]:
-        """The loss, each row's gradient, and the Hessian, on a stack of shape (d, n_rows, n_classes)."""
-        log_p = log_softmax(combined_logits(stack, beta) + offsets)
+    def _evaluate(self, beta: np.ndarray, chunk: _Chunk, weights: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """Return the weighted sum of a chunk's losses, each row's weighted gradient, and the Hessian of that sum."""
+        log_p = log_softmax(combined_logits(chunk.stack, beta) + chunk.offsets)
         p = np.exp(np.maximum(log_p, -300))
-        label = np.arange(len(p)), self.targets[rows]
-        centred = stack - np.einsum("dnk,nk->dn", stack, p)[..., None]
+        at_label = np.arange(len(p)), self.targets[chunk.rows]
+        # Subtracting the expectation of R(x) under p gives the derivative of log p with respect to beta.
+        centred = chunk.stack - np.einsum("dnk,nk->dn", chunk.stack, p)[..., None]
         if self.loss == "log":
-            losses = -log_p[label]
-            gradients = -centred[:, *label]
+            losses = -log_p[at_label]
+            gradients = -centred[:, *at_label]
             curvature = p
         else:
-            error = p.copy()
-            error[label] -= 1
-            losses = np.einsum("nk,nk->n", error, error)
-            slopes = 2 * p * (error - np.einsum("nk,nk->n", p, error)[:, None])
-            gradients = np.einsum("dnk,nk->dn", centred, slopes)
-            curvature = 2 * p**2 + slopes
+            residuals = p.copy()
+            residuals[at_label] -= 1
+            losses = np.einsum("nk,nk->n", residuals, residuals)
+            logit_gradients = 2 * p * (residuals - np.einsum("nk,nk->n", p, residuals)[:, None])
+            gradients = np.einsum("dnk,nk->dn", centred, logit_gradients)
+            curvature = 2 * p**2 + logit_gradients
         flat = centred.reshape(len(beta), -1)
-        return (float(shares @ losses), gradients * shares, (flat * (curvature * shares[:, None]).ravel()) @ flat.T)
+        hessian = (flat * (curvature * weights[:, None]).ravel()) @ flat.T
+        return float(weights @ losses), gradients * weights, hessian
 
-    def _chunks(self) -> Iterator[_Chunk]:
-        if self._kept is not None:
-            yield from self._kept
-            return
-        for outer in row_chunks(*self.R.shape, 2**22):
-            stack = self.R.stack(outer)
-            for rows in row_chunks(stack.shape[1], self.R.shape[1], 2**16):  # These fit the processor's cache.
-                located = slice(outer.start + rows.start, outer.start + rows.stop)
-                yield located, *self._separated(np.ascontiguousarray(stack[:, rows]))
+    def _read_chunks(self) -> Iterator[_Chunk]:
+        """Read R(x) in large parts, and yield it in chunks that fit the processor's cache."""
+        for part in row_chunks(*self.R.shape, 2**22):
+            stack = self.R.stack(part)
+            for within in row_chunks(stack.shape[1], self.R.shape[1], 2**16):
+                rows = slice(part.start + within.start, part.start + within.stop)
+                yield self._chunk(rows, np.ascontiguousarray(stack[:, within]))
 
-    def _separated(self, stack: np.ndarray) -> tuple[np.ndarray, Any]:
-        """What beta weighs, and what is added whatever beta is: the class frequencies, and the masks."""
+    def _chunk(self, rows: Rows, stack: np.ndarray) -> _Chunk:
+        """Move the class frequencies and the masks out of `stack` and into offsets, which beta does not scale."""
         is_masked = stack[-1] == MASKED
-        offsets: Any = 0.0
+        offsets: np.ndarray | float = 0.0
         if self.priors is not None:
             stack = stack - self.priors.implied[:, None]
             offsets = self.priors.holdout
         if is_masked.any():
-            return np.where(is_masked, 0, stack), np.where(is_masked, MASKED, offsets)
-        return stack, offsets
+            stack = np.where(is_masked, 0, stack)
+            offsets = np.where(is_masked, MASKED, offsets)
+        return _Chunk(rows, stack, offsets)
 
 
 def penalties(alpha: float, depth: int) -> np.ndarray:
-    """The ridge on each weight. The last is the network's, and has none."""
+    """Return the L2 penalty on each weight. The last weight is the network's, which is not penalised."""
     return np.r_[np.full(depth - 1, alpha), 0.0]
 
 
-def newton(score: Score, start: Point, alpha: float, tolerance: float = 1e-13, alone: int = -1) -> Point:
-    """Projected Newton steps, each the exact minimum of the quadratic model over beta >= 0.
+def newton(objective: Objective, start: Point, alpha: float, tolerance: float = 1e-13, only: int = -1) -> Point:
+    """Minimise the penalised objective over beta >= 0 by projected Newton steps, and return the optimum.
 
-    With an infinite `alpha` only the weight at `alone` moves, by default the network's.
+    If `alpha` is infinite, only the weight with the index `only` moves, which by default is the network's.
     """
-    point = start
     depth = len(start.beta)
-    free = np.arange(depth) if np.isfinite(alpha) else np.array([alone])
-    ridge = penalties(alpha if np.isfinite(alpha) else 0.0, depth)
+    if np.isfinite(alpha):
+        free = np.arange(depth)
+        ridge = penalties(alpha, depth)
+    else:
+        free = np.array([only])
+        ridge = np.zeros(depth)
 
-    def objective(at: Point) -> float:
-        return at.loss + float(ridge @ at.beta**2) / 2
-
-    for _ in range(200):
+    point = start
+    for _ in range(_MAX_STEPS):
         gradient = point.gradient + ridge * point.beta
-        hessian = (point.hessian + np.diag(ridge))[np.ix_(free, free)]
+        hessian = point.hessian + np.diag(ridge)
+        minimum = _quadratic_minimum(point.beta[free], gradient[free], hessian[np.ix_(free, free)])
         step = np.zeros(depth)
-        step[free] = _bounded_minimum(point.beta[free], gradient[free], hessian) - point.beta[free]
+        step[free] = minimum - point.beta[free]
         slope = float(gradient @ step)
         if -slope <= tolerance:
             return point
-        for size in 0.5 ** np.arange(40):
-            trial = score(np.maximum(point.beta + size * step, 0))
-            if objective(trial) <= objective(point) + 1e-4 * size * slope + 1e-15:
-                break
-        else:
+        better = _line_search(objective, point, step, slope, ridge)
+        if better is None:
             break
-        point = trial
-    warnings.warn("The weights did not converge. Raise alpha, or use more rows.", ConvergenceWarning, stacklevel=2)
+        point = better
+    remedy = advice(shell="Use more hold-out rows.", python="Raise alpha, or use more hold-out rows.")
+    warn(f"The search for the weights of the probes did not converge. {remedy}", ConvergenceWarning)
     return point
 
 
-def _bounded_minimum(beta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    # Scaling makes the floor on curvature blind to each logit's unit. The Brier score is not convex, so
-    # curvature counts by its size.
+def _quadratic_minimum(beta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+    """Return the non-negative weights that minimise the quadratic approximation around `beta`.
+
+    With a square root of the Hessian, this is a non-negative least squares problem.
+    """
+    # Scale the Hessian to a diagonal of ones, so that the floor below does not depend on the scale of any logits.
     scale = np.sqrt(np.abs(np.diag(hessian)))
     scale[scale == 0] = 1
-    values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
-    roots = np.sqrt(np.maximum(np.abs(values), 1e-10))
-    factor = roots[:, None] * vectors.T
-    target = factor @ (beta * scale) - vectors.T @ (gradient / scale) / roots
-    return nnls(factor, target, maxiter=100 * len(beta))[0] / scale
+    eigenvalues, eigenvectors = np.linalg.eigh(hessian / np.outer(scale, scale))
+    # The Brier score is not convex, so an eigenvalue may be negative. Its absolute value still gives a descent step.
+    roots = np.sqrt(np.maximum(np.abs(eigenvalues), 1e-10))
+    factor = roots[:, None] * eigenvectors.T
+    target = factor @ (beta * scale) - eigenvectors.T @ (gradient / scale) / roots
+    solution, _ = nnls(factor, target, maxiter=100 * len(beta))
+    return solution / scale
+
+
+def _line_search(objective: Objective, start: Point, step: np.ndarray, slope: float, ridge: np.ndarray) -> Point | None:
+    """Halve `step` until it lowers the penalised loss enough (Armijo's rule). Return None if no size does."""
+
+    def penalised_loss(point: Point) -> float:
+        return point.loss + float(ridge @ point.beta**2) / 2
+
+    for size in 0.5 ** np.arange(_MAX_HALVINGS):
+        trial = objective(np.maximum(start.beta + size * step, 0))
+        if penalised_loss(trial) <= penalised_loss(start) + 1e-4 * size * slope + 1e-15:
+            return trial
+    return None
+
+
+def choose_penalty(objective: Objective, start: Point, holdout: HoldOut) -> tuple[float, Point]:
+    """Return the value of alpha="auto", and a point close to the optimum under that penalty.
+
+    n_rows * alpha is the precision of a normal prior on each probe's weight. Few rows therefore mean a large alpha,
+    and a result close to temperature scaling. The precision starts at a fixed value, and MacKay's evidence update
+    moves it as far as the data support. `start` is the optimum for the network alone.
+    """
+    n_rows = effective_rows(holdout.R.keys, holdout.weights) / _design_effect(objective, start, holdout)
+    n_probes = len(start.beta) - 1
+    prior_precision = float(_PRECISION_PER_PROBE * n_probes)
+    precision = prior_precision
+    point = start
+    for _ in range(_EVIDENCE_UPDATES):
+        alpha = precision / n_rows
+        point = newton(objective, point, alpha, tolerance=1e-2 / n_rows)
+        n_determined = _effective_parameters(point, alpha)
+        squared_norm = point.beta[:-1] @ point.beta[:-1]
+        precision = (_PRIOR_COUNT + n_determined) / (_PRIOR_COUNT / prior_precision + squared_norm)
+    return float(precision / n_rows), point
+
+
+def _effective_parameters(point: Point, alpha: float) -> float:
+    """Return how many of the probes' weights are determined by the data, and not by the penalty."""
+    ridge = penalties(alpha, len(point.beta))
+    scale = np.sqrt(np.abs(np.diag(point.hessian)) + ridge)
+    scale[scale == 0] = 1
+    hessian = (point.hessian + np.diag(ridge)) / np.outer(scale, scale)
+    due_to_penalty = alpha * np.diag(np.linalg.pinv(hessian, hermitian=True)) / scale**2
+    return float(np.clip(1 - due_to_penalty[:-1], 0, 1).sum())
+
+
+def _design_effect(objective: Objective, point: Point, holdout: HoldOut) -> float:
+    """Return how many rows are worth one independent row, given that the rows of a cluster have similar gradients.
+
+    This is the variance of the probes' gradient with the clusters, divided by its variance if only exact copies were
+    dependent. `effective_rows` has counted exact copies once already.
+    """
+    centred = point.row_gradients[:-1] - point.gradient[:-1, None] * objective.normalised_weights
+
+    def variance(clusters: np.ndarray) -> float:
+        return sum(np.square(np.bincount(clusters, gradients)).sum() for gradients in centred)
+
+    _, exact_copies = np.unique(holdout.R.keys, return_inverse=True)
+    if_independent = variance(exact_copies)
+    if not if_independent:
+        return 1.0
+    return max(1.0, float(variance(holdout.clusters) / if_independent))

@@ -1,20 +1,27 @@
-"""The calibrators by their short names, as `compare` and the command line take them."""
+"""The short names of the calibrators and probes, which `compare` and the command line accept."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import skprobe
 from skprobe.messages import check_choice
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
 
 class Traits(NamedTuple):
-    calibrator: str  # The name of its class.
-    title: str  # What the advice calls it.
-    complexity: int  # Of two methods that the data cannot tell apart, the lower is recommended.
-    probes: tuple[str, ...] = ()  # Its kinds, if they are not the calibrator's default.
+    """What a comparison and the command line need to know about a method."""
+
+    calibrator: str  # The name of the class.
+    title: str  # What a sentence of advice calls the method.
+    complexity: int  # If the data cannot tell two methods apart, the one with the lower value is recommended.
+    probes: tuple[str, ...] = ()  # The kinds of probe, if they are not the calibrator's default.
     needs_blocks: bool = False
-    keeps_top: bool = False  # It never changes a prediction.
-    is_rival: bool = False  # It has probes, but the verdict is not on it.
-    caveat: str = ""  # What to know before shipping it.
+    keeps_top: bool = False  # Whether the method never changes a predicted class.
+    is_rival: bool = False  # Whether the method has probes, but is not the one that a comparison's verdict is about.
+    caveat: str = ""  # What a user should know before deploying the method.
 
 
 METHODS = {
@@ -44,30 +51,40 @@ PROBES = {"linear": "LinearProbes", "memory": "MemoryProbes", "mlp": "MLPProbes"
 
 
 def traits_of(name: str) -> Traits:
-    """A method of the user's own counts as more complex than any of these."""
-    most = max(traits.complexity for traits in METHODS.values())
-    return METHODS.get(name, Traits(name, f"the method {name!r}", complexity=most + 1))
+    """Return the traits of a method. A method of the user's own counts as more complex than all built-in ones."""
+    if name in METHODS:
+        return METHODS[name]
+    highest = max(traits.complexity for traits in METHODS.values())
+    return Traits(name, f"the method {name!r}", complexity=highest + 1)
 
 
-def make_calibrator(name: str) -> Any:
+def make_calibrator(name: str) -> BaseEstimator:
+    """Return an unfitted calibrator for the short name of a method."""
     check_choice("The method", name, METHODS)
     traits = METHODS[name]
-    options = {"probes": make_probes(",".join(traits.probes))} if traits.probes else {}
-    return getattr(skprobe, traits.calibrator)(**options)
+    calibrator_class = getattr(skprobe, traits.calibrator)
+    if traits.probes:
+        return calibrator_class(probes=make_probes(",".join(traits.probes)))
+    return calibrator_class()
 
 
-def method_name(calibrator: Any) -> str:
-    """Its short name if it has one, or else that of its class."""
-    class_name = type(calibrator).__name__
+def method_name(calibrator: BaseEstimator) -> str:
+    """Return the calibrator's short name, or the name of its class if it has none."""
     probes = getattr(calibrator, "probes", None)
-    kinds = tuple(getattr(part, "kind", None) for part in probes) if isinstance(probes, list | tuple) else ()
-    by_probes = [name for name, traits in METHODS.items() if kinds and traits.probes == kinds]
-    by_class = [name for name, traits in METHODS.items() if traits.calibrator == class_name]
-    return [*by_probes, *by_class, class_name][0]
+    if isinstance(probes, list | tuple) and probes:
+        kinds = tuple(getattr(estimator, "kind", None) for estimator in probes)
+        for name, traits in METHODS.items():
+            if traits.probes == kinds:
+                return name
+    class_name = type(calibrator).__name__
+    for name, traits in METHODS.items():
+        if traits.calibrator == class_name:
+            return name
+    return class_name
 
 
-def make_probes(names: str) -> list[Any]:
-    """From short names with commas between them."""
+def make_probes(names: str) -> list[BaseEstimator]:
+    """Return unfitted probes for short names that are separated by commas. A repeated name counts once."""
     kinds = [name.strip().lower() for name in names.split(",")]
     for kind in kinds:
         check_choice("Each kind of probe", kind, PROBES)

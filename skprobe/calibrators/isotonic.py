@@ -7,7 +7,7 @@ from skprobe.calibrators.one_vs_rest import CurveCalibrator
 
 
 class IsotonicCalibrator(CurveCalibrator):
-    """An increasing curve for each class's probability; the results are floored and renormalised.
+    """Map each class's probability through an increasing curve, then floor and renormalise the results.
 
     Parameters
     ----------
@@ -20,6 +20,6 @@ class IsotonicCalibrator(CurveCalibrator):
     https://doi.org/10.1145/775047.775151
     """
 
-    def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        fitted = IsotonicRegression().fit(scores, hits, weights)
+    def _fit_curve(self, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        fitted = IsotonicRegression().fit(scores, is_positive, weights)
         return np.array([fitted.X_thresholds_, fitted.y_thresholds_])

@@ -1,27 +1,36 @@
-"""The honest rival of probe scaling: refit the network's last layer, then a temperature."""
+"""A baseline that uses hidden features too: refit the network's last layer, and then fit a temperature."""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 
 from skprobe.activations import MASKED
-from skprobe.calibrators.beta import Score, newton
-from skprobe.calibrators.class_prior import Priors
-from skprobe.calibrators.holdout import HoldOut
+from skprobe.calibrators.beta import Objective, newton
+from skprobe.calibrators.class_prior import ClassPrior, Priors
+from skprobe.calibrators.pipelines import Probes
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.calibrators.tempering import inverse_temperature
+from skprobe.calibrators.probing import HoldOut
+from skprobe.calibrators.temperature_solver import inverse_temperature
 from skprobe.common.arrays import row_chunks, row_max
 from skprobe.messages import counted, warn
-from skprobe.rows.notes import needs_review
+from skprobe.rows.folds import CrossValidation
+from skprobe.rows.notes import needs_diagnostics
 
-_LEAST_ROWS = 100
-_LEAST_ROWS_A_CLASS = 10
+if TYPE_CHECKING:
+    import torch
+
+_MIN_ROWS = 100
+_MIN_ROWS_PER_CLASS = 10
 
 
 class LastLayerCalibrator(ProbeScalingCalibrator):
-    """One linear probe on the last block, then a temperature. The network's own logits get no weight.
+    """Fit one linear probe on the last block, and then a temperature. The network's own logits get no weight.
 
     Parameters
     ----------
@@ -29,15 +38,15 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
         The `probes_` of a LastLayerCalibrator that was fitted on the network's training set. By default the probe
         is cross-fitted on the hold-out set.
     class_prior, keep_top, cv, classes, device, random_state
-        As for `ProbeScalingCalibrator`.
+        These are the same as in `ProbeScalingCalibrator`.
 
     Attributes
     ----------
     weights_ : array of shape (2,)
-        The inverse temperature, and zero for the network.
+        The probe's inverse temperature, and then zero for the network.
     """
 
-    # The options of probe scaling that this method fixes.
+    # This method fixes these options of probe scaling.
     loss = "log"
     alpha = 0.0
     solver = "auto"
@@ -46,13 +55,13 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
     def __init__(
         self,
         *,
-        probes: Any = None,
-        class_prior: Any = None,
+        probes: Probes = None,
+        class_prior: ClassPrior | None = None,
         keep_top: bool = False,
-        cv: Any = 5,
-        classes: Any = None,
-        device: Any = "auto",
-        random_state: Any = 0,
+        cv: CrossValidation = 5,
+        classes: ArrayLike | None = None,
+        device: str | torch.device = "auto",
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.probes = probes
         self.class_prior = class_prior
@@ -62,25 +71,14 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
         self.device = device
         self.random_state = random_state
 
-    def default_probes(self) -> Any:
-        from skprobe.probes.linear import LastBlockProbe  # Here, so that logits alone never load torch.
+    def default_probes(self) -> BaseEstimator:
+        """Return the unfitted probe that `probes=None` stands for."""
+        from skprobe.probes.linear import LastBlockProbe  # A fit on logits alone never loads torch.
 
         return LastBlockProbe()
 
-    def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
-        """That is what was asked for."""
-
-    def _warn_of_few_rows(self, holdout: HoldOut) -> None:
-        """Unlike probe scaling, this method cannot fall back to the network."""
-        needed = max(_LEAST_ROWS, _LEAST_ROWS_A_CLASS * len(self.column_labels_))
-        is_trained_elsewhere = bool(holdout.R.sketches) or isinstance(self.probes, FrozenEstimator)
-        if round(holdout.n_units) < needed and not is_trained_elsewhere and needs_review():
-            warn(
-                f"A last layer that is refitted on {counted(round(holdout.n_units), 'separate row')} is likely to be "
-                f"worse than the network's own. Use at least {needed:,}, or probe scaling, which falls back to it."
-            )
-
     def _fit_beta(self, holdout: HoldOut, inverse: float, priors: Priors | None) -> tuple[float, np.ndarray]:
+        """Return a penalty of zero, and a beta whose only weight is the probe's inverse temperature."""
         R = holdout.R
         if not R.names:
             warn("X has no hidden layers, so there is no last layer to refit, and this is temperature scaling.")
@@ -88,14 +86,33 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
         if len(R.names) > 1:
             raise ValueError("LastLayerCalibrator takes one probe. For several, use ProbeScalingCalibrator.")
         self._warn_of_few_rows(holdout)
-        logits = np.empty(holdout.logits.shape)
+
+        probe_logits = np.empty(holdout.logits.shape)
         for rows in row_chunks(*R.shape):
-            logits[rows] = R.stack(rows)[0]
-        logits[holdout.logits == MASKED] = MASKED
-        logits -= row_max(logits)
+            probe_logits[rows] = R.stack(rows)[0]
+        probe_logits[holdout.logits == MASKED] = MASKED
+        probe_logits -= row_max(probe_logits)
         beta = np.zeros(R.depth)
-        beta[0] = inverse_temperature(logits, holdout.targets, holdout.weights)
-        if priors is not None and logits[np.arange(len(R)), holdout.targets].any():  # The frequencies are not scaled.
-            score = Score(R, holdout.targets, holdout.weights, "log", priors)
-            beta = newton(score, score(beta), math.inf, alone=0).beta
+        beta[0] = inverse_temperature(probe_logits, holdout.targets, holdout.weights)
+        has_errors = probe_logits[np.arange(len(R)), holdout.targets].any()
+        if priors is not None and has_errors:
+            # The temperature must not scale the class frequencies, so fit it again with those held apart.
+            objective = Objective(holdout, "log", priors)
+            beta = newton(objective, objective(beta), alpha=math.inf, only=0).beta
         return 0.0, beta
+
+    def _warn_of_few_rows(self, holdout: HoldOut) -> None:
+        """Warn if the probe was trained on few rows. Unlike probe scaling, this method cannot rely on the network."""
+        is_trained_elsewhere = bool(holdout.R.sketches) or isinstance(self.probes, FrozenEstimator)
+        if is_trained_elsewhere or not needs_diagnostics():
+            return
+        n_rows = round(holdout.effective_size)
+        needed = max(_MIN_ROWS, _MIN_ROWS_PER_CLASS * len(self.column_labels_))
+        if n_rows < needed:
+            warn(
+                f"A last layer that is refitted on {counted(n_rows, 'independent row')} is likely to be worse than the "
+                f"network's own. Use at least {needed:,} rows, or use probe scaling, which keeps the network's logits."
+            )
+
+    def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
+        """Do not warn, because replacing the network's last layer is the purpose of this method."""

@@ -1,4 +1,4 @@
-"""The frame of calibrators that correct each class's probability on its own, then renormalise."""
+"""The base class of the calibrators that fit a curve to each class's probability, and then renormalise."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.common.arrays import log_softmax, row_chunks
-from skprobe.rows.identity import effective_rows, logit_keys
+from skprobe.rows.identity import effective_labelled_rows, logit_keys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,55 +18,60 @@ if TYPE_CHECKING:
 
 
 class CurveCalibrator(BaseCalibrator, ABC):
-    """Learns a piecewise linear curve for each class.
+    """Learn a piecewise linear curve for each class.
 
     Attributes
     ----------
     curves_ : list of arrays of shape (2, n_points)
-        For each logit column, the network's probability and the calibrated one. A class that the hold-out
-        set lacks keeps the network's.
+        For each logit column, the network's probability and the calibrated one at the points of the curve. A class
+        that the hold-out set lacks keeps the network's probability.
     floor_ : float
-        The least probability: n rows cannot show that anything is rarer than about 1 / n.
+        The lowest probability that is predicted, because n rows cannot show that anything is rarer than about 1 / n.
     """
 
     stored: ClassVar[tuple[str, ...]] = ("curves_", "floor_")
-    inverse_temperature_ = 1.0  # Of the softmax that the curves act on, unless a subclass fits one.
+    inverse_temperature_ = 1.0  # The curves act on the softmax at this temperature. A subclass may fit it.
 
     @abstractmethod
-    def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray: ...
+    def _fit_curve(self, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return one class's curve. `scores` is its probability in each row, and `is_positive` is 1 in its own rows."""
 
     def _scores(self, logits: np.ndarray) -> np.ndarray:
+        """Return the probabilities that the curves act on."""
         return np.exp(log_softmax(logits * self.inverse_temperature_))
 
     def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
-        scores = np.empty(logits.shape[::-1])
+        n_classes = logits.shape[1]
+        scores = np.empty((n_classes, len(logits)))
         for rows in row_chunks(*logits.shape):
             scores[:, rows] = self._scores(logits[rows]).T
-        n_rows = effective_rows(logit_keys(logits) + targets.astype(np.uint64), weights)
-        self.floor_ = 1 / ((n_rows + 1) * logits.shape[1])
-        self.curves_ = [
-            self._fit_curve(scores[k], (targets == k).astype(np.float64), weights)
-            if (targets == k).any()
-            else np.array([[0.0, 1.0], [0.0, 1.0]])
-            for k in range(logits.shape[1])
-        ]
+        n_rows = effective_labelled_rows(logit_keys(logits), targets, weights)
+        self.floor_ = 1 / ((n_rows + 1) * n_classes)
+        self.curves_ = []
+        for column in range(n_classes):
+            is_positive = targets == column
+            if is_positive.any():
+                curve = self._fit_curve(scores[column], is_positive.astype(np.float64), weights)
+            else:
+                curve = np.array([[0.0, 1.0], [0.0, 1.0]])  # This is the identity.
+            self.curves_.append(curve)
 
     def calibrate(self, logits: np.ndarray) -> np.ndarray:
-        scores = self._scores(logits).T
-        calibrated = np.column_stack([np.interp(s, *curve) for s, curve in zip(scores, self.curves_, strict=True)])
+        by_class = zip(self._scores(logits).T, self.curves_, strict=True)
+        calibrated = np.column_stack([np.interp(scores, *curve) for scores, curve in by_class])
         return np.log(np.clip(calibrated, self.floor_, 1))
 
     def calibrate_torch(self, logits: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """A piecewise linear curve is a sum of ramps."""
-        if logits.device.type == "mps":  # It has no float64.
+        """Compute each curve as its first value plus a sum of ramps, one for each of its segments."""
+        if logits.device.type == "mps":  # Apple's MPS has no float64.
             return self.calibrate_torch(logits.cpu(), state).to(logits.device)
         scores = (logits.double() * self.inverse_temperature_).softmax(dim=1)
-        climbed = ((scores[..., None] - state["starts"]) / state["widths"]).clamp(0.0, 1.0)
-        calibrated = state["first"] + (climbed * state["rises"]).sum(dim=2)
+        ramps = ((scores[..., None] - state["starts"]) / state["widths"]).clamp(0.0, 1.0)
+        calibrated = state["first"] + (ramps * state["rises"]).sum(dim=2)
         return calibrated.float().clamp(self.floor_, 1.0).log()
 
     def _constants(self) -> Constants:
-        """The ramps, in float64, as steps near 1 can be very narrow."""
+        """Return the ramps of all curves. They stay in float64, because a segment near 1 can be very narrow."""
         from skprobe.network.head import Constants
 
         length = 1 + max(curve.shape[1] for curve in self.curves_)

@@ -1,60 +1,80 @@
-"""What a calibrator may be wrapped in, or hold: Pipelines, policies, frozen estimators and lists of probes."""
+"""Look inside what wraps a calibrator, or lies in one: Pipelines, policies, frozen estimators and lists of probes."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
+Probes: TypeAlias = BaseEstimator | Sequence[BaseEstimator] | None  # The forms that the option `probes` takes.
 
-def thawed(estimator: Any) -> Any:
+
+def unfrozen(estimator: BaseEstimator) -> BaseEstimator:
+    """Return the estimator inside a FrozenEstimator, and any other estimator as it is."""
     return estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
 
 
-def steps_of(estimator: Any) -> list[Any]:
-    """The steps of a Pipeline, thawed, with a fitted policy's calibrator in its place. Any other is its own step."""
+thawed = unfrozen  # FORWARDER
+
+
+def steps_of(estimator: BaseEstimator) -> list[BaseEstimator]:
+    """Return the unfrozen steps of a Pipeline, with a fitted policy replaced by the steps of its calibrator.
+
+    Any other estimator is its own single step.
+    """
     *before, final = _outer_steps(estimator)
-    return [*before, *steps_of(final.calibrator_)] if hasattr(final, "calibrator_") else [*before, final]
+    if hasattr(final, "calibrator_"):
+        return [*before, *steps_of(final.calibrator_)]
+    return [*before, final]
 
 
-def policy_of(estimator: Any) -> Any:
-    """The fitted DecisionPolicy that it is or ends in, or None."""
+def last_step(estimator: BaseEstimator) -> BaseEstimator:
+    """Return the calibrator itself, without any Pipeline or policy around it."""
+    return steps_of(estimator)[-1]
+
+
+def policy_of(estimator: BaseEstimator) -> BaseEstimator | None:
+    """Return the fitted DecisionPolicy that the estimator is or ends in, or None if there is none."""
     final = _outer_steps(estimator)[-1]
     return final if hasattr(final, "calibrator_") else None
 
 
-def _outer_steps(estimator: Any) -> list[Any]:
-    estimator = thawed(estimator)
-    return [thawed(step) for _, step in estimator.steps] if isinstance(estimator, Pipeline) else [estimator]
+def _outer_steps(estimator: BaseEstimator) -> list[BaseEstimator]:
+    estimator = unfrozen(estimator)
+    if isinstance(estimator, Pipeline):
+        return [unfrozen(step) for _, step in estimator.steps]
+    return [estimator]
 
 
-def last_step(estimator: Any) -> Any:
-    return steps_of(estimator)[-1]
-
-
-def listed(probes: Any) -> list[Any]:
-    """The option `probes`, in any of its forms, as a list."""
+def listed(probes: Probes) -> list[BaseEstimator]:
+    """Return the option `probes` as a list, which is empty for None."""
     if probes is None:
         return []
     return list(probes) if isinstance(probes, list | tuple) else [probes]
 
 
-def parts_of(estimator: Any) -> Iterator[Any]:
-    """An estimator, and the steps and probes inside it."""
+def parts_of(estimator: BaseEstimator) -> Iterator[BaseEstimator]:
+    """Yield the estimator, and then all the probes and Pipeline steps inside it."""
     yield estimator
-    for part in listed(getattr(estimator, "probes", None)) or [step for _, step in getattr(estimator, "steps", [])]:
+    probes = listed(getattr(estimator, "probes", None))
+    steps = [step for _, step in getattr(estimator, "steps", [])]
+    for part in probes or steps:
         yield from parts_of(part)
 
 
-def class_names(calibrator: Any) -> list[Any]:
-    """In the network's order: the names if they are known, else the labels that it was fitted on."""
+def class_names(calibrator: BaseEstimator) -> list[Any]:
+    """Return what to call each of the network's columns: its label, or its class name if labels are column numbers."""
     step = last_step(calibrator)
     labels = step.column_labels_.tolist()
     is_numbered = labels == list(range(len(labels)))
-    return list(step.schema_.class_names or labels) if is_numbered else labels
+    if is_numbered and step.schema_.class_names:
+        return list(step.schema_.class_names)
+    return labels
 
 
-def network_order(calibrator: Any) -> Any:
-    """Where each of the network's columns is in the result of `predict_proba`."""
+def network_order(calibrator: BaseEstimator) -> np.ndarray:
+    """Return the index of each of the network's columns in the result of `predict_proba`."""
     step = last_step(calibrator)
     return step.classes_.searchsorted(step.column_labels_)

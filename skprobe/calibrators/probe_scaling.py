@@ -1,38 +1,38 @@
-"""Probe scaling: softmax(R(x) beta), with beta >= 0 fitted on hold-out rows."""
+"""Probe scaling predicts softmax(R(x) beta), where R(x) holds the logits of the probes and of the network.
+
+`ProbeScalingCalibrator._fit` lists the steps that find the weights beta >= 0 on hold-out rows.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from skprobe.activations import LOG_OF_ZERO, Activations
 from skprobe.calibrators.algorithm1 import combined_logits, combined_logits_torch, projected_sgd
-from skprobe.calibrators.base import BaseCalibrator, without_masked_labels
-from skprobe.calibrators.beta import Score, newton, penalties
-from skprobe.calibrators.class_prior import Priors, resolve_prior
-from skprobe.calibrators.fading import fade_constants, faded_logits, faded_logits_torch, fallbacks, fit_fade
-from skprobe.calibrators.holdout import HoldOut, stray_rows
+from skprobe.calibrators.base import BaseCalibrator, CalibratorInput, without_masked_labels
+from skprobe.calibrators.beta import Objective, choose_penalty, newton, penalties
+from skprobe.calibrators.class_prior import ClassPrior, NetworkAlone, Priors, estimate_priors, resolve_prior
+from skprobe.calibrators.diagnostics import new_classifier, weighted_variances
+from skprobe.calibrators.fading import Fade, faded_logits_torch, fit_fade
 from skprobe.calibrators.keep_top import with_top_kept, with_top_kept_torch
-from skprobe.calibrators.network_alone import NetworkAlone
-from skprobe.calibrators.penalty import choose_penalty
-from skprobe.calibrators.probing import (
-    fit_probes,
-    logits_alone,
-    one_kind,
-    refuse_fitted,
-    served_probes,
-    transformed,
-)
-from skprobe.calibrators.review import new_classifier, weighted_variances
+from skprobe.calibrators.pipelines import Probes, listed
+from skprobe.calibrators.probing import HoldOut, check_probes, fit_probes, logits_alone, transformed
+from skprobe.calibrators.temperature_solver import inverse_temperature
 from skprobe.common.arrays import row_max, spread_over
 from skprobe.common.state import State
-from skprobe.messages import check_choice, warn
+from skprobe.messages import advice, check_choice, warn
 from skprobe.probes.logits import ProbeLogits
-from skprobe.rows.notes import needs_review, warn_of
+from skprobe.rows.folds import CrossValidation
+from skprobe.rows.near_copies import tolerated_overlap
+from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.validation import (
     check_activations,
     check_labels,
@@ -43,20 +43,28 @@ from skprobe.rows.validation import (
 )
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from skprobe.network.head import Head
 
-_LEAST_OWN_WEIGHT = 1e-20  # Too little to change a probability, and enough to keep a masked class masked.
+_MIN_NETWORK_WEIGHT = 1e-20  # This is too small to change a probability, and large enough to keep a class masked.
 
 
 def _add_biases(state: State) -> None:
-    """Version 1 had no bias, and one way to fade: to a temperature alone."""
+    """Migrate version 1, which had no biases, and whose fallback was always plain temperature scaling."""
     if "weights_" in state:
-        state["bias_"], state["log_prior_"] = np.zeros((2, len(state["column_labels_"])))
-    if fade := state.get("fade_"):
-        style = {"ramp": 2.0, "softening": 1.0, "is_watched": np.ones(len(state["weights_"]) - 1, bool)}
-        state["fade_"] = fade | style | _fallback(fade["inverse_temperature"], state["bias_"])
+        state["bias_"] = np.zeros(len(state["column_labels_"]))
+        state["log_prior_"] = np.zeros(len(state["column_labels_"]))
+    fade = state.get("fade_")
+    if fade:
+        state["fade_"] = fade | {
+            "ramp": 2.0,
+            "softening": 1.0,
+            "is_watched": np.ones(len(state["weights_"]) - 1, bool),
+            "inverse_temperature": max(float(fade["inverse_temperature"]), _MIN_NETWORK_WEIGHT),
+            "bias": state["bias_"].copy(),
+        }
 
 
 class ProbeScalingCalibrator(BaseCalibrator):
@@ -65,43 +73,51 @@ class ProbeScalingCalibrator(BaseCalibrator):
     Parameters
     ----------
     probes : probe estimator, FrozenEstimator of a fitted one, a list of those, or None
-        Unfitted probes, by default `LinearProbes()`, are cross-fitted on the hold-out set. Frozen ones must
-        have been trained on other rows. Leave it None after probes in a Pipeline.
+        Unfitted probes, by default `LinearProbes()`, are cross-fitted on the hold-out set. Frozen probes must
+        have been trained on other rows. Leave this None if the probes are an earlier step of a Pipeline.
     loss : "log" or "brier"
-        The proper score that beta minimises.
+        The proper scoring rule that the weights beta minimise: the log loss or the Brier score.
     alpha : "auto" or float
-        Adds alpha / 2 times the squared weights of the probes, not of the network, so its limit is exactly
-        temperature scaling. "auto" leans to that limit when the hold-out set's evidence is thin.
+        The strength of the L2 penalty, which is alpha / 2 times the squared weights of the probes. The network's
+        weight is not penalised, so a very large alpha gives exactly temperature scaling. "auto" chooses a larger
+        alpha when the hold-out set gives less evidence.
     solver : "auto" or "sgd"
-        "auto" converges in float64, or warns. "sgd" is the paper's projected SGD.
+        "auto" is Newton's method in float64, which warns if it does not converge. "sgd" is the paper's projected
+        stochastic gradient descent.
     fade : bool
-        Fall back to the network, calibrated on its own, on rows that are novel and on which the probes overrule
-        it, beyond most of the hold-out set. The paper's solvers never fade.
+        Whether out-of-distribution rows fall back to the network, calibrated on its own. These are rows that are more
+        novel, and on which the probes disagree more with the network, than most hold-out rows. Nothing fades with
+        the paper's solvers.
     class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
-        The class frequencies where the model will run; an array follows `classes_`. None means as in the
-        hold-out set.
+        The class frequencies of the data that the model will meet. An array follows the order of `classes_`. None
+        means that they are those of the hold-out set.
     keep_top : bool
-        Never change the network's predicted class.
+        If True, the predicted class is always the network's.
     cv : int, splitter or list of splits
-        The folds for cross-fitting. Like `classes`, `device` and `random_state`, a value other than the
-        default is passed on to unfitted probes.
+        The folds for cross-fitting. This option, `classes`, `device` and `random_state` are passed on to unfitted
+        probes, unless they have their default value.
     classes : sequence, optional
         The label of each logit column, in the network's order.
     device : "auto" or a torch device
+        Where the probes are trained.
     random_state : int, RandomState or None
+        The seed of the folds and of the solvers.
 
     Attributes
     ----------
     weights_ : array of shape (d,)
-        beta: one weight for each of `probe_names_`, then the network's.
+        The weights beta: one for each of `probe_names_`, and then the network's.
     alpha_ : float
-        The penalty used. Infinity means that the result is temperature scaling.
+        The penalty that was used. Infinity means that the result is temperature scaling.
     bias_ : array of shape (n_classes,)
-        Added to R(x) beta, in the network's order, to take off the class frequencies that it carries.
+        This is added to R(x) beta to remove the class frequencies of the training data. It follows the network's
+        column order, and is zero without `class_prior`.
     log_prior_ : array of shape (n_classes,)
-        Added after fading. Both are zero without `class_prior`.
-    fade_ : dict, or None if no row is faded
-    probes_ : fitted probe estimator or a list of them, or None after probes in a Pipeline
+        The log of `class_prior`, which is added after fading. It is zero without `class_prior`.
+    fade_ : dict or None
+        The parameters of the fallback, or None if no row ever fades.
+    probes_ : fitted probe estimator, a list of them, or None
+        This is None if the probes are an earlier step of a Pipeline, or if X has no blocks.
     probe_names_ : list of str
     classes_ : array of shape (n_classes,)
 
@@ -130,17 +146,17 @@ class ProbeScalingCalibrator(BaseCalibrator):
     def __init__(
         self,
         *,
-        probes: Any = None,
+        probes: Probes = None,
         loss: str = "log",
         alpha: float | str = "auto",
         solver: str = "auto",
         fade: bool = True,
-        class_prior: Any = None,
+        class_prior: ClassPrior | None = None,
         keep_top: bool = False,
-        cv: Any = 5,
-        classes: Any = None,
-        device: Any = "auto",
-        random_state: Any = 0,
+        cv: CrossValidation = 5,
+        classes: ArrayLike | None = None,
+        device: str | torch.device = "auto",
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.probes = probes
         self.loss = loss
@@ -154,104 +170,71 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit on hold-out rows, which the network was not trained on. Rows of a group stay in one fold.
+    def fit(
+        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+    ) -> Self:
+        """Fit on hold-out rows, which the network was not trained on.
 
         Parameters
         ----------
         X : Activations, or the output of a probe estimator
         y : array of shape (n_rows,)
-            Numbers of logit columns, or class names.
+            Each row's label, as the number of a logit column or as a class name.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
-            Rows that belong together, such as one patient's. By default those that extraction recorded.
+            Rows of the same group, such as one patient's, stay in one fold. The default is the groups that extraction
+            recorded.
         """
         self._fit(X, y, sample_weight, groups)
         return self
 
-    def fit_predict_proba(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> np.ndarray:
-        """Fit, and give the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
+    def fit_predict_proba(
+        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Fit, and return the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
         return self.predict_proba(self._fit(X, y, sample_weight, groups))
 
-    def set_params(self, **params: Any) -> Self:
-        """With `probes=None`, a name such as `probes__alpha` sets that option of the default probes."""
-        if any(name.startswith("probes__") for name in params):
-            params["probes"] = one_kind(params.get("probes", self.probes), self.default_probes)
-        return super().set_params(**params)
-
-    def __sklearn_clone__(self) -> Self:
-        refuse_fitted(self.probes)
-        return super().__sklearn_clone__()
-
-    # The next four are for skprobe's own use.
-
-    def default_probes(self) -> Any:
-        from skprobe.probes.linear import LinearProbes  # Here, so that logits alone never load torch.
-
-        return LinearProbes()
-
-    def checked(self, X: Any) -> Activations | ProbeLogits:
-        if isinstance(X, ProbeLogits):
-            if X.fit_id != self.probes_id_:
-                raise ValueError("X comes from other probes than the ones fitted on. Refit the calibrator with these.")
-            return X
-        if self.probes_ is None and self.probe_names_:
-            raise ValueError(
-                "This calibrator was fitted on the output of probes, so it needs that to predict. Call the "
-                "whole Pipeline, or pass probes.transform(X)."
-            )
-        return check_activations(self, X, reset=False, plain="block")
-
-    def probe_logits(self, X: Any) -> ProbeLogits:
-        """R(x) for new rows, for skprobe's own use."""
-        X = self.checked(X)
-        if isinstance(X, ProbeLogits):
-            return X
-        return logits_alone(X, self.column_labels_) if self.probes_ is None else transformed(self.probes_, X)
-
-    def head(self, probes: Any = None) -> Head:
-        from skprobe.network.head import Constants, Head, normalised, shifted
-
-        if self.schema_.n_logits is None:
-            raise ValueError("The calibrator was fitted without logits, so it has no network. Fit it on a cache.")
-        of_probes = self.weights_[:-1]
-        used = of_probes[of_probes != 0]
-        sums = [(np.r_[used, self._beta[-1]], self.bias_)]
-        state = {"log_prior": self.log_prior_} if self.log_prior_.any() else {}
-        readers = []
-        if used.size:
-            watched = (of_probes != 0) & (self.fade_ is not None and self.fade_["is_watched"])
-            readers = served_probes(probes or self.probes_, self.probes_id_, of_probes, watched)
-            if self.fade_ is not None and watched.any():
-                state |= fade_constants(self.fade_, of_probes[watched])
-                sums += [(np.r_[np.zeros_like(used), weight], bias) for weight, bias in fallbacks(self.fade_)]
-        formula = partial(_calibrated_logits_torch, keep_top=self.keep_top)
-        constants = Constants(state | _as_one_product(sums))
-        return Head(formula, constants, readers, shifted if self.keep_top else normalised)
-
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> ProbeLogits:
-        """Gives R(x) for all rows of X, from probes that never saw them."""
-        self.__dict__.pop("classes_", None)
+    def _fit(
+        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None, groups: ArrayLike | None
+    ) -> ProbeLogits:
+        """Run every step of the fit, and return R(x) for all rows of X."""
+        # 1. Check the input. Bad logits are refused here, before any probe is trained.
+        self._forget_fit()
         source = check_activations(self, source_of(X), reset=True, plain="block")
         self._check_options(source)
         y = check_labels(y, len(source))
         weights = check_weights(sample_weight, len(source))
         logits = None if source.schema.n_logits is None else source.shifted_logits()
 
+        # 2. Get R(x) from probes that never saw these rows, and select the rows to fit on.
         self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, weights, groups)
         self.probe_names_ = R.names
         self.probe_blocks_ = R.blocks
         self.probes_id_ = R.fit_id
-        targets = self._resolve_labels(R, y)
-        if logits is None:  # The last probe stands in for the network.
-            logits = R.stack(slice(None))[-1]
-            logits -= row_max(logits)
+        holdout = self._holdout(R, logits, y, weights)
+
+        # 3. Calibrate the network on its own. With class_prior, also estimate the class frequencies within R(x).
+        zeros = np.zeros(len(self.column_labels_))
+        if self.class_prior is None:
+            self.log_prior_ = zeros.copy()
+            priors = None
+            alone = NetworkAlone(inverse_temperature(holdout.logits, holdout.targets, holdout.weights), zeros.copy())
         else:
-            weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
-            self._review(source, y, targets, weights, logits, R.groups)
-            self._remember_rows(logits)
-        self._fit_combination(HoldOut.of(R, logits, targets, weights, R.groups))
+            frequencies = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
+            self.log_prior_ = np.log(np.maximum(frequencies, np.exp(LOG_OF_ZERO)))
+            priors, alone = estimate_priors(holdout)
+
+        # 4. Starting from the network alone, find the penalty and beta.
+        self.alpha_, self.weights_ = self._fit_beta(holdout, alone.inverse_temperature, priors)
+        self.bias_ = zeros if priors is None else -self.weights_ @ priors.implied
+
+        # 5. If the probes got any weight, fit the fallback for out-of-distribution rows, and check the result.
+        self.fade_: State | None = None
+        if logits is not None and self._uses_probes:
+            if self.fade and self.solver != "sgd":
+                self._fit_fade(holdout, alone)
+            self._warn_of_new_classifier(holdout)
         self.classes_ = np.sort(self.column_labels_)
         return R
 
@@ -262,102 +245,247 @@ class ProbeScalingCalibrator(BaseCalibrator):
         check_switch("fade", self.fade)
         check_switch("keep_top", self.keep_top)
         if X.schema.n_logits is None:
-            remedy = "Pass Activations(blocks=..., logits=...); for logits alone, Activations(logits=X)."
+            remedy = "Pass Activations(blocks=..., logits=...), or Activations(logits=X) if X holds only logits."
             if self.keep_top:
-                raise ValueError(f"keep_top keeps the network's predictions, and X has no logits. {remedy}")
+                raise ValueError(f"keep_top keeps the network's predictions, but X has no logits. {remedy}")
             warn(f"X has no logits, so this is a classifier on its features, not a calibration of a network. {remedy}")
 
-    def _fit_combination(self, holdout: HoldOut) -> None:
-        """Set beta, the offsets and the fading."""
-        has_logits = self.schema_.n_logits is not None
-        self.bias_, self.log_prior_ = np.zeros((2, len(self.column_labels_)))
-        if self.class_prior is None:
-            alone = NetworkAlone.by_temperature(holdout)
-            self.alpha_, self.weights_ = self._fit_beta(holdout, alone.inverse_temperature, None)
-        else:
-            wanted = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
-            alone, priors = NetworkAlone.without_frequencies(holdout)
-            self.alpha_, self.weights_ = self._fit_beta(holdout, alone.inverse_temperature, priors)
-            self.bias_ = -self.weights_ @ priors.implied
-            self.log_prior_ = np.log(np.maximum(wanted, np.exp(LOG_OF_ZERO)))
-        self.fade_ = None
-        if self.fade and has_logits and self.solver != "sgd" and self.weights_[:-1].any():
-            alone = alone.with_intercepts_if_better(holdout) if self.class_prior is None else alone
-            fallback = _fallback(alone.inverse_temperature, alone.bias)
-            self.fade_ = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights)
-        if has_logits and needs_review():
-            self._warn_of_new_classifier(holdout)
-
-    def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
-        rows = spread_over(len(holdout.R), 1 + 2**20 // holdout.R.shape[1])
-        changed = self._formula(holdout.R[rows]).argmax(axis=1) != holdout.logits[rows].argmax(axis=1)
-        spreads = np.sqrt(weighted_variances(holdout.R.stack(rows), self.weights_))
-        if spreads[:-1].any():
-            warn_of(new_classifier(spreads[-1] / spreads.sum(), changed.mean()))
+    def _holdout(self, R: ProbeLogits, logits: np.ndarray | None, y: np.ndarray, weights: np.ndarray) -> HoldOut:
+        """Match the labels to the columns, warn of problems in the rows, and return those that beta is fitted on."""
+        targets = self._resolve_labels(R, y)
+        if logits is None:  # There is no network, so the last probe takes its role.
+            last_probe = R.stack(slice(None))[-1]
+            return HoldOut.of(R, last_probe - row_max(last_probe), targets, weights)
+        weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
+        self._diagnose(R.source, y, targets, weights, logits, R.groups)
+        self._remember_rows(logits)
+        return HoldOut.of(R, logits, targets, weights)
 
     def _fit_beta(self, holdout: HoldOut, inverse: float, priors: Priors | None) -> tuple[float, np.ndarray]:
-        """The penalty and beta, from a start at the network alone with this inverse temperature."""
-        R = holdout.R
-        alpha = math.inf if self.alpha == "auto" else float(self.alpha)
-        beta = np.r_[np.zeros(R.depth - 1), inverse]
-        if self.solver == "auto" and (not holdout.has_errors or (R.depth == 1 and self.loss == "log")):
-            return math.inf, beta  # With no errors, any other optimum lies at infinity.
-        score = Score(R, holdout.targets, holdout.weights, self.loss, priors)
+        """Return the penalty alpha, and beta. `inverse` is the inverse temperature of the network alone."""
+        depth = holdout.R.depth
+        start = np.r_[np.zeros(depth - 1), inverse]
+        if self.solver == "auto":
+            if not holdout.has_errors:
+                return math.inf, start  # The loss would keep falling as beta grows, so there is no optimum to find.
+            if depth == 1 and self.loss == "log":
+                return math.inf, start  # This is temperature scaling, which is solved already.
+
+        objective = Objective(holdout, self.loss, priors)
+        point = objective(start)
         if self.solver == "auto" or self.alpha == "auto":
-            point = newton(score, score(beta), math.inf)
-            if self.alpha == "auto" and R.depth > 1:
-                alpha, point = choose_penalty(score, point, holdout.weights, R.keys, holdout.clusters)
+            # An infinite penalty holds the probes' weights at zero, so this finds the network's best weight alone.
+            point = newton(objective, point, alpha=math.inf)
+        if self.alpha != "auto":
+            alpha = float(self.alpha)
+        elif depth == 1:
+            alpha = math.inf
+        else:
+            alpha, point = choose_penalty(objective, point, holdout)
+
         if self.solver == "sgd":
             seed = check_random_state(self.random_state).randint(2**31 - 1)
-            return alpha, projected_sgd(R, score.batch_gradient, penalties(alpha, R.depth), seed)
-        return alpha, newton(score, point, alpha).beta
+            return alpha, projected_sgd(holdout.R, objective.batch_gradient, penalties(alpha, depth), seed)
+        return alpha, newton(objective, point, alpha).beta
+
+    def _fit_fade(self, holdout: HoldOut, alone: NetworkAlone) -> None:
+        """Set `fade_`, if the probes can measure novelty."""
+        if self.class_prior is None:  # With class_prior, `estimate_priors` has tried intercepts already.
+            alone = alone.with_intercepts_if_better(holdout)
+        fallback = NetworkAlone(max(float(alone.inverse_temperature), _MIN_NETWORK_WEIGHT), alone.bias)
+        fade = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights)
+        if fade is not None:
+            self.fade_ = asdict(fade)
+
+    def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
+        """Warn if, on a sample of the hold-out rows, the probes have all but replaced the network."""
+        if not needs_diagnostics():
+            return
+        rows = spread_over(len(holdout.R), 1 + 2**20 // holdout.R.shape[1])
+        is_changed = self._formula(holdout.R[rows]).argmax(axis=1) != holdout.logits[rows].argmax(axis=1)
+        spreads = np.sqrt(weighted_variances(holdout.R.stack(rows), self.weights_))
+        if spreads[:-1].any():
+            warn_of(new_classifier(spreads[-1] / spreads.sum(), is_changed.mean()))
+
+    @property
+    def _uses_probes(self) -> bool:
+        return bool(self.weights_[:-1].any())
 
     @property
     def _beta(self) -> np.ndarray:
-        return np.r_[self.weights_[:-1], max(self.weights_[-1], _LEAST_OWN_WEIGHT)]
+        """The weights to predict with. The network's is never exactly zero, because its logits carry the masks."""
+        return np.r_[self.weights_[:-1], max(self.weights_[-1], _MIN_NETWORK_WEIGHT)]
+
+    @property
+    def _fade(self) -> Fade | None:
+        return None if self.fade_ is None else Fade(**self.fade_)
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
         R = self.probe_logits(X)
-        if R.trained_on.sum() > stray_rows(len(R)) and self.weights_[:-1].any():
+        if self._uses_probes and R.trained_on.sum() > tolerated_overlap(len(R)):
             warn(
-                "The probes were trained on rows of X, so those probabilities look better than new rows' will. Set "
-                "no thresholds on them: for the hold-out rows themselves, use fit_predict_proba."
+                "The probes were trained on rows of X, so the probabilities of those rows look better than those of "
+                "new rows will. Do not set thresholds on them. "
+                + advice(
+                    shell="Use rows that were not in the fit.",
+                    python="For the hold-out rows themselves, use fit_predict_proba.",
+                )
             )
         return self._formula(R)
 
     def _formula(self, R: ProbeLogits) -> np.ndarray:
+        """Return the calibrated logits: R(x) beta, then the fallback, the class prior and `keep_top`, in that order."""
         stack = R.stack(slice(None))
+        network_logits = stack[-1]
         calibrated = combined_logits(stack, self._beta) + self.bias_
-        if self.fade_ is not None:
-            novelty = (self.weights_[:-1] * self.fade_["is_watched"]) @ R.novelty
-            calibrated = faded_logits(calibrated, stack[-1], novelty, self.fade_)
+        fade = self._fade
+        if fade is not None:
+            novelty = (self.weights_[:-1] * fade.is_watched) @ R.novelty
+            calibrated = fade.apply(calibrated, network_logits, novelty)
         calibrated += self.log_prior_
-        return with_top_kept(calibrated, stack[-1]) if self.keep_top else calibrated
+        if self.keep_top:
+            calibrated = with_top_kept(calibrated, network_logits)
+        return calibrated
+
+    def set_params(self, **params: object) -> Self:
+        """Set options. With `probes=None`, a name such as `probes__alpha` sets that option of the default probes."""
+        if any(name.startswith("probes__") for name in params):
+            probes = params.get("probes", self.probes)
+            if isinstance(probes, list | tuple):
+                raise ValueError(
+                    "probes is a list, so probes__NAME cannot tell which kind it means. Set or search probes itself, "
+                    "as in {'probes': [[LinearProbes(alpha=alpha), MemoryProbes()] for alpha in (0.01, 0.1)]}."
+                )
+            params["probes"] = self.default_probes() if probes is None else probes
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        check_probes(self.probes)
+        return super().__sklearn_clone__()
+
+    # Other modules of skprobe call the next four methods. The manual leaves them out, but they are released names.
+
+    def default_probes(self) -> BaseEstimator:
+        """Return the unfitted probes that `probes=None` stands for."""
+        from skprobe.probes.linear import LinearProbes  # A fit on logits alone never loads torch.
+
+        return LinearProbes()
+
+    def checked(self, X: CalibratorInput) -> Activations | ProbeLogits:
+        """Return X in the form that prediction takes. Raise an error if X does not match the data of the fit."""
+        if isinstance(X, ProbeLogits):
+            if X.fit_id != self.probes_id_:
+                raise ValueError(
+                    "X comes from other probes than those that the calibrator was fitted with. Use the same probes, "
+                    "or fit the calibrator again."
+                )
+            return X
+        if self.probes_ is None and self.probe_names_:
+            raise ValueError(
+                "This calibrator was fitted on the output of probes, so it needs their output to predict. Call the "
+                "whole Pipeline, or pass probes.transform(X)."
+            )
+        return check_activations(self, X, reset=False, plain="block")
+
+    def probe_logits(self, X: CalibratorInput) -> ProbeLogits:
+        """Return R(x) for new rows."""
+        X = self.checked(X)
+        if isinstance(X, ProbeLogits):
+            return X
+        if self.probes_ is None:
+            return logits_alone(X, self.column_labels_)
+        return transformed(self.probes_, X)
+
+    def head(self, probes: Probes = None) -> Head:
+        """Return the prediction as a torch module, for serving. In a Pipeline, `probes` is the step before this one."""
+        from skprobe.network.head import Constants, Head, normalised, shifted
+
+        if self.schema_.n_logits is None:
+            raise ValueError(
+                "The calibrator was fitted without logits, so it cannot follow a network. Fit it on a cache."
+            )
+        probe_weights = self.weights_[:-1]
+        is_used = probe_weights != 0
+        # The module computes several weighted sums of R(x). The first is R(x) beta, and any others are the fallback's.
+        betas = [np.r_[probe_weights[is_used], self._beta[-1]]]
+        biases = [self.bias_]
+        state = {}
+        if self.log_prior_.any():
+            state["log_prior"] = self.log_prior_
+
+        is_watched = np.zeros_like(is_used)
+        fade = self._fade
+        if fade is not None and (is_used & fade.is_watched).any():
+            is_watched = is_used & fade.is_watched
+            state |= fade.constants(probe_weights[is_watched])
+            for scale in fade.network_scales():
+                betas.append(np.r_[np.zeros(is_used.sum()), scale])
+                biases.append(fade.bias)
+        state |= _product_constants(np.array(betas), np.array(biases))
+
+        readers = []
+        if is_used.any():
+            readers = _served_probes(probes or self.probes_, self.probes_id_, is_used, is_watched)
+        formula = partial(_calibrated_logits_torch, keep_top=self.keep_top)
+        return Head(formula, Constants(state), readers, shifted if self.keep_top else normalised)
 
 
-def _as_one_product(sums: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Each of `sums` is a beta and a bias. The biases join R(x), each with a weight of one in its own sum."""
-    betas, biases = map(np.array, zip(*sums, strict=True))
+def _served_probes(probes: Probes, fit_id: str, is_used: np.ndarray, is_watched: np.ndarray) -> list[torch.nn.Module]:
+    """Return the torch modules of the probes that are used. The blocks of the others need not be read at all.
+
+    A kind of probe also returns its novelty if any of its probes is watched.
+    """
+    from skprobe.probes.base import BaseProbes
+
+    if probes is None:
+        raise ValueError("This calibrator was fitted on the output of probes. Serve the whole Pipeline.")
+    kinds = listed(probes)
+    for kind in kinds:
+        if not isinstance(kind, BaseProbes):
+            raise TypeError(f"Probes inside a {type(kind).__name__} cannot be served. Fit them on the cache itself.")
+    if "+".join(kind.fit_id_ for kind in kinds) != fit_id:
+        raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
+    modules = []
+    start = 0
+    for kind in kinds:
+        own = slice(start, start + len(kind.inputs_))
+        if is_used[own].any():
+            modules += kind.served(np.flatnonzero(is_used[own]), with_novelty=bool(is_watched[own].any()))
+        start = own.stop
+    return modules
+
+
+def _product_constants(betas: np.ndarray, biases: np.ndarray) -> dict[str, np.ndarray]:
+    """Return constants with which one matrix product computes R(x) beta + bias for each row of `betas` and `biases`.
+
+    The biases are appended to R(x). Each has a weight of one in its own sum, and of zero in the others.
+    """
     if not biases.any():
         return {"betas": betas}
-    return {"betas": np.hstack([betas, np.eye(len(sums))]), "biases": biases[:, None]}
+    return {"betas": np.hstack([betas, np.eye(len(betas))]), "biases": biases[:, None]}
 
 
-def _calibrated_logits_torch(logits: Tensor, state: dict[str, Tensor], *outputs: Any, keep_top: bool) -> Tensor:
-    """As `_formula`. Each of `outputs` is some probes' stacked logits, and their novelty."""
+def _calibrated_logits_torch(
+    logits: Tensor, state: dict[str, Tensor], *outputs: tuple[Tensor, Tensor | None], keep_top: bool
+) -> Tensor:
+    """Compute `ProbeScalingCalibrator._formula` in torch. The joblib files of served models name this function.
+
+    Each of `outputs` holds the stacked logits of some probes, and their novelty if they are watched.
+    """
     import torch
 
-    biases = [state["biases"].expand(-1, logits.shape[0], -1)] if "biases" in state else []
-    stack = torch.cat([*(of_probes for of_probes, _ in outputs), logits[None], *biases])
-    sums = combined_logits_torch(stack, state["betas"])
-    if "of_signs" in state:
-        calibrated = faded_logits_torch(sums, [novelty for _, novelty in outputs if novelty is not None], state)
+    parts = [probe_logits for probe_logits, _ in outputs]
+    parts.append(logits[None])
+    if "biases" in state:
+        parts.append(state["biases"].expand(-1, logits.shape[0], -1))
+    sums = combined_logits_torch(torch.cat(parts), state["betas"])
+    if "of_signs" in state:  # The state includes `Fade.constants`.
+        novelties = [novelty for _, novelty in outputs if novelty is not None]
+        calibrated = faded_logits_torch(sums, novelties, state)
     else:
         calibrated = sums[0]
     if "log_prior" in state:
         calibrated = calibrated + state["log_prior"]
-    return with_top_kept_torch(calibrated, logits) if keep_top else calibrated
-
-
-def _fallback(inverse: float, bias: np.ndarray) -> dict[str, Any]:
-    return {"inverse_temperature": max(float(inverse), _LEAST_OWN_WEIGHT), "bias": bias.copy()}
+    if keep_top:
+        calibrated = with_top_kept_torch(calibrated, logits)
+    return calibrated

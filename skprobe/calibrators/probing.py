@@ -1,168 +1,162 @@
-"""How probe scaling gets R(x) for its hold-out rows, and never from probes that trained on them."""
+"""Get R(x) for the hold-out rows, always from probes that were not trained on those rows.
+
+`fit_probes` cross-fits unfitted probes and applies frozen ones. `HoldOut` then keeps the rows that beta may be fitted
+on, and refuses a leak from the probes' training set.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn.base import clone
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import listed, thawed
+from skprobe.calibrators.pipelines import Probes, listed, unfrozen
 from skprobe.common.reuse import reusable, reusing
+from skprobe.common.statistics import effective_sample_size
+from skprobe.labels.targets import resolve_classes
+from skprobe.messages import advice, warn
 from skprobe.probes.logits import ProbeLogits, concatenated
-from skprobe.rows.classes import resolve_classes
-from skprobe.rows.near_copies import with_near_copies
-from skprobe.rows.notes import already_reviewed, needs_review, warn_of
+from skprobe.rows.folds import find_clusters
+from skprobe.rows.near_copies import Overlap, Sketch, overlap_note, shared_rows, tolerated_overlap, with_near_copies
+from skprobe.rows.notes import needs_diagnostics, skipping_diagnostics, warn_of
 from skprobe.rows.validation import check_groups
 
-_FROZEN = "The probes are frozen, so they cannot learn from train=. Leave out one or the other."
-_PASSED_ON = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
+_FROZEN_WITH_TRAIN = "The probes are frozen, so they cannot learn from train=. Pass unfitted probes, or omit train=."
+# A calibrator passes these options on to its probes, unless they have these default values.
+_SHARED_DEFAULTS = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
 
 
 @reusing()
 def fit_probes(
-    calibrator: Any, X: Activations | ProbeLogits, y: np.ndarray, weights: np.ndarray, groups: Any
-) -> tuple[Any, ProbeLogits]:
-    """The probes to predict with, if the calibrator is to hold any, and their logits for X.
+    calibrator: BaseEstimator,
+    X: Activations | ProbeLogits,
+    y: np.ndarray,
+    weights: np.ndarray,
+    groups: ArrayLike | None,
+) -> tuple[Probes, ProbeLogits]:
+    """Return the fitted probes of a `ProbeScalingCalibrator`, and their logits for X.
 
-    The groups of those logits also tie near copies together.
+    The probes are None if X is the output of probes already, or has no blocks. In the groups of the logits, near copies
+    are joined.
     """
     if isinstance(X, ProbeLogits):
         if calibrator.probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
-        return None, replace(X, groups=_with_near_copies(X.source, weights, groups, known=X.groups))
-    refuse_fitted(calibrator.probes)
-    merged = _with_near_copies(X, weights, groups, known=None)
-    if not X.block_names and not any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes)):
-        labels = resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)[0]
-        return None, replace(logits_alone(X, labels), groups=merged)
+        known_groups = X.groups
+        if groups is not None or known_groups is None:
+            known_groups = check_groups(groups, X.source)
+        return None, replace(X, groups=_join_near_copies(X.source, weights, known_groups))
+
+    check_probes(calibrator.probes)
+    joined_groups = _join_near_copies(X, weights, check_groups(groups, X))
+    has_frozen_probes = any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes))
+    if not X.block_names and not has_frozen_probes:
+        labels, _ = resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)
+        return None, replace(logits_alone(X, labels), groups=joined_groups)
+
     fitted = []
     parts = []
     for kind in ready_probes(calibrator):
-        options: dict[str, Any] = {} if (weights == 1).all() else {"sample_weight": weights}
-        is_wrapped = isinstance(kind, Pipeline)  # It takes only what it routes, and its probes search for themselves.
-        if groups is not None or not is_wrapped:
-            options["groups"] = merged
-        with already_reviewed(not is_wrapped):
-            probes, logits = _probed(kind, X, y, options)
+        # A Pipeline accepts only the arguments that it routes, so the probes in it search for near copies themselves.
+        is_pipeline = isinstance(kind, Pipeline)
+        arguments: dict[str, np.ndarray | None] = {}
+        if (weights != 1).any():
+            arguments["sample_weight"] = weights
+        if groups is not None or not is_pipeline:
+            arguments["groups"] = joined_groups
+        with skipping_diagnostics(not is_pipeline):
+            probes, logits = _fit_one_kind(kind, X, y, arguments)
         fitted.append(probes)
         parts.append(logits)
-    return fitted if len(fitted) > 1 else fitted[0], replace(_concatenated(parts, fitted), groups=merged)
+    R = replace(_concatenated(parts, fitted), groups=joined_groups)
+    return _unlisted(fitted), R
 
 
 @reusable
-def _probed(kind: Any, X: Activations, y: np.ndarray, options: dict[str, Any]) -> tuple[Any, ProbeLogits]:
-    """The fitted probes, and their logits for X."""
+def _fit_one_kind(
+    kind: BaseEstimator, X: Activations, y: np.ndarray, arguments: dict[str, np.ndarray | None]
+) -> tuple[BaseEstimator, ProbeLogits]:
+    """Return the fitted probes and their logits for X, which are out of fold unless the probes are frozen."""
     if isinstance(kind, FrozenEstimator):
-        return thawed(kind), kind.transform(X)
-    return kind, kind.fit_transform(X, y, **options)
+        return unfrozen(kind), kind.transform(X)
+    return kind, kind.fit_transform(X, y, **arguments)
 
 
-@reusable
-def _trained(kind: Any, X: Activations, y: Any) -> FrozenEstimator:
-    return FrozenEstimator(kind.fit(X, y))
-
-
-def _with_near_copies(X: Activations, weights: np.ndarray, given: Any, known: np.ndarray | None) -> np.ndarray | None:
-    groups = known if given is None and known is not None else check_groups(given, X)
-    if needs_review():
+def _join_near_copies(X: Activations, weights: np.ndarray, groups: np.ndarray | None) -> np.ndarray | None:
+    """Return the groups with near copies joined, and warn if there are any. A caller may have done both already."""
+    if needs_diagnostics():
         groups, note = with_near_copies(X, weights, groups)
         warn_of(note)
     return groups
 
 
-@reusing()
-def transformed(probes: Any, X: Activations) -> ProbeLogits:
-    """The logits of what `fit_probes` returned."""
-    return _concatenated([kind.transform(X) for kind in listed(probes)], listed(probes))
+@dataclass(frozen=True)
+class HoldOut:
+    """The rows that beta is fitted on: those that have a weight above zero, and that no probe was trained on."""
+
+    R: ProbeLogits
+    logits: np.ndarray  # The network's logits, shifted so that the largest of each row is zero.
+    targets: np.ndarray
+    weights: np.ndarray
+    clusters: np.ndarray  # Exact copies, near copies and the rows of a group have the same cluster number.
+
+    @classmethod
+    def of(cls, R: ProbeLogits, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> HoldOut:
+        """Select the usable rows. Raise an error if the probes were trained on more than a few of the rows."""
+        _check_for_leak(R, weights > 0)
+        is_used = (weights > 0) & ~R.trained_on
+        if not is_used.all():
+            R = R[is_used]
+            logits = logits[is_used]
+            targets = targets[is_used]
+            weights = weights[is_used]
+        return cls(R, logits, targets, weights, find_clusters(R.keys, R.groups))
+
+    @property
+    def has_errors(self) -> bool:
+        """Whether the network is wrong on any row."""
+        return bool(self.logits[np.arange(len(self.targets)), self.targets].any())
+
+    @property
+    def effective_size(self) -> float:
+        """Kish's effective number of clusters."""
+        return effective_sample_size(np.bincount(self.clusters, self.weights))
 
 
-def served_probes(probes: Any, fit_id: str, beta: np.ndarray, watched: np.ndarray) -> list[Any]:
-    """The torch modules of every kind. Probes of weight zero are left out, so their blocks need not be tapped.
-
-    A kind also gives its novelty if any of its probes is `watched`.
-    """
-    from skprobe.probes.base import BaseProbes
-
-    if probes is None:
-        raise ValueError("This calibrator was fitted on the output of probes. Serve the whole Pipeline.")
-    for kind in listed(probes):
-        if not isinstance(kind, BaseProbes):
-            raise TypeError(f"Probes inside a {type(kind).__name__} cannot be served. Fit them on the cache itself.")
-    if "+".join(kind.fit_id_ for kind in listed(probes)) != fit_id:
-        raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
-    modules = []
-    edges = np.cumsum([len(kind.inputs_) for kind in listed(probes)])[:-1]
-    for kind, own, own_watched in zip(listed(probes), np.split(beta, edges), np.split(watched, edges), strict=True):
-        if own.any():
-            modules += kind.served(np.flatnonzero(own), with_novelty=bool(own_watched.any()))
-    return modules
-
-
-def ready_probes(calibrator: Any) -> list[Any]:
-    """Each kind of probe: frozen as it is, or else a fresh copy with the calibrator's options."""
-    values = {name: getattr(calibrator, name) for name in _PASSED_ON}
-    changed = {k: v for k, v in values.items() if type(v) is not type(_PASSED_ON[k]) or v != _PASSED_ON[k]}
-    kinds = listed(calibrator.probes) or [calibrator.default_probes()]
-    return [kind if isinstance(kind, FrozenEstimator) else _with_options(clone(kind), changed) for kind in kinds]
-
-
-def _with_options(kind: Any, options: dict[str, Any]) -> Any:
-    """In a Pipeline, they are for the probes at its end."""
-    final = kind
-    while isinstance(final, Pipeline):
-        final = final[-1]
-    if not isinstance(final, FrozenEstimator):
-        final.set_params(**options)
-    return kind
-
-
-def one_kind(probes: Any, default: Callable[[], Any]) -> Any:
-    """The estimator that an option named probes__NAME belongs to."""
-    if isinstance(probes, list | tuple):
+def _check_for_leak(R: ProbeLogits, has_weight: np.ndarray) -> None:
+    """Refuse hold-out rows that the probes were trained on, or warn if there are only a few, or only near copies."""
+    n_rows = np.count_nonzero(has_weight)
+    n_leaked, overlap = _leaked_rows(R.source, has_weight, R.trained_on, list(R.sketches))
+    if n_leaked > tolerated_overlap(n_rows):
         raise ValueError(
-            "probes is a list, so probes__NAME cannot tell which kind it means. Set or search probes itself, as in "
-            "{'probes': [[LinearProbes(alpha=alpha), MemoryProbes()] for alpha in (0.01, 0.1)]}."
+            f"The probes were trained on {n_leaked:,} of these {n_rows:,} hold-out rows, so the calibrator would trust "
+            "them far too much. Fit it on rows that the probes never saw, or "
+            + advice(shell="leave out --train.", python="pass unfitted probes, which are cross-fitted.")
         )
-    return default() if probes is None else probes
+    n_identical = np.count_nonzero(has_weight & R.trained_on)
+    if n_identical:
+        warn(f"{n_identical} of {n_rows:,} hold-out rows were also in the probes' training set, and are left out.")
+    if needs_diagnostics():
+        warn_of(overlap_note(overlap, "hold-out set", "probes' training set"))
 
 
-@reusing()
-def with_trained_probes(calibrator: Any, X: Any, y: Any) -> Any:
-    """A copy of a ProbeScalingCalibrator, or its Pipeline, whose probes are trained on these rows and frozen."""
-    from skprobe.probes.base import BaseProbes
-
-    if isinstance(calibrator, Pipeline):
-        *steps, (last, final) = clone(calibrator).steps
-        for place, (name, step) in enumerate(steps):
-            if isinstance(step, FrozenEstimator) and isinstance(step.estimator, BaseProbes):
-                raise ValueError(_FROZEN)
-            if hasattr(step, "fit"):
-                steps[place] = name, FrozenEstimator(step.fit(X, y))
-                if isinstance(step, BaseProbes):
-                    return Pipeline([*steps, (last, final)])
-                X = step.transform(X)
-        return Pipeline([*steps, (last, with_trained_probes(final, X, y))])
-    kinds = ready_probes(calibrator)
-    if any(isinstance(kind, FrozenEstimator) for kind in kinds):
-        raise ValueError(_FROZEN)
-    frozen = [_trained(kind, X, y) for kind in kinds]
-    return clone(calibrator).set_params(probes=frozen if len(frozen) > 1 else frozen[0])
+@reusable
+def _leaked_rows(
+    X: Activations, has_weight: np.ndarray, trained_on: np.ndarray, sketches: list[Sketch]
+) -> tuple[int, Overlap]:
+    return shared_rows(trained_on[has_weight], sketches, X[has_weight])
 
 
-def logits_alone(X: Activations, labels: np.ndarray) -> ProbeLogits:
-    return ProbeLogits(X, [], [], [], labels, "", np.zeros(len(X), bool), np.arange(len(X), dtype=np.uint64))
-
-
-def refuse_fitted(probes: Any) -> None:
+def check_probes(probes: Probes) -> None:
+    """Refuse a value of the option `probes` unless each kind in it is an unfitted or a frozen probe estimator."""
     if isinstance(probes, list | tuple) and not probes:
         raise ValueError("probes is an empty list. Give at least one probe estimator, or None for the default.")
     for kind in listed(probes):
@@ -172,18 +166,111 @@ def refuse_fitted(probes: Any) -> None:
             raise TypeError(
                 f"probes must be a probe estimator such as LinearProbes(), or a list of them, not {kind!r}."
             )
-        with suppress(NotFittedError):
+        try:
             check_is_fitted(kind)
-            raise ValueError(
-                "probes= is already fitted but not frozen, and clone would drop that fit. Wrap it in "
-                "sklearn.frozen.FrozenEstimator to keep it, or pass unfitted probes to cross-fit them."
-            )
+        except NotFittedError:
+            continue
+        raise ValueError(
+            "The probes are already fitted but not frozen, so scikit-learn's clone would discard their fit. Wrap them "
+            "in sklearn.frozen.FrozenEstimator to keep it, or pass unfitted probes to cross-fit them."
+        )
 
 
-def _concatenated(parts: list[Any], kinds: list[Any]) -> ProbeLogits:
+def ready_probes(calibrator: BaseEstimator) -> list[BaseEstimator]:
+    """Return the calibrator's kinds of probe: frozen ones as they are, and others as clones with its options."""
+    options = {}
+    for name, default in _SHARED_DEFAULTS.items():
+        value = getattr(calibrator, name)
+        if type(value) is not type(default) or value != default:  # The type comes first, as a value may be an array.
+            options[name] = value
+    kinds = listed(calibrator.probes) or [calibrator.default_probes()]
+    return [_clone_with_options(kind, options) for kind in kinds]
+
+
+def _clone_with_options(kind: BaseEstimator, options: dict[str, object]) -> BaseEstimator:
+    """Return a clone with these options, which in a Pipeline go to the last step. Frozen probes do not change."""
+    if isinstance(kind, FrozenEstimator):
+        return kind
+    cloned = clone(kind)
+    final = cloned
+    while isinstance(final, Pipeline):
+        final = final[-1]
+    if not isinstance(final, FrozenEstimator):
+        final.set_params(**options)
+    return cloned
+
+
+@reusing()
+def with_trained_probes(calibrator: BaseEstimator, X: Activations, y: np.ndarray) -> BaseEstimator:
+    """Return a clone of a `ProbeScalingCalibrator`, or of its Pipeline, with probes trained on X and frozen."""
+    if isinstance(calibrator, Pipeline):
+        return _pipeline_with_trained_probes(calibrator, X, y)
+    kinds = ready_probes(calibrator)
+    if any(isinstance(kind, FrozenEstimator) for kind in kinds):
+        raise ValueError(_FROZEN_WITH_TRAIN)
+    frozen = [_train_and_freeze(kind, X, y) for kind in kinds]
+    return clone(calibrator).set_params(probes=_unlisted(frozen))
+
+
+def _pipeline_with_trained_probes(pipeline: Pipeline, X: Activations, y: np.ndarray) -> Pipeline:
+    """Train and freeze the steps up to the probes, which are a step of their own or lie inside the last step."""
+    from skprobe.probes.base import BaseProbes  # This loads torch.
+
+    *steps, (final_name, final) = clone(pipeline).steps
+    for index, (name, step) in enumerate(steps):
+        if isinstance(step, FrozenEstimator) and isinstance(step.estimator, BaseProbes):
+            raise ValueError(_FROZEN_WITH_TRAIN)
+        if not hasattr(step, "fit"):  # The step is "passthrough" or None.
+            continue
+        steps[index] = name, FrozenEstimator(step.fit(X, y))
+        if isinstance(step, BaseProbes):
+            return Pipeline([*steps, (final_name, final)])
+        X = step.transform(X)
+    return Pipeline([*steps, (final_name, with_trained_probes(final, X, y))])
+
+
+@reusable
+def _train_and_freeze(kind: BaseEstimator, X: Activations, y: np.ndarray) -> FrozenEstimator:
+    return FrozenEstimator(kind.fit(X, y))
+
+
+@reusing()
+def transformed(probes: Probes, X: Activations) -> ProbeLogits:
+    """Return R(x) for new rows, from the probes that `fit_probes` returned."""
+    kinds = listed(probes)
+    return _concatenated([kind.transform(X) for kind in kinds], kinds)
+
+
+def logits_alone(X: Activations, labels: np.ndarray) -> ProbeLogits:
+    """Return an R(x) that holds only the network's logits. Equal logits are not copies, so each row has its own key."""
+    return ProbeLogits(
+        source=X,
+        names=[],
+        blocks=[],
+        tables=[],
+        column_labels=labels,
+        fit_id="",
+        trained_on=np.zeros(len(X), bool),
+        keys=np.arange(len(X), dtype=np.uint64),
+    )
+
+
+def _concatenated(parts: Sequence[ProbeLogits], kinds: Sequence[BaseEstimator]) -> ProbeLogits:
+    """Join the logits of several kinds of probe. A kind that occurs twice has its position added to its name."""
     for part in parts:
         if not isinstance(part, ProbeLogits):
-            raise TypeError(f"probes must be a probe estimator such as LinearProbes(); it gave {type(part).__name__}.")
+            raise TypeError(
+                f"probes must be a probe estimator such as LinearProbes(), but it returned {type(part).__name__}."
+            )
+    if len(parts) == 1:
+        return parts[0]
     names = [getattr(kind, "kind", "pipeline") for kind in kinds]
-    names = [name if names.count(name) == 1 else f"{name}{place}" for place, name in enumerate(names, 1)]
-    return concatenated(parts, names) if len(parts) > 1 else parts[0]
+    unique_names = []
+    for position, name in enumerate(names, start=1):
+        unique_names.append(name if names.count(name) == 1 else f"{name}{position}")
+    return concatenated(list(parts), unique_names)
+
+
+def _unlisted(kinds: list[BaseEstimator]) -> Probes:
+    """Return a single kind of probe as itself, and several as a list."""
+    return kinds[0] if len(kinds) == 1 else kinds

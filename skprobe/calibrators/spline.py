@@ -4,18 +4,18 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from skprobe.calibrators.one_vs_rest import CurveCalibrator
-from skprobe.calibrators.tempering import inverse_temperature
+from skprobe.calibrators.temperature_solver import inverse_temperature
 
-_KNOTS = 6  # The paper's.
-_POINTS = 257  # Some fifty between knots: enough to trace a cubic, and it bounds a curve's size.
-_TIED = 1e-12  # Rounding may part the scores of equal rows, but by a smaller fraction than this.
+_KNOTS = 6  # This is the paper's number.
+_POINTS = 257  # About fifty points between knots are enough to trace a cubic, and they limit the size of a curve.
+_TIED = 1e-12  # Rounding may separate the scores of equal rows, but by a smaller fraction than this.
 
 
 class SplineCalibrator(CurveCalibrator):
-    """Temperature scaling, then each class's probability plus the slope of a spline through its cumulative error.
+    """Fit a temperature, then correct each class's probability by the slope of a spline through its cumulative error.
 
-    The published method has no temperature. But a class's errors crowd into the top of its ranks, where even knots
-    cannot follow them, so the splines alone leave the NLL about where it was.
+    The published method has no temperature. However, a class's errors are concentrated in the rows where it is most
+    probable, and evenly spaced knots cannot follow them there. The splines alone therefore hardly lower the log loss.
 
     Parameters
     ----------
@@ -42,17 +42,24 @@ class SplineCalibrator(CurveCalibrator):
         self.inverse_temperature_ = inverse_temperature(logits, targets, weights)
         super().fit_logits(logits, targets, weights)
 
-    def _fit_curve(self, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        # Each distinct score spans ranks in proportion to its weight, so the order of tied rows cannot matter.
+    def _fit_curve(self, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
         order = scores.argsort()
-        scores, hits, weights = scores[order], hits[order], weights[order]
-        last = np.r_[np.diff(scores) > _TIED * scores[1:], True]
-        values = scores[last]
-        edges = np.r_[0, weights.cumsum()[last]] / weights.sum()
-        error = np.r_[0, (weights * (hits - scores)).cumsum()[last]] / weights.sum()
+        scores = scores[order]
+        is_positive = is_positive[order]
+        weights = weights[order]
+
+        # Each distinct score covers an interval of ranks in proportion to its weight, so ties may be in any order.
+        is_last_of_ties = np.r_[np.diff(scores) > _TIED * scores[1:], True]
+        distinct_scores = scores[is_last_of_ties]
+        edges = np.r_[0, weights.cumsum()[is_last_of_ties]] / weights.sum()
+        cumulative_error = np.r_[0, (weights * (is_positive - scores)).cumsum()[is_last_of_ties]] / weights.sum()
+
+        # Fit the spline by least squares to the cumulative error, as a function of the rank.
         ranks = np.linspace(0, 1, _POINTS)
         basis = CubicSpline(np.linspace(0, 1, _KNOTS), np.eye(_KNOTS), bc_type="natural")
-        heights = np.linalg.lstsq(basis(ranks), np.interp(ranks, edges, error), rcond=None)[0]
+        heights = np.linalg.lstsq(basis(ranks), np.interp(ranks, edges, cumulative_error), rcond=None)[0]
+
+        # The correction of a score is the spline's slope in the middle of that score's interval.
         kept = np.unique(np.searchsorted(edges[1:-1], ranks))
         slopes = basis((edges[kept] + edges[kept + 1]) / 2, nu=1) @ heights
-        return np.array([values[kept], values[kept] + slopes])
+        return np.array([distinct_scores[kept], distinct_scores[kept] + slopes])

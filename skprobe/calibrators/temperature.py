@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.tempering import inverse_temperature
+from skprobe.calibrators.temperature_solver import inverse_temperature
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class TemperatureCalibrator(BaseCalibrator):
-    """Divide the logits by the one temperature that minimises the hold-out NLL.
+    """Divide the logits by the temperature that minimises the negative log-likelihood of the hold-out rows.
 
     Parameters
     ----------
@@ -25,9 +25,9 @@ class TemperatureCalibrator(BaseCalibrator):
     Attributes
     ----------
     temperature_ : float
-        Infinite when the logits say nothing of the labels.
+        This is infinite if the logits say nothing about the labels.
     weights_ : array of shape (1,)
-        ``1 / temperature_``, which is probe scaling's beta with no blocks.
+        This holds ``1 / temperature_``, which is what probe scaling's beta is when there are no blocks.
 
     References
     ----------

@@ -1,4 +1,4 @@
-"""The network as it is."""
+"""The baseline that leaves the network as it is."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Uncalibrated(BaseCalibrator):
-    """The softmax of the network's own logits, as an estimator, for comparisons.
+    """Predict the softmax of the network's own logits. As an estimator, this can be compared with the others.
 
     Parameters
     ----------
@@ -24,7 +24,7 @@ class Uncalibrated(BaseCalibrator):
     _learns_class_mix = False
 
     def fit_logits(self, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
-        """There is nothing to learn but the labels."""
+        """Do nothing, because this calibrator has no parameters."""
 
     def calibrate(self, logits: np.ndarray) -> np.ndarray:
         return logits

@@ -1,1 +1,1 @@
-"""What estimators know of labelled rows: their classes, validity, identity and folds."""
+"""What estimators need to know about labelled rows: whether they are valid, which are copies, and their folds."""

@@ -1,4 +1,7 @@
-"""Recognise rows by their content, to keep copies in one fold and training rows away from beta."""
+"""Recognise rows by a hash of their content, which is called their key.
+
+Keys keep the copies of a row in one fold, and keep the probes' training rows out of the fit of beta.
+"""
 
 import itertools
 
@@ -8,73 +11,91 @@ from numpy.typing import DTypeLike
 from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import row_chunks
 from skprobe.common.reuse import reusable
+from skprobe.common.statistics import effective_sample_size
 
-# A row is known by this many evenly spaced features, rounded to float16. Rounding lets it be recognised in
-# another precision or from another batch. Where those features say too little, all of them are used, exactly.
-_SAMPLE = 96
-_DISTINCT_VALUES = 24
+# A row's key is the hash of this many evenly spaced features, rounded to float16. The rounding lets the row be
+# recognised in another precision, or from another batch.
+_SAMPLED_FEATURES = 96
+# A sample with fewer distinct values than this could belong to several rows. All features are then hashed, unrounded.
+_MIN_DISTINCT_VALUES = 24
 
 
 @reusable
 def content_keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
-    """Two 64-bit keys for each row: of its blocks, and of the whole row.
+    """Return two 64-bit keys for each row: the key of its blocks, and the key of the whole row.
 
-    They differ only where the blocks hold few or constant features, and the logits must tell rows apart.
+    The two differ only where the blocks have few distinct values, so that the logits are needed to tell rows apart.
     """
-    of_blocks, vague = _keys(X)
-    of_rows = of_blocks.copy()
+    block_keys, ambiguous_rows = _keys(X)
+    row_keys = block_keys.copy()
     if X.schema.n_logits is not None:
-        for part in row_chunks(len(vague), X.schema.n_logits):
-            of_rows[vague[part]] += _hashed(X.shifted_logits(vague[part]), salt=0)
-    return of_blocks, of_rows
+        for part in row_chunks(len(ambiguous_rows), X.schema.n_logits):
+            rows = ambiguous_rows[part]
+            row_keys[rows] += _hashed(X.shifted_logits(rows), salt=0)
+    return block_keys, row_keys
 
 
 def logit_keys(logits: np.ndarray) -> np.ndarray:
+    """Return a 64-bit key for each row of logits."""
     return np.concatenate([_hashed(logits[rows], salt=0) for rows in row_chunks(*logits.shape)])
 
 
 def effective_rows(keys: np.ndarray, weights: np.ndarray) -> float:
-    """How many rows' worth of evidence there is. Repeating every row adds none."""
-    totals = np.bincount(np.unique(keys, return_inverse=True)[1], weights)
+    """Return how many rows of evidence there are. Repeating every row, or doubling every weight, adds none.
+
+    The distinct row with the lowest total weight counts as one row.
+    """
+    _, key_numbers = np.unique(keys, return_inverse=True)
+    totals = np.bincount(key_numbers, weights)
     return float(min(weights.sum() / totals[totals > 0].min(), counted_rows(weights)))
 
 
+def effective_labelled_rows(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+    """Return `effective_rows`, where rows with equal keys are copies only if their labels are equal too."""
+    return effective_rows(keys + targets.astype(np.uint64), weights)
+
+
 def counted_rows(weights: np.ndarray) -> float:
-    """Weights as counts of rows, or Kish's effective number where they are scaled too small to be counts."""
-    return float(max(weights.sum(), weights.sum() ** 2 / (weights @ weights)))
+    """Return the sum of the weights, or Kish's effective sample size if they are too small to be counts of rows."""
+    return float(max(weights.sum(), effective_sample_size(weights)))
 
 
 def sampled_features(X: Activations, rows: Rows, count: int, dtype: DTypeLike) -> np.ndarray:
-    """Up to `count` evenly spaced features of all blocks, taken in order of their names."""
+    """Return up to `count` features of `rows`, evenly spaced over all blocks in the order of their names."""
     names = sorted(X.block_names)
-    starts = np.cumsum([0, *(X.schema.block_sizes[name] for name in names)])
-    chosen = np.unique(np.linspace(0, starts[-1] - 1, count).astype(int))
-    columns = [chosen[(a <= chosen) & (chosen < b)] - a for a, b in itertools.pairwise(starts)]
-    parts = [X.stored(name, rows, picked) for name, picked in zip(names, columns, strict=True) if len(picked)]
+    edges = np.cumsum([0, *(X.schema.block_sizes[name] for name in names)])
+    chosen = np.unique(np.linspace(0, edges[-1] - 1, count).astype(int))
+    parts = []
+    for name, (start, stop) in zip(names, itertools.pairwise(edges), strict=True):
+        columns = chosen[(start <= chosen) & (chosen < stop)] - start
+        if len(columns):
+            parts.append(X.stored(name, rows, columns))
     with np.errstate(over="ignore"):
         return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
 
 
 def _keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
-    keys, vague = np.zeros(len(X), np.uint64), np.ones(len(X), bool)
-    names = sorted(X.block_names)
-    sizes = [X.schema.block_sizes[name] for name in names]
-    if sum(sizes) >= _DISTINCT_VALUES:
-        for rows in row_chunks(len(X), 4 * _SAMPLE):
-            sample = sampled_features(X, rows, _SAMPLE, np.float16).astype(np.float32)
+    """Return the key of each row's blocks, and the indices of the rows whose sample has too few distinct values."""
+    keys = np.zeros(len(X), np.uint64)
+    is_ambiguous = np.ones(len(X), bool)
+    if sum(X.block_sizes) >= _MIN_DISTINCT_VALUES:
+        for rows in row_chunks(len(X), 4 * _SAMPLED_FEATURES):
+            sample = sampled_features(X, rows, _SAMPLED_FEATURES, np.float16).astype(np.float32)
             keys[rows] = _hashed(sample, salt=0)
             sample.sort(axis=1)
-            vague[rows] = (sample[:, 1:] > sample[:, :-1]).sum(axis=1) < _DISTINCT_VALUES - 1
-    others = np.flatnonzero(vague)
-    keys[others] = 0
-    for salt, (name, size) in enumerate(zip(names, sizes, strict=True), start=1):
-        for part in row_chunks(len(others), size):
-            keys[others[part]] += _hashed(X.stored(name, others[part]), salt)
-    return keys, others
+            n_distinct = 1 + (sample[:, 1:] > sample[:, :-1]).sum(axis=1)
+            is_ambiguous[rows] = n_distinct < _MIN_DISTINCT_VALUES
+
+    ambiguous_rows = np.flatnonzero(is_ambiguous)
+    keys[ambiguous_rows] = 0
+    for salt, name in enumerate(sorted(X.block_names), start=1):
+        for part in row_chunks(len(ambiguous_rows), X.schema.block_sizes[name]):
+            keys[ambiguous_rows[part]] += _hashed(X.stored(name, ambiguous_rows[part]), salt)
+    return keys, ambiguous_rows
 
 
 def _hashed(values: np.ndarray, salt: int) -> np.ndarray:
-    """A multilinear hash of each row's float32 bits. Saved probes hold these keys, so it must never change."""
+    """Return a multilinear hash of each row's float32 bits. Saved probes hold these keys, so it must never change."""
     with np.errstate(over="ignore"):
         bits = np.add(values, 0, dtype=np.float32).view(np.uint32)  # Adding zero turns -0 into 0.
     factors = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64) + np.uint64(salt << 32)) | np.uint64(1)
@@ -82,7 +103,7 @@ def _hashed(values: np.ndarray, salt: int) -> np.ndarray:
 
 
 def _mixed(x: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser."""
+    """Scramble the bits of each value with the finaliser of the SplitMix64 generator."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

@@ -237,9 +237,9 @@ def test_every_row_twice_is_every_row_once(kind, holdout, unseen):
 @pytest.mark.parametrize("n_rows", [1, 4])
 def test_very_few_rows_fit_and_warn(kind, n_rows, holdout, unseen):
     X, y = holdout
-    with pytest.warns(UserWarning, match="hold-out|separate row") as caught:
+    with pytest.warns(UserWarning, match="hold-out|independent row") as caught:
         calibrator = kind().fit(X[:n_rows], y[:n_rows])
-    assert {1: "Only 1 hold-out row:", 4: "Only 4 hold-out rows:"}[n_rows] in str(caught[0].message)
+    assert {1: "Only 1 hold-out row ", 4: "Only 4 hold-out rows "}[n_rows] in str(caught[0].message)
     assert np.isfinite(nll(calibrator, *unseen))
 
 

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from extract import extract_activations
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, compare, load, save
 from skprobe.rows import near_copies
-from skprobe.rows.sketches import shared_rows
+from skprobe.rows.near_copies import shared_rows
 from tests.synthetic import images, network_activations, rebuilt, strict_about_warnings, trained_cnn
 
 pytestmark = strict_about_warnings()

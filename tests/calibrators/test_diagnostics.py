@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
 
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
-from skprobe.calibrators.review import Review
+from skprobe.calibrators.diagnostics import Diagnostics
 from tests.synthetic import margin_rows, strict_about_warnings, with_counts, with_provenance
 
 pytestmark = strict_about_warnings()
@@ -20,7 +20,7 @@ def test_a_prompted_model_at_chance_is_pointed_at_its_answers():
         TemperatureCalibrator().fit(X, 1 - y)
     prompt = {"kind": "prompt", "prompt": "{text} It was", "answers": ["bad", "good"], "chat": False}
     X.store.schema = with_provenance(X.schema, preprocessing=prompt)
-    with pytest.warns(UserWarning, match="chance.*--answers") as caught:
+    with pytest.warns(UserWarning, match="chance.*answers=") as caught:
         TemperatureCalibrator().fit(X, 1 - y)
     assert "classes=" not in str(caught[0].message)
 
@@ -36,13 +36,13 @@ def test_copies_do_not_make_a_chance_class_mix_look_real():
 
 def test_a_real_class_mix_is_noted_in_groups_and_may_be_the_right_one():
     X, y = with_counts((300, 100, 30, 10))
-    review = Review(X.shifted_logits(), y, np.ones(len(y)))
-    note = review.class_mix()
-    assert "If the model will meet this same mix, the gain is real" in note.text
+    diagnostics = Diagnostics(X.shifted_logits(), y, np.ones(len(y)))
+    note = diagnostics.class_mix()
+    assert "If live data has the same mix, the gain is real" in note.text
     few_and_large = np.arange(len(y)) % 3
     pairs_of_one_class = np.argsort(np.argsort(y)) // 2
     for groups in (few_and_large, pairs_of_one_class):
-        assert replace(review, groups=groups).class_mix() == note
+        assert replace(diagnostics, groups=groups).class_mix() == note
 
 
 def test_one_group_for_all_rows_warns(holdout):

@@ -1,0 +1,232 @@
+"""Diagnostics that tell, from the network's logits and the labels, when a hold-out set would mislead a calibrator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.special import chdtrc
+
+from skprobe.calibrators.algorithm1 import combined_logits
+from skprobe.calibrators.class_prior import InterceptModels
+from skprobe.calibrators.temperature_solver import inverse_temperature
+from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.common.statistics import is_near_chance
+from skprobe.messages import advice, counted, option
+from skprobe.provenance import Provenance
+from skprobe.rows.identity import counted_rows
+from skprobe.rows.notes import Note
+
+_FEW_ROWS = 20
+_FEW_ERRORS = 5
+_LOW_ERROR_RATE = 1 / 200
+
+# These are ratios of the rows of the commonest class to those of the rarest.
+_UNBALANCED_RATIO = 1.5
+_SKEWED_RATIO = 5.0
+_UNBALANCED_P_VALUE = 1e-3
+
+_UNDERCONFIDENT = 1.15  # An inverse temperature above this means that the network is right more often than it expects.
+# A network that was trained with label smoothing or mixup is underconfident on any rows, but is seldom this confident.
+_HIGH_CONFIDENCE = 0.99
+_CHANCE_GAIN = 1.5  # In nats over all rows. Fitting a temperature can gain this much by chance.
+_USE_UNSEEN_ROWS = "Calibrate on rows that the network never saw. Until you have some, leave it uncalibrated."
+
+# The result counts as a new classifier if the network contributes this little, and this many predictions change.
+_LOW_CONTRIBUTION = 0.15
+_MANY_CHANGED = 0.1
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """The checks of one labelled set. Each check returns a note, or None if it finds nothing."""
+
+    logits: np.ndarray  # The largest logit of each row is zero, as from `Activations.shifted_logits`.
+    targets: np.ndarray
+    weights: np.ndarray  # Every weight is above zero.
+    groups: np.ndarray | None = None  # Groups are numbered from zero.
+
+    @cached_property
+    def n_rows(self) -> float:
+        return counted_rows(self.weights)
+
+    @cached_property
+    def inverse_temperature(self) -> float:
+        return inverse_temperature(self.logits, self.targets, self.weights)
+
+    @cached_property
+    def error_rate(self) -> float:
+        return float(np.average(~self._is_correct, weights=self.weights))
+
+    @cached_property
+    def n_absent(self) -> int:
+        """The number of the network's classes that no row has as its label."""
+        return self.logits.shape[1] - int(np.count_nonzero(np.bincount(self.targets)))
+
+    def too_few_rows(self) -> Note | None:
+        """Return a note if there are too few rows for any calibrator."""
+        if self.n_rows >= _FEW_ROWS:
+            return None
+        rows = counted(len(self.targets), "hold-out row")
+        return Note("too few rows", f"Only {rows} went into the fit, too few to calibrate reliably. Use a few hundred.")
+
+    def at_chance(self, provenance: Provenance) -> Note | None:
+        """Return a note if the network is no better than guessing."""
+        n_classes = self.logits.shape[1]
+        accuracy = float(np.average(self._is_correct, weights=self.weights))
+        if not is_near_chance(accuracy, n_classes, len(self.targets)):
+            return None
+        if provenance.prompt is None:
+            remedy = f"Check that the labels match the logit columns, which you can name with {option('classes')}."
+        else:
+            remedy = f"Check the prompt, and that {option('answers')} gave each class the right word in extraction."
+        return Note(
+            "at chance",
+            f"The network's accuracy on the hold-out set is {accuracy:.3f}, no better than chance "
+            f"({1 / n_classes:.3f}). {remedy}",
+        )
+
+    def class_subset(self) -> Note | None:
+        """Return a note if more classes are absent than a random sample of this size would miss."""
+        n_classes = self.logits.shape[1]
+        expected_absent = n_classes * (1 - 1 / n_classes) ** self.n_rows
+        deviation = np.sqrt(min(expected_absent, n_classes - expected_absent))
+        if self.n_absent <= expected_absent + 3 * deviation + 0.5:
+            return None
+        return Note(
+            "class subset",
+            f"The hold-out set has only {n_classes - self.n_absent:,} of the network's {n_classes:,} classes. If the "
+            f"others never occur in live data, extract again with {option('keep_classes', 'present')}. That alone "
+            f"takes the log loss of temperature scaling from {self._nll(self.inverse_temperature):.3f} to "
+            f"{self._models.temperature.loss:.3f}. If they do occur, add rows of them.",
+        )
+
+    def class_mix(self, best_gain: float = 0.0) -> Note | None:
+        """Return a note if the classes are unbalanced in a way that the network does not expect.
+
+        `best_gain` is the share of temperature scaling's loss that the best method of a comparison removes.
+        """
+        counts = np.bincount(self.targets, self.weights) * self.n_rows / self.weights.sum()
+        counts = counts[counts > 0]
+        ratio = counts.max() / counts.min()
+        if ratio < _UNBALANCED_RATIO:
+            return None
+        chi_square = counts.var() / counts.mean() * len(counts) / self._design_effect()
+        if chdtrc(len(counts) - 1, chi_square) > _UNBALANCED_P_VALUE:
+            return None
+        plain = self._models.temperature
+        adjusted = self._models.with_frequencies(fit_multiple=True)
+        is_unexpected_skew = ratio >= _SKEWED_RATIO and adjusted.frequency_multiple > 0.5
+        if not (self._models.is_better(adjusted, plain) or is_unexpected_skew):
+            return None
+
+        gain = max(1 - adjusted.loss / plain.loss, 0) if plain.loss else 0.0
+        if best_gain > 0:
+            effect = f"{min(gain / best_gain, 1):.0%} of the best method's gain comes from learning this class mix"
+        else:
+            effect = f"learning this class mix lowers the log loss by {gain:.0%}"
+        return Note(
+            "class mix",
+            f"The hold-out set's commonest class has {ratio:,.3g} times as many rows as its rarest, and {effect}. If "
+            "live data has the same mix, the gain is real. If not, it can turn into a loss, so give probe scaling the "
+            f"live frequencies, as in {option('class_prior', 'uniform')} for equally common classes.",
+        )
+
+    def seen_by_network(self) -> Note | None:
+        """Return a note if the network makes so few errors that it was probably trained on these rows."""
+        n_errors = self.error_rate * self.n_rows
+        if self.n_rows >= _FEW_ROWS and n_errors < min(_FEW_ERRORS, _LOW_ERROR_RATE * self.n_rows):
+            evidence = (
+                f"The network makes {counted(round(n_errors), 'error')} in {self.n_rows:,.0f} hold-out rows, which is "
+                "too few to measure its confidence."
+            )
+        elif self._is_confident_yet_underconfident():
+            evidence = "The network is sure of most hold-out rows, and still makes fewer errors than it expects."
+        else:
+            return None
+        return Note("seen by network", f"{evidence} It may have been trained on these rows. {_USE_UNSEEN_ROWS}")
+
+    def easier_than(self, test: Diagnostics) -> Note | None:
+        """Return the same kind of note if, on the test rows, the network errs more and deserves less confidence."""
+        rates = np.array([self.error_rate, test.error_rate])
+        standard_error = np.sqrt(np.sum(rates * (1 - rates) / [self.n_rows, test.n_rows]))
+        if test.error_rate - self.error_rate <= 2.5 * standard_error:
+            return None
+        # A network is overconfident on new rows, shifted or not. Only on its training rows is its confidence justified.
+        if self.inverse_temperature <= max(0.9, _UNDERCONFIDENT * test.inverse_temperature):
+            return None
+        return Note(
+            "seen by network",
+            f"The network is wrong on {self.error_rate:.1%} of the hold-out rows but on {test.error_rate:.1%} of the "
+            "test rows, so calibration leaves it overconfident. It was probably trained on the hold-out rows, unless "
+            f"the test rows are of another kind. {_USE_UNSEEN_ROWS}",
+        )
+
+    @cached_property
+    def _is_correct(self) -> np.ndarray:
+        return self.logits[np.arange(len(self.targets)), self.targets] == 0
+
+    @cached_property
+    def _models(self) -> InterceptModels:
+        return InterceptModels(self.logits, self.targets, self.weights, self.n_rows)
+
+    def _design_effect(self) -> float:
+        """Return the factor by which the class counts vary more because the rows of a group tend to share a label."""
+        if self.groups is None:
+            return 1.0
+        row_counts = self.weights * self.n_rows / self.weights.sum()
+        counts = sparse.csr_array((row_counts, (self.groups, self.targets)))
+        sizes = counts.sum(axis=1)
+        frequencies = counts.sum(axis=0) / self.n_rows
+        # This is the sum of (counts - sizes * frequencies) ** 2, multiplied out so that `counts` can stay sparse.
+        squared_norm = frequencies @ frequencies
+        observed = counts.power(2).sum() - 2 * sizes @ (counts @ frequencies) + (sizes @ sizes) * squared_norm
+        if_independent = self.n_rows * (1 - squared_norm)
+        return max(float(observed / if_independent), 1.0)
+
+    def _is_confident_yet_underconfident(self) -> bool:
+        """Return whether the network is very confident of most rows, and should be even more so."""
+        stride = 1 + self.logits.size // 2**16
+        confidence = 1 / np.exp(self.logits[::stride]).sum(axis=1)
+        if np.median(confidence) < _HIGH_CONFIDENCE or self.inverse_temperature < _UNDERCONFIDENT:
+            return False
+        gain = self._nll(1.0) - self._nll(self.inverse_temperature)
+        return gain * self.n_rows > _CHANCE_GAIN
+
+    def _nll(self, inverse: float) -> float:
+        """Return the mean negative log-likelihood at this inverse temperature."""
+        losses = np.empty(len(self.targets))
+        for rows in row_chunks(*self.logits.shape):
+            log_p = log_softmax(inverse * self.logits[rows])
+            losses[rows] = -log_p[np.arange(len(log_p)), self.targets[rows]]
+        return float(np.average(losses, weights=self.weights))
+
+
+def weighted_variances(stack: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    """Return, for each part of R(x), the variance of its weighted logits over the classes, summed over the rows.
+
+    The classes count with their probabilities under softmax(R(x) beta).
+    """
+    p = np.exp(log_softmax(combined_logits(stack, beta)))
+    weighted = stack * beta[:, None, None]
+    weighted -= np.einsum("dnk,nk->dn", weighted, p)[..., None]
+    return np.einsum("dnk,dnk,nk->d", weighted, weighted, p)
+
+
+def new_classifier(network_contribution: float, changed: float) -> Note | None:
+    """Return a note if the probes have all but replaced the network.
+
+    `network_contribution` is the network's share of the spread of the calibrated logits. `changed` is the share of the
+    rows whose predicted class is not the network's.
+    """
+    if network_contribution > _LOW_CONTRIBUTION or changed < _MANY_CHANGED:
+        return None
+    keep_top = advice(shell="add --keep-top", python="set keep_top=True")
+    return Note(
+        "new classifier",
+        f"The network's own logits contribute only {network_contribution:.0%} of the result, and {changed:.0%} of its "
+        "predictions change. The result is mostly a new classifier, trained on your rows, so test it as one, and "
+        f"consider fine-tuning the network. To keep the network's predictions, {keep_top}.",
+    )
