@@ -1,4 +1,8 @@
-"""Run a network over labelled data, and keep its blocks' activations for skprobe."""
+"""Run a network over labelled data, and keep its blocks' activations for skprobe.
+
+To follow one extraction, read `api`, then `job`, which plans it, and then `run`, which turns each batch into rows.
+`sources` reads the data, `labels` matches its labels to the logit columns, and `to_disk` writes the cache.
+"""
 
 import lazy_loader
 

@@ -1,3 +1,5 @@
+"""The entry point of `python -m extract`."""
+
 from extract.cli import app
 
 if __name__ == "__main__":

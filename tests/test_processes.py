@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.slow
 def test_ranks_share_the_rows_and_a_killed_one_leaves_no_output(folder, tmp_path):
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
     command = [
         sys.executable,
         "-c",
@@ -57,7 +57,7 @@ def test_ranks_share_the_rows_and_a_killed_one_leaves_no_output(folder, tmp_path
     ]
     ranks = [
         subprocess.Popen(
-            command, env={**os.environ, **place, "RANK": rank, "DIE_AT": "20"}, stdout=-1, stderr=-1, text=True
+            command, env={**os.environ, **group, "RANK": rank, "DIE_AT": "20"}, stdout=-1, stderr=-1, text=True
         )
         for rank in "01"
     ]

@@ -6,6 +6,7 @@ from sklearn.datasets import load_sample_image
 
 from extract import extract_activations
 from skprobe import ProbeScalingCalibrator
+from skprobe.messages import CalibrationWarning
 
 
 def save_crops(folder, photo, box, count):
@@ -27,7 +28,8 @@ def test_a_folder_with_a_few_of_imagenets_classes(tmp_path):
     save_crops(tmp_path / "few/Sea_Anemone", "flower.jpg", (130, 40, 500, 400), 12)
     save_crops(tmp_path / "few/n09332890", "china.jpg", (380, 150, 610, 400), 12)
     save_crops(tmp_path / "other", "china.jpg", (30, 30, 400, 400), 6)
-    X, y = extract_activations("timm:resnet18.a1_in1k", tmp_path / "few", tmp_path / "few.h5")
+    with pytest.warns(CalibrationWarning, match="only 2 of the network's 1,000 classes"):
+        X, y = extract_activations("timm:resnet18.a1_in1k", tmp_path / "few", tmp_path / "few.h5")
     assert_array_equal(y, [108] * 12 + [975] * 12)
     assert (X.class_names[108], X.class_names[975]) == ("sea anemone", "lakeside")
     assert (X.logits.argmax(axis=1) == y).mean() > 0.5
@@ -35,6 +37,7 @@ def test_a_folder_with_a_few_of_imagenets_classes(tmp_path):
     other, _ = extract_activations("timm:resnet18.a1_in1k", tmp_path / "other")
     own = other.logits.argmax(axis=1)
     assert not set(own) & set(y)
-    calibrator = ProbeScalingCalibrator().fit(X, y)
+    with pytest.warns(CalibrationWarning):  # The hold-out set lacks most of the classes.
+        calibrator = ProbeScalingCalibrator().fit(X, y)
     assert calibrator.predict_proba(other).shape == (6, 1000)
     assert (calibrator.predict(other) == own).mean() > 0.8
