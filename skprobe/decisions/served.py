@@ -1,19 +1,13 @@
 """A policy's decisions as a torch module, with the classes in the network's column order."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
 from skprobe.calibrators.pipelines import network_order
 from skprobe.decisions.familiarity import familiarity_constants, familiarity_torch
 from skprobe.network.head import Constants, Features
-
-if TYPE_CHECKING:
-    from skprobe.decisions.policy import DecisionPolicy
 
 # A calibrator with few distinct probabilities puts many rows exactly on the threshold of a prediction set. The
 # thresholds are lowered by this factor, so that rounding to float32 does not push all of those rows out.
@@ -21,7 +15,7 @@ _SLACK = 1 - 2e-5
 
 
 class ServedPolicy(nn.Module):
-    """Turn calibrated logits into a fitted policy's named outputs. `blocks` names the features that it reads.
+    """Turn calibrated logits into a fitted DecisionPolicy's outputs. `blocks` names the features that it reads.
 
     float32 cannot tell probabilities near 1 apart. So each threshold is restated in terms of small numbers, which keep
     their precision. These constants are present only where the policy makes that decision:
@@ -31,7 +25,7 @@ class ServedPolicy(nn.Module):
     - "least_tail": for adaptive sets, the smallest sum of a class's probability and all that are no larger.
     """
 
-    def __init__(self, policy: DecisionPolicy) -> None:
+    def __init__(self, policy: BaseEstimator) -> None:
         super().__init__()
         self.constants = Constants(_restated_thresholds(policy))
         scorer = policy.reference_["scorer"]
@@ -55,7 +49,7 @@ class ServedPolicy(nn.Module):
         return outputs
 
 
-def _restated_thresholds(policy: DecisionPolicy) -> dict[str, np.ndarray]:
+def _restated_thresholds(policy: BaseEstimator) -> dict[str, np.ndarray]:
     """Return the constants that `ServedPolicy` describes."""
     order = network_order(policy)
     thresholds = {}

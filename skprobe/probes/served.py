@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from skprobe.network.head import Constants, Features, row_dots
-from skprobe.probes.applying import LEAST_ENERGY, Formula, Parameters, abstaining, class_places, log_novelty
+from skprobe.probes.applying import LEAST_ENERGY, Formula, Parameters, abstain_on_unseen, log_novelty, logit_indices
 
 # The probes of a batch are padded to one width. That may make their product at most this many times larger.
 _MAX_PADDING_FACTOR = 1.5
@@ -25,13 +25,13 @@ class Abstention(Constants):
     """
 
     def __init__(self, seen: np.ndarray) -> None:
-        super().__init__({} if seen.all() else {"places": class_places(seen), "seen": seen})
+        super().__init__({} if seen.all() else {"places": logit_indices(seen), "seen": seen})
 
     def forward(self, logits: Tensor, network_logits: Tensor) -> Tensor:
         if not self.names:
             return logits
         state = self.tensors()
-        return abstaining(logits, state["places"], network_logits, state["seen"])
+        return abstain_on_unseen(logits, state["places"], network_logits, state["seen"])
 
 
 class ServedProbe(Constants):

@@ -15,7 +15,7 @@ from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 from skprobe.preprocessing.prompts import PromptPreprocessor
-from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.preprocessing.texts import FunctionTokenizer, TextPreprocessor
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 TextRow = str | Mapping[str, str]  # A text, {"text": ..., "text_pair": ...}, or the fields of a prompt.
@@ -54,8 +54,17 @@ class TextPipeline(_CalibratedPipelineMixin, transformers.TextClassificationPipe
 
     def __init__(self, served: CalibratedModel, preprocessor: TextPreprocessor, **options: Any) -> None:
         self._tokenize = preprocessor
-        model = _Calibrated(served).eval()
-        super().__init__(model=model, tokenizer=preprocessor.tokenizer, task="text-classification", **options)
+        # transformers batches texts only for a pipeline that has a tokenizer, though this one never calls it.
+        tokenizer = preprocessor.tokenizer
+        if isinstance(preprocessor, FunctionTokenizer):
+            tokenizer = getattr(preprocessor.own, "tokenizer", None)
+        super().__init__(model=_Calibrated(served).eval(), tokenizer=tokenizer, task="text-classification", **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickle. One of version 0.2 may hold a plain function in place of a preprocessor."""
+        vars(self).update(state)
+        if not isinstance(self._tokenize, TextPreprocessor):
+            self._tokenize = FunctionTokenizer(self._tokenize)
 
     def preprocess(self, inputs: TextRow, **options: object) -> dict[str, TextRow]:  # type: ignore[override]
         """Check one input, and pass it on as it is."""

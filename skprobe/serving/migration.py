@@ -215,8 +215,9 @@ def _check_same_probe_weights(old_beta: Tensor, betas: Tensor | None) -> None:
         )
 
 
-def _tapped_again(old: TappedNetwork) -> TappedNetwork:
+def _tapped_again(old: nn.Module) -> TappedNetwork:
     """Take the old hooks off the model, and return a new tapped network with the same blocks."""
+    assert isinstance(old, TappedNetwork)
     old.release()
     return TappedNetwork(old.model, old.taps, old.output, old.logits_block)
 

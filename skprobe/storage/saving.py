@@ -101,7 +101,7 @@ class _Encoder:
         # of their calibrator, and should be stored only once.
         self._estimator_indices: dict[int, int] = {}
 
-    def encode(self, value: object) -> object:
+    def encode(self, value: Any) -> object:
         """Return the JSON value that stands for `value`."""
         if isinstance(value, np.generic):
             value = value.item()

@@ -5,10 +5,12 @@ import inspect
 import json
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+import skprobe
 from skprobe import moves
 
 RECORDED = json.loads((Path(__file__).parent / "0.2.0" / "pickled_names.json").read_text())
@@ -51,3 +53,18 @@ def test_a_module_that_still_exists_gains_its_old_names_and_keeps_its_source(tmp
     finally:
         sys.modules.pop("still_here", None)
         sys.modules.pop("gone", None)
+
+
+@pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")  # The labels are the predictions.
+def test_a_text_pipeline_that_held_a_plain_function_still_classifies():
+    """Version 0.2 pickled the tokenizing function of a sentence encoder, and not a preprocessor."""
+    from tests import hugging_face
+
+    model = hugging_face.bert()
+    texts = hugging_face.texts(40)
+    logits = hugging_face.own_logits(model, texts)
+    calibrator = skprobe.Uncalibrated().fit(logits, logits.argmax(axis=1))
+    pipeline = skprobe.calibrated_pipeline(model, calibrator, tokenizer=hugging_face.tokenizer())
+    expected = pipeline(texts[:2])
+    pipeline._tokenize = partial(hugging_face.tokenizer(), return_tensors="pt")
+    assert pickle.loads(pickle.dumps(pipeline))(texts[:2]) == expected

@@ -1,1 +1,0 @@
-from skprobe.probes.served import served_together as served_together  # FORWARDER
