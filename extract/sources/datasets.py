@@ -71,8 +71,8 @@ class DatasetSource(IndexedSource):
 
         if self.n_rows:
             self._reader = self._make_reader(model, options.no_labels)
-            if self._reader.is_raw:
-                self.preprocessing = model.preprocessing
+            if self._reader.preprocessor is not None:
+                self.preprocessing = self._reader.preprocessor.record
 
         whole = dataset
         while isinstance(whole, data.Subset):
@@ -148,8 +148,8 @@ class StreamSource(Source):
         if first:
             reader_class = BatchReader if self._is_collated else ItemReader
             self._reader = reader_class(first, [range(n_rows)], model, no_labels)
-            if self._reader.is_raw:
-                self.preprocessing = model.preprocessing
+            if self._reader.preprocessor is not None:
+                self.preprocessing = self._reader.preprocessor.record
         self.label_names = label_names_of(stream.dataset if isinstance(stream, data.DataLoader) else stream)
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:

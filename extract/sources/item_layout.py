@@ -16,11 +16,12 @@ from enum import Enum
 import numpy as np
 import torch
 
-from extract.sources.decoding import SUFFIXES
+from skprobe.images.decoding import SUFFIXES
 from skprobe.messages import counted, listing, option, warn
 from skprobe.network.copies import unwrapped
 from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import TextPreprocessor
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
 _ID_WORDS = {"id", "idx", "index", "uid", "guid", "path", "file", "filename", "filepath"}
@@ -112,7 +113,7 @@ def choose_layout(
     if not parts:
         raise ValueError(f"The Dataset's items are empty. {_USUAL_FORM}")
     forward = _ForwardSignature.from_model(model)
-    takes_texts = model.tokenize is not None
+    takes_texts = isinstance(model.preprocessor, TextPreprocessor)
     if isinstance(first[0], Mapping):
         return _dict_layout(parts, forward, takes_texts, no_labels)
     n_rows = len(row_indices[0]) if is_collated else len(first)

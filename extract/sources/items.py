@@ -5,7 +5,7 @@ path of one, or a text. Raw inputs get the model's own preprocessing, and all ot
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,39 +16,41 @@ from torch.utils.data import default_collate
 
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch
-from extract.sources.decoding import why_unreadable
-from extract.sources.images import ImagePreparer, are_image_paths
+from extract.sources.images import are_image_paths
 from extract.sources.item_layout import LABEL_KEYS, RowIndices, choose_layout
-from extract.sources.pictures import as_image, holds_pixels
-from extract.sources.texts import tokenizer_of
+from skprobe.images.preprocessor import ImagePreprocessor, require_image_preprocessor
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing import Preprocessor
+from skprobe.preprocessing.texts import TextPreprocessor, require_text_preprocessor
 
 # The model's arguments, for one row or for a batch. Keyword arguments are a single dict in the list.
-Arguments = list[Any]
+ArgumentList = list[Any]
 
 
 class ItemReader:
-    """Turns lists of items into batches. It learns the layout of the items from the `first` ones."""
+    """Turns lists of items into batches. It learns the layout of the items from the `first` ones.
+
+    `preprocessor` is the model's preprocessor if the inputs are raw, and otherwise None.
+    """
 
     def __init__(self, first: Sequence[object], row_indices: RowIndices, model: LoadedModel, no_labels: bool) -> None:
         self._no_labels = no_labels
         self._layout = choose_layout(first, row_indices, model, is_collated=False, no_labels=no_labels)
-        self._collate: Callable[[list[Arguments]], Arguments] = _stack_arguments
-        self.is_raw = False
+        self.preprocessor: Preprocessor | None = None
 
-        # Preprocessing takes its inputs by position. So it cannot take several inputs that go to the model by name.
+        # A preprocessor takes its inputs by position. So it cannot take several inputs that go to the model by name.
         if self._layout.argument_names is None or len(self._layout.input_keys) == 1:
             by_position = replace(self._layout, argument_names=None)
             arguments, _ = by_position.split(first[0])
-            if _is_raw(arguments[0], model):
+            self.preprocessor = _preprocessor_for(arguments[0], model)
+            if self.preprocessor is not None:
                 self._layout = by_position
-                self._collate = _RawCollator(arguments[0], model)
-                self.is_raw = True
 
     def __call__(self, items: Sequence[object]) -> Batch:
         split_items = [self._layout.split(item) for item in items]
-        arguments = self._collate([arguments for arguments, _ in split_items])
+        rows = [arguments for arguments, _ in split_items]
+        arguments = _stack_arguments(rows) if self.preprocessor is None else _preprocess(rows, self.preprocessor)
         labels = None
         if self._layout.label_key is not None and not self._no_labels:
             labels = _stack([label for _, label in split_items])
@@ -58,7 +60,7 @@ class ItemReader:
 class BatchReader:
     """Reads batches that are already collated. It learns their layout from the `first` ones."""
 
-    is_raw = False
+    preprocessor: Preprocessor | None = None  # A collated batch goes to the model as it is.
 
     def __init__(self, first: Sequence[object], row_indices: RowIndices, model: LoadedModel, no_labels: bool) -> None:
         self._no_labels = no_labels
@@ -69,7 +71,7 @@ class BatchReader:
         return _make_batch(arguments, labels, self._no_labels)
 
 
-def _make_batch(arguments: Arguments, labels: object, no_labels: bool) -> Batch:
+def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool) -> Batch:
     """Return a `Batch` of collated arguments and labels, having checked that they describe the same rows."""
     if len(arguments) == 1 and isinstance(arguments[0], Mapping):
         kwargs = dict(arguments[0])
@@ -94,7 +96,7 @@ def _make_batch(arguments: Arguments, labels: object, no_labels: bool) -> Batch:
     return Batch(inputs, column)
 
 
-def _stack_arguments(rows: list[Arguments]) -> Arguments:
+def _stack_arguments(rows: list[ArgumentList]) -> ArgumentList:
     """Return the arguments of a batch, given those of each of its rows."""
     return _stack([[_lists_to_tensors(argument) for argument in row] for row in rows])
 
@@ -125,32 +127,28 @@ def _lists_to_tensors(value: object) -> object:
     return value
 
 
-def _is_raw(value: object, model: LoadedModel) -> bool:
-    return isinstance(value, str | os.PathLike | Image.Image) or holds_pixels(value, model)
+def _preprocessor_for(value: object, model: LoadedModel) -> Preprocessor | None:
+    """Return the preprocessor that an input needs, or None if the input is not raw. Refuse a model that lacks it."""
+    preprocessor = model.preprocessor
+    if isinstance(value, str) and not are_image_paths([value], model):
+        return require_text_preprocessor(preprocessor)
+    if isinstance(value, str | os.PathLike | Image.Image):
+        return require_image_preprocessor(preprocessor)
+    if isinstance(preprocessor, ImagePreprocessor) and preprocessor.is_raw_array(value):
+        return preprocessor
+    return None
 
 
-class _RawCollator:
-    """Preprocesses the raw inputs of some rows into a batch. Each row has an image, a text or a pair of texts."""
-
-    def __init__(self, example: Any, model: LoadedModel) -> None:
-        is_text = isinstance(example, str) and not are_image_paths([example], model)
-        self._tokenize = tokenizer_of(model) if is_text else None
-        self._preparer = None if is_text else ImagePreparer.of(model)
-
-    def __call__(self, rows: list[Arguments]) -> Arguments:
-        inputs, *rest = map(list, zip(*rows, strict=True))
-        if len(rest) > (0 if self._tokenize is None else 1):
-            raise ValueError("The Dataset's items must be (image, label), (text, label) or (text, pair, label).")
-        if self._tokenize is not None:
-            return [dict(self._tokenize(inputs, rest[0] if rest else None))]
-        assert self._preparer is not None
-        pixels = self._preparer.stack([self._preparer.prepare(_decoded(image)) for image in inputs])
-        return [pixels.kwargs or pixels.args[0]]
-
-
-def _decoded(image: Any) -> Image.Image:
-    try:
-        return as_image(image)
-    except (OSError, ValueError, SyntaxError) as error:
-        name = f"The image {image}" if isinstance(image, str | os.PathLike) else "An image of the Dataset"
-        raise ValueError(f"{name} cannot be read: {why_unreadable(error)}. Replace it, or drop its item.") from error
+def _preprocess(rows: list[ArgumentList], preprocessor: Preprocessor) -> ArgumentList:
+    """Return the arguments of a batch, given each row's image, text or pair of texts."""
+    n_inputs = len(rows[0])
+    if n_inputs == 1:
+        args, kwargs = preprocessor.prepare([row[0] for row in rows])
+    elif n_inputs == 2 and isinstance(preprocessor, TextPreprocessor):
+        args, kwargs = preprocessor.prepare([tuple(row) for row in rows])
+    else:
+        raise ValueError(
+            f"Each of the Dataset's items has {n_inputs} inputs, which the model's preprocessing cannot take. Make "
+            "each item (image, label), (text, label) or (text, second text, label)."
+        )
+    return [kwargs] if kwargs else list(args)

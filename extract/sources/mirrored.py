@@ -101,8 +101,9 @@ def _width_axis(shape: tuple[int, ...], model: LoadedModel) -> int:
         may_be_last = shape[-1] in channel_counts
         if may_be_first != may_be_last:
             return -1 if may_be_first else -2
-    if isinstance(model.module, KerasNetwork) and model.preprocessing and "channels_last" in model.preprocessing:
-        return -2 if model.preprocessing["channels_last"] else -1
+    record = None if model.preprocessor is None else model.preprocessor.record
+    if isinstance(model.module, KerasNetwork) and record and "channels_last" in record:
+        return -2 if record["channels_last"] else -1
     raise ValueError(
         f"{option('augment', 'mirror')} cannot tell whether images of shape {shape} have their channels first or last, "
         "so it cannot find their width. Drop the option, and add the mirrored rows to the data yourself."

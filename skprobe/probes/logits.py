@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, Rows, select_rows
+from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, RowKey, Rows, select_rows
 from skprobe.common.atomic import writing
 from skprobe.common.reuse import distinct
 from skprobe.messages import counted
@@ -129,7 +129,7 @@ class ProbeLogits(DerivedRows):
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, key: object) -> ProbeLogits:
+    def __getitem__(self, key: RowKey) -> ProbeLogits:
         """Return a subset of the rows, which shares the tables."""
         rows = select_rows(key, len(self))
         return replace(

@@ -1,3 +1,5 @@
+"""Extraction with augment="mirror". tests/test_torchrun.py checks that ranks keep each pair whole."""
+
 import json
 import shlex
 
@@ -14,10 +16,10 @@ from typer.testing import CliRunner
 from extract import extract_activations
 from extract.cli import app as extract_app
 from extract.job import Job
-from skprobe import LinearProbes, ProbeScalingCalibrator, load_cache
+from skprobe import LinearProbes, ProbeScalingCalibrator
 from skprobe.cli import app
 from skprobe.messages import CalibrationWarning
-from tests.commands import torchrun, write_job
+from tests.commands import write_job
 from tests.synthetic import images, trained_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore:THE NETWORK IS NEAR CHANCE")
@@ -195,14 +197,3 @@ def test_the_commands_show_it(folder):
     run(extract_app, "net.py:build data.npz --augment mirror -o out.h5")
     assert ["augment", "mirror"] in [line.split() for line in run(app, "info out.h5").splitlines()]
     assert json.loads(run(app, "info out.h5 --json"))["augment"] == "mirror"
-
-
-@pytest.mark.slow
-def test_ranks_keep_pairs_whole(folder):
-    arguments = "net.py:build data.npz --augment mirror --batch-size 7 --device cpu -o out.h5"
-    result = torchrun(2, "-m", "extract", *arguments.split(), cwd=folder)
-    assert result.returncode == 0, result.stderr
-    X, _ = load_cache("out.h5")
-    assert_pairs(X)
-    assert X.row_ids.tolist() == IDS
-    assert_array_equal(X.groups, np.arange(50).repeat(2))
