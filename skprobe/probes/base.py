@@ -17,6 +17,7 @@ from skprobe.activations import Activations
 from skprobe.common.devices import probe_device
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.common.state import State, StoredEstimator
+from skprobe.labels.targets import resolve_classes
 from skprobe.messages import warn
 from skprobe.probes.applying import Parameters, ProbeOutput, TrainedProbe, apply_probe
 from skprobe.probes.logits import ProbeLogits
@@ -25,7 +26,6 @@ from skprobe.probes.training.geometry import Spectrum, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import CrossValidation, TrainingSet
-from skprobe.rows.classes import resolve_classes
 from skprobe.rows.folds import check_cv
 from skprobe.rows.identity import content_keys
 from skprobe.rows.near_copies import with_near_copies

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from extract import Extractor, extract_activations
-from extract.sources.decoding import decode
+from skprobe.images.decoding import decode
 from skprobe.messages import CalibrationWarning, in_shell
 from tests.synthetic import strict_about_warnings
 
@@ -335,7 +335,7 @@ def test_a_png_with_megabytes_of_metadata_is_read(kind, start):
     data = encoded("PNG", exif=turning_exif()).getvalue()
     for offset in (33, len(data) - 12):  # Before the pixels, and after.
         with_chunk = data[:offset] + chunk.getvalue() + data[offset:]
-        assert_array_equal(decode(io.BytesIO(with_chunk)), np.rot90(PIXELS[0], -1))
+        assert_array_equal(decode(with_chunk), np.rot90(PIXELS[0], -1))
     assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
 
 
@@ -351,4 +351,4 @@ def test_a_png_with_megabytes_of_metadata_is_read(kind, start):
 )
 def test_a_malformed_exif_block_does_not_stop_an_image(kind, exif, turns):
     plain = np.array(Image.open(encoded(kind)))
-    assert_array_equal(decode(encoded(kind, exif=exif, dpi=(72, 72))), np.rot90(plain, turns))
+    assert_array_equal(decode(encoded(kind, exif=exif, dpi=(72, 72)).getvalue()), np.rot90(plain, turns))
