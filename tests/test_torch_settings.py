@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -56,6 +56,14 @@ SETTINGS = {
     "float64": float64_by_default,
     "device": lambda: torch.device("meta"),  # Whatever lands there has no values, so it cannot go unnoticed.
 }
+
+
+@contextmanager
+def all_settings():
+    with ExitStack() as stack:
+        for setting in SETTINGS.values():
+            stack.enter_context(setting())
+        yield
 
 
 @pytest.fixture(params=SETTINGS)
@@ -155,8 +163,9 @@ def test_a_served_model(fitted, setting):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
-def test_export(name, fitted, setting, tmp_path):
-    assert under(setting, lambda: export_verified(fitted, load_model(MODEL), tmp_path / name)) < 1e-4
+def test_export(name, fitted, tmp_path):
+    """An export takes seconds, so one is made under all the settings at once."""
+    assert under(all_settings, lambda: export_verified(fitted, load_model(MODEL), tmp_path / name)) < 1e-4
 
 
 def test_a_thread_that_starts_during_a_fit_keeps_all_of_torchs_threads():

@@ -27,7 +27,7 @@ def test_it_runs_without_extras_and_prints_what_it_says(tmp_path):
     result = python("-c", WITHOUT_EXTRAS + code + "print(*probabilities.argmax(dim=1).tolist())", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
-    said = re.search(r'Recommends "(\w+)", whose NLL is about (\d+)% below', code)
+    said = re.search(r'recommends "(\w+)", whose log loss is about (\d+)% below', code)
     found = re.search(r"Recommended: (\w+)\..* ([\d.]+)% below", result.stdout)
     assert found[1] == said[1]
     assert float(found[2]) == pytest.approx(int(said[2]), abs=8)
