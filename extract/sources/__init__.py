@@ -1,116 +1,206 @@
-"""Turn whatever the user gave as data into a Source."""
+"""Turn whatever the user gave as data into a `Source`, which yields the model's inputs in batches.
 
+This module only decides what kind of data it is. Each kind is read by a module of its own: `images`, `texts`,
+`tables`, `arrays` and `datasets`.
+"""
+
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils import data as torch_data
 
 from extract.options import Options, refuse_table_options
-from extract.sources.arrays import ArraySource, read_npz
+from extract.sources.arrays import ArraySource, as_column, read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
-from extract.sources.decoding import SUFFIXES
-from extract.sources.folders import read_folder
-from extract.sources.frames import as_table
-from extract.sources.images import ImageSource
+from extract.sources.images import (
+    ImageFileSource,
+    ImageObjectSource,
+    are_image_paths,
+    is_raw_image_array,
+    open_image_folder,
+)
 from extract.sources.mirrored import MirroredSource
-from extract.sources.pictures import PictureSource, is_picture
-from extract.sources.sequences import holds_raw_inputs, is_pixel_array, open_pair
-from extract.sources.tables import read_table_source, table_source
+from extract.sources.tables import as_table, label_names_of, read_table_source, table_source
 from extract.sources.texts import TextSource
+from extract.sources.workers import IndexedSource
+from skprobe.images.decoding import has_image_suffix, is_image_in_memory
+from skprobe.messages import option
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
 
+_UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file is tried as a table.
 
-def open_source(data: Any, model: LoadedModel, options: Options) -> Source:
+
+def open_source(data: object, model: LoadedModel, options: Options) -> Source:
+    """Return the source for `data`, in any form that `extract_activations` takes."""
     source = _open_data(data, model, options)
     if options.augment is None:
         return source
     if isinstance(source, TextSource):
-        raise ValueError("--augment mirror (augment='mirror') is for images, and the data is texts. Drop it.")
-    return MirroredSource(source, model)
+        raise ValueError(f"{option('augment', 'mirror')} is for images, and the data is texts. Drop it.")
+    mirrored = MirroredSource(source, model)
+    mirrored.table_columns = source.table_columns
+    return mirrored
 
 
-def _open_data(data: Any, model: LoadedModel, options: Options) -> Source:
-    if not isinstance(data, str | os.PathLike):
-        return _open_object(data, model, options)
-    path = Path(data).expanduser()
-    if not path.exists():
-        if not (path.suffix == ".py" or ".py:" in path.name):
-            raise FileNotFoundError(f"The data {path} does not exist. Check the path.")
-    elif path.is_file() and path.suffix.lower() not in (".npz", ".py"):
-        if path.suffix.lower() in SUFFIXES:
-            refuse_table_options(options)
-            return ImageSource(path.parent, [path.name], model, options)
-        if path.suffix.lower() in {".npy", ".h5", ".pt", ".pkl"}:
-            raise ValueError(
-                f"{path} cannot be the data. Give a folder of images, a table, an .npz or FILE.py:FACTORY."
-            )
-        return read_table_source(path, model, options)
-    refuse_table_options(options)
+def open_pair(inputs: object, labels: object, model: LoadedModel, options: Options) -> IndexedSource:
+    """Return the source for inputs that are given apart from their labels. `labels` may be None."""
+    source = _open_inputs(inputs, model, options)
+    source.labels = as_column(labels, "labels")
+    source.from_files = False
+    source.label_names = label_names_of(labels)
+    source.may_ignore_label_names = True
+    if source.labels is not None and len(source.labels) != source.n_rows:
+        raise ValueError(
+            f"The data's lengths differ: inputs has {source.n_rows:,}, labels has {len(source.labels):,} rows. "
+            "Give one label for every row."
+        )
+    return source
+
+
+def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
+    if isinstance(data, str | os.PathLike):
+        return _open_path(os.fspath(data), model, options)
+    return _open_object(data, model, options)
+
+
+def _open_path(name: str, model: LoadedModel, options: Options) -> Source:
+    """Open a folder of images, one image, an .npz file, a table, or what FILE.py:FACTORY returns."""
+    path = Path(name).expanduser()
+    suffix = path.suffix.lower()
     if path.is_dir():
-        return read_folder(path, model, options)
-    if path.suffix.lower() == ".npz":
-        return _as_asked(_from_arrays(*read_npz(path), model=model, options=options), options)
-    made = call_factory(os.fspath(data))[0]
-    return _open_data(made, model, options)
+        refuse_table_options(options)
+        return open_image_folder(path, model, options)
+    if suffix == ".py" or (".py:" in path.name and not path.is_file()):
+        refuse_table_options(options)
+        made, _ = call_factory(name)
+        return _open_data(made, model, options)
+    if not path.is_file():
+        raise FileNotFoundError(f"The data {path} does not exist, or is not a regular file. Check the path.")
+    if has_image_suffix(path):
+        refuse_table_options(options)
+        return ImageFileSource(path.parent, [path.name], model, options)
+    if suffix == ".npz":
+        refuse_table_options(options)
+        return _open_npz(path, model, options)
+    if suffix in _UNSUPPORTED_SUFFIXES:
+        raise ValueError(f"{path} cannot be the data. Give a folder of images, a table, an .npz or FILE.py:FACTORY.")
+    return read_table_source(path, model, options)
+
+
+def _open_npz(path: Path, model: LoadedModel, options: Options) -> Source:
+    inputs, labels, groups = read_npz(path)
+    arrays = ArraySource(inputs, labels, groups)
+    source = ImageObjectSource(inputs, model, options) if _are_raw_image_arrays(inputs, model) else arrays
+    source.labels = None if options.no_labels else arrays.labels
+    source.groups = arrays.groups
+    return source
 
 
 def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
+    """Open a table in memory, inputs with or without labels, a Dataset or a DataLoader."""
     if isinstance(data, Source):
         return data
     table = as_table(data, options)
     if table is not None:
         return table_source(table, Path(), model, options)
-    if is_picture(data):
+    if is_image_in_memory(data):
         data = [data]
-    if holds_raw_inputs(data) or (isinstance(data, list) and is_pixel_array(data, model) and np.ndim(data[-1]) > 1):
+    if _are_raw_inputs(data) or _is_list_of_image_arrays(data, model):
         return open_pair(data, None, model, options)
-    if _is_pair(data):
-        return _as_asked(open_pair(data[0], data[1], model, options), options)
+    if _is_inputs_and_labels(data):
+        source = open_pair(data[0], data[1], model, options)
+        if options.no_labels:
+            source.labels = None
+        return source
     refuse_table_options(options)
-    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and not isinstance(data[1], tuple):
-        raise TypeError(
-            "The inputs are a tuple. Give one array, or for a model of several arguments a dict of their names to "
-            "arrays, or a TensorDataset with the labels last."
-        )
-    if isinstance(data, tuple) and len({np.ndim(part) for part in data if hasattr(part, "ndim")}) > 1:
-        raise TypeError(
-            f"The data is a tuple of {len(data)} arrays. Give (inputs, labels); for a model of several arguments, "
-            "make the inputs a dict of their names to arrays."
-        )
+    if isinstance(data, tuple):
+        _refuse_tuple_of_arguments(data)
     if hasattr(data, "__array__"):
         return open_pair(data, None, model, options)
     is_dataset = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, dict)
     if is_dataset or isinstance(data, torch_data.DataLoader | torch_data.IterableDataset):
         return from_torch(data, model, options)
     raise TypeError(
-        f"data must be an (inputs, labels) pair, a Dataset, a DataLoader, a DataFrame or a path, "
+        "data must be an (inputs, labels) pair, a Dataset, a DataLoader, a DataFrame or a path, "
         f"not {type(data).__name__}."
     )
 
 
-def _is_pair(data: Any) -> bool:
-    """Whether it is (inputs, labels), and not two items."""
+def _open_inputs(inputs: Any, model: LoadedModel, options: Options) -> IndexedSource:
+    """Open inputs that have no labels among them: a table, images, image paths, texts or arrays."""
+    table = as_table(inputs, options)
+    if table is not None:
+        return table_source(table, Path(), model, dataclasses.replace(options, no_labels=True, label_column=None))
+    refuse_table_options(options)
+    if _are_raw_image_arrays(inputs, model):
+        return ImageObjectSource(inputs, model, options)
+    if isinstance(inputs, Mapping) or not _are_raw_inputs(inputs):
+        return ArraySource(inputs)
+    if any(map(is_image_in_memory, inputs)):
+        # A Series is indexed by its labels, and the source needs positions.
+        return ImageObjectSource(inputs if isinstance(inputs, Sequence) else list(inputs), model, options)
+    strings = _as_strings(inputs)
+    if are_image_paths(strings, model):
+        return ImageFileSource(Path(), strings, model, options)
+    return TextSource(strings, None, model, options)
+
+
+def _are_raw_inputs(values: Any) -> bool:
+    """Tell whether this is a sequence of texts, paths or image objects. Only its first element is looked at."""
+    is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+    if not is_sequence and getattr(values, "ndim", 0) != 1:
+        return False
+    first = next(iter(values), None)
+    return isinstance(first, str | os.PathLike) or is_image_in_memory(first)
+
+
+def _are_raw_image_arrays(inputs: Any, model: LoadedModel) -> bool:
+    """Tell whether each row of this array or list is an image of uint8 that needs the model's preprocessor."""
+    has_rows = isinstance(inputs, list) or (isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim > 2)
+    if not has_rows or len(inputs) == 0 or not is_raw_image_array(inputs[0], model):
+        return False
+    if inputs[0].ndim == 2 and inputs[0].shape[-1] in (3, 4):  # This "row" is one line of pixels of a colour image.
+        raise ValueError("The inputs must hold an image for each row, and are a single one. Put it in a list: [x].")
+    return True
+
+
+def _is_list_of_image_arrays(data: Any, model: LoadedModel) -> bool:
+    """Tell whether this is a list of images. In [grey images, labels], the last element has only one axis."""
+    return isinstance(data, list) and _are_raw_image_arrays(data, model) and np.ndim(data[-1]) > 1
+
+
+def _is_inputs_and_labels(data: object) -> bool:
+    """Tell whether this is (inputs, labels), and not a sequence of two items."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
     return not isinstance(data[0], tuple | str) and not isinstance(data[1], Mapping)
 
 
-def _from_arrays(inputs: Any, labels: Any, groups: Any, *, model: LoadedModel, options: Options) -> Source:
-    arrays = ArraySource(inputs, labels, groups)
-    if not is_pixel_array(inputs, model):
-        return arrays
-    pictures = PictureSource(inputs, model, options)
-    pictures.labels = arrays.labels
-    pictures.groups = arrays.groups
-    return pictures
+def _refuse_tuple_of_arguments(data: tuple[Any, ...]) -> None:
+    """Refuse a tuple that holds several arguments of the model, which would be misread as a sequence of items."""
+    if len(data) == 2 and isinstance(data[0], tuple) and not isinstance(data[1], tuple):
+        raise TypeError(
+            "The inputs are a tuple. Give one array. For a model of several arguments, give a dict of their names to "
+            "arrays, or a TensorDataset with the labels last."
+        )
+    if len({np.ndim(part) for part in data if hasattr(part, "ndim")}) > 1:
+        raise TypeError(
+            f"The data is a tuple of {len(data)} arrays. Give (inputs, labels). For a model of several arguments, "
+            "make the inputs a dict of their names to arrays."
+        )
 
 
-def _as_asked(source: Source, options: Options) -> Source:
-    if options.no_labels:
-        source.labels = None
-    return source
+def _as_strings(values: Iterable[object]) -> list[str]:
+    strings = []
+    for row, value in enumerate(values):
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(f"Row {row} holds {value!r:.40}, not a text or a path. Fill it in, or drop the row.")
+        strings.append(str(value))
+    return strings

@@ -1,4 +1,4 @@
-"""What the run loop needs from any kind of data."""
+"""`Source` and `Batch`, which are all that an extraction needs to know of any kind of data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -6,67 +6,84 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skprobe.network.inputs import Inputs
+from skprobe.preprocessing import JSON
 
 
 @dataclass
 class Batch:
-    """Consecutive rows of a source."""
+    """Consecutive rows of a source. An index counts from the batch's first row."""
 
-    inputs: Inputs | None  # Of the rows that could be read; None if there are none.
-    labels: np.ndarray | None = None  # Only from a source that does not know its labels ahead.
-    skipped: dict[int, str] = field(default_factory=dict)  # Why each other row, by place in the batch, could not.
-    # "row_ids" and "groups" as they are stored, from a source that has them but does not know them ahead.
-    columns: dict[str, np.ndarray] = field(default_factory=dict)
-    # Where the rows are regrouped into several forward passes: `inputs` is the first, and these are the others.
+    inputs: Inputs | None  # The inputs of the rows that could be read, or None if no row could.
+    labels: NDArray[Any] | None = None  # Only a source that does not know its labels in advance sets this.
+    skipped: dict[int, str] = field(default_factory=dict)  # Why each other row could not be read, by its index.
+    # "row_ids" and "groups" as they are stored, from a source that has them but does not know them in advance.
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
+    # A source may regroup the rows into several forward passes. `inputs` is then the first pass, `later` holds the
+    # others, and `order` has the index of each row of all those passes.
     later: list[Inputs] = field(default_factory=list)
-    order: np.ndarray | None = None  # The place in the batch of each row of those passes.
+    order: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         if self.order is not None:
             return len(self.order)
-        return (0 if self.inputs is None else len(self.inputs)) + len(self.skipped)
+        n_read = 0 if self.inputs is None else len(self.inputs)
+        return n_read + len(self.skipped)
 
     @property
     def passes(self) -> list[Inputs]:
+        """The inputs of each forward pass."""
         return [] if self.inputs is None else [self.inputs, *self.later]
 
     @property
-    def places(self) -> np.ndarray:
-        """The place in the batch of each row that goes through the network."""
+    def indices(self) -> NDArray[np.int64]:
+        """The index of each row that goes through the network, in the order of the passes."""
         if self.order is not None:
             return self.order[: sum(map(len, self.passes))]
-        return np.array([place for place in range(len(self)) if place not in self.skipped], np.int64)
+        return np.array([index for index in range(len(self)) if index not in self.skipped], np.int64)
+
+    places = indices  # FORWARDER
+
+
+@dataclass(frozen=True)
+class TableColumns:
+    """What a source took from each column of a table. Columns are named as in the table's header."""
+
+    # The column for each role: "text", "pair", "image", "label", "group", "id", or a prompt's field as "{name}".
+    used: dict[str, str]
+    left_out: list[str]
 
 
 class Source(ABC):
-    """Rows in a fixed order."""
+    """Rows of inputs in a fixed order, with what is known about them before they are read."""
 
-    n_rows: int | None = None  # None when only reading them all would tell.
-    labels: np.ndarray | None = None  # As the user wrote them.
-    from_files: bool = False  # Whether the labels are the names of folders, or the cells of a table.
-    label_names: Sequence[Any] | None = None  # What the label 0, 1, ... of a Dataset is called.
-    may_ignore_label_names: bool = False  # Whether the numbers stand for columns, if no name is a class.
-    row_ids: np.ndarray | None = None
-    groups: np.ndarray | None = None
-    batch_size: int | None = None  # The size that the user's own loader has.
-    preprocessing: dict[str, Any] | None = None  # As JSON: what this source does to make the model's inputs.
-    # A digest that changes whenever an input does. Without one, resuming reads the done rows again to compare.
+    n_rows: int | None = None  # This is None if only reading all the rows would tell.
+    labels: NDArray[Any] | None = None  # The labels as the user wrote them.
+    from_files: bool = False  # Whether the labels are the names of folders or the cells of a table.
+    label_names: Sequence[Any] | None = None  # What a Dataset calls its labels 0, 1, and so on.
+    may_ignore_label_names: bool = False  # Whether the labels may be read as logit columns if no name is a class.
+    row_ids: NDArray[Any] | None = None
+    groups: NDArray[Any] | None = None
+    table_columns: TableColumns | None = None  # This is None unless the data is a table.
+    batch_size: int | None = None  # The batch size of the user's own loader.
+    preprocessing: JSON | None = None  # The record of the model's preprocessor, or None if the data is tensors.
+    # A digest that changes whenever an input does. Without one, a resumed run reads its finished rows again to compare.
     identity: str | None = None
-    may_skip: bool = False  # Whether batches may report skipped rows. It needs `row_ids` and `labels` known ahead.
-    rows_per_input: int = 1  # Augmented copies follow their original, in its batch.
-    passes_per_batch: int = 1  # A source that regroups rows takes those of several passes at once.
+    may_skip: bool = False  # Whether a batch may have skipped rows. `row_ids` and `labels` must be known in advance.
+    rows_per_input: int = 1  # Augmented copies follow their original, in the same batch.
+    passes_per_batch: int = 1  # A source that regroups rows takes the rows of several forward passes at once.
 
     @property
     def has_identity(self) -> bool:
-        """Without the cost of working it out."""
+        """Whether `identity` is not None. A source that computes it on demand overrides this, to spare that work."""
         return self.identity is not None
 
     def paths_of(self, row_ids: list[str]) -> list[str]:
-        """What to call the inputs of these rows in a message."""
+        """Return what a message should call the inputs of these rows."""
         return row_ids
 
     @abstractmethod
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
-        """Rows `start` up to `stop`. A source of known length gives them `size` at a time."""
+        """Yield the rows from `start` up to `stop`. A source of known length yields them `size` at a time."""

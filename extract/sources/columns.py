@@ -1,13 +1,19 @@
-"""Which column of a table holds what: as the options say, or else by its usual name."""
+"""Decide which column of a table of inputs has which role: as the options say, or else by the column's usual name.
+
+A role is "text", "pair", "image", "label", "group", "id", or a field of the prompt, which is written as "{name}".
+"""
 
 from extract.options import Options
-from extract.sources.prompts import field_columns, field_role
+from skprobe.common.numbers import parse_number
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
-from skprobe.files.tables import Table
+from skprobe.files.tables import Table, folded
 from skprobe.files.tables.typed import TypedTable
-from skprobe.messages import listing
+from skprobe.images.decoding import has_image_suffix
+from skprobe.messages import listing, option
 
-_PAIRS: Tiers = [
+Roles = dict[str, int]  # The index of the column that has each role.
+
+_USUAL_PAIRS: Tiers = [
     ("sentence1", "sentence2"),
     ("sentence_1", "sentence_2"),
     ("premise", "hypothesis"),
@@ -19,60 +25,134 @@ _PAIRS: Tiers = [
 ]
 
 
-def named_columns(options: Options) -> dict[str, str]:
-    given = {role: getattr(options, f"{role}_column") for role in (*INPUT_ROLES, "pair")}
-    return {role: name for role, name in given.items() if name is not None}
+def field_role(field: str) -> str:
+    """Return the role of the column that fills a field of the prompt."""
+    return "{" + field + "}"
+
+
+def is_text_role(role: str) -> bool:
+    """Tell whether the column of this role holds text that the model reads."""
+    return role in ("text", "pair") or role.startswith("{")
+
+
+def column_option(role: str) -> str:
+    """Spell the option that names the column of a role."""
+    return option(f"{role}_column")
 
 
 def expected_names(options: Options) -> list[str]:
-    return [*names_in(*INPUT_ROLES.values(), _PAIRS), *named_columns(options).values()]
+    """Return the column names that a header is likely to hold. They help to tell it from a title above it."""
+    return [*names_in(*INPUT_ROLES.values(), _USUAL_PAIRS), *_named_by_options(options).values()]
 
 
-def assign_columns(table: Table, kind: str, options: Options, fields: list[str]) -> dict[str, int]:
-    """The column of each role that the table has. The inputs are a prompt's `fields`, or else "text" or "image"."""
-    roles = {role: find_named(table, name, _flag(role)) for role, name in named_columns(options).items()}
+def assign_columns(table: Table, kind: str, options: Options, fields: list[str]) -> Roles:
+    """Return the column of each role that the table has.
+
+    The inputs are the prompt's `fields` if there are any. Otherwise they are in the column of the role `kind`, which
+    is "text" or "image".
+    """
+    roles = {role: find_named(table, name, column_option(role)) for role, name in _named_by_options(options).items()}
+    input_role = kind
     if fields:
-        roles |= field_columns(table, fields, roles, options)
-        kind = field_role(fields[0])
-    if kind == "text" and not {"text", "pair"} & set(roles):
-        roles |= _pair(table, roles)
-    for role in (kind, "group", "id") if options.no_labels else (kind, "label", "group", "id"):
-        if role in roles:
+        roles |= _field_columns(table, fields, roles, options)
+        input_role = field_role(fields[0])
+    elif kind == "text" and "text" not in roles and "pair" not in roles:
+        roles |= _usual_pair(table, roles)
+
+    for role in (input_role, "label", "group", "id"):
+        if role in roles or (role == "label" and options.no_labels):
             continue
-        place = find_usual(table, role, INPUT_ROLES[role], roles.values(), _flag(role))
-        if place is not None:
-            roles[role] = place
-    others = [place for place in range(len(table.header)) if place not in roles.values()]
-    if kind not in roles and len(others) == 1 and isinstance(table, TypedTable):  # Its header cannot be a row.
-        roles[kind] = others[0]
-    if kind not in roles:
-        raise ValueError(
-            f"{table.path} has no {kind} column by a usual name: its header is {listing(table.header, 20)}. "
-            f"Name it with {_flag(kind)}. If that line is data, add a header above it."
-        )
-    unused = [name for place, name in enumerate(table.header) if place not in roles.values()]
+        index = find_usual(table, role, INPUT_ROLES[role], roles.values(), column_option(role))
+        if index is not None:
+            roles[role] = index
+
+    unused = [index for index in range(len(table.header)) if index not in roles.values()]
+    if input_role not in roles:
+        # The only column left must hold the inputs, unless the header may really be the first row of data.
+        if len(unused) != 1 or not isinstance(table, TypedTable):
+            raise _no_input_column(table, kind, unused)
+        roles[input_role] = unused.pop()
     if "label" not in roles and unused and not options.no_labels:
+        names = [table.header[index] for index in unused]
         raise ValueError(
-            f"{table.path} has no label column by a usual name; its other columns are {listing(unused, 20)}. "
-            f"Name one with {_flag('label')}, or pass --no-labels (no_labels=True)."
+            f"{table.path} has no label column by a usual name; its other columns are {listing(names, 20)}. "
+            f"Name one with {column_option('label')}, or pass {option('no_labels', True)}."
         )
     return roles
 
 
-def _pair(table: Table, taken: dict[str, int]) -> dict[str, int]:
-    found = [[place for name in pair for place in table.find([name])] for pair in _PAIRS]
-    pairs = [places for places in found if len(places) > 1 and not set(places) & set(taken.values())]
+def _named_by_options(options: Options) -> dict[str, str]:
+    """Return the column name that the options give for each role."""
+    given = {role: getattr(options, f"{role}_column") for role in (*INPUT_ROLES, "pair")}
+    return {role: name for role, name in given.items() if name is not None}
+
+
+def _usual_pair(table: Table, taken: Roles) -> Roles:
+    """Return the roles "text" and "pair" if two free columns have the usual names of a pair of texts."""
+    pairs = []
+    for first_name, second_name in _USUAL_PAIRS:
+        indices = table.find([first_name]) + table.find([second_name])
+        if len(indices) > 1 and set(indices).isdisjoint(taken.values()):
+            pairs.append(indices)
     if not pairs:
         return {}
-    candidates = {place for places in pairs for place in places} | set(table.find(INPUT_ROLES["text"][0]))
+    candidates = set(table.find(INPUT_ROLES["text"][0])).union(*pairs)
     if len(candidates) > 2:
+        names = [table.header[index] for index in sorted(candidates)]
         raise ValueError(
-            f"{table.path} has several columns that may hold the texts: "
-            f"{listing(table.header[place] for place in sorted(candidates))}. Choose with {_flag('text')} and, "
-            f"for pairs, {_flag('pair')}."
+            f"{table.path} has several columns that may hold the texts: {listing(names)}. Choose with "
+            f"{column_option('text')} and, for pairs, {column_option('pair')}."
         )
-    return {"text": pairs[0][0], "pair": pairs[0][1]}
+    text, pair = pairs[0]
+    return {"text": text, "pair": pair}
 
 
-def _flag(role: str) -> str:
-    return f"--{role}-column ({role}_column=)"
+def _field_columns(table: Table, fields: list[str], named: Roles, options: Options) -> Roles:
+    """Return the column of each field of the prompt. `named` holds the roles that the options gave."""
+    if "pair" in named or ("text" in named and "text" not in fields):
+        raise ValueError(
+            f"The prompt's fields name its columns. Drop {column_option('text')} and {column_option('pair')}."
+        )
+    roles = {field_role(field): _field_column(table, field, named) for field in fields}
+    label_columns = [named["label"]] if "label" in named else table.find(["label", "labels"])
+    labels_in_prompt = [index for index in label_columns if index in roles.values()]
+    if labels_in_prompt and not options.no_labels:
+        raise ValueError(
+            f"The prompt holds the column of labels, {table.header[labels_in_prompt[0]]!r}, which would give the "
+            f"answer away. Take that field out, or name the labels with {column_option('label')}."
+        )
+    return roles
+
+
+def _field_column(table: Table, field: str, named: Roles) -> int:
+    """Return the column that has a field's name. The field {text} also stands for the table's column of texts."""
+    if field == "text" and "text" in named:
+        return named["text"]
+    if folded(field) == "text" and not table.find([field]):
+        usual = find_usual(table, "text", INPUT_ROLES["text"], named.values(), column_option("text"))
+        if usual is not None:
+            return usual
+    return find_named(table, field, f"the prompt's field {field_role(field)}")
+
+
+def _no_input_column(table: Table, kind: str, unused: list[int]) -> ValueError:
+    """Return the error for a table whose inputs were not found. Its first row shows whether it has any."""
+    first_row = next((cells for _, cells in table.rows()), None)
+    header = listing(table.header, 20)
+    if first_row is None or any(_may_be_input(first_row[index], kind) for index in unused):
+        return ValueError(
+            f"{table.path} has no {kind} column by a usual name: its header is {header}. Name it with "
+            f"{column_option(kind)}. If that line is data, add a header above it."
+        )
+    inputs = "texts" if kind == "text" else "paths of images"
+    return ValueError(
+        f"{table.path} seems to hold features, and no {inputs}: its columns are {header}. A table is read only as "
+        "texts or as paths of images. Give features as an array, an .npz file or a Dataset, as docs/recipes.md shows. "
+        f"If a column does hold {inputs}, name it with {column_option(kind)}."
+    )
+
+
+def _may_be_input(cell: str, kind: str) -> bool:
+    if kind == "text":
+        return parse_number(cell) is None
+    return has_image_suffix(cell) or "/" in cell or "\\" in cell

@@ -1,28 +1,41 @@
-"""A table of texts, pairs of texts or image paths."""
+"""Open a table of texts, of pairs of texts, of a prompt's fields, or of images or their paths.
+
+The table may be a file, a DataFrame, or a Dataset of Hugging Face. Only the columns that have a role are read.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from extract.options import Options
-from extract.sources.columns import assign_columns, expected_names
-from extract.sources.images import ImageSource
-from extract.sources.pictures import PictureSource, is_picture
-from extract.sources.prompts import prompt_fields, prompt_source
-from extract.sources.texts import TextSource
+from extract.options import TABLE_OPTIONS, Options
+from extract.sources.base import TableColumns
+from extract.sources.columns import Roles, assign_columns, column_option, expected_names, field_role, is_text_role
+from extract.sources.images import ImageFileSource, ImageObjectSource
+from extract.sources.layouts import LABEL_KEYS
+from extract.sources.texts import PromptFieldSource, TextSource
 from extract.sources.workers import IndexedSource
+from skprobe.common.extras import is_instance
 from skprobe.files.tables import Table, read_table
 from skprobe.files.tables.summary import without_summary
 from skprobe.files.tables.table import MAX_NAME_LENGTH
-from skprobe.files.tables.typed import TypedTable
-from skprobe.messages import listing, warn
+from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, is_named
+from skprobe.images.decoding import is_image_in_memory
+from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.prompts import PromptPreprocessor
+from skprobe.preprocessing.texts import TextPreprocessor
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_PREPARED_COLUMNS = {"input_ids", "pixel_values"}  # A Dataset that has one of these holds the model's own arguments.
 
 
 def read_table_source(path: Path, model: LoadedModel, options: Options) -> IndexedSource:
-    expected = [*expected_names(options), *prompt_fields(model)]
+    """Return the source for a table in a file. Paths of images start from the file's folder."""
+    expected = [*expected_names(options), *_prompt_fields(model)]
     table = read_table(
         path, expected=expected, delimiter=options.delimiter, encoding=options.encoding, sheet=options.sheet
     )
@@ -31,86 +44,159 @@ def read_table_source(path: Path, model: LoadedModel, options: Options) -> Index
     return table_source(table, path.parent, model, options)
 
 
+def as_table(data: Any, options: Options) -> TypedTable | None:
+    """Return a DataFrame or a Dataset of Hugging Face as a table, if it holds raw inputs.
+
+    The result is None for other data, and for a DataFrame or a Dataset that already holds what the model takes.
+    """
+    if is_instance(data, "datasets", "DatasetDict"):
+        raise TypeError(f"The data has the splits {listing(data)}. Give one that the model was not trained on.")
+    is_asked_for = options.prompt is not None or any(getattr(options, name) is not None for name in TABLE_OPTIONS)
+    if is_instance(data, "pandas", "DataFrame"):
+        is_numeric = all(dtype.kind in "biuf" for dtype in data.dtypes)
+        return from_frame(data) if is_asked_for or not is_numeric else None
+    if is_instance(data, "datasets", "Dataset") and (is_asked_for or _holds_raw_inputs(data)):
+        return from_dataset(data)
+    return None
+
+
+def label_names_of(data: Any) -> list[str] | None:
+    """Return the names of a ClassLabel, for a column of a Hugging Face Dataset or for a Dataset's label column."""
+    if is_instance(data, "datasets", "Dataset") or is_instance(data, "datasets", "IterableDataset"):
+        features = data.features or {}
+        feature = next((features[key] for key in LABEL_KEYS if key in features), None)
+    else:
+        feature = getattr(data, "features", None)
+    if feature is None or not is_named(feature):
+        return None
+    return list(feature.names)
+
+
 def table_source(table: Table, folder: Path, model: LoadedModel, options: Options) -> IndexedSource:
-    """Image paths start from `folder`."""
-    path = table.path
-    kind = _kind(path, model, options)
-    roles = assign_columns(table, kind, options, prompt_fields(model))
-    pictures = _pictures(table, roles["image"]) if "image" in roles else None
-    if pictures is not None:
-        del roles["image"]
-    lines, columns = table.columns(roles.values())
-    if not lines:
-        raise ValueError(f"{path} is empty: it has a header but no rows. Check the path.")
-    cells = {role: columns[place] for role, place in roles.items()}
-    for role, place in roles.items():
-        _check_cells(table, role, table.header[place], lines, cells[role])
+    """Return the source for a table's inputs, with its labels, groups and ids. Paths of images start from `folder`."""
+    kind = _input_kind(table, model, options)
+    fields = _prompt_fields(model)
+    roles = assign_columns(table, kind, options, fields)
+    stored_images = _stored_images(table, roles)
+    read_as_text = dict(roles)
+    if stored_images is not None:
+        del read_as_text["image"]
+    cells = _read_cells(table, read_as_text)
+
     source: IndexedSource
-    if prompt_fields(model):
-        source = prompt_source(cells, model, options)
+    if fields:
+        source = PromptFieldSource({field: cells[field_role(field)] for field in fields}, model, options)
     elif kind == "text":
         source = TextSource(cells["text"], cells.get("pair"), model, options)
-    elif pictures is not None:
-        source = PictureSource(pictures, model, options)
+    elif stored_images is not None:
+        source = ImageObjectSource(stored_images, model, options)
     else:
-        source = ImageSource(folder, [_portable(folder, name) for name in cells["image"]], model, options)
+        source = ImageFileSource(folder, [_portable_path(folder, name) for name in cells["image"]], model, options)
+
     source.from_files = True
-    source.labels = np.array(cells["label"]) if "label" in cells else None
-    if "label" in roles and isinstance(table, TypedTable):
-        _keep_typed_labels(source, table, roles["label"])
-    source.groups = np.array(cells["group"]) if "group" in cells else None
-    if "id" in cells:
+    source.table_columns = TableColumns(
+        used={role: table.header[index] for role, index in roles.items()},
+        left_out=[name for index, name in enumerate(table.header) if index not in roles.values()],
+    )
+    if "label" in roles:
+        source.labels = np.array(cells["label"])
+        if isinstance(table, TypedTable):
+            _keep_integer_labels(source, table, roles["label"])
+    if "group" in roles:
+        source.groups = np.array(cells["group"])
+    if "id" in roles:
         source.row_ids = np.array(cells["id"])
     return source
 
 
-def _pictures(table: Table, place: int) -> Sequence[Any] | None:
-    """The column, if it holds the images themselves."""
-    values = table.values(place) if isinstance(table, TypedTable) else ()
-    return values if any(map(is_picture, values)) else None
+def _prompt_fields(model: LoadedModel) -> list[str]:
+    if isinstance(model.preprocessor, PromptPreprocessor):
+        return model.preprocessor.template.fields
+    return []
 
 
-def _keep_typed_labels(source: IndexedSource, table: TypedTable, place: int) -> None:
-    values = np.array(table.values(place))
+def _holds_raw_inputs(dataset: "Dataset") -> bool:
+    """Tell whether a Dataset gives texts or PIL images. A transform or a tensor format is the user's preprocessing."""
+    if dataset.format["type"] == "custom" or _PREPARED_COLUMNS & set(dataset.column_names):
+        return False
+    features = [dataset.features[name] for name in dataset.format["columns"]]
+    has_texts = any(getattr(feature, "dtype", None) in ("string", "large_string") for feature in features)
+    has_images = any(is_instance(feature, "datasets", "Image") for feature in features)
+    return has_texts or (has_images and dataset.format["type"] is None)
+
+
+def _input_kind(table: Table, model: LoadedModel, options: Options) -> str:
+    """Return "image" or "text", as the options say, or else as the model's preprocessor takes."""
+    if options.image_column is not None:
+        return "image"
+    if options.text_column is not None or options.pair_column is not None:
+        return "text"
+    if model.preprocessor is None:
+        remedy = advice(shell="return its tokenizer beside it from a FILE.py:FACTORY", python="pass tokenizer=")
+        raise ValueError(
+            f"{table.path} is read as a table of texts or image paths, but the model has no tokenizer or image "
+            f"preprocessing of its own. If the model takes texts, {remedy}. If it takes features, give them as an "
+            "array, an .npz file or a Dataset, as docs/recipes.md shows."
+        )
+    return "text" if isinstance(model.preprocessor, TextPreprocessor) else "image"
+
+
+def _stored_images(table: Table, roles: Roles) -> Sequence[Any] | None:
+    """Return the image column if it holds the images themselves, and None if it holds paths or there is none."""
+    if "image" not in roles or not isinstance(table, TypedTable):
+        return None
+    values = table.values(roles["image"])
+    return values if any(map(is_image_in_memory, values)) else None
+
+
+def _read_cells(table: Table, roles: Roles) -> dict[str, list[str]]:
+    """Read and check the column of each role, as text."""
+    lines, columns = table.columns(roles.values())
+    if not lines:
+        raise ValueError(f"{table.path} is empty: it has a header but no rows. Check the path.")
+    for role, index in roles.items():
+        _check_empty_cells(table, role, table.header[index], lines, columns[index])
+        if not is_text_role(role):
+            _check_cell_length(table, role, table.header[index], lines, columns[index])
+    return {role: columns[index] for role, index in roles.items()}
+
+
+def _check_empty_cells(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
+    """Refuse an empty label, path or group, and a column with no text at all. Warn of other empty cells."""
+    empty_lines = [line for line, cell in zip(lines, cells, strict=True) if not cell]
+    if not empty_lines:
+        return
+    unit = table.unit if len(empty_lines) == 1 else table.unit + "s"
+    problem = f"{table.path}: the {role} column {name!r} is empty on {unit} {listing(empty_lines)}."
+    if role == "label":
+        raise ValueError(f"{problem} Fill or remove those rows, or pass {option('no_labels', True)}.")
+    if role in ("image", "group") or (is_text_role(role) and len(empty_lines) == len(cells)):
+        chooser = "in the prompt" if role.startswith("{") else f"with {column_option(role)}"
+        raise ValueError(f"{problem} Fill or remove those rows, or choose another column {chooser}.")
+    warn(f"{problem} Those rows are kept.")
+
+
+def _check_cell_length(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
+    """Refuse a very long label, id, group or path, since every row's would be stored at that width."""
+    longest = max(range(len(cells)), key=lambda row: len(cells[row]))
+    if len(cells[longest]) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{table.path}, {table.unit} {lines[longest]}: the {role} is over the limit of {MAX_NAME_LENGTH:,} "
+            f"characters. If {name!r} is the wrong column, name the right one with {column_option(role)}."
+        )
+
+
+def _keep_integer_labels(source: IndexedSource, table: TypedTable, index: int) -> None:
+    """Give the source its labels in their stored type, with any names that they have, if they are integers."""
+    values = np.array(table.values(index))
     if values.dtype.kind in "biu" and values.ndim == 1:
         source.labels = values
-        source.label_names = table.label_names.get(place)
+        source.label_names = table.label_names.get(index)
         source.may_ignore_label_names = True
 
 
-def _kind(path: Path, model: LoadedModel, options: Options) -> str:
-    if options.image_column is not None:
-        return "image"
-    if options.text_column is not None or options.pair_column is not None or model.tokenize is not None:
-        return "text"
-    if model.prepare_image is None:
-        raise ValueError(
-            f"{path} is read as a table of texts or image paths, but the model has no tokeniser or image "
-            "preprocessing of its own. Pass tokenizer=, or give its inputs as an .npz, or as a Dataset from "
-            "FILE.py:FACTORY."
-        )
-    return "image"
-
-
-def _check_cells(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
-    path = table.path
-    empty = [line for line, cell in zip(lines, cells, strict=True) if not cell]
-    is_text = role in ("text", "pair") or role.startswith("{")  # As a prompt's field does.
-    if empty:
-        fault = f"{path}: the {role} column {name!r} is empty on {table.unit}{'s' * (len(empty) > 1)} {listing(empty)}."
-        if role == "label":
-            raise ValueError(f"{fault} Fill or remove those rows, or pass --no-labels (no_labels=True).")
-        if role in ("image", "group") or (is_text and len(empty) == len(cells)):
-            raise ValueError(f"{fault} Fill or remove those rows, or choose another column with --{role}-column.")
-        warn(f"{fault} Those rows are kept.")
-    longest = max(range(len(cells)), key=lambda row: len(cells[row]))
-    if not is_text and len(cells[longest]) > MAX_NAME_LENGTH:
-        raise ValueError(
-            f"{path}, {table.unit} {lines[longest]}: the {role} is over the limit of {MAX_NAME_LENGTH:,} characters. "
-            f"Check that {name!r} is the right column (--{role}-column)."
-        )
-
-
-def _portable(folder: Path, name: str) -> str:
-    """A path that was written on Windows."""
-    return name.replace("\\", "/") if "\\" in name and not (folder / name).exists() else name
+def _portable_path(folder: Path, name: str) -> str:
+    """Turn the backslashes of a path that was written on Windows into slashes, unless the file exists as written."""
+    if "\\" in name and not (folder / name).exists():
+        return name.replace("\\", "/")
+    return name

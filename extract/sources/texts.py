@@ -1,68 +1,96 @@
-"""Texts and pairs of texts, tokenised by the model's own tokeniser."""
+"""Sources of texts, of pairs of texts, and of the fields of a prompt. The model's `TextPreprocessor` tokenizes them."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
 import xxhash
+from numpy.typing import NDArray
 
 from extract.options import BATCH_SIZE, Options
 from extract.sources.base import Batch
 from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import require_text_preprocessor
 
-Tokenize = Callable[[list[str], list[str] | None], dict[str, torch.Tensor]]
+_DEFAULT_MAX_WORKERS = 2  # Tokenizing is far quicker than any network.
 
 
-def tokenizer_of(model: LoadedModel) -> Tokenize:
-    if model.tokenize is None:
-        raise ValueError(
-            "The data is texts, but the model has no tokeniser of its own. Name a text model (hf:), pass "
-            "tokenizer=, or give a Dataset that makes its inputs, as FILE.py:FACTORY."
-        )
-    return model.tokenize
+def tokenizer_of(model: LoadedModel) -> Any:  # FORWARDER: use require_text_preprocessor(model.preprocessor).
+    return require_text_preprocessor(model.preprocessor).tokenize
 
 
 class TextSource(IndexedSource):
-    """Texts of like length share a forward pass, so that little of its work is on padding."""
+    """Texts, with a second text for each row in `pairs` if that is not None.
 
-    passes_per_batch = 16  # More would save little padding, and a kill costs the batch in hand.
+    A batch is split into forward passes by the texts' length, so that little work is spent on padding.
+    """
+
+    passes_per_batch = 16  # More would save little padding, and a run that is killed loses its current batch.
 
     def __init__(self, texts: list[str], pairs: list[str] | None, model: LoadedModel, options: Options) -> None:
-        self._tokenize = tokenizer_of(model)
+        self._preprocessor = require_text_preprocessor(model.preprocessor)
         self._texts = texts
         self._pairs = pairs
         self._pass_size = options.batch_size or BATCH_SIZE
         self._workers = count_workers(options)
         if options.workers is None:
-            self._workers = min(self._workers, 2)  # Tokenising is far quicker than any network.
+            self._workers = min(self._workers, _DEFAULT_MAX_WORKERS)
         self.n_rows = len(texts)
-        self.preprocessing = model.preprocessing
+        self.preprocessing = self._preprocessor.record
         digest = xxhash.xxh3_128()
         for text in (*texts, *(pairs or ())):
             digest.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
         self.identity = digest.hexdigest()
 
     def row_key(self, row: int) -> bytes:
-        return xxhash.xxh3_128_digest(ascii((self._texts[row], self._pairs and self._pairs[row])).encode())
+        return xxhash.xxh3_128_digest(ascii(self._raw_input(row)).encode())
+
+    def _raw_input(self, row: int) -> object:
+        """Return a row in the form that the preprocessor takes."""
+        if self._pairs is None:
+            return self._texts[row]
+        return self._texts[row], self._pairs[row]
 
     def _read(self, rows: Sequence[int]) -> Batch:
-        if len(rows) <= self._pass_size:
-            return Batch(self._inputs(rows))
-        starts = range(0, len(rows), self._pass_size)
-        lengths = [_lengths(self._inputs(rows[start : start + self._pass_size])) for start in starts]
-        order = np.argsort(np.concatenate(lengths), kind="stable")
-        by_length = [rows[place] for place in order]
-        first, *later = (self._inputs(by_length[start : start + self._pass_size]) for start in starts)
+        passes = self._tokenize_in_passes(rows)
+        if len(passes) == 1:
+            return Batch(passes[0])
+        lengths = np.concatenate([_token_counts(inputs) for inputs in passes])
+        order = np.argsort(lengths, kind="stable")
+        first, *later = self._tokenize_in_passes([rows[index] for index in order])
         return Batch(first, later=later, order=order)
 
-    def _inputs(self, rows: Sequence[int]) -> Inputs:
-        pairs = None if self._pairs is None else [self._pairs[row] for row in rows]
-        return Inputs((), dict(self._tokenize([self._texts[row] for row in rows], pairs)))
+    def _tokenize_in_passes(self, rows: Sequence[int]) -> list[Inputs]:
+        """Return the inputs of these rows in their order, with one entry for each forward pass."""
+        passes = []
+        for start in range(0, len(rows), self._pass_size):
+            raw_inputs = [self._raw_input(row) for row in rows[start : start + self._pass_size]]
+            passes.append(Inputs(*self._preprocessor.prepare(raw_inputs)))
+        return passes
 
 
-def _lengths(inputs: Inputs) -> np.ndarray:
-    """In tokens. Without a mask, padding reaches the features, so such rows tie and keep their neighbours."""
+class PromptFieldSource(TextSource):
+    """The values that fill a prompt. `columns` holds the values of each field, for all rows."""
+
+    def __init__(self, columns: Mapping[str, list[str]], model: LoadedModel, options: Options) -> None:
+        self._fields = list(columns)
+        # A row's values are kept as one JSON text, so that the digest of the texts covers all of them.
+        texts = [json.dumps(values, ensure_ascii=False) for values in zip(*columns.values(), strict=True)]
+        super().__init__(texts, None, model, options)
+
+    def _raw_input(self, row: int) -> dict[str, str]:
+        return dict(zip(self._fields, json.loads(self._texts[row]), strict=True))
+
+
+def _token_counts(inputs: Inputs) -> NDArray[np.int64]:
+    """Return the length of each row in tokens, or zeros if the model takes no attention mask.
+
+    Without a mask, padding reaches the features. Equal lengths then keep each row with its neighbours in the data.
+    """
     mask = inputs.kwargs.get("attention_mask")
-    return np.zeros(len(inputs)) if mask is None else mask.flatten(1).count_nonzero(dim=1).numpy()
+    if mask is None:
+        return np.zeros(len(inputs), np.int64)
+    return mask.flatten(1).count_nonzero(dim=1).cpu().numpy()

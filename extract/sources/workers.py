@@ -1,4 +1,4 @@
-"""Prepare batches in worker processes that neither outlive this one nor talk over it."""
+"""`IndexedSource`, which can prepare batches in worker processes that are silent and end with their parent."""
 
 import multiprocessing
 import os
@@ -20,54 +20,60 @@ from extract.sources.base import Batch, Source
 from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import usual_torch
 
-_MOST_WORKERS = 16
-_SHARED_BYTES = 2**28  # What a worker's waiting batches take of /dev/shm: two of 64 images at 384 px.
+_MAX_WORKERS = 16
+_SHARED_BYTES_PER_WORKER = 2**28  # A worker's waiting batches lie in /dev/shm. This holds two of 64 images at 384 px.
 
 
 def count_workers(options: Options) -> int:
+    """Return the number of workers that the user asked for, or else as many as the cores and shared memory allow."""
     if options.workers is not None:
         return options.workers
-    # Where workers cannot be forked they run the user's script again, so they must be asked for.
-    if sys.platform != "linux" or multiprocessing.current_process().daemon or not os.path.isdir("/dev/shm"):
+    # Workers that cannot be forked would run the user's script again, so the user must ask for them.
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if not can_fork or not os.path.isdir("/dev/shm"):
         return 0
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    cores = cpu_count() // ranks  # joblib's count heeds affinity and a container's quota.
-    spare = cores // 4 if resolve_device(options.device).type == "cpu" else cores - 1
-    return max(0, min(spare, _MOST_WORKERS, shutil.disk_usage("/dev/shm").free // (ranks * _SHARED_BYTES)))
+    n_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    n_cores = cpu_count() // n_ranks  # joblib's count respects CPU affinity and a container's quota.
+    # A network on the CPU needs most of the cores itself.
+    spare_cores = n_cores // 4 if resolve_device(options.device).type == "cpu" else n_cores - 1
+    fitting_in_memory = shutil.disk_usage("/dev/shm").free // (n_ranks * _SHARED_BYTES_PER_WORKER)
+    return max(0, min(spare_cores, _MAX_WORKERS, fitting_in_memory))
 
 
 class IndexedSource(Source):
-    """Rows that can be read in any order, and so by several workers."""
+    """Rows that can be read in any order. A subclass defines `_read`, and sets `_workers` to read in parallel."""
 
     n_rows: int
     _workers = 0
 
     @abstractmethod
-    def _read(self, rows: Sequence[int]) -> Batch: ...
+    def _read(self, rows: Sequence[int]) -> Batch:
+        """Return these rows as one batch. This may run in a worker process."""
 
     def row_key(self, row: int) -> bytes:
-        """A digest of a row's input, from a source that knows one without preparing the row."""
+        """Return a digest of a row's input. Only sources that can do so without preparing the row define this."""
         raise NotImplementedError
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         return self.batches_of(range(self.n_rows)[start:stop], size)
 
     def batches_of(self, rows: Sequence[int], size: int) -> Iterator[Batch]:
+        """Yield any rows in the given order, `size` at a time."""
         starts = range(0, len(rows), size)
-        spans = (rows[first : first + size] for first in starts)
+        rows_by_batch = (rows[start : start + size] for start in starts)
         if self._workers == 0 or len(starts) < 2:
-            yield from map(self._read, spans)
+            yield from map(self._read, rows_by_batch)
             return
         loader = data.DataLoader(
-            _Reader(self._read),
+            _WorkerDataset(self._read),
             batch_size=None,
-            sampler=list(spans),
+            sampler=list(rows_by_batch),
             num_workers=min(self._workers, len(starts)),
             worker_init_fn=_start_worker,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # Else it draws from the user's global one.
+            generator=torch.Generator(),  # Otherwise the loader draws from the user's global generator.
         )
-        with usual_torch():  # A forked worker cannot use a GPU, even as the default device.
+        with usual_torch():  # A forked worker cannot use a GPU, so a GPU must not be its default device.
             results = iter(loader)
         try:
             for result in results:
@@ -75,11 +81,14 @@ class IndexedSource(Source):
                     raise result
                 yield result
         finally:
-            del results  # This stops the workers, even while a traceback keeps the frame.
+            del results  # This stops the workers, even while a traceback keeps this frame alive.
 
 
-class _Reader(data.Dataset):
-    """Returns an error, where raising it would have torch paste a traceback into its message."""
+class _WorkerDataset(data.Dataset):
+    """A Dataset whose index is a list of rows, and whose item is their batch.
+
+    It returns an error and does not raise it, because torch would paste the worker's traceback into the message.
+    """
 
     def __init__(self, read: Callable[[Sequence[int]], Batch]) -> None:
         self._read = read
@@ -88,24 +97,35 @@ class _Reader(data.Dataset):
         try:
             return self._read(rows)
         except Exception as error:
-            try:
-                return pickle.loads(pickle.dumps(error))
-            except Exception:
-                return RuntimeError(f"{type(error).__name__}: {error}")
+            return _picklable(error)
 
 
-def _start_worker(number: int) -> None:
-    for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():  # A terminal sends these to the parent too.
-        signal.signal(signal.Signals[name], signal.SIG_IGN)
+def _picklable(error: Exception) -> Exception:
+    """Return the error if it can be sent to the parent process, and otherwise a RuntimeError with its message."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _start_worker(worker_id: int) -> None:
+    # A terminal sends these signals to the parent too, which then stops its workers.
+    for name in ("SIGINT", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    """At once, since a forked worker holds the cache's lock. torch's own watch takes seconds."""
+    """End this worker as soon as its parent has ended.
+
+    A forked worker holds the cache's lock, which a new run needs at once. torch's own check takes seconds.
+    """
     parent = multiprocessing.parent_process()
-    first = os.getppid()
     assert parent is not None
-    while not connection.wait([parent.sentinel], timeout=0.05) and os.getppid() == first:
-        pass
+    parent_id = os.getppid()
+    while os.getppid() == parent_id:
+        if connection.wait([parent.sentinel], timeout=0.05):
+            break
     os._exit(1)

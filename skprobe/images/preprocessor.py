@@ -51,38 +51,39 @@ class ImagePreprocessor(Preprocessor):
     def prepare(self, rows: Sequence[Any]) -> Arguments:
         """Return the model's arguments for these images. Raise an error if any of them cannot be read."""
         arguments, unreadable = self.prepare_readable(rows, range(len(rows)))
-        for index, cause in unreadable.items():
+        if unreadable:
+            first = min(unreadable)
             name = "An image of the data"
-            if isinstance(rows[index], str | os.PathLike):
+            if isinstance(rows[first], str | os.PathLike):
                 check_some_are_images([str(row) for row in rows])
-                name = f"The image {rows[index]}"
-            raise ValueError(f"{name} cannot be read: {cause}. Replace it, or drop its row.")
+                name = f"The image {rows[first]}"
+            raise ValueError(f"{name} cannot be read: {unreadable[first]}. Replace it, or drop its row.")
         assert arguments is not None
         return arguments
 
     def prepare_readable(
         self, images: Sequence[Any], indices: Iterable[int]
     ) -> tuple[Arguments | None, dict[int, str]]:
-        """Prepare the images at these indices, and skip those that cannot be read.
+        """Prepare the images in these rows, and skip those that cannot be read.
 
         Return the model's arguments, or None if no image could be read. Also return why each skipped image could not
-        be read, keyed by its position in `indices`. The images are looked up here, because a lazy sequence decodes
+        be read, keyed by its position in `rows`. The images are looked up here, because a lazy sequence decodes
         an image, and may fail, when it is indexed.
         """
-        rows = []
+        prepared = []
         unreadable = {}
-        for position, index in enumerate(indices):
+        for position, row in enumerate(rows):
             try:
-                image = to_rgb_image(images[index])
+                image = to_rgb_image(images[row])
             except MemoryError:
                 raise  # This is no fault of the image's, so the image is not skipped.
             except Exception as error:  # Pillow's decoders raise many kinds of error.
                 unreadable[position] = why_unreadable(error)
             else:
-                rows.append(self.transform(image))
-        if not rows:
+                prepared.append(self.transform(image))
+        if not prepared:
             return None, unreadable
-        return self._stack(rows), unreadable
+        return self._stack(prepared), unreadable
 
     def _stack(self, rows: list[Tensor]) -> Arguments:
         shapes = sorted({tuple(row.shape) for row in rows})
