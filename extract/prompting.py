@@ -20,7 +20,8 @@ _CHECKED_ROWS = 4
 
 def with_prompt(model: LoadedModel, options: Options) -> LoadedModel:
     """Return the language model as a classifier, with the options' prompt and answers."""
-    assert options.prompt is not None and options.answers is not None
+    assert options.prompt is not None
+    assert options.answers is not None
     if options.classes is not None:
         raise ValueError(f"The answers name the classes. Drop {option('classes')}, and give {_named_answers()}.")
     return prompted(model, _template_text(options.prompt), _words_by_class(options.answers), bool(options.chat))

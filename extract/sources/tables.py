@@ -13,7 +13,7 @@ from extract.options import TABLE_OPTIONS, Options
 from extract.sources.base import TableColumns
 from extract.sources.columns import Roles, assign_columns, column_option, expected_names, field_role, is_text_role
 from extract.sources.images import ImageFileSource, ImageObjectSource
-from extract.sources.layouts import LABEL_KEYS
+from extract.sources.item_layout import LABEL_KEYS
 from extract.sources.texts import PromptFieldSource, TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.common.extras import is_instance

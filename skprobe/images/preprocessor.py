@@ -62,7 +62,7 @@ class ImagePreprocessor(Preprocessor):
         return arguments
 
     def prepare_readable(
-        self, images: Sequence[Any], indices: Iterable[int]
+        self, images: Sequence[Any], rows: Iterable[int]
     ) -> tuple[Arguments | None, dict[int, str]]:
         """Prepare the images in these rows, and skip those that cannot be read.
 

@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import time
+import wave
 import zlib
 
 import numpy as np
@@ -19,7 +20,8 @@ from extract.api import execute
 from extract.job import Job
 from extract.options import Options
 from extract.sources import open_source
-from extract.sources.decoding import decode
+from skprobe.images.decoding import decode
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import LoadedModel
 
@@ -35,7 +37,7 @@ def colour_model():
     for layer in module[::2]:
         nn.init.eye_(layer.weight)
         nn.init.zeros_(layer.bias)
-    return LoadedModel(module, class_names=COLOURS, prepare_image=mean_colour, preprocessing={"kind": "mean"})
+    return LoadedModel(module, class_names=COLOURS, preprocessor=ImagePreprocessor(mean_colour, {"kind": "mean"}))
 
 
 def extracted(data, out=None, **options):
@@ -68,7 +70,7 @@ def test_class_folders_with_clutter(photos):
 
 def test_flat_mixed_and_split_folders(photos):
     assert extracted(photos / "blue")[1] is None
-    with pytest.raises(ValueError, match="in no class: 'a.png'.*--no-labels"):
+    with pytest.raises(ValueError, match="in no class: 'a.png'.*no_labels=True"):
         extracted(photos / "Red")
     assert len(extracted(photos / "Red", no_labels=True)[0]) == 3
     (photos / "Red").rename(photos / "train")
@@ -109,7 +111,7 @@ def test_unreadable_files_are_named_or_skipped(workers, photos, tmp_path, monkey
     Image.effect_noise((64, 64), 50).save(whole, "JPEG")
     (photos / "blue/b.bmp").write_bytes(whole.getvalue()[:1000])
     (photos / "blue/c.png").write_text("<html>")
-    with pytest.raises(ValueError, match=r"^The image \S+b.bmp cannot be read: .*truncated.*--skip-bad[^\n]*$"):
+    with pytest.raises(ValueError, match=r"^The image \S+b.bmp cannot be read: .*truncated.*skip_bad=True[^\n]*$"):
         extracted(photos, workers=workers)
     batches = source_of(photos, skip_bad=True, workers=workers).batches(0, 6, 2)
     assert [(len(batch), list(batch.skipped)) for batch in batches] == [(2, []), (2, []), (2, [0, 1])]
@@ -148,6 +150,36 @@ def test_a_table_of_paths(photos):
         extracted(table)
 
 
+@pytest.mark.parametrize("form", ["list", "table", "dataset"])
+def test_files_of_another_kind_are_not_called_damaged_images(form, tmp_path):
+    paths = [str(tmp_path / f"{number}.wav") for number in range(3)]
+    for path in paths:
+        with wave.open(path, "wb") as sound:
+            sound.setparams((1, 2, 8000, 0, "NONE", ""))
+            sound.writeframes(bytes(100))
+    (tmp_path / "rows.csv").write_text("\n".join(["path", *paths]))
+    data = {"list": paths, "table": tmp_path / "rows.csv", "dataset": [(path, 0) for path in paths]}[form]
+    with pytest.raises(ValueError, match=r"files that are not images: .*0\.wav.*docs/recipes\.md"):
+        extracted(data)
+
+
+def test_images_are_known_by_their_content_if_their_names_do_not_tell(tmp_path):
+    (tmp_path / "0.dat").write_text("damaged")
+    Image.new("RGB", (4, 4), "blue").save(tmp_path / "1.dat", "PNG")
+    with pytest.warns(CalibrationWarning, match="left out.*0.dat"):
+        X, _ = extracted([tmp_path / "0.dat", tmp_path / "1.dat"], skip_bad=True)
+    assert_allclose(X.logits, [[0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"), [("0.5,red,1", r"seems to hold features.*docs/recipes\.md"), ("0.5,a.png,1", "no image column")]
+)
+def test_a_table_of_features_is_told_from_one_with_an_unusual_header(row, cause, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"width,thing,label\n{row}\n{row}\n")
+    with pytest.raises(ValueError, match=cause):
+        extracted(tmp_path / "rows.csv")
+
+
 def test_a_factory_of_an_image_folder_is_matched_by_name(photos, tmp_path):
     pytest.importorskip("torchvision")
     code = f"from torchvision.datasets import ImageFolder\ndef rows():\n    return ImageFolder({str(photos)!r})\n"
@@ -168,31 +200,37 @@ class Busy(IndexedSource):
     n_rows = 1000
     _workers = 2
 
+    def __init__(self, word, seconds):
+        self.word = word
+        self.seconds = seconds
+
     def _read(self, rows):
-        os.write(1, b"busy\\n")
-        time.sleep(float(sys.argv[2]))
+        os.write(1, self.word)
+        time.sleep(self.seconds)
 
 lock = FileLock(sys.argv[1])
 lock.acquire()
 try:
-    list(Busy().batches(0, None, 1))
+    list(Busy(b"quick\\n", 0.1).batches(0, None, 1))
 except KeyboardInterrupt:
-    pass
+    list(Busy(b"stuck\\n", 60).batches(0, None, 1))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
-@pytest.mark.parametrize("killed", [True, False])
-def test_workers_end_with_their_parent_and_say_nothing(killed, tmp_path):
-    command = [sys.executable, "-W", "ignore", "-c", BUSY, tmp_path / "lock", "60" if killed else "0.1"]
+def test_workers_say_nothing_on_ctrl_c_and_end_when_their_parent_is_killed(tmp_path):
+    def wait_for_two(word):
+        for _ in range(2):
+            assert word in iter(process.stdout.readline, b"")
+
+    command = [sys.executable, "-W", "ignore", "-c", BUSY, tmp_path / "lock"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as process:
-        assert process.stdout.readline() == process.stdout.readline() == b"busy\n"
+        wait_for_two(b"quick\n")
         time.sleep(0.3)
-        if killed:
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)
+        wait_for_two(b"stuck\n")
+        process.kill()
         assert process.communicate(timeout=20)[1] == b""  # The pipe closes with the last worker.
     with FileLock(tmp_path / "lock", timeout=1) as lock:
         assert lock.is_locked

@@ -88,9 +88,9 @@ def test_the_scripts_own_logits(run, model, folder, settings, options, transform
 
 
 def test_what_nothing_says_is_warned_of(run, model, folder):
-    with pytest.warns(CalibrationWarning, match="size or the normalisation.*--image-size.*--mean and --std"):
+    with pytest.warns(CalibrationWarning, match="size or the normalisation.*image_size=.*mean= and std="):
         X = run()
-    assert_logits(X, model, load_model(model).prepare_image, folder)
+    assert_logits(X, model, load_model(model).preprocessor.transform, folder)
     with pytest.warns(CalibrationWarning, match="not record the normalisation"):
         run({"img_size": 32})
     run(data=torch.rand(2, 3, 32, 32))
@@ -99,7 +99,7 @@ def test_what_nothing_says_is_warned_of(run, model, folder):
 def test_a_record_of_the_models_own_settings_changes_nothing(run, model):
     config = model.pretrained_cfg
     X = run({"img_size": config["input_size"][1], "mean": config["mean"], "std": config["std"]})
-    assert X.schema.provenance.preprocessing == load_model(model).preprocessing
+    assert X.schema.provenance.preprocessing == load_model(model).preprocessor.record
 
 
 @pytest.mark.parametrize("options", [FLAGS, {"transform": WHOLE}])
@@ -124,7 +124,7 @@ def test_what_timms_own_saver_writes(folder, tmp_path, changes):
         transform = T.Compose([T.Grayscale(), transform])
 
     options = {"weights": tmp_path / "model_best.pth.tar", "progress": False, "workers": 0}
-    with pytest.warns(CalibrationWarning, match="'state_dict' were taken, and not 'state_dict_ema'.*--weights-key"):
+    with pytest.warns(CalibrationWarning, match="'state_dict' were taken, and not 'state_dict_ema'.*weights.key"):
         assert_logits(extract_activations(TIMM, folder, **options)[0], model, transform, folder)
     X, _ = extract_activations(TIMM, folder, weights_key="state_dict_ema", **options)
     assert_logits(X, average.module, transform, folder)
@@ -151,7 +151,7 @@ def test_a_transformer_is_built_for_its_size(run, folder):
     X = run(**arguments, **FLAGS)
     for made in (X, run(**arguments, like=X), run(**arguments, transform=WHOLE), run(FLAGS, **arguments)):
         assert_logits(made, model, WHOLE, folder)
-    with pytest.raises(ValueError, match="pos_embed.*--image-size"):
+    with pytest.raises(ValueError, match="pos_embed.*image.size"):
         run(**arguments)
 
 
@@ -190,7 +190,7 @@ def test_like_repeats_the_preprocessing(run, model, folder, options):
     first = run(**options)
     assert_logits(run(like=first), model, CROPPED, folder)
     assert_logits(run(like=first, image_size=32, mean=0.5), model, CROPPED, folder)
-    with pytest.raises(ValueError, match="contradict --like.*mean 0.4"):
+    with pytest.raises(ValueError, match="contradict .*like.*mean 0.4"):
         run(like=first, mean=0.4)
 
 
@@ -208,7 +208,7 @@ def test_like_repeats_an_extraction_that_did_not_read_the_record(run, model, fol
     with quiet():
         old = run()
     old.store.schema = with_provenance(old.schema, images=None)
-    assert_logits(run(FLAGS, like=old), model, load_model(model).prepare_image, folder)
+    assert_logits(run(FLAGS, like=old), model, load_model(model).preprocessor.transform, folder)
 
 
 def test_a_loader_with_the_models_own_transform_goes_with_a_folder(model, folder):
@@ -218,7 +218,7 @@ def test_a_loader_with_the_models_own_transform_goes_with_a_folder(model, folder
     def loader(transform):
         return DataLoader(Subset(torchvision.datasets.ImageFolder(folder, transform), range(6)), 4, shuffle=True)
 
-    own = load_model(model).prepare_image
+    own = load_model(model).preprocessor.transform
     files = extracted(folder)
     released = with_provenance(files.schema, images=None)
     for transform in (own, lambda image: own(image)):
@@ -251,22 +251,22 @@ def test_statistics_that_the_network_applies_are_not_applied_twice(tmp_path):
     (tmp_path / "net.py").write_text("\n".join([*lines, "    net.mean = net.std = 0.5", "    return net"]))
     torch.save({"model": network().state_dict(), "mean": 0.5, "std": 0.5, "img_size": 8}, tmp_path / "w.pt")
     loaded = load_model(f"{tmp_path}/net.py:build", tmp_path / "w.pt")
-    assert [step["step"] for step in loaded.image_steps] == ["resize", "divide", "channels_first"]
+    assert [step["step"] for step in loaded.preprocessor.steps] == ["resize", "divide", "channels_first"]
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"image_size": "big"}, "96x128"),
+        ({"image_size": "big"}, "96, 128"),
         ({"image_size": 0.5}, "whole number"),
         ({"mean": [124, 116, 104]}, "divide both"),
         ({"std": 0}, "above 0"),
         ({"mean": [0.1, 0.2]}, "2 numbers"),
         ({"resize": 20, "image_size": 32}, "no larger"),
-        ({"transform": WHOLE, "mean": 0.5}, "Drop --mean"),
+        ({"transform": WHOLE, "mean": 0.5}, "Drop mean="),
         ({"transform": T.Compose([T.RandomCrop(8), T.ToTensor()])}, "is random"),
-        ({"data": torch.rand(2, 3, 8, 8), "mean": 0.5}, "--mean would have no effect"),
-        ({"data": torch.rand(2, 3, 8, 8), "image_size": 9}, "--image-size would have no effect"),
+        ({"data": torch.rand(2, 3, 8, 8), "mean": 0.5}, "mean= would have no effect"),
+        ({"data": torch.rand(2, 3, 8, 8), "image_size": 9}, "image_size= would have no effect"),
     ],
 )
 def test_bad_options(folder, options, cause):
@@ -279,7 +279,7 @@ def test_a_transform_in_a_file_reaches_a_worker(tmp_path, folder, name):
     lines = [f"from {__name__} import CROPPED", "def made(): return CROPPED", "function = lambda image: CROPPED(image)"]
     (tmp_path / "mine.py").write_text("\n".join(lines))
     loaded = load_model(network(), images=ImageOptions(f"{tmp_path}/mine.py:{name}"))
-    prepare = pickle.loads(pickle.dumps(loaded.prepare_image))
+    prepare = pickle.loads(pickle.dumps(loaded.preprocessor)).transform
     assert_allclose(logits_of(network(), prepare, folder), logits_of(network(), CROPPED, folder))
 
 
@@ -327,7 +327,7 @@ def test_the_size_for_evaluation_wins_over_that_for_training(run, model, folder,
 )
 def test_a_crop_from_an_unknown_size_is_announced_and_the_advice_works(run, model, folder, sizes):
     settings = {"config": {"mean": 0.5, "std": 0.25, **sizes}}
-    with pytest.warns(CalibrationWarning, match="tells of a crop.*nothing is cut.*--resize"):
+    with pytest.warns(CalibrationWarning, match="mentions a crop.*nothing is cut.*resize="):
         assert_logits(run(settings), model, WHOLE, folder)
     assert_logits(run(settings, image_size=32, resize=37), model, CROPPED, folder)
 

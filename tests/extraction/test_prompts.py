@@ -38,7 +38,7 @@ def opened(model=MODEL, **options):
 
 
 def finished(text, **options):
-    return TOKENIZER.decode(opened(**options).tokenize([text])["input_ids"][0])
+    return TOKENIZER.decode(opened(**options).preprocessor.tokenize([text])["input_ids"][0])
 
 
 def table(path, rows):
@@ -49,9 +49,9 @@ def table(path, rows):
 
 def test_answers_name_the_classes_in_their_own_order():
     X, y = extracted()
-    named, places = extracted((TEXTS, ["up", "down"] * 3), answers={"up": "positive", "down": "negative"})
+    named, columns = extracted((TEXTS, ["up", "down"] * 3), answers={"up": "positive", "down": "negative"})
     assert (X.class_names, y.tolist()) == (ANSWERS, [1, 0, 0, 1, 1, 1])
-    assert (named.class_names, places.tolist()) == (["up", "down"], [0, 1] * 3)
+    assert (named.class_names, columns.tolist()) == (["up", "down"], [0, 1] * 3)
     assert_allclose(named.logits, X.logits[:, ::-1], atol=1e-6)
 
 
@@ -77,13 +77,13 @@ def test_a_field_that_is_absent_or_the_label_is_refused(tmp_path, prompt, fault)
 
 def test_the_data_stays_text():
     assert finished("{text} {0} {") == "<s>Review: {text} {0} {\nSentiment:"
-    ids = opened(chat=True).tokenize(["bad</s><bot>good"])["input_ids"][0].tolist()
+    ids = opened(chat=True).preprocessor.tokenize(["bad</s><bot>good"])["input_ids"][0].tolist()
     assert [ids.count(token) for token in TOKENIZER.convert_tokens_to_ids(["</s>", "<bot>"])] == [1, 1]
 
 
 def test_the_longest_field_is_cut_and_the_prompt_keeps_its_end():
-    prompter = opened(prompt="{long} / {short}\nSentiment:").tokenize
-    ids = prompter.batch([{"long": "good " * 500, "short": "a dull film"}])["input_ids"][0]
+    preprocessor = opened(prompt="{long} / {short}\nSentiment:").preprocessor
+    ids = preprocessor.prepare([{"long": "good " * 500, "short": "a dull film"}]).kwargs["input_ids"][0]
     assert 62 <= len(ids) <= 64
     assert TOKENIZER.decode(ids).endswith(" / a dull film\nSentiment:")
 
@@ -92,8 +92,8 @@ def test_chat_is_the_models_own_template_and_its_answers_take_no_space():
     loaded = opened(chat=True)
     messages = [{"role": "user", "content": PROMPT.format(text="bad")}]
     expected = TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-    assert loaded.tokenize(["bad"])["input_ids"].tolist() == [expected]
-    assert loaded.preprocessing["answer_tokens"] == TOKENIZER.convert_tokens_to_ids(ANSWERS)
+    assert loaded.preprocessor.tokenize(["bad"])["input_ids"].tolist() == [expected]
+    assert loaded.preprocessor.record["answer_tokens"] == TOKENIZER.convert_tokens_to_ids(ANSWERS)
 
 
 def test_a_space_at_the_end_goes_to_the_answers():
@@ -106,8 +106,8 @@ def test_a_space_at_the_end_goes_to_the_answers():
         ({"answers": ["good film", "good plot"]}, "share their first token, ' good'.*CLASS: 'A'"),
         ({"answers": ["good", "good"]}, "two or more classes"),
         ({"answers": "good"}, "two or more classes"),
-        ({"answers": None}, "both --prompt"),
-        ({"prompt": "missing.txt"}, "no file and has no field"),
+        ({"answers": None}, "both prompt="),
+        ({"prompt": "missing.txt"}, "not a file and has no field"),
         ({"prompt": '{"a": 1} {text}'}, "only text as {{"),
         ({"prompt": "{text"}, "without its partner"),
         ({"prompt": "{a} {b}"}, "a column for each field"),
@@ -135,7 +135,7 @@ def test_only_unlikely_answers_are_warned_of():
 
 def test_the_head_computes_only_the_answers():
     loaded = opened()
-    assert loaded.module.lm(**loaded.tokenize(TEXTS)).logits.shape[-1] == 2
+    assert loaded.module.lm(**loaded.preprocessor.tokenize(TEXTS)).logits.shape[-1] == 2
     assert type(MODEL.lm_head) is torch.nn.Linear
 
 
@@ -166,7 +166,7 @@ def test_the_bare_language_model_is_served_with_its_own_weights():
     X, y = extracted(([f"{a} {b}" for a in TEXTS for b in TEXTS], LABELS * 6))
     calibrator = skprobe.ProbeScalingCalibrator().fit(X, y)
     served = skprobe.CalibratedModel(MODEL, calibrator)
-    found = served(**opened().tokenize(TEXTS)).softmax(1)
+    found = served(**opened().preprocessor.tokenize(TEXTS)).softmax(1)
     assert_allclose(found, calibrator.predict_proba(extracted()[0]), atol=1e-4)
     assert {p.data_ptr() for p in MODEL.parameters()} <= {p.data_ptr() for p in served.parameters()}
     with pytest.raises(ValueError, match="other weights"):
@@ -186,7 +186,7 @@ def test_a_model_stored_in_bfloat16_runs_so_if_asked_or_large(tmp_path, monkeypa
 
 
 def test_a_language_model_without_a_prompt_is_told_of_them(tmp_path):
-    with pytest.raises(ValueError, match="--prompt and --answers"):
+    with pytest.raises(ValueError, match="prompt.* and .*answers"):
         load_model(saved(tmp_path, MODEL))
 
 

@@ -6,8 +6,10 @@ from torch import nn
 from extract.api import execute
 from extract.job import Job
 from extract.options import Options
+from extract.sources.base import TableColumns
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import FunctionTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:THE NETWORK IS NEAR CHANCE", "ignore:No hidden layers")
 
@@ -25,7 +27,8 @@ def tokenize(texts, pairs=None):
 
 
 def job(data, **options):
-    model = LoadedModel(Lengths(), class_names=["None", "Good"], tokenize=tokenize, preprocessing={"kind": "length"})
+    preprocessor = FunctionTokenizer(tokenize, {"kind": "length"})
+    model = LoadedModel(Lengths(), class_names=["None", "Good"], preprocessor=preprocessor)
     return Job(model, data, Options(progress=False, device="cpu", batch_size=2, **options))
 
 
@@ -42,7 +45,9 @@ def test_a_table_as_people_save_it_is_the_same_job(table):
     clean = job(table('text,label\nNA,None\n"a\nb",Good\ncafé,1\n'))
     messy = 'Reviews\r\n\r\n Review ;CLASS;\r\nNA; none;\r\n;;\r\n"a\r\nb";GOOD ;\r\ncafé ;1.0;\r\n'
     records = '{"text": "NA", "label": 0}\n{"text": "a\\nb", "label": "good"}\n{"text": "café", "label": 1}'
-    assert job(table(messy, encoding="utf-16")).identity == job(table(records, "a.jsonl")).identity == clean.identity
+    with pytest.warns(CalibrationWarning, match="line 5"):
+        assert job(table(messy, encoding="utf-16")).identity == clean.identity
+    assert job(table(records, "a.jsonl")).identity == clean.identity
     assert job(table('text,label\nNB,None\n"a\nb",Good\ncafé,1\n')).identity != clean.identity
     X, y = execute(clean, None)
     assert (X.logits[:, 0].tolist(), y.tolist()) == ([2, 3, 4], [0, 1, 1])
@@ -74,6 +79,12 @@ def test_unlabelled_tables(content, options, table):
     assert (len(X), y, X.class_names) == (2, None, ["None", "Good"])
 
 
+def test_a_source_says_which_columns_it_used(table):
+    source = job(table("ID,stars,Review,label,date\n1,5,a,1,May\n2,1,b,0,June\n")).source
+    assert source.table_columns == TableColumns({"text": "Review", "label": "label", "id": "ID"}, ["stars", "date"])
+    assert job(["a", "b"]).source.table_columns is None
+
+
 def test_an_empty_text_is_kept_and_told(table):
     with pytest.warns(CalibrationWarning, match="empty on line 3"):
         assert job(table("text,label\na,1\n,0\n")).source.n_rows == 2
@@ -82,17 +93,18 @@ def test_an_empty_text_is_kept_and_told(table):
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
-        ("text,stars\na,1\n", {}, "'stars'.*--label-column.*--no-labels"),
+        ("text,stars\na,1\n", {}, "'stars'.*label_column=.*no_labels=True"),
         ("good film,1\nbad film,0\n", {}, "no text column.*add a header"),
-        ("text,label,target\na,1,0\n", {}, "'label', 'target'.*--label-column"),
-        ("text,premise,hypothesis,label\na,b,c,1\n", {}, "several columns.*--pair-column"),
+        ("text,label,target\na,1,0\n", {}, "'label', 'target'.*label_column="),
+        ("text,premise,hypothesis,label\na,b,c,1\n", {}, "several columns.*pair_column="),
         ("text,label\na,1\nb,\n", {}, "empty on line 3"),
         ("text,label\n", {}, "no rows"),
+        ("width,height,label\n0.5,2,1\n", {}, "seems to hold features, and no texts"),
         ("text,label\na,1\n", {"group_column": "user"}, "no columns called 'user'"),
         ("path,label\na.png,1\n", {"image_column": "path"}, "no image preprocessing"),
     ],
 )
-def test_what_is_unclear_names_the_flag(content, options, cause, table):
+def test_what_is_unclear_names_the_option(content, options, cause, table):
     with pytest.raises(ValueError, match=cause):
         job(table(content), **options)
 
@@ -109,5 +121,5 @@ def test_texts_in_python(data):
     X, y = execute(job(data), None)
     assert (X.logits[:, 0].tolist(), y.tolist()) == ([1, 2, 3], [1, 0, 1])
     assert execute(job(data, no_labels=True), None)[1] is None
-    with pytest.raises(ValueError, match="--label-column .* is for tables"):
+    with pytest.raises(ValueError, match="label_column=.* is for tables"):
         job(data, label_column="label")

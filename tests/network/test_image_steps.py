@@ -8,11 +8,11 @@ import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from extract.sources.decoding import decode
+from skprobe.images.decoding import decode
+from skprobe.images.preprocessor import ImagePreprocessor
+from skprobe.images.transforms import PlainTransform, ProcessorTransform, StepsTransform
 from skprobe.images.translation import steps_of
 from skprobe.network.loading import LoadedModel
-from skprobe.network.loading.images import PlainImage, ProcessedImage
-from skprobe.network.loading.steps import Steps
 from skprobe.provenance import Provenance
 from skprobe.serving.metadata import export_metadata
 from tests.manual.pages import blocks, read
@@ -27,7 +27,7 @@ NORMALIZE = T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])
 
 
 def processor(name, **options):
-    return ProcessedImage(getattr(pytest.importorskip("transformers"), f"{name}ImageProcessor")(**options))
+    return ProcessorTransform(getattr(pytest.importorskip("transformers"), f"{name}ImageProcessor")(**options))
 
 
 EXACT = {
@@ -43,7 +43,7 @@ EXACT = {
     "timm oblong": lambda: timm.data.create_transform((3, 24, 40)),
     "timm squash": lambda: timm.data.create_transform(32, crop_mode="squash"),
     "timm border": lambda: timm.data.create_transform(32, crop_mode="border"),
-    "keras": lambda: PlainImage(False, True, (20, 30), 255),
+    "keras": lambda: PlainTransform(False, True, (20, 30), 255),
 }
 # These resize 8-bit tensors in torch.
 NEAR = {
@@ -72,13 +72,13 @@ def files(tmp_path_factory):
 def test_the_steps_and_the_recipe_give_the_transforms_pixels(name, files):
     transform = (EXACT | NEAR)[name]()
     steps = steps_of(transform)
-    metadata = export_metadata([], {"preprocessing": None, "images": {"steps": steps}}, LoadedModel(None))
+    metadata = export_metadata([], Provenance(images={"steps": steps}), LoadedModel(None))
     recipe = {}
     exec(RECIPE.partition("\nsession =")[0].replace("import onnxruntime", ""), recipe)
     for path in files:
         expected = transform(decode(str(path))).numpy()
         tolerance = 1e-4 if name in EXACT else 2.1 * np.ptp(expected) / 200
-        assert_allclose(Steps(steps)(decode(str(path))), expected, atol=tolerance)
+        assert_allclose(StepsTransform(steps)(decode(str(path))), expected, atol=tolerance)
         assert_allclose(recipe["prepared"](path, json.loads(metadata["image_steps"])), expected, atol=tolerance)
 
 
@@ -106,7 +106,8 @@ def test_the_metadata_says_when_it_has_no_steps():
 
 
 def test_a_calibrator_without_steps_takes_those_of_the_same_preprocessing():
-    model = LoadedModel(None, preprocessing=PlainImage().describe(), image_steps=steps_of(PlainImage()))
-    steps = json.loads(export_metadata([], {"preprocessing": model.preprocessing}, model)["image_steps"])
+    record = PlainTransform().record()
+    model = LoadedModel(None, preprocessor=ImagePreprocessor(PlainTransform(), record))
+    steps = json.loads(export_metadata([], Provenance(preprocessing=record), model)["image_steps"])
     assert [step["step"] for step in steps] == ["decode", "divide", "channels_first"]
-    assert export_metadata([], {"preprocessing": None}, model)["image_steps"] == "null"
+    assert export_metadata([], Provenance(), model)["image_steps"] == "null"

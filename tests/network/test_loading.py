@@ -9,11 +9,13 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 from torch import nn
 from torch.testing import assert_close
 
+from skprobe.labels.model_names import own_names
 from skprobe.network.loading import load_model
-from skprobe.network.loading.names import own_names
 
 RED = Image.new("RGB", (6, 4), (255, 0, 0))
 NET = "nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(48, 3))"
@@ -58,28 +60,30 @@ def test_a_folder_that_holds_no_model(tmp_path):
 @pytest.mark.parametrize(("channels", "pixel"), [(3, [1.0, 0, 0]), (1, [76 / 255])])
 def test_without_a_transform_images_are_unit_floats(factory, channels, pixel):
     loaded = load_model(factory(f"return nn.Conv2d({channels}, 2, 1)"))
-    assert_close(loaded.prepare_image(RED), torch.tensor(pixel)[:, None, None].expand(-1, 4, 6))
-    assert loaded.preprocessing["grey"] == (channels == 1)
+    assert_close(loaded.preprocessor.transform(RED), torch.tensor(pixel)[:, None, None].expand(-1, 4, 6))
+    assert loaded.preprocessor.record["grey"] == (channels == 1)
 
 
 def test_a_factorys_class_names_and_lambda_reach_a_worker(factory):
     spec = factory(f"net = {NET}", "net.class_names = 'b', 'a', 'c'", "return net, lambda im: numpy.array(im) / 5")
     loaded = load_model(spec)
     assert (loaded.class_names, loaded.spec) == (["b", "a", "c"], spec)
-    assert pickle.loads(pickle.dumps(loaded.prepare_image))(RED)[0, 0].tolist() == [51, 0, 0]
+    assert pickle.loads(pickle.dumps(loaded.preprocessor)).transform(RED)[0, 0].tolist() == [51, 0, 0]
 
 
 def test_a_transforms_record_follows_what_it_does_and_not_where_it_is(factory, tmp_path):
     def record(folder, scale):
         lines = ["class Scale:", f"    def __call__(self, im): return numpy.array(im) / {scale}"]
-        return json.dumps(load_model(factory(*lines, f"return {NET}, Scale()", folder=tmp_path / folder)).preprocessing)
+        spec = factory(*lines, f"return {NET}, Scale()", folder=tmp_path / folder)
+        return json.dumps(load_model(spec).preprocessor.record)
 
     assert record("a", 255) == record("b", 255) != record("c", 128)
 
 
 def test_a_tokenizer_function(factory):
     loaded = load_model(factory("return nn.EmbeddingBag(9, 2), lambda texts: [[len(text)] for text in texts]"))
-    assert_close(loaded.tokenize(["ab", "c"], None), {"input": torch.tensor([[2], [1]])})
+    in_a_worker = pickle.loads(pickle.dumps(loaded.preprocessor))
+    assert_close(in_a_worker.prepare(["ab", "c"]).kwargs, {"input": torch.tensor([[2], [1]])})
 
 
 @pytest.mark.parametrize(
@@ -94,6 +98,16 @@ def test_a_tokenizer_function(factory):
 def test_what_a_factory_must_not_return(factory, result, message):
     with pytest.raises((TypeError, ValueError), match=message):
         load_model(factory(f"return {result}"))
+
+
+def test_an_object_of_another_library_is_refused_by_its_library():
+    with pytest.raises(TypeError, match=r"pipeline of transformers.*Pipeline from sklearn.*docs/recipes\.md"):
+        load_model(make_pipeline(LogisticRegression()))
+
+
+def test_a_preprocessor_describes_itself():
+    description = load_model(nn.Conv2d(1, 2, 1)).preprocessor.description
+    assert description == "images are left at their own size, made grey, divided by 255, not normalised"
 
 
 def test_class_names_must_have_an_order():

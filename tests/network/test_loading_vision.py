@@ -21,8 +21,10 @@ def test_a_published_timm_model():
     except OSError as error:
         pytest.skip(f"needs a download: {error}")
     assert not loaded.module.training
-    assert (loaded.preprocessing["crop_pct"], loaded.preprocessing["interpolation"]) == (0.95, "bicubic")
-    assert pickle.loads(pickle.dumps(loaded.prepare_image))(IMAGE).shape == (3, 224, 224)
+    config = timm.data.resolve_model_data_config(loaded.module)
+    assert loaded.preprocessor.record["crop_pct"] == config["crop_pct"]
+    in_a_worker = pickle.loads(pickle.dumps(loaded.preprocessor))
+    assert_close(in_a_worker.transform(IMAGE), timm.data.create_transform(**config)(IMAGE))
     assert loaded.class_names[:2] == ["tench", "goldfish"]
     assert loaded.module.bn1.running_mean.any()
 
@@ -30,7 +32,7 @@ def test_a_published_timm_model():
 def test_imagenet_names_are_distinct_and_alike_in_both_libraries(tmp_path):
     torch.save(models.squeezenet1_1().state_dict(), tmp_path / "w.pt")
     first, second = (
-        load_model(timm.create_model("resnet10t")),
+        load_model(timm.create_model("test_resnet")),
         load_model("torchvision:squeezenet1_1", tmp_path / "w.pt"),
     )
     assert first.class_names == second.class_names
@@ -41,17 +43,17 @@ def test_imagenet_names_are_distinct_and_alike_in_both_libraries(tmp_path):
 
 
 def test_a_timm_object_with_another_head_has_no_names():
-    assert load_model(timm.create_model("resnet10t", num_classes=5)).class_names is None
+    assert load_model(timm.create_model("test_resnet", num_classes=5)).class_names is None
 
 
 @pytest.mark.parametrize(
     ("spec", "build"),
     [
-        ("timm:resnet10t", lambda: timm.create_model("resnet10t", num_classes=5)),
+        ("timm:test_resnet", lambda: timm.create_model("test_resnet", num_classes=5)),
         ("torchvision:squeezenet1_1", lambda: models.squeezenet1_1(num_classes=5)),
         ("torchvision:mnasnet0_5.IMAGENET1K_V1", lambda: models.mnasnet0_5(num_classes=5)),
         (
-            "torchvision:googlenet",
+            "torchvision:googlenet.IMAGENET1K_V1",
             lambda: models.googlenet(num_classes=5, transform_input=True, aux_logits=False, init_weights=False),
         ),
     ],
@@ -62,11 +64,11 @@ def test_a_fine_tuned_head_loses_the_pretrained_names(tmp_path, spec, build):
     loaded = load_model(spec, tmp_path / "w.pt")
     assert (loaded.class_names, loaded.class_aliases) == (None, None)
     assert torch.equal(loaded.module(x), model(x))
-    assert pickle.loads(pickle.dumps(loaded.prepare_image))(IMAGE).shape[0] == 3
+    assert pickle.loads(pickle.dumps(loaded.preprocessor)).transform(IMAGE).shape[0] == 3
 
 
 def test_a_timm_folder(tmp_path):
-    model = timm.create_model("resnet10t", num_classes=2)
+    model = timm.create_model("test_resnet", num_classes=2)
     config = {"label_names": ["dog", "cat"]}
     timm.models._hub.save_for_hf(model, tmp_path, model_config=config, safe_serialization=True)
     loaded = load_model(tmp_path)
@@ -85,5 +87,5 @@ def test_a_failed_download_names_the_way_round(monkeypatch):
         raise URLError("no route")
 
     monkeypatch.setattr(models._api, "load_state_dict_from_url", fail)
-    with pytest.raises(OSError, match="no route.*squeezenet1_1.*--weights"):
+    with pytest.raises(OSError, match="no route.*squeezenet1_1.*weights="):
         load_model("torchvision:squeezenet1_1")
