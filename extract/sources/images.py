@@ -210,16 +210,3 @@ def _labels_from_subfolders(folder: Path, names: list[str], options: Options) ->
             f"{folder / example}, or name the classes with {option('classes')}."
         )
     return np.array(labels)
-
-
-class ImagePreparer:  # FORWARDER: use require_image_preprocessor(model.preprocessor).prepare(images).
-    def __init__(self, preprocessor: ImagePreprocessor) -> None:
-        self.preprocessor = preprocessor
-        self.prepare = preprocessor.transform
-
-    @classmethod
-    def of(cls, model: LoadedModel) -> "ImagePreparer":
-        return cls(require_image_preprocessor(model.preprocessor))
-
-    def stack(self, rows: list[Any]) -> Inputs:
-        return Inputs(*self.preprocessor._stack(rows))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,10 +15,6 @@ from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import require_text_preprocessor
 
 _DEFAULT_MAX_WORKERS = 2  # Tokenizing is far quicker than any network.
-
-
-def tokenizer_of(model: LoadedModel) -> Any:  # FORWARDER: use require_text_preprocessor(model.preprocessor).
-    return require_text_preprocessor(model.preprocessor).tokenize
 
 
 class TextSource(IndexedSource):

@@ -61,9 +61,7 @@ class ImagePreprocessor(Preprocessor):
         assert arguments is not None
         return arguments
 
-    def prepare_readable(
-        self, images: Sequence[Any], rows: Iterable[int]
-    ) -> tuple[Arguments | None, dict[int, str]]:
+    def prepare_readable(self, images: Sequence[Any], rows: Iterable[int]) -> tuple[Arguments | None, dict[int, str]]:
         """Prepare the images in these rows, and skip those that cannot be read.
 
         Return the model's arguments, or None if no image could be read. Also return why each skipped image could not

@@ -302,7 +302,7 @@ def test_the_command_says_what_it_used(model, folder, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["files", "arrays", "dataset"])
-def test_serving_refuses_another_size(model, folder, form):
+def test_serving_knows_the_size_that_all_images_had(model, folder, form):
     arguments = {
         "files": {"data": folder, **FLAGS},
         "arrays": {"data": (torch.rand(6, 3, 32, 32), [0, 1, 2] * 2)},
@@ -312,7 +312,7 @@ def test_serving_refuses_another_size(model, folder, form):
         X, y = extract_activations(model, **arguments[form], progress=False, workers=0)
         served = skprobe.CalibratedModel(model, skprobe.TemperatureCalibrator().fit(X, y))
     assert served(torch.rand(2, 3, 32, 32)).shape == (2, 3)
-    with pytest.raises(ValueError, match=r"size \(3, 32, 32\)"):
+    with pytest.warns(CalibrationWarning, match=r"the images that were calibrated had the size \(3, 32, 32\)"):
         served(torch.rand(2, 3, 64, 64))
 
 
