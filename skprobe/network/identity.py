@@ -24,7 +24,7 @@ Files hold the answers to the first three questions, so the way in which they ar
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -38,6 +38,8 @@ from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
 from skprobe.network.padding import rounding_of
 from skprobe.network.verbalizer import Verbalizer
+from skprobe.preprocessing import Preprocessor
+from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.provenance import InputRecord, Provenance, ReferenceOutput, references_agree
 
 _CHUNK_SIZE = 2**22  # Weights are converted to float32 this many at a time, as one tensor may take gigabytes.
@@ -138,7 +140,7 @@ class _Loaded(Protocol):
 
     module: nn.Module
     source_digest: str | None
-    tokenize: Callable[[list[str], list[str] | None], dict[str, Tensor]] | None
+    preprocessor: Preprocessor | None
 
 
 def text_reference(model: _Loaded) -> ReferenceOutput | None:
@@ -146,11 +148,13 @@ def text_reference(model: _Loaded) -> ReferenceOutput | None:
 
     Other models give None, because their tokenizer and prompt are recorded as they are.
     """
-    if model.source_digest is None or model.tokenize is None or isinstance(model.module, Verbalizer):
+    if model.source_digest is None or isinstance(model.module, Verbalizer):
+        return None
+    if not isinstance(model.preprocessor, TextPreprocessor):
         return None
     network = working_copy(model.module)
     try:
-        inputs = Inputs((), dict(model.tokenize(_TEXTS, None)))
+        inputs = Inputs(*model.preprocessor.prepare(_TEXTS))
         logits = _logits_of(network, inputs)
     except Exception:  # The user's code may take only pairs of texts, or only the words that it knows.
         return None

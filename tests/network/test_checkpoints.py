@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
 from skprobe.network.loading.checkpoint import Checkpoint
+from skprobe.provenance import Provenance
 from tests import hugging_face as hf
 
 pytestmark = pytest.mark.filterwarnings("error::skprobe.messages.CalibrationWarning")
@@ -85,20 +86,20 @@ def test_the_weights_are_found_anywhere(load, layout):
     ],
 )
 def test_the_usual_weights_are_announced_beside_others(load, content, taken, other):
-    with pytest.warns(CalibrationWarning, match=f"'{taken}' were taken.*{other}.*--weights-key"):
+    with pytest.warns(CalibrationWarning, match=f"'{taken}' were taken.*{other}.*weights_key="):
         first = load(content)
     assert_close(first.module.state_dict(), OURS)
-    assert_close(load(earlier=first.choices).module.state_dict(), OURS)
+    assert_close(load(earlier=Provenance(weights_key=first.weights_key)).module.state_dict(), OURS)
     second = load(weights_key=other)
     assert_close(second.module.state_dict(), OTHERS)
-    assert_close(load(earlier=second.choices).module.state_dict(), OTHERS)
+    assert_close(load(earlier=Provenance(weights_key=second.weights_key)).module.state_dict(), OTHERS)
 
 
 @pytest.mark.parametrize(
     "content", [{"teacher": OTHERS, "student": OURS}, {"state_dict": under("teacher.", OTHERS) | under("student.")}]
 )
-def test_equal_claims_are_asked_about(load, content):
-    with pytest.raises(ValueError, match="several sets.*--weights-key"):
+def test_sets_that_fit_equally_well_need_a_key(load, content):
+    with pytest.raises(ValueError, match="several sets.*weights_key="):
         load(content)
     with pytest.raises(ValueError, match="under 'pupil'.*student"):
         load(weights_key="pupil")
@@ -124,7 +125,7 @@ def test_other_kinds_of_file_are_named(load, tmp_path):
 
 
 def test_a_key_needs_a_checkpoint():
-    with pytest.raises(ValueError, match="Give that as --weights"):
+    with pytest.raises(ValueError, match="Give the checkpoint as weights="):
         load_model(network(), weights_key="ema")
 
 
@@ -172,7 +173,7 @@ def test_nothing_that_the_file_names_is_run(load, tmp_path):
         ({"id2label": {"1": "b", "0": "a"}}, {"classes": ["a", "b"]}),
         ({"classes": 3, "metrics": {"mean": 0.9}}, {"classes": None, "mean": None}),
         ({"img_size": 96, "args": {"image_size": 64}}, {"size": None}),
-        ({"args": {"img_size": "auto"}}, {"size": None, "doubts": ["img_size='auto'"]}),
+        ({"args": {"img_size": "auto"}}, {"size": None, "ignored": ["img_size='auto'"]}),
     ],
 )
 def test_what_is_recorded(tmp_path, settings, expected):
@@ -192,9 +193,9 @@ def test_the_processor_saved_with_the_weights_is_used(tmp_path):
     base = hf.saved(tmp_path / "base", model, processor)
     processor.image_mean = [0.1, 0.2, 0.3]
     tuned = load_model(base, hf.saved(tmp_path / "tuned", model, processor))
-    assert (tuned.preprocessing["image_mean"], tuned.image_doubts) == ([0.1, 0.2, 0.3], [])
-    (doubt,) = load_model(base, hf.saved(tmp_path / "bare", model)).image_doubts
-    assert "does not record the size or the normalisation" in doubt
+    assert (tuned.preprocessor.record["image_mean"], tuned.preprocessor.warnings) == ([0.1, 0.2, 0.3], [])
+    (warning,) = load_model(base, hf.saved(tmp_path / "bare", model)).preprocessor.warnings
+    assert "does not record the size or the normalisation" in warning
 
 
 @pytest.mark.slow
@@ -221,8 +222,8 @@ def test_what_lightning_writes(load, tmp_path):
         trainer.save_checkpoint(tmp_path / "w.pt")
     loaded = load()
     assert_close(loaded.module.state_dict(), task.net.state_dict())
-    assert (loaded.preprocessing["input_size"], loaded.preprocessing["std"]) == ([3, 12, 12], [0.25] * 3)
-    assert (loaded.recorded_classes, loaded.image_doubts) == (["b", "a", "c"], [])
+    assert (loaded.preprocessor.record["input_size"], loaded.preprocessor.record["std"]) == ([3, 12, 12], [0.25] * 3)
+    assert (loaded.recorded_classes, loaded.preprocessor.warnings) == (["b", "a", "c"], [])
 
 
 @pytest.mark.slow

@@ -61,6 +61,22 @@ def test_what_is_no_classifier_of_one_label_is_refused():
         extracted(hf.bert())
 
 
+def test_a_model_without_a_classification_head_is_named_as_the_cause(tmp_path):
+    text = {"vocab_size": 10, "bos_token_id": 0, "eos_token_id": 1, **hf.SIZES}
+    vision = {"image_size": 8, "patch_size": 4, **hf.SIZES}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    for model, data in [(clip, {"pixel_values": torch.rand(4, 3, 8, 8)}), ((clip, hf.tokenizer()), TEXTS)]:
+        with pytest.raises(ValueError, match="CLIPModel is not a classifier.*docs/recipes.md"):
+            extracted(model, (data, None))
+    with pytest.raises(ValueError, match="CLIPModel, with no trained head.*docs/recipes.md"):
+        extracted(hf.saved(tmp_path, clip))
+
+
+def test_a_classifier_that_fails_on_its_inputs_is_not_blamed():
+    with pytest.raises(ValueError, match="The model failed on a batch of int64"):
+        extracted(hf.bert(), ({"input_ids": torch.full((4, 3), 99)}, None))
+
+
 def test_a_revision_reaches_every_file(tmp_path, monkeypatch):
     folder = hf.saved(tmp_path, hf.bert(), hf.tokenizer())
     asked = []
@@ -192,5 +208,5 @@ def test_a_prompt_goes_through_an_extractor_like_and_a_pipeline(tmp_path):
     )
     pipeline = skprobe.calibrated_pipeline(folder, calibrator)
     assert_allclose(scores(pipeline, frame[:3].to_dict("records"), calibrator.classes_), expected, atol=1e-4)
-    with pytest.raises(ValueError, match="contradict --like.*prompt"):
+    with pytest.raises(ValueError, match="contradict.*like.*prompt"):
         Extractor(folder, like=calibrator, **options | {"prompt": "{first} {second}"}).transform(frame[:3])

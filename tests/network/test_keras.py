@@ -73,8 +73,8 @@ def test_token_ids_keep_their_mask():
 @pytest.mark.parametrize(("rescales", "white"), [(False, 1), (True, 255)])
 def test_images_take_the_models_size_and_scale(rescales, white):
     loaded = load_model(cnn(layers.Rescaling(1 / 255) if rescales else None))
-    assert_close(loaded.prepare_image(Image.new("RGB", (20, 9), "white")), torch.full((6, 6, 1), float(white)))
-    assert loaded.preprocessing["maximum"] == white
+    assert_close(loaded.preprocessor.transform(Image.new("RGB", (20, 9), "white")), torch.full((6, 6, 1), float(white)))
+    assert loaded.preprocessor.record["maximum"] == white
 
 
 def rescaled(*scalings):

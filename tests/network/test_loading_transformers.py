@@ -37,9 +37,9 @@ def test_a_published_text_classifier(capfd):
         loaded = load_model("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     except OSError as error:
         pytest.skip(f"needs a download: {error}")
-    logits = loaded.module(**loaded.tokenize(["A wonderful film.", "Dreadful."], None)).logits
+    logits = loaded.module(**loaded.preprocessor.tokenize(["A wonderful film.", "Dreadful."], None)).logits
     assert [loaded.class_names[column] for column in logits.argmax(1)] == ["POSITIVE", "NEGATIVE"]
-    assert loaded.preprocessing["max_length"] == 512
+    assert loaded.preprocessor.record["max_length"] == 512
     assert capfd.readouterr() == ("", "")
 
 
@@ -53,7 +53,7 @@ def test_a_folder_is_the_same_model_wherever_it_lies(tmp_path):
     model = text_model(id2label={0: "no", 1: "yes"})
     first, second = load_model(saved(tmp_path / "a", model)), load_model("hf:" + saved(tmp_path / "b", model))
     assert first.class_names == load_model(model).class_names == ["no", "yes"]
-    assert first.preprocessing == json.loads(json.dumps(second.preprocessing))
+    assert first.preprocessor.record == json.loads(json.dumps(second.preprocessor.record))
     assert_close(first.module.state_dict(), model.state_dict())
 
 
@@ -62,7 +62,7 @@ def test_a_folder_is_the_same_model_wherever_it_lies(tmp_path):
 )
 def test_texts_are_padded_on_the_right_and_cut_to_the_limit(tmp_path, kind, limit, pad_token):
     loaded = load_model(saved(tmp_path, text_model(kind), pad_token))
-    tokenize = pickle.loads(pickle.dumps(loaded.tokenize))
+    tokenize = pickle.loads(pickle.dumps(loaded.preprocessor)).tokenize
     batch = tokenize(["good", "bad " * 40], ["film", "film"])
     assert batch["attention_mask"].tolist() == [[1, 1] + [0] * (limit - 2), [1] * limit]
     assert_close(working_copy(loaded.module)(**batch).logits[:1], loaded.module(**tokenize(["good"], ["film"])).logits)
@@ -73,12 +73,12 @@ def test_texts_are_padded_on_the_right_and_cut_to_the_limit(tmp_path, kind, limi
 def test_a_folder_without_its_tokenizer_reads_no_texts(tmp_path, kind):
     text_model(kind).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="tokenizer.save_pretrained"):
-        load_model(tmp_path).tokenize(["good"], None)
+        load_model(tmp_path).preprocessor.tokenize(["good"], None)
 
 
 @pytest.mark.parametrize("head", ["AutoModel", "AutoModelForMaskedLM", "AutoModelForTokenClassification"])
 def test_a_model_that_is_no_classifier_is_refused(tmp_path, head):
-    with pytest.raises(ValueError, match="no trained head.*--weights"):
+    with pytest.raises(ValueError, match="no trained head.*weights="):
         load_model(saved(tmp_path, text_model(head=head)))
 
 
@@ -127,8 +127,8 @@ def test_an_image_classifier(tmp_path, weights):
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     loaded, image = load_model(tmp_path, weights and tmp_path / weights), Image.radial_gradient("L").convert("RGB")
-    row = pickle.loads(pickle.dumps(loaded.prepare_image))(image)
+    arguments = pickle.loads(pickle.dumps(loaded.preprocessor)).prepare([image])
     expected = model(**processor(image, return_tensors="pt")).logits
-    assert_close(loaded.module(**{loaded.image_keyword: row[None]}).logits, expected)
-    assert loaded.preprocessing["image_mean"] == [0.1, 0.2, 0.3]
+    assert_close(loaded.module(**arguments.kwargs).logits, expected)
+    assert loaded.preprocessor.record["image_mean"] == [0.1, 0.2, 0.3]
     assert "n01440764" in loaded.class_aliases[0]

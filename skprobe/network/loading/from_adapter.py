@@ -1,104 +1,117 @@
-"""A PEFT adapter's folder or repository: its base model, with the adapter merged into the weights."""
+"""Load a PEFT adapter, such as LoRA, from a folder or a repository, and merge it into the weights of its base model."""
+
+from __future__ import annotations
 
 import copy
-import os
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from skprobe.common.extras import require
-from skprobe.messages import listing
+from skprobe.images.preprocessor import pixels_keyword
+from skprobe.messages import listing, option
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_transformers import (
+    ModelClass,
     Precision,
-    add_processor,
-    add_tokenizer,
     check_problem,
+    classifier_class,
     described_by_transformers,
     from_transformers,
-    load_options,
-    loading,
-    quiet,
-    reshaped,
+    load_config,
+    load_image_processor,
+    load_pretrained,
+    load_tokenizer,
+    without_weights,
 )
-from skprobe.network.loading.hub import located, split_revision
+from skprobe.network.loading.hub import explaining_failure, has_file, quietly, split_revision
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.preprocessors import check_adapter
+from skprobe.network.loading.weights import State
 
-_PREFIX = "base_model.model."
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PretrainedConfig
+
+_PEFT_PREFIX = "base_model.model."  # PEFT puts this before each key of the base model.
 
 
 def is_adapter(name: str) -> bool:
-    return _has_file(name, "adapter_config.json")
+    """Tell whether a folder or a repository holds an adapter, and not a whole model."""
+    return has_file(name, "adapter_config.json")
 
 
 def from_adapter(name: str, checkpoint: Checkpoint | None, language_model: Precision | None) -> LoadedModel:
+    """Load an adapter on a classifier or, if `language_model` gives a precision, on a language model."""
     if checkpoint is not None:
-        raise ValueError(f"{name} is an adapter, which brings its own weights. Drop --weights (weights=).")
-    transformers = require("transformers")
-    peft = require("peft")
+        raise ValueError(f"{name} is an adapter, which brings its own weights. Drop {option('weights')}.")
     repository, revision = split_revision(name)
-    with quiet(transformers):
-        with loading(name):
-            adapter = peft.PeftConfig.from_pretrained(repository, revision=revision)
-        check_adapter(adapter)
-        if not adapter.base_model_name_or_path:
-            raise ValueError(f"{name} names no base model. Set base_model_name_or_path in its adapter_config.json.")
-        base = "@".join(filter(None, [adapter.base_model_name_or_path, adapter.revision]))
+    with quietly():
+        peft = require("peft")
+        base = _base_of(name)
         if language_model is None:
-            model = _classifier(transformers, name, base)
+            model = _load_base_classifier(name, base)
         else:
             model = from_transformers(base, None, language_model).module
-        with loading(name):
+        with explaining_failure(name):
             adapted = peft.PeftModel.from_pretrained(model, repository, revision=revision, torch_device="cpu")
             merged = adapted.merge_and_unload().eval()
         loaded = described_by_transformers(merged)
-        if loaded.image_keyword is None:
-            add_tokenizer(loaded, transformers, name if _has_file(name, "tokenizer_config.json") else base)
+        if pixels_keyword(merged) is None:
+            loaded.preprocessor = load_tokenizer(_source_of("tokenizer_config.json", name, base), merged)
         else:
-            add_processor(loaded, transformers, name if _has_file(name, "preprocessor_config.json") else base)
+            loaded.preprocessor = load_image_processor(_source_of("preprocessor_config.json", name, base), merged)
     return loaded
 
 
-def _classifier(transformers: Any, name: str, base: str) -> Any:
-    """The base model, with a head of the size that the adapter holds. A config.json beside it names the classes."""
+def _base_of(name: str) -> str:
+    """Return the name of the adapter's base model, with its revision if the adapter gives one."""
     repository, revision = split_revision(name)
-    with loading(name):
+    with explaining_failure(name):
+        config = require("peft").PeftConfig.from_pretrained(repository, revision=revision)
+    check_adapter(config)
+    base = config.base_model_name_or_path
+    if not base:
+        raise ValueError(f"{name} names no base model. Set base_model_name_or_path in its adapter_config.json.")
+    return f"{base}@{config.revision}" if config.revision else base
+
+
+def _source_of(file_name: str, adapter: str, base: str) -> str:
+    """Return the adapter's name if it has this file, and otherwise the base model's."""
+    return adapter if has_file(adapter, file_name) else base
+
+
+def _load_base_classifier(name: str, base: str) -> nn.Module:
+    """Load the base model, with a head of the size that the adapter holds."""
+    repository, revision = split_revision(name)
+    with explaining_failure(name):
         stored = require("peft").load_peft_weights(repository, "cpu", revision=revision)
-    state = {key.removeprefix(_PREFIX): value for key, value in stored.items()}
-    with loading(base):
-        described_in = name if _has_file(name, "config.json") else base
-        config = transformers.AutoConfig.from_pretrained(**located(described_in), trust_remote_code=False)
-        of_texts = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        auto = getattr(transformers, f"AutoModelFor{'Sequence' if of_texts else 'Image'}Classification")
-        config.num_labels = _head_size(auto, config, state)
-        options = load_options(as_stored=False)
-        model, report = auto.from_pretrained(**located(base), config=config, trust_remote_code=False, **options)
+    state = {key.removeprefix(_PEFT_PREFIX): value for key, value in stored.items()}
+    config = load_config(_source_of("config.json", name, base))  # An adapter's own config names its classes.
+    takes_texts = type(config) in require("transformers").MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    model_class = classifier_class(takes_images=not takes_texts)
+    with explaining_failure(base):
+        config.num_labels = _n_classes(model_class, config, state)
+    loaded = load_pretrained(model_class, base, config)
     check_problem(name, config)
-    if untrained := sorted({*report["missing_keys"], *reshaped(report)} - state.keys()):
+    untrained = [key for key in loaded.untrained if key not in state]
+    if untrained:
         raise ValueError(
             f"Neither {name} nor its base model has weights for {listing(untrained, 4)}, which would be random. "
-            "Save the adapter with those in modules_to_save, or for a language model give --prompt and --answers."
+            f"Save the adapter with those in modules_to_save, or for a language model give {option('prompt')} and "
+            f"{option('answers')}."
         )
-    return model
+    return loaded.model
 
 
-def _head_size(auto: Any, config: Any, state: dict[str, torch.Tensor]) -> int:
-    """The head's weights are those whose shape follows the number of classes."""
-    wider = copy.deepcopy(config)
-    wider.num_labels += 1
-    with torch.device("meta"):
-        usual, grown = (auto.from_config(each, trust_remote_code=False).state_dict() for each in (config, wider))
-    head = [key for key in usual if usual[key].shape != grown[key].shape and key in state]
-    return len(state[head[0]]) if head else int(config.num_labels)
+def _n_classes(model_class: ModelClass, config: PretrainedConfig, state: State) -> int:
+    """Return the number of classes of the adapter's head, or the config's number if the adapter holds no head.
 
-
-def _has_file(name: str, file: str) -> bool:
-    if os.path.isdir(name):
-        return os.path.isfile(os.path.join(name, file))
-    repository, revision = split_revision(name)
-    try:
-        require("transformers").utils.cached_file(repository, file, revision=revision)
-    except (OSError, ValueError):  # If the repository itself is at fault, loading it says so.
-        return False
-    return True
+    The head's weights are those whose shape changes when the config is given one more class.
+    """
+    wider_config = copy.deepcopy(config)
+    wider_config.num_labels += 1
+    original = without_weights(model_class, config).state_dict()
+    wider = without_weights(model_class, wider_config).state_dict()
+    for key, value in original.items():
+        if key in state and value.shape != wider[key].shape:
+            return len(state[key])
+    return int(config.num_labels)

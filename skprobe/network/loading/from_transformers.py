@@ -1,31 +1,38 @@
-"""hf:NAME or a local folder: the classifiers and language models of transformers. No code of theirs is run."""
+"""Load hf:NAME or a local folder: a classifier or a language model of transformers. Its own code is never run."""
+
+from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
+from torch import nn
 
 from skprobe.common.extras import require
-from skprobe.messages import listing
+from skprobe.images.preprocessor import ImagePreprocessor
+from skprobe.labels.model_names import own_names
+from skprobe.messages import listing, option
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_timm import from_timm
-from skprobe.network.loading.hub import check_revision, located
-from skprobe.network.loading.images import ProcessedImage
+from skprobe.network.loading.hub import explaining_failure, first_sentence, located, quietly
 from skprobe.network.loading.loaded import LoadedModel
-from skprobe.network.loading.names import own_names
-from skprobe.network.loading.texts import Tokenize
-from skprobe.network.loading.weights import check_fit, resize_heads
+from skprobe.network.loading.weights import State, check_fit, resize_heads
+from skprobe.preprocessing.texts import MissingTokenizer, TextPreprocessor, TransformersTokenizer
+from skprobe.provenance import JSON
 
-_FINE_TUNED = "Name a fine-tuned classifier, or give the checkpoint of one with --weights."
-_LARGE = 10**9  # Weights. Fewer take under 4 GB in float32, which is exact and on most CPUs quicker.
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
-# Of a language model. "by size" is as stored for a large one, and float32 for others.
+# A language model with this many weights is large. Fewer take under 4 GB in float32, which is exact and is quicker on
+# most CPUs.
+_LARGE = 10**9
+
+# The precision in which to load a language model. "by size" means as stored for a large model, and otherwise float32.
 Precision = Literal["float32", "stored", "by size"]
+# A model class of transformers, or an auto class such as AutoModelForCausalLM. They have no common base.
+ModelClass = Any
 
 
 def from_transformers(
@@ -34,226 +41,269 @@ def from_transformers(
     language_model: Precision | None = None,
     size: tuple[int, int] | None = None,
 ) -> LoadedModel:
+    """Load a classifier or, if `language_model` gives a precision, a model that predicts the next token.
+
+    A timm model on the hub or in a folder is passed on to timm, which needs the `size` of the images.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder)
-        if "pretrained_cfg" in _folder_config(folder):
+        if "pretrained_cfg" in _read_config(folder):
             return from_timm(f"local-dir:{name}", checkpoint, size)
-    transformers = require("transformers")
-    with quiet(transformers):
-        with loading(name):
-            config = transformers.AutoConfig.from_pretrained(**located(name), trust_remote_code=False)
+    with quietly():
+        config = load_config(name)
         if config.model_type == "timm_wrapper":
             return from_timm(f"hf-hub:{name}", checkpoint, size)
-        config = _as_trained(transformers, config, checkpoint)
+        config = _config_of_checkpoint(checkpoint, config.model_type) or config
+        tokenizer_source = _folder_holding(checkpoint, "tokenizer_config.json") or name
         if language_model is not None:
-            loaded = LoadedModel(_language_model(transformers, name, config, checkpoint, language_model).eval())
-            add_tokenizer(loaded, transformers, _folder_with(checkpoint, "tokenizer_config.json") or name)
-            return loaded
-        takes_images = _takes_images(transformers, name, config, has_checkpoint=checkpoint is not None)
-        auto = getattr(transformers, f"AutoModelFor{'Image' if takes_images else 'Sequence'}Classification")
-        model = _published(auto, name, config) if checkpoint is None else _fine_tuned(auto, config, checkpoint)
-        loaded = described_by_transformers(model.eval())
+            model = _load_language_model(name, config, checkpoint, language_model).eval()
+            return LoadedModel(model, preprocessor=load_tokenizer(tokenizer_source, model))
+
+        if checkpoint is None:
+            _check_has_head(name, config)
+        check_problem(name, config)
+        takes_images = _takes_images(name, config)
+        model = _load_classifier(classifier_class(takes_images), name, config, checkpoint).eval()
+        loaded = described_by_transformers(model)
         if takes_images:
-            trained_with = _folder_with(checkpoint, "preprocessor_config.json")
-            add_processor(loaded, transformers, trained_with or name)
-            loaded.has_own_preprocessing = trained_with is not None
+            trained_with = _folder_holding(checkpoint, "preprocessor_config.json")
+            is_from_user = trained_with is not None
+            loaded.preprocessor = load_image_processor(trained_with or name, model, is_from_user=is_from_user)
         else:
-            add_tokenizer(loaded, transformers, _folder_with(checkpoint, "tokenizer_config.json") or name)
+            loaded.preprocessor = load_tokenizer(tokenizer_source, model)
     return loaded
 
 
-def _folder_with(checkpoint: Checkpoint | None, file: str) -> str | None:
-    """The checkpoint's folder, if the Trainer saved this file there too."""
-    path = checkpoint and checkpoint.beside(file)
-    return str(path.parent) if path else None
-
-
-def _as_trained(transformers: Any, config: Any, checkpoint: Checkpoint | None) -> Any:
-    """The config that was saved with the weights, if it is of this kind of model."""
-    folder = _folder_with(checkpoint, "config.json")
-    if folder is None or _folder_config(Path(folder)).get("model_type") != config.model_type:
-        return config
-    with loading(folder):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def described_by_transformers(model: Any) -> LoadedModel:
+def described_by_transformers(model: PreTrainedModel) -> LoadedModel:
+    """Return a model with the class names of its config, and no preprocessor."""
     labels = {int(column): str(label) for column, label in (model.config.id2label or {}).items()}
-    complete = sorted(labels) == list(range(len(labels))) and len(labels) > 1  # One logit stands for two classes.
-    names, aliases = own_names([labels[column] for column in sorted(labels)]) if complete else (None, None)
-    keyword = "pixel_values" if model.main_input_name == "pixel_values" else None
-    return LoadedModel(model, class_names=names, class_aliases=aliases, image_keyword=keyword)
+    columns = list(range(len(labels)))
+    if len(labels) < 2 or sorted(labels) != columns:  # A single logit stands for two classes, so one name is too few.
+        return LoadedModel(model)
+    names, aliases = own_names([labels[column] for column in columns])
+    return LoadedModel(model, class_names=names, class_aliases=aliases)
 
 
-def _folder_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        if inner := sorted(str(path.parent) for path in folder.glob("*/config.json")):
-            raise ValueError(f"The folder {folder} is no model, but holds some. Name one: {listing(inner)}.") from error
-        raise ValueError(
-            f"The folder {folder} has no readable config.json, so it holds no model. Give a folder that "
-            "save_pretrained wrote. The model comes first in a command, and the data second."
-        ) from error
-
-
-def check_problem(name: str, config: Any) -> None:
+def check_problem(name: str, config: PretrainedConfig) -> None:
+    """Refuse a model that was trained for regression, or for several labels a row."""
     if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
         raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
 
 
-def _takes_images(transformers: Any, name: str, config: Any, has_checkpoint: bool) -> bool:
-    architecture = (config.architectures or [""])[0]
-    of_images = "ForImageClassification" in architecture
-    of_texts = "ForSequenceClassification" in architecture
-    # A token classifier's head has the right names and shapes, so loading alone would not show the mistake.
-    if architecture and not (of_images or of_texts or has_checkpoint):
-        hint = " Or prompt it, with --prompt and --answers." if _language_class(transformers, config) else ""
-        raise ValueError(
-            f"{name} is a {architecture}, with no trained head for a whole text or image. {_FINE_TUNED}{hint}"
+def classifier_class(takes_images: bool) -> ModelClass:
+    """Return the auto class that loads a classifier of images, or of texts."""
+    transformers = require("transformers")
+    if takes_images:
+        return transformers.AutoModelForImageClassification
+    return transformers.AutoModelForSequenceClassification
+
+
+def load_config(name: str) -> PretrainedConfig:
+    """Load the config of a folder or a repository."""
+    with explaining_failure(name):
+        return require("transformers").AutoConfig.from_pretrained(**located(name), trust_remote_code=False)
+
+
+class Pretrained(NamedTuple):
+    """A model that `from_pretrained` loaded, and the keys that did not fit."""
+
+    model: PreTrainedModel
+    missing: list[str]
+    unexpected: list[str]
+    reshaped: list[str]
+
+    @property
+    def untrained(self) -> list[str]:
+        """The keys whose weights are random."""
+        return sorted({*self.missing, *self.reshaped})
+
+
+def load_pretrained(
+    model_class: ModelClass, name: str, config: PretrainedConfig, as_stored: bool = False
+) -> Pretrained:
+    """Load the weights of a folder or a repository, in float32 or in the precision that they are stored in."""
+    with explaining_failure(name):
+        return _from_pretrained(model_class, as_stored, **located(name), config=config, trust_remote_code=False)
+
+
+def load_image_processor(name: str, model: nn.Module, *, is_from_user: bool = False) -> ImagePreprocessor:
+    """Load an image processor. If there is none, the result raises an error only when it is given images."""
+    transformers = require("transformers")
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(**located(name), trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        missing = ImagePreprocessor.missing(
+            f"{name} has no usable image processor ({first_sentence(error)}). Save it beside the model, with "
+            f"processor.save_pretrained(FOLDER). If training had none, give {option('image_size')}, {option('mean')} "
+            f"and {option('std')}, or give {option('transform')}.",
+            model,
         )
-    check_problem(name, config)
-    if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        missing.is_from_user = is_from_user
+        return missing
+    return ImagePreprocessor.from_processor(processor, model, is_from_user=is_from_user)
+
+
+def load_tokenizer(name: str, model: nn.Module) -> TextPreprocessor:
+    """Load a tokenizer. If there is none, the result raises an error only when it is given texts."""
+    transformers = require("transformers")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**located(name), trust_remote_code=False)
+        # A tokenizer is built even if its files are missing. It then has only special tokens and a word boundary.
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
+            raise ValueError("its vocabulary is empty")
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        return MissingTokenizer(
+            f"{name} has no usable tokenizer ({first_sentence(error)}). Save it beside the model, with "
+            "tokenizer.save_pretrained(FOLDER)."
+        )
+    return TransformersTokenizer.for_model(tokenizer, model)
+
+
+def _read_config(folder: Path) -> JSON:
+    """Return a folder's config.json as it is written, which may be that of timm."""
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        inner = sorted(str(path.parent) for path in folder.glob("*/config.json"))
+        if inner:
+            raise ValueError(f"The folder {folder} is no model, but holds some. Name one: {listing(inner)}.") from error
+        raise ValueError(
+            f"The folder {folder} has no readable config.json, so it holds no model. Give a folder that "
+            "save_pretrained wrote. The model comes first, and the data second."
+        ) from error
+
+
+def _folder_holding(checkpoint: Checkpoint | None, file_name: str) -> str | None:
+    """Return the checkpoint's folder if this file was saved there with the weights, as the Trainer does."""
+    if checkpoint is None or checkpoint.beside(file_name) is None:
+        return None
+    return str(checkpoint.path.parent)
+
+
+def _config_of_checkpoint(checkpoint: Checkpoint | None, model_type: str) -> PretrainedConfig | None:
+    """Return the config that was saved with the weights, if there is one for this type of model."""
+    folder = _folder_holding(checkpoint, "config.json")
+    if folder is None or _read_config(Path(folder)).get("model_type") != model_type:
+        return None
+    return load_config(folder)
+
+
+def _architecture(config: PretrainedConfig) -> str:
+    """Return the name of the class that saved the config, or "" if the config does not say."""
+    return config.architectures[0] if config.architectures else ""
+
+
+def _fine_tuning_advice() -> str:
+    return f"Name a fine-tuned classifier, or give the checkpoint of one with {option('weights')}."
+
+
+def _check_has_head(name: str, config: PretrainedConfig) -> None:
+    """Refuse a model that was not saved as a classifier of whole texts or images.
+
+    Loading alone would not show every such mistake, as a token classifier's head has the right names and shapes.
+    """
+    architecture = _architecture(config)
+    if not architecture or "ForImageClassification" in architecture or "ForSequenceClassification" in architecture:
+        return
+    message = f"{name} is a {architecture}, with no trained head for a whole text or image. {_fine_tuning_advice()}"
+    if _language_model_class(config) is not None:
+        message += f" Or prompt it, with {option('prompt')} and {option('answers')}."
+    else:
+        message += " To put a head of your own on it, see docs/recipes.md."
+    raise ValueError(message)
+
+
+def _takes_images(name: str, config: PretrainedConfig) -> bool:
+    """Tell whether the model classifies images or texts, and refuse a model that can do neither."""
+    transformers = require("transformers")
+    is_saved_for_texts = "ForSequenceClassification" in _architecture(config)
+    if not is_saved_for_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return True
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        raise ValueError(f"transformers has no image or text classifier of type {config.model_type!r}, as {name} is.")
+        raise ValueError(
+            f"{name} has the type {config.model_type!r}, for which transformers has no image or text classifier. "
+            "Build the model in a FILE.py:FACTORY, as docs/recipes.md shows."
+        )
     return False
 
 
-def _language_class(transformers: Any, config: Any) -> Any:
-    """The class that loads it as a language model, or None if it was not trained to predict the next token."""
-    architecture = (config.architectures or ["ForCausalLM"])[0]
-    if not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+def _language_model_class(config: PretrainedConfig) -> ModelClass | None:
+    """Return the auto class that loads a language model, or None if the model does not predict the next token."""
+    transformers = require("transformers")
+    architecture = _architecture(config)
+    if architecture and not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         return None
     if config.is_encoder_decoder:
         is_known = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         return transformers.AutoModelForSeq2SeqLM if is_known else None
-    return transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_known else None
 
 
-def _language_model(
-    transformers: Any, name: str, config: Any, checkpoint: Checkpoint | None, precision: Precision
-) -> Any:
-    auto = _language_class(transformers, config)
-    if auto is None:
+def _load_language_model(
+    name: str, config: PretrainedConfig, checkpoint: Checkpoint | None, precision: Precision
+) -> PreTrainedModel:
+    model_class = _language_model_class(config)
+    if model_class is None:
         raise ValueError(
-            f"{name} is a {(config.architectures or [config.model_type])[0]}, and a prompt needs a causal or "
-            "encoder-decoder language model. Name one, or drop --prompt (prompt=)."
+            f"{name} is a {_architecture(config) or config.model_type}, and a prompt needs a causal or "
+            f"encoder-decoder language model. Name one, or drop {option('prompt')}."
         )
-    with torch.device("meta"):
-        skeleton = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    skeleton = without_weights(model_class, copy.deepcopy(config))
     as_stored = precision == "stored" or (precision == "by size" and skeleton.num_parameters() >= _LARGE)
     if checkpoint is None:
-        return _published(auto, name, config, as_stored)
-    return _from_state(skeleton, config, checkpoint.state_for(skeleton), checkpoint, as_stored)
+        return _load_published(model_class, name, config, as_stored)
+    return _load_state(type(skeleton), config, checkpoint.state_for(skeleton), checkpoint.path, as_stored)
 
 
-def _published(auto: Any, name: str, config: Any, as_stored: bool = False) -> Any:
-    with loading(name):
-        model, report = auto.from_pretrained(
-            **located(name), config=config, trust_remote_code=False, **load_options(as_stored)
-        )
-    untrained = sorted([*report["missing_keys"], *reshaped(report)])
-    if untrained:
-        raise ValueError(f"{name} has no weights for {listing(untrained, 4)}, which would be random. {_FINE_TUNED}")
-    return model
-
-
-def _fine_tuned(auto: Any, config: Any, checkpoint: Checkpoint) -> Any:
-    with torch.device("meta"):
-        skeleton = auto.from_config(config, trust_remote_code=False)
+def _load_classifier(
+    model_class: ModelClass, name: str, config: PretrainedConfig, checkpoint: Checkpoint | None
+) -> PreTrainedModel:
+    """Load a classifier in float32. A checkpoint with another number of classes replaces the config's classes."""
+    if checkpoint is None:
+        return _load_published(model_class, name, config, as_stored=False)
+    skeleton = without_weights(model_class, config)
     state = checkpoint.state_for(skeleton)
     n_classes = resize_heads(skeleton, state, config.num_labels)
     if n_classes != config.num_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
-    return _from_state(skeleton, config, state, checkpoint, as_stored=False)
+    return _load_state(type(skeleton), config, state, checkpoint.path, as_stored=False)
 
 
-def _from_state(skeleton: Any, config: Any, state: dict[str, Any], checkpoint: Checkpoint, as_stored: bool) -> Any:
-    # transformers renames the keys of checkpoints that its earlier releases wrote.
-    model, report = type(skeleton).from_pretrained(None, config=config, state_dict=state, **load_options(as_stored))
-    check_fit(checkpoint.path, report["missing_keys"], report["unexpected_keys"], reshaped(report))
-    return model
+def without_weights(model_class: ModelClass, config: PretrainedConfig) -> PreTrainedModel:
+    """Build a model on the meta device, where its weights have names and shapes but take no memory."""
+    with torch.device("meta"):
+        return model_class.from_config(config, trust_remote_code=False)
 
 
-def load_options(as_stored: bool) -> dict[str, Any]:
-    is_recent = int(require("transformers").__version__.partition(".")[0]) >= 5
-    precision = {"dtype" if is_recent else "torch_dtype": "auto" if as_stored else torch.float32}
-    return {"output_loading_info": True, "ignore_mismatched_sizes": True, **precision}
-
-
-def reshaped(report: dict[str, Any]) -> list[str]:
-    return [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
-
-
-@dataclass(frozen=True)
-class _Absent:
-    """Stands for preprocessing that could not be loaded. Data that is already tensors never calls it."""
-
-    message: str
-
-    def __call__(self, *inputs: Any) -> NoReturn:
-        raise ValueError(self.message)
-
-
-def add_processor(loaded: LoadedModel, transformers: Any, name: str) -> None:
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(**located(name), trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        fix = (
-            "Save it beside the model, with processor.save_pretrained(FOLDER). If training had none, give "
-            "--image-size, --mean and --std, or --transform."
+def _load_published(model_class: ModelClass, name: str, config: PretrainedConfig, as_stored: bool) -> PreTrainedModel:
+    loaded = load_pretrained(model_class, name, config, as_stored)
+    if loaded.untrained:
+        raise ValueError(
+            f"{name} has no weights for {listing(loaded.untrained, 4)}, which would be random. {_fine_tuning_advice()}"
         )
-        loaded.prepare_image = _Absent(f"{name} has no usable image processor ({_gist(error)}). {fix}")
-    else:
-        loaded.prepare_image = ProcessedImage(processor)
-        loaded.preprocessing = loaded.prepare_image.describe()
+    return loaded.model
 
 
-def add_tokenizer(loaded: LoadedModel, transformers: Any, name: str) -> None:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(**located(name), trust_remote_code=False)
-        # With its files missing it is built all the same, from the special tokens and at most a word boundary.
-        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
-            raise ValueError("its vocabulary is empty")
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        fix = "Save it beside the model, with tokenizer.save_pretrained(FOLDER)."
-        loaded.tokenize = _Absent(f"{name} has no usable tokenizer ({_gist(error)}). {fix}")
-    else:
-        loaded.tokenize = Tokenize.suiting(tokenizer, loaded.module)
-        loaded.preprocessing = loaded.tokenize.describe()
+def _load_state(
+    model_class: ModelClass, config: PretrainedConfig, state: State, path: Path, as_stored: bool
+) -> PreTrainedModel:
+    """Build a model from a checkpoint's weights. `from_pretrained` does it, since it renames keys of old releases."""
+    loaded = _from_pretrained(
+        model_class, as_stored, pretrained_model_name_or_path=None, config=config, state_dict=state
+    )
+    check_fit(path, loaded.missing, loaded.unexpected, loaded.reshaped)
+    return loaded.model
 
 
-def _gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub's client, safetensors and transformers each have their own errors.
-        if "trust_remote_code" in str(error):
-            raise ValueError(
-                f"{name} needs code of its own, which skprobe never runs. If you trust it, load it in a "
-                "FILE.py:FACTORY."
-            ) from error
-        check_revision(name, error)
-        raise OSError(f"{name} could not be loaded: {_gist(error)}. Check the name, files and connection.") from error
-
-
-@contextmanager
-def quiet(transformers: Any) -> Iterator[None]:
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+def _from_pretrained(model_class: ModelClass, as_stored: bool, **arguments: object) -> Pretrained:
+    """Call `from_pretrained` in a way that reports the keys that do not fit, in version 4 or 5 of transformers."""
+    major_version = int(require("transformers").__version__.partition(".")[0])
+    dtype_keyword = "dtype" if major_version >= 5 else "torch_dtype"
+    arguments[dtype_keyword] = "auto" if as_stored else torch.float32
+    model, report = model_class.from_pretrained(**arguments, output_loading_info=True, ignore_mismatched_sizes=True)
+    # An entry is a key, or a tuple of a key and its two shapes.
+    reshaped = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
+    return Pretrained(model, list(report["missing_keys"]), list(report["unexpected_keys"]), reshaped)
