@@ -1,4 +1,4 @@
-"""A prompted language model, extracted by the command alone."""
+"""Measure what probes gain on a prompted language model, which is extracted by the command alone."""
 
 import json
 import os
@@ -23,7 +23,7 @@ FOUR_OPTIONS = re.compile(r"question: (.*)\n\nAnswer1: (.*) Answer2: (.*) Answer
 
 
 def scores(task, tables, prompt, answers, report):
-    """The test NLL of each method. The command leaves a finished cache as it is."""
+    """Return each method's test NLL. Caches are kept between runs, since the command leaves a finished one alone."""
     caches = [WORK / f"smollm2-{table.stem}.h5" for table in tables]
     WORK.mkdir(parents=True, exist_ok=True)
     for table, cache in zip(tables, caches, strict=True):
@@ -53,7 +53,7 @@ def test_classification(task, prompt, answers, target, report):
 
 
 def write_questions(source, n_rows, path):
-    """A seeded sample of the questions with four options, one column for each."""
+    """Write a seeded sample of the questions that have four options, with one column for each option."""
     rows = []
     for entry in json.loads(source.read_text()):
         parts = FOUR_OPTIONS.search(entry["instruction"])

@@ -1,4 +1,7 @@
-"""DistilBERT on SST-2's dev set, beside the bare tokenizer and model. CPU time, so a busy machine matters little."""
+"""Time extraction with DistilBERT on SST-2's dev set, against the tokenizer and the model alone.
+
+The clock is CPU time, so a busy machine matters little.
+"""
 
 import csv
 import time
@@ -41,13 +44,13 @@ def bare(model, tokenizer, texts, batch_size):
 
 def test_extraction_against_a_pass_in_file_order(benchmark, distilbert, reviews, tmp_path, report):
     model, tokenizer = distilbert
-    # No workers, whose time would not be counted.
+    # There are no workers, because their time would not be counted.
     options = {"tokenizer": tokenizer, "batch_size": BATCH_SIZE, "device": "cpu", "workers": 0, "progress": False}
     jobs = {
         "bare": lambda: bare(model, tokenizer, reviews[0], BATCH_SIZE),
         "extraction": lambda: extract_activations(model, reviews, tmp_path / "dev.h5", force=True, **options),
     }
-    bare(model, tokenizer, reviews[0][:4], BATCH_SIZE)  # It brings the weights into memory.
+    bare(model, tokenizer, reviews[0][:4], BATCH_SIZE)  # This brings the weights into memory.
     seconds = side_by_side(benchmark, jobs, rounds=1, warm_up=False, clock=time.process_time)
     ratio = seconds["extraction"] / seconds["bare"]
     report(f"extraction {seconds['extraction']:.1f} s, bare {seconds['bare']:.1f} s: {ratio:.2f} times")

@@ -62,7 +62,7 @@ def classifier(kind, **options):
 
 
 def tiny_tokenizer(form="<s> $A </s>", pad_token="<pad>"):
-    """Byte-level, like GPT-2's: a word with a space before it is another token than the word alone."""
+    """Return a byte-level tokenizer like GPT-2's, in which a space before a word makes it another token."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()

@@ -1,4 +1,4 @@
-"""Small image folders."""
+"""Make small folders of images for tests."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ SIZES = [(61, 40), (37, 58), (50, 50), (96, 45)]
 
 
 def photo(seed, size, tint=(0, 0, 0)):
-    """Coarse noise, so that a crop that is off by a pixel shows."""
+    """Return an image of coarse noise, in which a crop that is off by one pixel shows."""
     coarse = np.random.default_rng(seed).integers(0, 200, (size[1] // 3, size[0] // 3, 3)) + tint
     return Image.fromarray(coarse.astype(np.uint8)).resize(size)
 
@@ -23,7 +23,7 @@ def write_folder(folder, n_each=2, classes=("Cat", "Dog", "Owl")):
 
 
 def logits_of(model, transform, folder):
-    """As a training script would compute them."""
+    """Return the logits for a folder's images, as a training script would compute them."""
     rows = [transform(Image.open(path).convert("RGB")) for path in sorted(folder.glob("*/*.jpg"))]
     with torch.no_grad():
         return model.eval()(torch.stack(rows)).numpy()

@@ -15,7 +15,7 @@ def extracted(model, out=None, batch_size=4):
 
 
 def watched(fail_after=None):
-    """A model, and the masks of its passes."""
+    """Return a model, and a list that collects the attention mask of each of its forward passes."""
     masks = []
 
     def watch(module, args, kwargs):

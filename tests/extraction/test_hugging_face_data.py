@@ -24,7 +24,7 @@ def extracted(data, **options):
 
 
 def dataset(names=("negative", "positive"), labels=(0, 1, 1, 0)):
-    """Its ClassLabel has the reverse of the model's order."""
+    """Return a Dataset whose ClassLabel has the classes in the reverse of the model's order."""
     features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=list(names))})
     return datasets.Dataset.from_dict({"text": TEXTS, "label": list(labels)}, features)
 
