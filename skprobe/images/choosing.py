@@ -44,7 +44,7 @@ class RecordedImageSettings:
     crop_mode: str | None = None
     interpolation: str | None = None
     lacks_resize: bool = False  # Whether it mentions a crop, but not the size that the crop is cut from.
-    unused: list[str] = field(default_factory=list)  # The entries that cannot be read, or that disagree.
+    ignored: list[str] = field(default_factory=list)  # The entries that cannot be read, or that disagree.
 
     @property
     def is_empty(self) -> bool:
@@ -155,8 +155,8 @@ def _about_images(recorded: RecordedImageSettings, model: nn.Module, channels: i
         recorded = replace(recorded, size=None)
     statistics = [numbers for numbers in (recorded.mean, recorded.std) if numbers]
     if any(len(numbers) not in (1, channels) for numbers in statistics):
-        unused = [*recorded.unused, f"mean={recorded.mean}, std={recorded.std}"]
-        return replace(recorded, mean=None, std=None, unused=unused)
+        ignored = [*recorded.ignored, f"mean={recorded.mean}, std={recorded.std}"]
+        return replace(recorded, mean=None, std=None, ignored=ignored)
     if _normalises_inside(model):
         return replace(recorded, mean=None, std=None)
     return recorded
@@ -347,8 +347,8 @@ def _assumption_warnings(recorded: RecordedImageSettings, options: ImageOptions,
         f"assumed. If training used another, the calibration will be wrong. Give {', '.join(remedies)}, or the whole "
         f"preprocessing as {option('transform')}."
     )
-    if recorded.unused:
-        message += f" These entries are not used, as they disagree or cannot be read: {'; '.join(recorded.unused)}."
+    if recorded.ignored:
+        message += f" These entries are not used, as they disagree or cannot be read: {'; '.join(recorded.ignored)}."
     return [message]
 
 

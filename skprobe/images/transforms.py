@@ -51,8 +51,6 @@ class PlainTransform:
         """Return the settings, as provenance stores them."""
         return as_stored({"kind": "pixels", **asdict(self)})
 
-    describe = record  # FORWARDER
-
 
 def takes_grey_images(model: nn.Module) -> bool:
     """Tell whether the first convolution of a model takes one channel."""
@@ -76,8 +74,6 @@ class ProcessorTransform:
             if value is not None and (name in _PROCESSOR_SETTINGS or name.startswith("do_")):
                 record[name] = value
         return as_stored(record)
-
-    describe = record  # FORWARDER
 
 
 @dataclass(frozen=True)

@@ -166,9 +166,6 @@ class PromptPreprocessor(TextPreprocessor):
             )
         return self.prepare([{fields[0]: text} for text in texts]).kwargs
 
-    def batch(self, rows: Sequence[Mapping[str, str]]) -> dict[str, Tensor]:  # FORWARDER
-        return self.prepare(rows).kwargs
-
     def _tokens_within_limit(self, row: Mapping[str, object]) -> list[int]:
         """Return the tokens of a row's prompt. If there are too many, the longest fields lose their ends."""
         values = {name: self._disarm_special_tokens(str(row[name])) for name in self.template.fields}

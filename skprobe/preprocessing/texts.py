@@ -42,12 +42,6 @@ class TextPreprocessor(Preprocessor):
         pairs = [pair for _, pair in rows]
         return Arguments((), self.tokenize(texts, pairs))
 
-    def __call__(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:  # FORWARDER
-        return self.tokenize(texts, pairs)
-
-    def describe(self) -> Any:  # FORWARDER
-        return self.record
-
 
 def require_text_preprocessor(preprocessor: Preprocessor | None) -> TextPreprocessor:
     """Return a model's preprocessor, for data that is texts. Refuse a model that takes no texts."""
@@ -91,8 +85,6 @@ class TransformersTokenizer(TextPreprocessor):
             tokenizer.pad_token = _token_to_pad_with(tokenizer, config)
         arguments = tuple(inspect.signature(model.forward).parameters)
         return cls(tokenizer, _token_limit(tokenizer, model), arguments if "input_ids" in arguments else None)
-
-    suiting = for_model  # FORWARDER
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
         batch = self.tokenizer(

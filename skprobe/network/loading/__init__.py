@@ -159,5 +159,5 @@ def _recorded_image_settings(record: Record) -> RecordedImageSettings:
         crop_mode=record.crop_mode,
         interpolation=record.interpolation,
         lacks_resize=record.lacks_resize,
-        unused=record.doubts,
+        ignored=record.ignored,
     )
