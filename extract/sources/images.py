@@ -28,7 +28,7 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test"
 class ImageSource(IndexedSource):
     """The base of both sources of images."""
 
-    def __init__(self, images: Sequence[Any], model: LoadedModel, options: Options) -> None:
+    def __init__(self, images: Sequence[Any] | NDArray[np.uint8], model: LoadedModel, options: Options) -> None:
         self._preprocessor = require_image_preprocessor(model.preprocessor)
         self._images = images
         self._skip_bad = options.skip_bad
@@ -118,7 +118,7 @@ class ImageObjectSource(ImageSource):
     It uses no worker processes, because a PIL image may hold an open file, which they would share.
     """
 
-    def __init__(self, images: Sequence[Any], model: LoadedModel, options: Options) -> None:
+    def __init__(self, images: Sequence[Any] | NDArray[np.uint8], model: LoadedModel, options: Options) -> None:
         super().__init__(images, model, options)
         self.may_skip = options.skip_bad
         if self.may_skip:  # Row numbers as ids let the user match the remaining rows to the data.

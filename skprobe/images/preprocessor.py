@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skprobe.common.extras import is_instance
@@ -61,7 +62,9 @@ class ImagePreprocessor(Preprocessor):
         assert arguments is not None
         return arguments
 
-    def prepare_readable(self, images: Sequence[Any], rows: Iterable[int]) -> tuple[Arguments | None, dict[int, str]]:
+    def prepare_readable(
+        self, images: Sequence[Any] | NDArray[np.uint8], rows: Iterable[int]
+    ) -> tuple[Arguments | None, dict[int, str]]:
         """Prepare the images in these rows, and skip those that cannot be read.
 
         Return the model's arguments, or None if no image could be read. Also return why each skipped image could not

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import skprobe
 from extract import Extractor, extract_activations
-from extract.api import open_model
+from extract.api import load_for_extraction
 from extract.cli import app
 from extract.options import Options
 from skprobe.messages import CalibrationWarning
@@ -34,7 +34,8 @@ def extracted(data=(TEXTS, LABELS), model=MODEL, **options):
 
 
 def opened(model=MODEL, **options):
-    return open_model(model, None, Options(**{"prompt": PROMPT, "answers": ANSWERS, "tokenizer": TOKENIZER} | options))
+    options = {"prompt": PROMPT, "answers": ANSWERS, "tokenizer": TOKENIZER} | options
+    return load_for_extraction(model, Options(**options))
 
 
 def finished(text, **options):

@@ -46,9 +46,9 @@ def test_a_table_as_people_save_it_is_the_same_job(table):
     messy = 'Reviews\r\n\r\n Review ;CLASS;\r\nNA; none;\r\n;;\r\n"a\r\nb";GOOD ;\r\ncafé ;1.0;\r\n'
     records = '{"text": "NA", "label": 0}\n{"text": "a\\nb", "label": "good"}\n{"text": "café", "label": 1}'
     with pytest.warns(CalibrationWarning, match="line 5"):
-        assert job(table(messy, encoding="utf-16")).identity == clean.identity
-    assert job(table(records, "a.jsonl")).identity == clean.identity
-    assert job(table('text,label\nNB,None\n"a\nb",Good\ncafé,1\n')).identity != clean.identity
+        assert job(table(messy, encoding="utf-16")).digest == clean.digest
+    assert job(table(records, "a.jsonl")).digest == clean.digest
+    assert job(table('text,label\nNB,None\n"a\nb",Good\ncafé,1\n')).digest != clean.digest
     X, y = execute(clean, None)
     assert (X.logits[:, 0].tolist(), y.tolist()) == ([2, 3, 4], [0, 1, 1])
 

@@ -133,7 +133,8 @@ def _named_transform(spec: str) -> Callable[..., Any]:
         inspect.signature(found).bind()
     except TypeError:
         return found
-    return found()
+    transform: Any = found()
+    return transform
 
 
 def _with_absolute_path(spec: str) -> str:
