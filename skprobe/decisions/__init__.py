@@ -1,1 +1,1 @@
-"""From probabilities to decisions, with guarantees."""
+"""Decisions with statistical guarantees, made from calibrated probabilities. Start at policy.py."""

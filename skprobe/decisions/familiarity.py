@@ -1,190 +1,267 @@
-"""How like the hold-out set's rows a row is: a conformal p-value, from two signs of an unfamiliar input.
+"""Out-of-distribution detection: a conformal p-value that says how much a row is like the hold-out rows.
 
-Doubt, the entropy of the calibrated prediction, finds inputs of no known class. Novelty, a Mahalanobis distance of
-the hidden layers' energies, finds noise, blur and other kinds of input, even where the prediction is confident.
+A row's nonconformity score combines two measures:
+
+- The entropy of the calibrated prediction finds inputs that are of none of the classes.
+- The novelty of the hidden layers finds noise, blur and other unusual inputs, even if the prediction is confident.
+  Each block is reduced to three summary numbers, and novelty is the Mahalanobis distance of those summaries.
+
+The second half of this file repeats the same formulas in torch, for served models.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks, spread_over
+from skprobe.common.statistics import mean_and_scale
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from skprobe.network.head import Features
 
-Scorer = dict[str, Any]  # What turns a row into a score. It is fitted on other rows than those that it ranks among.
-
-_BLOCKS = 8  # Evenly spaced, as are the features of each.
-_FEATURES = 512
-_COMPONENTS = 8
-_LEAST_ROWS = 12  # With fewer to fit on, the hidden layers are not used.
-_MOST_DEVIATIONS = 1e4
-_SHRINKAGE = 0.05  # Of the summaries' correlations.
-_SOFTENING = 0.5  # It lets the unlikely classes count. Chosen on flipped, blended and spliced hold-out images.
-# Another kind of input lies far out in novelty, so a small share of the false alarms is enough to find it.
-_NOVELTY_SHARE = 0.05
-_TIE_BREAK = 0.01  # Of the network's own doubt. A calibrator such as isotonic regression gives many rows one answer.
-_ROUNDING = 1e-4  # Scores this close are tied, so that float32 and float64 count the same ties.
-_LEAST_ENTROPY = 1e-10
-
-
-class Signs(NamedTuple):
-    doubt: np.ndarray  # (n_rows,)
-    summaries: np.ndarray  # (n_rows, 3 * n_blocks)
+_MAX_BLOCKS = 8  # The blocks that are used are evenly spaced, and so are the features within each.
+_MAX_FEATURES = 512
+_MAX_COMPONENTS = 8
+_MIN_ROWS = 12  # With fewer rows to fit on, the hidden layers are not used.
+_MAX_Z_SCORE = 1e4  # Standardised features are clipped here.
+_SHRINKAGE = 0.05  # This is added to the diagonal of the summaries' correlation matrix.
+_MIN_SQUARED_DISTANCE = 1e-2  # This and the next are added before taking a logarithm.
+_MIN_ENTROPY = 1e-10
+# Logits are multiplied by this before the entropy is taken, so that the unlikely classes count too. The value was
+# chosen on flipped, blended and spliced hold-out images.
+_INVERSE_TEMPERATURE = 0.5
+# The entropy of the network's own logits is added with this weight. It breaks ties, since a calibrator such as
+# isotonic regression gives the same probabilities to many rows.
+_NETWORK_ENTROPY_WEIGHT = 0.01
+# An unusual kind of input has a very high novelty, so a small share of the false alarms is enough to find it.
+_NOVELTY_WEIGHT = 0.05
+_TIE_TOLERANCE = 1e-4  # Scores this close count as tied, so that float32 and float64 find the same ties.
 
 
-def fit_scorer(X: Activations, log_proba: np.ndarray) -> Scorer:
-    """It uses no labels."""
-    names = X.block_names if len(X) >= _LEAST_ROWS else []
-    used = [names[place] for place in spread_over(len(names), _BLOCKS)] if names else []
-    scorer: Scorer = {"blocks": {name: _fit_block(X, name) for name in used}}
-    if used:
-        signs = measure(scorer, X, log_proba)
-        scorer |= _fit_whitening(signs.summaries)
-        scorer["doubt_knots"] = _tail_knots(signs.doubt)
-        scorer["novelty_knots"] = _tail_knots(novelty(scorer, signs.summaries))
-    return scorer
+class BlockModel(TypedDict):
+    """The `columns` that are read from one block, how to standardise them, and their principal `directions`."""
+
+    columns: np.ndarray
+    mean: np.ndarray
+    scale: np.ndarray
+    directions: np.ndarray
 
 
-def measure(scorer: Scorer, X: Activations, log_proba: np.ndarray) -> Signs:
-    doubt = np.empty(len(X))
-    summaries = np.empty((len(X), len(scorer["blocks"]), 3))
-    for rows in row_chunks(len(X), max(_FEATURES, log_proba.shape[1]), 2**21):
-        doubt[rows] = _log_entropy(log_proba[rows])
+class NonconformityModel(TypedDict):
+    """What turns a row into its nonconformity score. Saved policies store these keys.
+
+    The model must be fitted on other rows than those that a new row's score is ranked among. If `blocks` is empty,
+    the other keys are absent, and the score is the entropy alone.
+    """
+
+    blocks: dict[str, BlockModel]
+    centre: NotRequired[np.ndarray]  # The mean of the blocks' summaries.
+    whitening: NotRequired[np.ndarray]
+    doubt_knots: NotRequired[np.ndarray]  # The tail quantiles of the log-entropy.
+    novelty_knots: NotRequired[np.ndarray]  # The tail quantiles of the novelty.
+
+
+class RowFeatures(NamedTuple):
+    """The few numbers for each row from which its nonconformity score is computed."""
+
+    log_entropy: np.ndarray  # Its shape is (n_rows,).
+    summaries: np.ndarray  # Its shape is (n_rows, 3 * n_blocks).
+
+
+def fit_nonconformity_model(X: Activations, log_proba: np.ndarray) -> NonconformityModel:
+    """Learn what ordinary rows look like from their activations and calibrated log-probabilities, without labels."""
+    if len(X) < _MIN_ROWS or not X.block_names:
+        return {"blocks": {}}
+    names = [X.block_names[index] for index in spread_over(len(X.block_names), _MAX_BLOCKS)]
+    model: NonconformityModel = {"blocks": {name: _fit_block(X, name) for name in names}}
+    features = row_features(model, X, log_proba)
+    model["centre"], model["whitening"] = _fit_whitening(features.summaries)
+    model["doubt_knots"] = _tail_quantiles(features.log_entropy)
+    model["novelty_knots"] = _tail_quantiles(novelty(model, features.summaries))
+    return model
+
+
+def row_features(model: NonconformityModel, X: Activations, log_proba: np.ndarray) -> RowFeatures:
+    """Return each row's log-entropy, and the summaries of the blocks that the model reads."""
+    log_entropy = np.empty(len(X))
+    summaries = np.empty((len(X), len(model["blocks"]), 3))
+    for rows in row_chunks(len(X), max(_MAX_FEATURES, log_proba.shape[1]), 2**21):
+        log_entropy[rows] = _log_entropy(log_proba[rows])
         if X.schema.n_logits is not None:
-            doubt[rows] += _TIE_BREAK * _log_entropy(X.shifted_logits(rows))
-        for place, (name, block) in enumerate(scorer["blocks"].items()):
-            summaries[rows, place] = _summaries(_features(X, name, rows, block["columns"]), block)
-    return Signs(doubt, summaries.reshape(len(X), -1))
+            log_entropy[rows] += _NETWORK_ENTROPY_WEIGHT * _log_entropy(X.shifted_logits(rows))
+        for index, (name, block) in enumerate(model["blocks"].items()):
+            values = _read_block(X, name, rows, block["columns"])
+            summaries[rows, index] = _block_summaries(values, block)
+    return RowFeatures(log_entropy, summaries.reshape(len(X), -1))
 
 
-def novelty(scorer: Scorer, summaries: np.ndarray) -> np.ndarray:
-    return np.log(np.square((summaries - scorer["centre"]) @ scorer["whitening"]).sum(axis=1) + 1e-2)
+def novelty(model: NonconformityModel, summaries: np.ndarray) -> np.ndarray:
+    """Return the logarithm of each row's squared Mahalanobis distance from the ordinary rows."""
+    whitened = (summaries - model["centre"]) @ model["whitening"]
+    return np.log(np.square(whitened).sum(axis=1) + _MIN_SQUARED_DISTANCE)
 
 
-def strangeness(scorer: Scorer, signs: Signs) -> np.ndarray:
-    """The log of a weighted sum of how rare each sign is: the harmonic mean of two p-values."""
-    if not scorer["blocks"]:
-        return signs.doubt
-    of_doubt = _log_rarity(signs.doubt, scorer["doubt_knots"])
-    of_novelty = _log_rarity(novelty(scorer, signs.summaries), scorer["novelty_knots"])
-    return np.logaddexp(of_doubt, of_novelty + np.log(_NOVELTY_SHARE))
+def nonconformity_scores(model: NonconformityModel, features: RowFeatures) -> np.ndarray:
+    """Return a score for each row, which is higher the less the row is like the ordinary ones.
+
+    Entropy and novelty each give a tail probability p. The score is the logarithm of a weighted sum of 1 / p, so it
+    ranks rows as the weighted harmonic mean of the two p-values does.
+    """
+    if not model["blocks"]:
+        return features.log_entropy
+    entropy_surprisal = _surprisal(features.log_entropy, model["doubt_knots"])
+    novelty_surprisal = _surprisal(novelty(model, features.summaries), model["novelty_knots"])
+    return np.logaddexp(entropy_surprisal, novelty_surprisal + np.log(_NOVELTY_WEIGHT))
 
 
-def p_values(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Ties count in a row's favour, so that no more than a share p of familiar rows get p or less."""
-    n_below = np.searchsorted(np.sort(reference), scores - _ROUNDING)
-    return (1 + len(reference) - n_below) / (1 + len(reference))
+def conformal_p_values(scores: np.ndarray, reference_scores: np.ndarray) -> np.ndarray:
+    """Return, for each score, the share of the reference scores and itself that are at least as high.
+
+    Ties count in the row's favour, so that at most a share p of ordinary rows get a value of p or less.
+    """
+    n_below = np.searchsorted(np.sort(reference_scores), scores - _TIE_TOLERANCE)
+    return (1 + len(reference_scores) - n_below) / (1 + len(reference_scores))
 
 
-def familiarity_constants(scorer: Scorer, reference: np.ndarray) -> dict[str, Any]:
-    """What `familiarity_torch` needs."""
-    constants = {name: values for name, values in scorer.items() if name != "blocks"}
-    for place, block in enumerate(scorer["blocks"].values()):
-        constants |= {f"{name}{place}": values for name, values in block.items()}
-    return constants | {"reference": reference + _ROUNDING}
+def _read_block(X: Activations, name: str, rows: slice, columns: np.ndarray) -> np.ndarray:
+    """Return some rows and columns of a block in float64, and refuse values that are not finite."""
+    values = X.stored(name, rows, columns).astype(np.float64)
+    X.refuse_non_finite(name, values, rows)
+    return values
 
 
-def familiarity_torch(
-    features: Features, logits: Tensor, calibrated: Tensor, state: dict[str, Tensor], blocks: list[str]
-) -> Tensor:
-    """As `p_values` of `strangeness`. `logits` are the network's, and `blocks` are the scorer's, in its order."""
-    import torch
-
-    scores = _log_entropy_torch(calibrated) + _TIE_BREAK * _log_entropy_torch(logits)
-    if blocks:
-        summaries = torch.cat([_summaries_torch(features[name], state, place) for place, name in enumerate(blocks)], 1)
-        distances = ((summaries - state["centre"]) @ state["whitening"]).square().sum(dim=1, keepdim=True)
-        of_doubt = _log_rarity_torch(scores, state["doubt_knots"])
-        of_novelty = _log_rarity_torch((distances + 1e-2).log(), state["novelty_knots"])
-        scores = torch.cat([of_doubt, of_novelty + float(np.log(_NOVELTY_SHARE))], 1).logsumexp(dim=1, keepdim=True)
-    n_above = (state["reference"] >= scores).float().sum(dim=1)
-    return (1 + n_above) / (1 + state["reference"].shape[0])
+def _fit_block(X: Activations, name: str) -> BlockModel:
+    """Choose some columns of a block, standardise them, and find their first principal components."""
+    columns = spread_over(X.schema.block_sizes[name], _MAX_FEATURES)
+    values = _read_block(X, name, slice(None), columns)
+    mean, scale = mean_and_scale(values)
+    n_components = max(1, min(_MAX_COMPONENTS, len(values) // 4, len(columns) // 2))
+    _, _, components = randomized_svd((values - mean) / scale, n_components, random_state=0)
+    return {"columns": columns, "mean": mean, "scale": scale, "directions": components.T}
 
 
-def _features(X: Activations, name: str, rows: slice, columns: np.ndarray) -> np.ndarray:
-    features = X.stored(name, rows, columns).astype(np.float64)
-    X.refuse_non_finite(name, features, rows)
-    return features
+def _block_summaries(values: np.ndarray, block: BlockModel) -> np.ndarray:
+    """Return three numbers for each row of standardised features.
 
-
-def _fit_block(X: Activations, name: str) -> dict[str, np.ndarray]:
-    columns = spread_over(X.schema.block_sizes[name], _FEATURES)
-    features = _features(X, name, slice(None), columns)
-    mean = features.mean(axis=0)
-    deviation = features.std(axis=0)
-    scale = deviation + 0.1 * deviation.mean() if deviation.any() else np.ones_like(deviation)
-    rank = max(1, min(_COMPONENTS, len(features) // 4, len(columns) // 2))
-    directions = randomized_svd((features - mean) / scale, rank, random_state=0)[2].T
-    return {"columns": columns, "mean": mean, "scale": scale, "directions": directions}
-
-
-def _summaries(features: np.ndarray, block: dict[str, np.ndarray]) -> np.ndarray:
-    """A block's mean level, and its log-energy along its main directions and in all."""
-    standardised = ((features - block["mean"]) / block["scale"]).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-    main = np.square(standardised @ block["directions"]).sum(axis=1)
+    They are the mean, the log of the squared norm along the principal directions, and the log of the whole squared
+    norm.
+    """
+    standardised = ((values - block["mean"]) / block["scale"]).clip(-_MAX_Z_SCORE, _MAX_Z_SCORE)
+    principal = np.square(standardised @ block["directions"]).sum(axis=1)
     total = np.square(standardised).sum(axis=1)
-    return np.column_stack([standardised.mean(axis=1), np.log(main + 1), np.log(total + 1)])
+    return np.column_stack([standardised.mean(axis=1), np.log(principal + 1), np.log(total + 1)])
 
 
-def _summaries_torch(features: Tensor, state: dict[str, Tensor], place: int) -> Tensor:
-    import torch
-
-    columns, mean, scale, directions = (state[f"{name}{place}"] for name in ("columns", "mean", "scale", "directions"))
-    standardised = ((features.index_select(1, columns) - mean) / scale).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-    main = (standardised @ directions).square().sum(dim=1)
-    total = standardised.square().sum(dim=1)
-    return torch.stack([standardised.mean(dim=1), (main + 1).log(), (total + 1).log()], dim=1)
-
-
-def _fit_whitening(summaries: np.ndarray) -> dict[str, np.ndarray]:
+def _fit_whitening(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean of the summaries, and a matrix that whitens them. Fewer rows get more shrinkage."""
+    n_rows, n_summaries = summaries.shape
     centre = summaries.mean(axis=0)
     scale = np.maximum(summaries.std(axis=0), 1e-3)
     standardised = (summaries - centre) / scale
-    variances, directions = np.linalg.eigh(standardised.T @ standardised / len(summaries))
-    floor = _SHRINKAGE + summaries.shape[1] / len(summaries)
-    return {"centre": centre, "whitening": directions / np.sqrt(variances + floor) / scale[:, None]}
+    variances, directions = np.linalg.eigh(standardised.T @ standardised / n_rows)
+    shrinkage = _SHRINKAGE + n_summaries / n_rows
+    return centre, directions / np.sqrt(variances + shrinkage) / scale[:, None]
 
 
 def _log_entropy(logits: np.ndarray) -> np.ndarray:
-    """Of the softened prediction."""
-    gaps = (logits.max(axis=1, keepdims=True) - logits) * _SOFTENING
+    """Return the logarithm of the entropy of softmax(_INVERSE_TEMPERATURE * logits), for each row."""
+    gaps = (logits.max(axis=1, keepdims=True) - logits) * _INVERSE_TEMPERATURE
     odds = np.exp(-gaps)
     total = odds.sum(axis=1)
-    return np.log(np.log(total) + (odds * gaps).sum(axis=1) / total + _LEAST_ENTROPY)
+    entropy = np.log(total) + (odds * gaps).sum(axis=1) / total
+    return np.log(entropy + _MIN_ENTROPY)
+
+
+def _tail_quantiles(values: np.ndarray) -> np.ndarray:
+    """Return the values that are reached by all rows, by a half of them, a quarter and so on, down to a few rows."""
+    n_quantiles = max(3, int(np.log2(len(values))) - 1)
+    halvings = np.arange(n_quantiles)
+    return np.quantile(values, 1 - 0.5**halvings) + 1e-3 * halvings  # The small steps keep any two from being equal.
+
+
+def _surprisal(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    """Return about -log(the share of ordinary rows above each value), by interpolating the tail quantiles.
+
+    Each quantile halves that share. Outside the quantiles, the result goes on as a line with the tail's mean slope.
+    """
+    halvings = ((values[:, None] - quantiles[:-1]) / np.diff(quantiles)).clip(0, 1).sum(axis=1)
+    overshoot = values - values.clip(quantiles[0], quantiles[-1])
+    further_halvings = overshoot * (len(quantiles) - 2) / (quantiles[-1] - quantiles[1])
+    return np.log(2) * (halvings + further_halvings)
+
+
+def familiarity_constants(model: NonconformityModel, reference_scores: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the arrays that `familiarity_torch` needs, under the names that a served model's state_dict has."""
+    constants = {name: values for name, values in model.items() if name != "blocks"}
+    for index, block in enumerate(model["blocks"].values()):
+        for name, values in block.items():
+            constants[f"{name}{index}"] = values
+    constants["reference"] = reference_scores + _TIE_TOLERANCE
+    return cast(dict[str, np.ndarray], constants)
+
+
+def familiarity_torch(
+    features: Features, logits: Tensor, calibrated: Tensor, state: Mapping[str, Tensor], blocks: list[str]
+) -> Tensor:
+    """Return the `conformal_p_values` of the `nonconformity_scores`, computed in torch.
+
+    `logits` are the network's own, and `calibrated` are the calibrated logits. `state` holds the
+    `familiarity_constants`, and `blocks` names the nonconformity model's blocks, in its order.
+    """
+    import torch
+
+    scores = _log_entropy_torch(calibrated) + _NETWORK_ENTROPY_WEIGHT * _log_entropy_torch(logits)
+    if blocks:
+        summaries = [_block_summaries_torch(features[name], state, index) for index, name in enumerate(blocks)]
+        whitened = (torch.cat(summaries, 1) - state["centre"]) @ state["whitening"]
+        novelties = (whitened.square().sum(dim=1, keepdim=True) + _MIN_SQUARED_DISTANCE).log()
+        entropy_surprisal = _surprisal_torch(scores, state["doubt_knots"])
+        novelty_surprisal = _surprisal_torch(novelties, state["novelty_knots"])
+        terms = torch.cat([entropy_surprisal, novelty_surprisal + float(np.log(_NOVELTY_WEIGHT))], 1)
+        scores = terms.logsumexp(dim=1, keepdim=True)
+    n_at_least = (state["reference"] >= scores).float().sum(dim=1)
+    return (1 + n_at_least) / (1 + state["reference"].shape[0])
+
+
+def _block_summaries_torch(features: Tensor, state: Mapping[str, Tensor], index: int) -> Tensor:
+    """Return `_block_summaries` for the model's block number `index`, given all of that block's features."""
+    import torch
+
+    values = features.index_select(1, state[f"columns{index}"])
+    standardised = ((values - state[f"mean{index}"]) / state[f"scale{index}"]).clamp(-_MAX_Z_SCORE, _MAX_Z_SCORE)
+    principal = (standardised @ state[f"directions{index}"]).square().sum(dim=1)
+    total = standardised.square().sum(dim=1)
+    return torch.stack([standardised.mean(dim=1), (principal + 1).log(), (total + 1).log()], dim=1)
 
 
 def _log_entropy_torch(logits: Tensor) -> Tensor:
-    """The same. The top class is kept out of the sum, where float32 would lose the others beside it."""
-    gaps = (logits.amax(dim=1, keepdim=True) - logits).clamp(max=1e4) * _SOFTENING  # A masked class has -inf.
+    """Return `_log_entropy` as a column.
+
+    The top class's odds of 1 are kept out of the sum, because in float32 they would hide the tiny odds of the others.
+    """
+    gaps = (logits.amax(dim=1, keepdim=True) - logits).clamp(max=1e4)  # A masked class has the logit -inf.
+    gaps = gaps * _INVERSE_TEMPERATURE
     odds = (-gaps).exp()
     is_top = (gaps == 0).float()
-    rest = (odds - is_top).sum(dim=1, keepdim=True) + (is_top.sum(dim=1, keepdim=True) - 1)
-    log_total = (rest - rest.square() / 2).where(rest < 1e-3, (1 + rest).log())  # ONNX has no log1p.
-    return (log_total + (odds * gaps).sum(dim=1, keepdim=True) / (1 + rest) + _LEAST_ENTROPY).log()
+    n_tied_with_top = is_top.sum(dim=1, keepdim=True) - 1
+    other_odds = (odds - is_top).sum(dim=1, keepdim=True) + n_tied_with_top
+    # ONNX has no log1p, so small values take the first two terms of its series.
+    series = other_odds - other_odds.square() / 2
+    log_total = series.where(other_odds < 1e-3, (1 + other_odds).log())
+    entropy = log_total + (odds * gaps).sum(dim=1, keepdim=True) / (1 + other_odds)
+    return (entropy + _MIN_ENTROPY).log()
 
 
-def _tail_knots(values: np.ndarray) -> np.ndarray:
-    """The values that are passed by all rows, a half, a quarter and so on, down to a few rows."""
-    halvings = np.arange(max(3, int(np.log2(len(values))) - 1))
-    return np.quantile(values, 1 - 0.5**halvings) + 1e-3 * halvings  # No two may be equal.
-
-
-def _log_rarity(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """About minus the log of the share of rows above each value. Beyond the knots it goes on at the mean slope."""
-    within = ((values[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1).sum(axis=1)
-    beyond = values - values.clip(knots[0], knots[-1])
-    return np.log(2) * (within + beyond * (len(knots) - 2) / (knots[-1] - knots[1]))
-
-
-def _log_rarity_torch(values: Tensor, knots: Tensor) -> Tensor:
-    within = ((values - knots[:-1]) / (knots[1:] - knots[:-1])).clamp(0.0, 1.0).sum(dim=1, keepdim=True)
-    beyond = values - values.maximum(knots[0]).minimum(knots[-1])
-    return float(np.log(2)) * (within + beyond * (knots.shape[0] - 2) / (knots[-1] - knots[1]))
+def _surprisal_torch(values: Tensor, quantiles: Tensor) -> Tensor:
+    """Return `_surprisal` for a column of values."""
+    halvings = ((values - quantiles[:-1]) / (quantiles[1:] - quantiles[:-1])).clamp(0.0, 1.0).sum(dim=1, keepdim=True)
+    overshoot = values - values.maximum(quantiles[0]).minimum(quantiles[-1])
+    further_halvings = overshoot * (quantiles.shape[0] - 2) / (quantiles[-1] - quantiles[1])
+    return float(np.log(2)) * (halvings + further_halvings)

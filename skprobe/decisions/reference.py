@@ -1,92 +1,172 @@
-"""What a policy keeps of its set-aside rows, to compare new rows with: a few numbers for each, and no features."""
+"""The reference that new rows are compared with: a few numbers for each threshold row, and none of its activations."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.pipelines import last_step, steps_of
 from skprobe.common.arrays import spread_over
-from skprobe.decisions.class_mix import class_weights, fit_correction
-from skprobe.decisions.familiarity import Signs, fit_scorer, measure, novelty, p_values, strangeness
+from skprobe.decisions.familiarity import (
+    NonconformityModel,
+    RowFeatures,
+    conformal_p_values,
+    fit_nonconformity_model,
+    nonconformity_scores,
+    novelty,
+    row_features,
+)
 from skprobe.rows.validation import source_of
+from skprobe.schema import Schema
 
-Reference = dict[str, Any]
+MIN_FREQUENCY = 1e-12  # A class frequency is raised to this, so that no class gets a weight of zero.
 
-_MOST_ROWS = 5000  # A served model compares each row with them all.
-_SCORER_SHARE = 0.25
-_MOST_SCORER_ROWS = 512
+_MAX_ROWS = 5000  # A served model compares each input with all of them.
+_MODEL_SHARE = 0.25  # This share of the threshold rows fits the nonconformity model, up to the next number.
+_MAX_MODEL_ROWS = 512
+_MAX_CORRECTION_STEPS = 100
+_CORRECTION_TOLERANCE = 1e-6
 
 
-def fit_reference(calibrator: Any, X: Any, proba: np.ndarray, targets: np.ndarray) -> Reference:
-    """The rows are independent, and new to the calibrator. Some fit the scorer, and are then left out."""
-    X = as_activations(calibrator, X)
-    first = getattr(steps_of(calibrator)[0], "schema_", X.schema)
-    reads_blocks = bool(X.block_names and first.block_sizes)
-    shuffled = np.random.default_rng(0).permutation(len(X))
-    n_own = min(int(_SCORER_SHARE * len(X)), _MOST_SCORER_ROWS) if reads_blocks else 0
-    own = np.sort(shuffled[:n_own])
-    scorer = fit_scorer(X[own], np.log(proba[own])) if n_own else {"blocks": {}}
-    others = np.sort(shuffled[n_own:] if scorer["blocks"] else shuffled)
-    rows = others[spread_over(len(others), _MOST_ROWS)]
-    signs = measure(scorer, X[rows], np.log(proba[rows]))
-    prior = _expected_prior(last_step(calibrator), targets)
-    weights = class_weights(targets, prior)
-    correction = fit_correction(proba, weights, targets)
+class Reference(TypedDict):
+    """What a policy keeps for `familiarity` and `check`. Saved policies store these keys."""
+
+    scorer: NonconformityModel
+    schema: Schema
+    scores: np.ndarray  # The nonconformity score of each reference row.
+    signals: np.ndarray  # The `drift_features` of each reference row.
+    targets: np.ndarray  # The column of each reference row's label.
+    predicted: np.ndarray  # The column of each reference row's prediction.
+    prior: np.ndarray  # The class frequencies that the calibrated probabilities are meant for.
+    is_prior_given: bool  # True if `prior` is the calibrator's class_prior, and False if it was counted.
+    to_uniform: np.ndarray  # Factors that adapt the calibrated probabilities to equally common classes.
+    overconfidence: float  # The mean confidence minus the accuracy.
+
+
+def fit_reference(
+    calibrator: BaseEstimator, X: Activations | ArrayLike, proba: np.ndarray, targets: np.ndarray
+) -> Reference:
+    """Build the reference from independent rows that the fitted calibrator never saw, and their probabilities."""
+    activations = as_activations(calibrator, X)
+    model, other_rows = _fit_model_on_some_rows(calibrator, activations, proba)
+    rows = other_rows[spread_over(len(other_rows), _MAX_ROWS)]
+    features = row_features(model, activations[rows], np.log(proba[rows]))
+
+    final_step = last_step(calibrator)
+    is_prior_given = getattr(final_step, "class_prior", None) is not None
+    if is_prior_given:
+        prior = _given_prior(final_step)
+    else:
+        prior = np.bincount(targets, minlength=len(final_step.classes_)) / len(targets)
+    weights = weights_for_prior(targets, prior)
+    correction = _fit_class_correction(proba, weights, targets)
+    is_right = proba.argmax(axis=1) == targets
+    overconfidence = np.average(rescaled_confidence(proba, correction) - is_right, weights=weights)
     return {
-        "scorer": scorer,
-        "schema": X.schema,
-        "scores": strangeness(scorer, signs),
-        "signals": signals(scorer, signs),
+        "scorer": model,
+        "schema": activations.schema,
+        "scores": nonconformity_scores(model, features),
+        "signals": drift_features(model, features),
         "targets": targets[rows],
         "predicted": proba[rows].argmax(axis=1),
         "prior": prior,
-        "is_prior_given": getattr(last_step(calibrator), "class_prior", None) is not None,
-        "to_uniform": correction / (prior + 1 / len(targets)),  # Factors of the probabilities.
-        "overconfidence": _overconfidence(proba, correction, targets, weights),
+        "is_prior_given": is_prior_given,
+        "to_uniform": correction / (prior + 1 / len(targets)),  # One more row of each class avoids dividing by zero.
+        "overconfidence": float(overconfidence),
     }
 
 
 def familiarity(reference: Reference, X: Activations, proba: np.ndarray) -> np.ndarray:
-    return p_values(strangeness(reference["scorer"], signs_of(reference, X, proba)), reference["scores"])
+    """Return the conformal p-value of each new row. `proba` holds the rows' calibrated probabilities."""
+    scores = nonconformity_scores(reference["scorer"], features_of_new_rows(reference, X, proba))
+    return conformal_p_values(scores, reference["scores"])
 
 
-def signs_of(reference: Reference, X: Activations, proba: np.ndarray) -> Signs:
+def features_of_new_rows(reference: Reference, X: Activations, proba: np.ndarray) -> RowFeatures:
+    """Return the `row_features` of new rows, after checking that they have the blocks that the reference had."""
     if reference["scorer"]["blocks"]:
         if not X.block_names:
             raise ValueError(
-                "The policy was fitted with hidden layers, and needs them to judge inputs. Give it rows that were "
-                "extracted like the hold-out set, or fit it on the logits alone."
+                "The policy was fitted with hidden layers and needs them to compare new rows with the hold-out set, "
+                "but these rows have only logits. Extract them as the hold-out set was extracted, or fit the policy "
+                "on logits alone."
             )
         reference["schema"].check(X.schema)
-    return measure(reference["scorer"], X, np.log(proba))
+    return row_features(reference["scorer"], X, np.log(proba))
 
 
-def signals(scorer: dict[str, Any], signs: Signs) -> np.ndarray:
-    """A column for each number whose distribution a check watches."""
-    columns = [signs.doubt, novelty(scorer, signs.summaries), signs.summaries] if scorer["blocks"] else [signs.doubt]
+def drift_features(model: NonconformityModel, features: RowFeatures) -> np.ndarray:
+    """Return the columns whose distributions a drift check compares: log-entropy, novelty and block summaries."""
+    columns = [features.log_entropy]
+    if model["blocks"]:
+        columns += [novelty(model, features.summaries), features.summaries]
     return np.column_stack(columns).astype(np.float32)
 
 
-def as_activations(calibrator: Any, X: Any) -> Activations:
-    """A plain array is what the calibrator takes it for: logits, or else one block."""
+def as_activations(calibrator: BaseEstimator, X: Activations | ArrayLike) -> Activations:
+    """Return X as Activations. A plain array is read as the fitted calibrator reads it: as logits, or as one block."""
     source = source_of(X)
     if isinstance(source, Activations):
         return source
-    has_logits = last_step(calibrator).schema_.n_logits is not None
-    return Activations(logits=X) if has_logits else Activations(blocks={"features": X})
+    if last_step(calibrator).schema_.n_logits is None:
+        return Activations(blocks={"features": X})
+    return Activations(logits=X)
 
 
-def _expected_prior(calibrator: Any, targets: np.ndarray) -> np.ndarray:
-    """The class frequencies that the probabilities are meant for, in the order of `classes_`."""
-    if getattr(calibrator, "class_prior", None) is None:
-        return np.bincount(targets, minlength=len(calibrator.classes_)) / len(targets)
+def weights_for_prior(targets: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """Return row weights that sum to one, under which the classes that occur have the frequencies of `prior`."""
+    weights = np.maximum(prior[targets], MIN_FREQUENCY) / np.bincount(targets)[targets]
+    return weights / weights.sum()
+
+
+def rescaled_confidence(proba: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Return the probability of each row's predicted class, once `proba * factors` is normalised to sum to one."""
+    return proba.max(axis=1) * factors[proba.argmax(axis=1)] / (proba @ factors)
+
+
+def _fit_model_on_some_rows(
+    calibrator: BaseEstimator, X: Activations, proba: np.ndarray
+) -> tuple[NonconformityModel, np.ndarray]:
+    """Fit the nonconformity model on a random part of the rows. Return it, and the indices of the rows that are left.
+
+    The hidden layers are used only if both X and the calibrator's own rows have them. Otherwise there is nothing to
+    fit, and all rows are left.
+    """
+    fitted_schema = getattr(steps_of(calibrator)[0], "schema_", X.schema)
+    n_model_rows = min(int(_MODEL_SHARE * len(X)), _MAX_MODEL_ROWS)
+    if X.block_names and fitted_schema.block_sizes and n_model_rows > 0:
+        shuffled = np.random.default_rng(0).permutation(len(X))
+        model_rows = np.sort(shuffled[:n_model_rows])
+        model = fit_nonconformity_model(X[model_rows], np.log(proba[model_rows]))
+        if model["blocks"]:
+            return model, np.sort(shuffled[n_model_rows:])
+    return {"blocks": {}}, np.arange(len(X))
+
+
+def _given_prior(calibrator: BaseEstimator) -> np.ndarray:
+    """Return the calibrator's `class_prior` as frequencies in the order of its `classes_`."""
     labels = calibrator.column_labels_
-    return resolve_prior(calibrator.class_prior, labels, calibrator.schema_.class_names)[np.argsort(labels)]
+    in_network_order = resolve_prior(calibrator.class_prior, labels, calibrator.schema_.class_names)
+    return in_network_order[np.argsort(labels)]
 
 
-def _overconfidence(proba: np.ndarray, correction: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
-    predicted = proba.argmax(axis=1)
-    confidence = proba.max(axis=1) * correction[predicted] / (proba @ correction)
-    return float(np.average(confidence - (predicted == targets), weights=weights))
+def _fit_class_correction(proba: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return a factor for each class's probability, after which its weighted mean equals the class's frequency.
+
+    Methods such as temperature scaling leave a bias for each class, which a drift check would mistake for label
+    shift. Each factor is pulled towards one with the weight of a single row.
+    """
+    n_classes = proba.shape[1]
+    one_row = 1 / len(targets)
+    frequencies = np.bincount(targets, weights, n_classes) + one_row
+    correction = np.ones(n_classes)
+    for _ in range(_MAX_CORRECTION_STEPS):
+        row_totals = proba @ correction
+        mean_proba = correction * ((weights / row_totals) @ proba + one_row)
+        correction *= frequencies / mean_proba
+        if np.abs(frequencies - mean_proba).max() < _CORRECTION_TOLERANCE:
+            break
+    return correction

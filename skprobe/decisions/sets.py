@@ -1,4 +1,4 @@
-"""Split conformal prediction sets, from arrays of probabilities of shape (n_rows, n_classes)."""
+"""Split conformal prediction sets, from probabilities of shape (n_rows, n_classes)."""
 
 import math
 from fractions import Fraction
@@ -9,7 +9,9 @@ SCORES = ("probability", "adaptive")
 
 
 def set_scores(proba: np.ndarray, score: str = "probability") -> np.ndarray:
-    """How ill each class fits its row: 1 - p, or if adaptive, the total of the classes that are more probable.
+    """Return the nonconformity score of each class in each row. A class with a lower score enters the set sooner.
+
+    The score "probability" is 1 - p. The score "adaptive" is the total probability of the more probable classes.
 
     >>> set_scores(np.array([[0.25, 0.5, 0.25]]), "adaptive")
     array([[0.5, 0. , 0.5]])
@@ -17,48 +19,58 @@ def set_scores(proba: np.ndarray, score: str = "probability") -> np.ndarray:
     if score == "probability":
         return 1 - proba
     order = np.argsort(-proba, axis=1)
-    ranked = np.take_along_axis(proba, order, axis=1)
-    ahead = np.zeros_like(ranked)
-    is_lower = ranked[:, 1:] < ranked[:, :-1]  # Tied classes share the score of the first of them.
-    ahead[:, 1:] = np.where(is_lower, ranked[:, :-1].cumsum(axis=1), 0)
-    scores = np.empty_like(ranked)
-    np.put_along_axis(scores, order, np.maximum.accumulate(ahead, axis=1), axis=1)
+    descending = np.take_along_axis(proba, order, axis=1)
+    # A class that ties with the one before it gets zero here, and then that class's score from the running maximum.
+    is_below_previous = descending[:, 1:] < descending[:, :-1]
+    total_before = np.zeros_like(descending)
+    total_before[:, 1:] = np.where(is_below_previous, descending[:, :-1].cumsum(axis=1), 0)
+    total_before = np.maximum.accumulate(total_before, axis=1)
+    scores = np.empty_like(descending)
+    np.put_along_axis(scores, order, total_before, axis=1)
     return scores
 
 
 def set_thresholds(
     proba: np.ndarray, targets: np.ndarray, coverage: float, *, by_class: bool = False, score: str = "probability"
 ) -> np.ndarray:
-    """The highest score that a set admits, for each class. It is infinite where the rows are too few.
+    """Return the highest score at which each class is in a set, or infinity where there are too few rows.
 
-    The rows must be independent, and new to whatever gave `proba`. `targets` holds the column of each one's label.
+    The rows must be independent, and the model that gave `proba` must not have seen them. `targets` holds the column
+    of each row's label.
     """
     n_rows, n_classes = proba.shape
-    of_labels = set_scores(proba, score)[np.arange(n_rows), targets]
+    label_scores = set_scores(proba, score)[np.arange(n_rows), targets]
     if by_class:
-        return np.array([_conformal_quantile(of_labels[targets == column], coverage) for column in range(n_classes)])
-    return np.full(n_classes, _conformal_quantile(of_labels, coverage))
+        return np.array([_conformal_quantile(label_scores[targets == column], coverage) for column in range(n_classes)])
+    return np.full(n_classes, _conformal_quantile(label_scores, coverage))
 
 
 def prediction_sets(proba: np.ndarray, thresholds: np.ndarray, score: str = "probability") -> np.ndarray:
-    """Booleans of the shape of `proba`."""
+    """Return whether each class is in each row's set, as booleans of the shape of `proba`."""
     return set_scores(proba, score) <= thresholds
 
 
 def rows_for_coverage(coverage: float) -> int:
-    """The fewest rows that give a finite threshold.
+    """Return the fewest rows that give a finite threshold.
 
     >>> rows_for_coverage(0.95)
     19
     """
-    return math.ceil(_as_written(coverage) / (1 - _as_written(coverage)))
+    exact = _as_exact_decimal(coverage)
+    return math.ceil(exact / (1 - exact))
 
 
 def _conformal_quantile(scores: np.ndarray, coverage: float) -> float:
-    rank = math.ceil((len(scores) + 1) * _as_written(coverage))
-    return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
+    """Return the score of rank ceil((n + 1) * coverage) among n scores, or infinity if there is no such rank."""
+    rank = math.ceil((len(scores) + 1) * _as_exact_decimal(coverage))
+    if rank > len(scores):
+        return math.inf
+    return float(np.partition(scores, rank - 1)[rank - 1])
 
 
-def _as_written(share: float) -> Fraction:
-    """In binary, 0.9 is a little more than nine tenths, which could cost a whole rank."""
-    return Fraction(str(share))
+def _as_exact_decimal(value: float) -> Fraction:
+    """Return the decimal number that the user wrote.
+
+    In binary, 0.9 is a little more than nine tenths, which could cost a whole rank.
+    """
+    return Fraction(str(value))
