@@ -33,8 +33,8 @@ from skprobe.decisions.threshold_rows import (
     take_rows,
     unseen_probabilities,
 )
+from skprobe.labels.targets import resolve_classes
 from skprobe.messages import advice, check_choice, option, warn
-from skprobe.rows.classes import resolve_classes
 from skprobe.rows.validation import check_labels, check_switch, source_of
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from skprobe.activations import Activations
 from skprobe.calibrators.holdout import stray_rows
 from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.statistics import first_row_per_cluster
+from skprobe.labels.targets import columns_of
 from skprobe.probes.logits import ProbeLogits
-from skprobe.rows.classes import columns_of
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import content_keys, logit_keys
 from skprobe.rows.near_copies import with_near_copies

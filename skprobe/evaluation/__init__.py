@@ -1,1 +1,1 @@
-"""Metrics, and the comparison of calibrators."""
+"""The comparison of calibrators. Start at compare.py."""

@@ -1,60 +1,200 @@
-"""Which method to ship, and one sentence that says why."""
+"""What a comparison concludes from its scores: which method to use, why, and notes on what may mislead."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from skprobe.calibrators.catalogue import traits_of
-from skprobe.evaluation.outcome import BASELINE, LEAST_UNITS, Outcome
+from skprobe.calibrators.review import Review, new_classifier
+from skprobe.evaluation.comparison import BASELINE, MIN_CLUSTERS, Outcome
+from skprobe.evaluation.splits import ComparisonSets, LabelledSet
+from skprobe.messages import counted, listing, option
+from skprobe.reporting.tables import Setup
+from skprobe.rows.notes import Note, warn_of
+from skprobe.scoring.contributions import Contributions
 
-# A gain this large is worth having even if it is only likely, and not yet beyond doubt. Without that, a few hundred
-# rows would never show enough to leave temperature scaling, at a cost of several percent.
+# All gains are shares of the negative log-likelihood (NLL).
+# A gain this large is worth having even if it is only likely. Without this rule, a few hundred rows would never be
+# enough to move on from temperature scaling, which would cost several percent.
 _WORTHWHILE_GAIN = 0.02
-_LIKELY = 0.8  # The level of an interval that leaves a one in ten chance of no gain.
+_LIKELY_LEVEL = 0.8  # If an interval of this level just excludes zero, there is a one in ten chance of no gain.
 _NEGLIGIBLE_GAIN = 0.01
+_COSTLY_MISSED_GAIN = 0.03  # If another method may gain more than this over the recommended one, there is a note.
 
 
-def recommend(outcome: Outcome, candidates: list[str]) -> str:
-    """The first of `candidates`, which are in order of simplicity, that no other beats and no simpler one equals."""
-    if outcome.n_units < LEAST_UNITS:
+class Conclusion(NamedTuple):
+    """The fields `recommended`, `advice` and `notes` of a `Comparison`, before the notes become dicts."""
+
+    recommended: str
+    advice: str
+    notes: list[Note]
+
+
+def warn_of_unusable_holdout(holdout: LabelledSet) -> None:
+    """Warn, once for the whole hold-out set, if it is tiny or the network is no better than chance on it."""
+    diagnostics = _diagnostics(holdout)
+    warn_of(diagnostics.too_few_rows(), diagnostics.at_chance(holdout.X.schema.provenance))
+
+
+def conclude(
+    sets: ComparisonSets,
+    outcomes: Mapping[str, Outcome],
+    candidates: list[str],
+    setup: Setup,
+    contributions: Mapping[str, Contributions],
+    overlap_notes: list[Note | None],
+) -> Conclusion:
+    """Recommend one of `candidates`, which are sorted from the simplest, and gather the notes.
+
+    The first of `outcomes` decides. `contributions` has an entry for each method with probes.
+    """
+    outcome = next(iter(outcomes.values()))
+    diagnostics = _diagnostics(sets.holdout)
+    seen_note = _seen_by_network_note(sets, diagnostics)
+    notes = [*overlap_notes, *_notes_on_data(sets, diagnostics, outcome, setup), seen_note]
+
+    if seen_note is not None and setup["n_folds"] and "uncalibrated" in candidates:
+        recommended = "uncalibrated"
+        advice = (
+            "Leave the network uncalibrated for now. It seems to have been trained on these rows, so they cannot show "
+            "how it does on new ones."
+        )
+    else:
+        recommended = _recommend(outcome, candidates)
+        advice = _advice(outcomes, recommended, setup)
+    if seen_note is None:  # More rows of the network's own training set would not help.
+        notes.append(_few_rows_note(outcome, recommended, candidates))
+
+    if recommended in contributions:
+        network_contribution = contributions[recommended].contributions[-1]
+        changed_share = outcome.scores(recommended)["changed"] / outcome.n_rows
+        classifier_note = new_classifier(network_contribution, changed_share)
+        if classifier_note is not None:
+            notes.append(classifier_note)
+            advice += " The result is mostly a new classifier, as the note explains."
+    return Conclusion(recommended, advice, [note for note in dict.fromkeys(notes) if note is not None])
+
+
+def _recommend(outcome: Outcome, candidates: list[str]) -> str:
+    """Return the simplest candidate that no more complex one beats, and whose NLL is below that of all simpler ones."""
+    if outcome.n_clusters < MIN_CLUSTERS:
         return BASELINE if BASELINE in candidates else candidates[0]
-    for place, method in enumerate(candidates):
-        is_beaten = any(_beats(outcome, other, method) for other in candidates[place + 1 :])
-        if not is_beaten and all(outcome.nll(method) < outcome.nll(simpler) for simpler in candidates[:place]):
+    for index, method in enumerate(candidates):
+        is_beaten = any(_beats(outcome, other, method) for other in candidates[index + 1 :])
+        is_best_so_far = all(outcome.nll(method) < outcome.nll(simpler) for simpler in candidates[:index])
+        if is_best_so_far and not is_beaten:
             return method
     return min(candidates, key=outcome.nll)
 
 
-def advise(outcomes: Mapping[str, Outcome], method: str, setup: dict[str, Any]) -> str:
-    first = next(iter(outcomes.values()))
-    judged = setup["judged"]
-    if method != BASELINE:
-        worse = ", ".join(name for name, outcome in outcomes.items() if outcome.verdict(method) == "worse")
-        unless = f", unless you expect data like {worse}, where it is worse" if worse else ""
-        return f"{_advice_to_change(first, method)}{unless}. {traits_of(method).caveat}".rstrip()
-    if judged is None:
-        return "With no hidden layers probe scaling is temperature scaling, and no baseline clearly beats it."
-    if first.verdict(judged) == "worse":
-        loss = -first.gain(judged, BASELINE)
-        return f"Keep temperature scaling: probe scaling's NLL is {loss:.1%} higher on these rows."
-    if first.n_units < LEAST_UNITS:
-        return f"Keep temperature scaling for now: it takes at least {LEAST_UNITS} separate rows or groups to tell."
-    more = "more rows" if setup["n_train"] or not setup["blocks"] else "more rows, or the training set for the probes,"
-    return f"Keep temperature scaling, which is simpler; {more} may yet show a gain."
+def _beats(outcome: Outcome, method: str, simpler: str) -> bool:
+    """Tell whether `method` gains enough, and surely enough, to be preferred to a simpler method."""
+    gain = outcome.gain(method, simpler)
+    is_temperature_against_nothing = method == BASELINE and simpler == "uncalibrated"
+    if is_temperature_against_nothing and outcome.mean_confidence(method) < outcome.mean_confidence(simpler):
+        return gain > _NEGLIGIBLE_GAIN  # A temperature that lowers the confidence is safe, so it needs no test.
+    if outcome.verdict(method, simpler) == "better":
+        return True
+    return gain >= _WORTHWHILE_GAIN and outcome.difference("nll", method, simpler, _LIKELY_LEVEL).high < 0
+
+
+def _advice(outcomes: Mapping[str, Outcome], recommended: str, setup: Setup) -> str:
+    """Say in a few sentences why the recommended method should be used."""
+    outcome = next(iter(outcomes.values()))
+    if recommended == BASELINE:
+        return _advice_to_keep_baseline(outcome, setup)
+    sentences = [_advice_to_change(outcome, recommended)]
+    worse_on = [name for name, each in outcomes.items() if each.verdict(recommended) == "worse"]
+    if worse_on:
+        names = listing(worse_on, most=len(worse_on))
+        sentences.append(f"But if you expect data like {names}, use temperature scaling, which is better there.")
+    caveat = traits_of(recommended).caveat
+    if caveat:
+        sentences.append(caveat)
+    return " ".join(sentences)
+
+
+def _advice_to_keep_baseline(outcome: Outcome, setup: Setup) -> str:
+    probe_method = setup["judged"]
+    if probe_method is None:
+        return "Use temperature scaling. These rows have no hidden layers to probe, and no other method clearly beats it."
+    if outcome.verdict(probe_method) == "worse":
+        loss = -outcome.gain(probe_method, BASELINE)
+        return f"Use temperature scaling. On these rows, the NLL of probe scaling is {loss:.1%} higher."
+    if outcome.n_clusters < MIN_CLUSTERS:
+        return (
+            f"Use temperature scaling for now. Comparing methods takes at least {MIN_CLUSTERS} independent rows or "
+            f"groups, and this comparison has {outcome.n_clusters}."
+        )
+    advice = "Use temperature scaling, which is simple and is not clearly beaten. More rows may show a gain"
+    if setup["blocks"] and not setup["n_train"]:
+        return f"{advice}, and so may training the probes on the network's training set, with {option('train')}."
+    return f"{advice}."
 
 
 def _advice_to_change(outcome: Outcome, method: str) -> str:
-    gain = outcome.gain(method, BASELINE)
     is_clear = outcome.verdict(method) == "better"
     if method == "uncalibrated" and not is_clear:
-        return "Leave the network uncalibrated: no method clearly improves on it"
-    doubt = "" if is_clear else "; that gain is likely, though more rows are needed to be sure"
-    return f"Use {traits_of(method).title}, whose NLL is {gain:.1%} below temperature scaling's{doubt}"
+        return "Leave the network uncalibrated, since no method clearly improves on it."
+    gain = outcome.gain(method, BASELINE)
+    advice = f"Use {traits_of(method).title}. Its NLL is {gain:.1%} below that of temperature scaling."
+    if not is_clear:
+        advice += " That gain is likely, but it would take more rows to be sure."
+    return advice
 
 
-def _beats(outcome: Outcome, method: str, simpler: str) -> bool:
-    gain = outcome.gain(method, simpler)
-    if (method, simpler) == (BASELINE, "uncalibrated") and outcome.confidence(method) < outcome.confidence(simpler):
-        return gain > _NEGLIGIBLE_GAIN  # One temperature that softens the logits has no risk to weigh against that.
-    if outcome.verdict(method, simpler) == "better":
-        return True
-    return gain >= _WORTHWHILE_GAIN and outcome.interval("nll", method, simpler, _LIKELY)[2] < 0
+def _notes_on_data(sets: ComparisonSets, diagnostics: Review, outcome: Outcome, setup: Setup) -> list[Note | None]:
+    """Return the notes on near copies within each set, on absent classes and on unbalanced classes."""
+    notes = [labelled.near_copies_note for labelled in (sets.holdout, *sets.tests.values())]
+    notes.append(diagnostics.class_subset())
+    if setup["class_prior"] is None:
+        best = min(outcome.methods, key=outcome.nll)
+        notes.append(diagnostics.class_mix(outcome.gain(best, BASELINE)))
+    return notes
+
+
+def _seen_by_network_note(sets: ComparisonSets, diagnostics: Review) -> Note | None:
+    """Return a note if the network seems to have been trained on the hold-out rows."""
+    if not sets.tests:
+        return diagnostics.seen_by_network()
+    note = diagnostics.easier_than(_diagnostics(sets.first_scored))
+    # A test set is better evidence than the hold-out set alone, unless the network makes no hold-out errors at all.
+    if note is None and diagnostics.error_rate == 0:
+        return diagnostics.seen_by_network()
+    return note
+
+
+def _few_rows_note(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:
+    """Return a note if the rows cannot rule out that another method is much better than the recommended one."""
+    gains = {name: _largest_plausible_gain(outcome, name, recommended) for name in candidates}
+    rival = max(gains, key=lambda name: gains[name])
+    if not gains[rival] > _COSTLY_MISSED_GAIN:  # The gain may be NaN.
+        return None
+    if outcome.n_rows == 1:
+        text = "There is only 1 test row, so there is no confidence interval. Label more rows, and compare again."
+    elif outcome.n_clusters == 1:
+        text = (
+            f"All {outcome.n_rows:,} test rows are from one group, so there is no confidence interval. "
+            "Add other groups."
+        )
+    else:
+        rows = counted(outcome.n_rows)
+        if outcome.n_clusters < outcome.n_rows:
+            rows += f" in {counted(outcome.n_clusters, 'group')}"
+        text = (
+            f"{rows} are too few to be sure that {recommended!r} is the best choice: the NLL of {rival!r} may be up "
+            f"to {gains[rival]:.1%} lower. Label more rows, and compare again."
+        )
+    return Note("few rows", text)
+
+
+def _largest_plausible_gain(outcome: Outcome, method: str, other: str) -> float:
+    """Return the gain of `method` over `other` at the favourable end of its 95% interval."""
+    if method == other or outcome.nll(other) == 0 or not np.isfinite(outcome.nll(method)):
+        return 0.0
+    return min(1.0, -outcome.difference("nll", method, other).low / outcome.nll(other))
+
+
+def _diagnostics(labelled: LabelledSet) -> Review:
+    return Review(labelled.X.shifted_logits(), labelled.columns, np.ones(len(labelled.X)), labelled.groups)

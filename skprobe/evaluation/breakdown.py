@@ -1,96 +1,156 @@
-"""What the report shows beyond the scores: decisions, calibration by class and group, and doubtful labels."""
+"""The parts of the report that go beyond the scores: decisions, calibration by class and group, and suspect labels.
 
-from typing import Any, NamedTuple, Self
+The keys of the typed dicts here are keys of `Comparison.to_dict()`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.acceptance import acceptance_thresholds, accepted
 from skprobe.decisions.sets import prediction_sets, set_thresholds
-from skprobe.evaluation.splits import Split
-from skprobe.scoring.predictions import Predictions
+from skprobe.evaluation.splits import LabelledSet
+from skprobe.scoring.predictions import LabelledPredictions
 
+# The report shows what each method would give under these guarantees.
 COVERAGE = 0.95
 MAX_ERRORS = (0.01, 0.05, 0.15)
-_MOST_LISTED = 10
-_LEAST_ROWS = 10  # Of a class or group that is listed.
+
+_MAX_LISTED = 10
+_MIN_SUBSET_ROWS = 10  # A class or a group with fewer rows is not listed.
 
 
-class Guesses(NamedTuple):
-    """One method's prediction for each row, and the probability that it gives the row's label."""
+class TopPredictions(NamedTuple):
+    """For each row: the column that a method predicts, its probability, and the probability of the row's label."""
 
     predicted: np.ndarray
     confidence: np.ndarray
-    of_label: np.ndarray
+    label_proba: np.ndarray
 
     @classmethod
-    def of(cls, predictions: Predictions) -> Self:
-        return cls(predictions.proba.argmax(axis=1), predictions.confidence, np.exp(-predictions.log_losses))
+    def from_predictions(cls, predictions: LabelledPredictions) -> Self:
+        return cls(predictions.predicted, predictions.confidence, np.exp(-predictions.log_losses))
 
 
-def decision_figures(predictions: Predictions, clusters: np.ndarray) -> dict[str, Any] | None:
-    """Thresholds from one half of the independent rows, measured on the other; the mean of both ways round."""
+Guesses = TopPredictions  # FORWARDER: joblib files of 0.2 name it.
+
+
+class DecisionFigures(TypedDict):
+    """The mean size of a prediction set at `COVERAGE`, and the share of rows accepted at each of `MAX_ERRORS`."""
+
+    set_size: float
+    accepted: list[float]
+
+
+class SubsetCalibration(TypedDict):
+    """The calibration of one class or group. By chance, its gap stays within `margin` 95% of the time."""
+
+    name: object
+    n_rows: int
+    confidence: float
+    accuracy: float
+    margin: float
+
+
+class CalibrationBySubset(TypedDict):
+    """The `worst` calibrated of `n_in_all` classes or groups, among those that have at least `least_rows` rows."""
+
+    n_in_all: int
+    least_rows: int
+    worst: list[SubsetCalibration]
+
+
+class SuspectLabel(TypedDict):
+    """A row whose label may be wrong."""
+
+    id: object
+    label: object
+    label_probability: float
+    predicted: object
+    confidence: float
+
+
+def decision_figures(predictions: LabelledPredictions, clusters: np.ndarray) -> DecisionFigures | None:
+    """Measure what a policy would give with these probabilities, or return None if there is only one cluster.
+
+    One row of each cluster is used. Thresholds are set on half of these rows and measured on the other half, and the
+    result is the mean of both ways round.
+    """
     random = np.random.default_rng(0)
-    shuffled = random.permutation(len(clusters))
-    rows = random.permutation(shuffled[np.unique(clusters[shuffled], return_index=True)[1]])
-    if len(rows) < 2:
+    independent_rows = first_row_per_cluster(clusters, random.permutation(len(clusters)))
+    if len(independent_rows) < 2:
         return None
-    halves = np.array_split(rows, 2)
-    sizes = []
-    shares = []
-    for fitting, measured in (halves, halves[::-1]):
-        known = predictions.proba[fitting], predictions.columns[fitting]
-        proba = predictions.proba[measured]
-        sizes.append(prediction_sets(proba, set_thresholds(*known, COVERAGE)).sum(axis=1).mean())
-        shares.append([accepted(proba, acceptance_thresholds(*known, error)).mean() for error in MAX_ERRORS])
-    return {"set_size": float(np.mean(sizes)), "accepted": np.mean(shares, axis=0).tolist()}
+    first_half, second_half = np.array_split(random.permutation(independent_rows), 2)
+    set_sizes = []
+    accepted_shares = []
+    for threshold_rows, test_rows in ((first_half, second_half), (second_half, first_half)):
+        proba = predictions.proba[threshold_rows]
+        targets = predictions.columns[threshold_rows]
+        test_proba = predictions.proba[test_rows]
+        sets = prediction_sets(test_proba, set_thresholds(proba, targets, COVERAGE))
+        set_sizes.append(sets.sum(axis=1).mean())
+        thresholds = [acceptance_thresholds(proba, targets, max_error) for max_error in MAX_ERRORS]
+        accepted_shares.append([accepted(test_proba, each).mean() for each in thresholds])
+    return {"set_size": float(np.mean(set_sizes)), "accepted": np.mean(accepted_shares, axis=0).tolist()}
 
 
-def calibration_by_class(guesses: Guesses, split: Split) -> dict[str, Any]:
-    """By predicted class. By true class, even a calibrated model would show gaps."""
-    return _calibration_by(guesses.predicted, split.class_titles, guesses, split)
+def calibration_by_class(top: TopPredictions, scored: LabelledSet) -> CalibrationBySubset:
+    """List the worst calibrated predicted classes. Split by true class, even a calibrated model would show gaps."""
+    return _calibration_by_subset(top.predicted, scored.class_names, top, scored)
 
 
-def calibration_by_group(guesses: Guesses, split: Split) -> dict[str, Any] | None:
-    if split.group_names is None:
+def calibration_by_group(top: TopPredictions, scored: LabelledSet) -> CalibrationBySubset | None:
+    """List the worst calibrated groups, or return None if the rows have no groups."""
+    if scored.group_names is None:
         return None
-    names, members = np.unique(split.group_names.astype(str), return_inverse=True)
-    return _calibration_by(members, names.tolist(), guesses, split)
+    names, group_indices = np.unique(scored.group_names.astype(str), return_inverse=True)
+    return _calibration_by_subset(group_indices, names.tolist(), top, scored)
 
 
-def doubtful_labels(guesses: Guesses, split: Split) -> list[dict[str, Any]]:
-    """The wrongly predicted rows whose labels are the least probable."""
-    wrong = np.flatnonzero(guesses.predicted != split.columns)
-    rows = wrong[np.argsort(guesses.of_label[wrong], kind="stable")[:_MOST_LISTED]]
-    titles = split.class_titles
+def suspect_labels(top: TopPredictions, labelled: LabelledSet) -> list[SuspectLabel]:
+    """List the wrongly predicted rows whose labels are the least probable."""
+    wrong_rows = np.flatnonzero(top.predicted != labelled.columns)
+    order = np.argsort(top.label_proba[wrong_rows], kind="stable")
+    rows = wrong_rows[order[:_MAX_LISTED]]
+    names = labelled.class_names
     return [
         {
             "id": row_id,
-            "label": titles[split.columns[row]],
-            "label_probability": float(guesses.of_label[row]),
-            "predicted": titles[guesses.predicted[row]],
-            "confidence": float(guesses.confidence[row]),
+            "label": names[labelled.columns[row]],
+            "label_probability": float(top.label_proba[row]),
+            "predicted": names[top.predicted[row]],
+            "confidence": float(top.confidence[row]),
         }
-        for row, row_id in zip(rows, split.X.row_ids[rows].tolist(), strict=True)
+        for row, row_id in zip(rows, labelled.X.row_ids[rows].tolist(), strict=True)
     ]
 
 
-def _calibration_by(members: np.ndarray, names: list[Any], guesses: Guesses, split: Split) -> dict[str, Any]:
-    """The sets of rows whose gap between confidence and accuracy is the largest, in standard errors."""
-    confidence = guesses.confidence
-    counts = np.bincount(members)
-    expected = np.bincount(members, confidence)
-    right = np.bincount(members, guesses.predicted == split.columns)
-    noise = np.sqrt(np.bincount(members, confidence * (1 - confidence).clip(min=0)) + 1)
-    large = np.flatnonzero(counts >= _LEAST_ROWS)
-    listed = large[np.argsort(-(np.abs(expected - right) / noise)[large], kind="stable")[:_MOST_LISTED]]
-    worst = [
+def _calibration_by_subset(
+    subsets: np.ndarray, names: Sequence[object], top: TopPredictions, scored: LabelledSet
+) -> CalibrationBySubset:
+    """List the subsets whose gap between confidence and accuracy is the largest, measured in standard errors.
+
+    `subsets` holds each row's index into `names`.
+    """
+    counts = np.bincount(subsets)
+    n_expected_right = np.bincount(subsets, top.confidence)
+    n_right = np.bincount(subsets, top.predicted == scored.columns)
+    variances = np.bincount(subsets, top.confidence * (1 - top.confidence).clip(min=0))
+    standard_errors = np.sqrt(variances + 1)  # Adding one keeps it above zero where every confidence is 1.
+    z_scores = np.abs(n_expected_right - n_right) / standard_errors
+
+    large_subsets = np.flatnonzero(counts >= _MIN_SUBSET_ROWS)
+    order = np.argsort(-z_scores[large_subsets], kind="stable")
+    worst: list[SubsetCalibration] = [
         {
-            "name": names[place],
-            "n_rows": int(counts[place]),
-            "confidence": float(expected[place] / counts[place]),
-            "accuracy": float(right[place] / counts[place]),
-            "margin": float(1.96 * noise[place] / counts[place]),
+            "name": names[index],
+            "n_rows": int(counts[index]),
+            "confidence": float(n_expected_right[index] / counts[index]),
+            "accuracy": float(n_right[index] / counts[index]),
+            "margin": float(1.96 * standard_errors[index] / counts[index]),
         }
-        for place in listed
+        for index in large_subsets[order[:_MAX_LISTED]]
     ]
-    return {"n_in_all": len(names), "least_rows": _LEAST_ROWS, "worst": worst}
+    return {"n_in_all": len(names), "least_rows": _MIN_SUBSET_ROWS, "worst": worst}

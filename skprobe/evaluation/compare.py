@@ -1,192 +1,210 @@
-"""compare: fit every calibrator on the same rows, and say which to ship."""
+"""compare: fit several calibrators on the same rows, score them, and say which to use."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field
 
-from skprobe.calibrators.review import new_classifier
-from skprobe.evaluation.advice import advise, recommend
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+
+from skprobe.activations import Activations
+from skprobe.evaluation.advice import conclude, warn_of_unusable_holdout
 from skprobe.evaluation.breakdown import (
     COVERAGE,
     MAX_ERRORS,
-    Guesses,
+    TopPredictions,
     calibration_by_class,
     calibration_by_group,
-    doubtful_labels,
+    suspect_labels,
 )
-from skprobe.evaluation.comparison import Comparison
+from skprobe.evaluation.comparison import Comparison, Outcome
 from skprobe.evaluation.fitting import fit_methods, predict
-from skprobe.evaluation.methods import Method, candidates, choose_methods, frozen_probes, scales_probes
-from skprobe.evaluation.notes import few_rows, notes_on_rows, warn_of_unfit_rows
-from skprobe.evaluation.outcome import Outcome
-from skprobe.evaluation.splits import Splits
-from skprobe.rows.notes import Note
+from skprobe.evaluation.methods import (
+    GivenMethods,
+    Method,
+    candidates,
+    choose_methods,
+    frozen_probes,
+    is_probe_scaling,
+)
+from skprobe.evaluation.splits import ClassPrior, ComparisonSets, LabelledPair
+from skprobe.reporting.tables import Setup
 from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions
 
 
 def compare(
-    X: Any,
-    y: Any,
-    train: tuple[Any, Any] | None = None,
-    test: tuple[Any, Any] | Mapping[str, tuple[Any, Any]] | None = None,
-    methods: Sequence[Any] | Mapping[str, Any] | None = None,
-    groups: Any = None,
+    X: Activations | ArrayLike,
+    y: ArrayLike,
+    train: LabelledPair | None = None,
+    test: LabelledPair | Mapping[str, LabelledPair] | None = None,
+    methods: Sequence[str | BaseEstimator] | Mapping[str, str | BaseEstimator] | None = None,
+    groups: ArrayLike | None = None,
     n_jobs: int | None = None,
     *,
-    classes: Any = None,
-    class_prior: Any = None,
+    classes: ArrayLike | None = None,
+    class_prior: ClassPrior | None = None,
     keep_top: bool = False,
 ) -> Comparison:
-    """Compare calibrators on the same rows, recommend one, and judge probe scaling against temperature scaling.
+    """Compare calibrators on the same rows, recommend one, and test probe scaling against temperature scaling.
 
     Parameters
     ----------
-    X, y : Activations (or logits) and labels
+    X : Activations, or logits of shape (n_rows, n_classes)
         The hold-out set, which the calibrators are fitted on.
+    y : array of shape (n_rows,)
+        Its labels.
     train : (X, y), optional
-        The network's training set, for the probes. Without it they are cross-fitted.
+        The network's training set, on which the probes are trained. Without it, they are cross-fitted on the
+        hold-out set.
     test : (X, y), or a dict of names to such pairs, optional
-        The rows to score; the first set decides the verdict. Without it, every step is refitted inside five
-        folds of the hold-out set.
+        The rows to score. The first set decides the verdict and the recommendation. Without a test set, the methods
+        are scored by five-fold cross-validation on the hold-out set, with every step refitted in each fold.
     methods : list of names or estimators, or a dict of names to estimators, optional
-        By default "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer", "probe" and
-        "memory". Temperature and probe scaling are always included. The verdict is on the one named "probe", or
-        else on the first ProbeScalingCalibrator.
+        The default is "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer", "probe"
+        and "memory". Temperature scaling is always included, and so is probe scaling if X has hidden layers. The
+        verdict is about the method named "probe", or else about the first ProbeScalingCalibrator.
     groups : array of shape (n_rows,), optional
-        Hold-out rows that belong together. By default those that extraction recorded.
+        A name for each hold-out row's group, such as its patient. The default is the groups that extraction recorded.
     n_jobs : int, optional
-        Fit folds in parallel, through joblib.
+        How many folds joblib fits in parallel.
     classes : sequence, optional
         The label of each logit column, in the network's order.
     class_prior : "uniform", dict or array, optional
-        The class frequencies where the model will run, for the methods with probes. Cross-validation then weights
-        its rows to them. A test set is scored as it is.
+        The class frequencies where the model will be used. The methods with probes are fitted for them, and
+        cross-validation weights its rows to them. A test set is scored without weights.
     keep_top : bool
-        Recommend only what never changes the network's predicted class, and make the methods with probes so.
+        Recommend only methods that never change the network's predicted class. The methods with probes are fitted
+        with `keep_top=True`.
 
     Returns
     -------
     Comparison
-        The method to ship, the reasons to doubt it, and every score.
+        The recommended method, notes on what may mislead, and every score.
     """
-    splits = Splits.checked((X, y), train=train, test=test, groups=groups, classes=classes)
-    return run_comparison(splits, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
+    sets = ComparisonSets.checked((X, y), train=train, test=test, groups=groups, classes=classes)
+    return run_comparison(sets, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
+
+
+@dataclass
+class _Measurements:
+    """What is kept of the fitted methods. `outcomes` is keyed by scored set, and the other fields by method."""
+
+    outcomes: dict[str, Outcome]
+    contributions: dict[str, Contributions] = field(default_factory=dict)
+    on_first_set: dict[str, TopPredictions] = field(default_factory=dict)
+    on_holdout: dict[str, TopPredictions] = field(default_factory=dict)  # These are out of fold. Some methods lack them.
 
 
 def run_comparison(
-    splits: Splits,
-    given: Any,
+    sets: ComparisonSets,
+    given_methods: GivenMethods | None,
     *,
-    class_prior: Any,
+    class_prior: ClassPrior | None,
     keep_top: bool,
     n_jobs: int | None = None,
-    on_progress: Callable[..., None] = lambda done, total: None,
+    on_progress: Callable[[int, int], None] = lambda n_done, n_total: None,
 ) -> Comparison:
-    """`given` is `compare`'s `methods`. `on_progress` is told how many fits are done, and how many there are."""
+    """Do the work of `compare` on checked sets. `on_progress` is told how many fits are done, and of how many."""
     check_switch("keep_top", keep_top)
-    wanted = None if class_prior is None else splits.holdout.frequencies_of(class_prior)
-    methods, judged = choose_methods(given, splits, wanted, keep_top)
-    notes = splits.check_apart(frozen_probes(methods))
-    warn_of_unfit_rows(splits.holdout)
-    weights = None if wanted is None or splits.tests else splits.holdout.weighted_to(wanted)
-    outcomes = {title: Outcome(split, weights) for title, split in splits.scored.items()}
-    on_fit = _fit_counter(on_progress, total=len(methods) * (len(splits.folds) or 1))
-    contributions = {}
-    out_of_fold = {}
-    # One at a time, so that one table of probabilities is held.
-    for name, (calibrators, seconds, own_rows) in fit_methods(methods, splits, n_jobs, on_fit):
-        method = methods[name]
-        if own_rows is not None:
-            out_of_fold[name] = own_rows
-        for title, split in splits.scored.items():
-            outcomes[title].add(name, predict(calibrators, splits.folds, split, method.labels, weights), seconds)
-        if scales_probes(method.estimator) and splits.holdout.X.block_names:
-            contributions[name] = _contributions(calibrators[0], method, splits)
-    first = next(iter(outcomes.values()))
-    notes += notes_on_rows(splits, first, has_class_prior=wanted is not None)
-    setup = _setup(splits, judged) | {"class_prior": None if wanted is None else wanted.tolist(), "keep_top": keep_top}
-    result = _conclude(outcomes, candidates(methods, keep_top), notes, setup, contributions)
-    of_holdout = first.guesses if splits.folds else out_of_fold
-    of_recommended = contributions.get(result.recommended)
-    probes = {"recommended_probes": None if of_recommended is None else asdict(of_recommended)}
-    return replace(result, _details=_details(splits, first, result.recommended, of_holdout) | probes)
+    prior = None if class_prior is None else sets.holdout.resolve_prior(class_prior)
+    methods, probe_method = choose_methods(given_methods, sets.holdout, prior, keep_top)
+    overlap_notes = sets.check_overlap(frozen_probes(methods))
+    warn_of_unusable_holdout(sets.holdout)
 
-
-def _conclude(
-    outcomes: dict[str, Outcome],
-    names: list[str],
-    notes: list[Note | None],
-    setup: dict[str, Any],
-    contributions: dict[str, Contributions],
-) -> Comparison:
-    """`names` are those that may be recommended, simplest first."""
-    first = next(iter(outcomes.values()))
-    was_seen = any(note is not None and note.kind == "seen by network" for note in notes)
-    if was_seen and setup["n_folds"] and "uncalibrated" in names:
-        recommended = "uncalibrated"
-        advice = "Leave the network uncalibrated for now: these rows cannot show how it does on new ones."
-    else:
-        recommended = recommend(first, names)
-        advice = advise(outcomes, recommended, setup)
-        if not was_seen:  # More of such rows would not help.
-            notes.append(few_rows(first, recommended, names))
-    if recommended in contributions:
-        changed = first.scores(recommended)["changed"] / first.n_rows
-        notes.append(new_classifier(contributions[recommended].contributions[-1], changed))
-        advice += "" if notes[-1] is None else " The result is mostly a new classifier."
-    verdicts = {name: outcome.verdict(setup["judged"]) for name, outcome in outcomes.items()}
+    measured = _fit_and_measure(methods, sets, prior, n_jobs, on_progress)
+    outcomes = measured.outcomes
+    setup = _describe_setup(sets, probe_method, prior, keep_top)
+    conclusion = conclude(sets, outcomes, candidates(methods, keep_top), setup, measured.contributions, overlap_notes)
+    verdicts = {name: outcome.verdict(probe_method) for name, outcome in outcomes.items()}
+    scores = {name: {method: outcome.scores(method) for method in methods} for name, outcome in outcomes.items()}
     return Comparison(
-        recommended=recommended,
-        notes=[note._asdict() for note in dict.fromkeys(notes) if note is not None],
+        recommended=conclusion.recommended,
+        notes=[note._asdict() for note in conclusion.notes],
         verdict=next(iter(verdicts.values())),
-        advice=advice,
+        advice=conclusion.advice,
         verdicts=verdicts,
-        scores={name: {m: outcome.scores(m) for m in outcome.answers} for name, outcome in outcomes.items()},
+        scores=scores,
         _setup=setup,
-        _contributions=contributions.get(setup["judged"]),
+        _contributions=None if probe_method is None else measured.contributions.get(probe_method),
         _outcomes=outcomes,
+        _details=_report_details(sets, measured, conclusion.recommended),
     )
 
 
-def _details(splits: Splits, first: Outcome, recommended: str, of_holdout: dict[str, Guesses]) -> dict[str, Any]:
-    """`of_holdout` has out-of-fold guesses for the hold-out rows, by each method that gave some."""
-    scored = next(iter(splits.scored.values()))
-    guesses = first.guesses[recommended]
-    judge = recommended if recommended in of_holdout else min(of_holdout, key=first.nll, default=None)
-    doubted = None if judge is None else {"method": judge, "rows": doubtful_labels(of_holdout[judge], splits.holdout)}
-    return {
-        "decisions": {"coverage": COVERAGE, "max_errors": list(MAX_ERRORS), "methods": first.decisions},
-        "by_class": calibration_by_class(guesses, scored),
-        "by_group": calibration_by_group(guesses, scored),
-        "doubtful_labels": doubted,
-    }
+def _fit_and_measure(
+    methods: dict[str, Method],
+    sets: ComparisonSets,
+    prior: np.ndarray | None,
+    n_jobs: int | None,
+    on_progress: Callable[[int, int], None],
+) -> _Measurements:
+    """Fit and score the methods one at a time, so that only one table of probabilities is in memory."""
+    weights = None
+    if prior is not None and not sets.tests:
+        weights = sets.holdout.weights_for_prior(prior)
+    measured = _Measurements({name: Outcome(scored, weights) for name, scored in sets.scored.items()})
+
+    n_fits = len(methods) * max(len(sets.folds), 1)
+    fit_numbers = itertools.count(1)
+    on_progress(0, n_fits)
+    for name, fits in fit_methods(methods, sets, n_jobs, on_fit=lambda: on_progress(next(fit_numbers), n_fits)):
+        method = methods[name]
+        for set_name, scored in sets.scored.items():
+            predictions = predict(fits.calibrators, sets.folds, scored, method.labels, weights)
+            measured.outcomes[set_name].add(name, predictions, fits.seconds)
+            if scored is sets.first_scored:
+                measured.on_first_set[name] = TopPredictions.from_predictions(predictions)
+            del predictions  # Free this table before the next one is made.
+        if sets.folds:
+            measured.on_holdout[name] = measured.on_first_set[name]
+        elif fits.out_of_fold is not None:
+            measured.on_holdout[name] = fits.out_of_fold
+        if is_probe_scaling(method.estimator) and sets.holdout.X.block_names:
+            measured.contributions[name] = _contributions(fits.calibrators[0], method, sets)
+    return measured
 
 
-def _fit_counter(on_progress: Callable[..., None], total: int) -> Callable[[], None]:
-    """Report that no fit is done, and then one more at each call."""
-    on_progress(0, total)
-    done = itertools.count(1)
-    return lambda: on_progress(next(done), total)
+def _contributions(calibrator: BaseEstimator, method: Method, sets: ComparisonSets) -> Contributions:
+    """Measure the probes' contributions on rows that the calibrator never saw: the first test set or the first fold."""
+    rows = sets.folds[0] if sets.folds else slice(None)
+    unseen = sets.first_scored.take(rows)
+    return measure_contributions(calibrator, unseen.X, method.labels[unseen.columns])
 
 
-def _contributions(calibrator: Any, method: Method, splits: Splits) -> Contributions:
-    """Measured on the first test set, or on the first fold, which this calibrator did not see."""
-    first = next(iter(splits.scored.values()))
-    X, columns, _ = first.take(splits.folds[0] if splits.folds else slice(None))
-    return measure_contributions(calibrator, X, method.labels[columns])
-
-
-def _setup(splits: Splits, judged: str | None) -> dict[str, Any]:
-    X = splits.holdout.X
+def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.ndarray | None, keep_top: bool) -> Setup:
+    X = sets.holdout.X
+    n_train = 0
+    if sets.training is not None and probe_method:
+        n_train = len(sets.training.X)
     return {
         "n_holdout": len(X),
-        "n_train": len(splits.training.X) if splits.training and judged else 0,
-        "n_folds": len(splits.folds),
+        "n_train": n_train,
+        "n_folds": len(sets.folds),
         "n_classes": X.schema.n_classes,
         "class_names": X.class_names,
         "blocks": X.block_names,
         "model": X.schema.provenance.model,
-        "judged": judged,
+        "judged": probe_method,
+        "class_prior": None if prior is None else prior.tolist(),
+        "keep_top": keep_top,
+    }
+
+
+def _report_details(sets: ComparisonSets, measured: _Measurements, recommended: str) -> dict[str, object]:
+    """Return the further parts of the report, under their keys in `Comparison.to_dict()`."""
+    outcome = next(iter(measured.outcomes.values()))
+    suspects = None
+    if measured.on_holdout:
+        # The labels are checked by the recommended method if it has out-of-fold predictions, or by the best that has.
+        method = recommended if recommended in measured.on_holdout else min(measured.on_holdout, key=outcome.nll)
+        suspects = {"method": method, "rows": suspect_labels(measured.on_holdout[method], sets.holdout)}
+    contributions = measured.contributions.get(recommended)
+    return {
+        "decisions": {"coverage": COVERAGE, "max_errors": list(MAX_ERRORS), "methods": outcome.decisions},
+        "by_class": calibration_by_class(measured.on_first_set[recommended], sets.first_scored),
+        "by_group": calibration_by_group(measured.on_first_set[recommended], sets.first_scored),
+        "doubtful_labels": suspects,
+        "recommended_probes": None if contributions is None else asdict(contributions),
     }

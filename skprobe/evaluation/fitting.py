@@ -1,106 +1,128 @@
-"""The methods of a comparison: fitted once for each fold, and asked for their predictions."""
+"""Fit the methods of a comparison, once for each fold, and get their predictions."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from sklearn import config_context
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from skprobe.activations import Activations
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.calibrators.probing import ready_probes, with_trained_probes
 from skprobe.calibrators.temperature import TemperatureCalibrator
 from skprobe.common.reuse import key_of, reusing
-from skprobe.evaluation.breakdown import Guesses
-from skprobe.evaluation.methods import Method, scales_probes
-from skprobe.evaluation.splits import Split, Splits
-from skprobe.rows.classes import columns_of
+from skprobe.evaluation.breakdown import TopPredictions
+from skprobe.evaluation.methods import Method, is_probe_scaling
+from skprobe.evaluation.splits import ComparisonSets, LabelledSet, Subset
+from skprobe.labels.targets import columns_of
 from skprobe.rows.notes import already_reviewed
-from skprobe.scoring.predictions import Predictions
+from skprobe.scoring.predictions import LabelledPredictions
 
 
-class Fits(NamedTuple):
-    calibrators: list[Any]  # One for each fold, or else one for the whole hold-out set.
-    seconds: float  # That one takes.
-    own_rows: Guesses | None = None  # Without folds: for the hold-out rows, from probes that never saw them.
+class MethodFits(NamedTuple):
+    """All the fits of one method."""
+
+    calibrators: list[BaseEstimator]  # There is one for each fold, or without folds one for the whole hold-out set.
+    seconds: float  # The mean time of one fit, with the training of its probes.
+    out_of_fold: TopPredictions | None  # Without folds, some methods predict the hold-out rows as they fit.
 
 
-class _Fit(NamedTuple):
-    calibrator: Any
+class _SingleFit(NamedTuple):
+    calibrator: BaseEstimator
     seconds: float
-    own_rows: Guesses | None
+    out_of_fold: TopPredictions | None
 
 
 def fit_methods(
-    methods: dict[str, Method], splits: Splits, n_jobs: int | None, on_fit: Callable[[], None]
-) -> Iterator[tuple[str, Fits]]:
-    """In order. Those with a kind of probe in common are fitted together, so that it is fitted once.
+    methods: dict[str, Method], sets: ComparisonSets, n_jobs: int | None, on_fit: Callable[[], None]
+) -> Iterator[tuple[str, MethodFits]]:
+    """Yield the name and the fits of each method, in order. `on_fit` is called after every single fit.
 
-    Each is still said to take about the seconds that it would take alone.
+    Methods that have a kind of probe in common are fitted together, so that those probes are trained only once. The
+    time that is reported for each method is still about what it would take alone.
     """
-    sharing = _sharing_probes(methods) if splits.holdout.X.block_names else []
-    waiting: dict[str, Fits] = {}
+    sharing = _methods_that_share_probes(methods) if sets.holdout.X.block_names else []
+    finished: dict[str, MethodFits] = {}
     for name in methods:
-        if name not in waiting:
+        if name not in finished:
             names = sharing if name in sharing else [name]
-            fits = _fit_together([methods[each] for each in names], splits, n_jobs, on_fit)
-            waiting.update(zip(names, fits, strict=True))
-        yield name, waiting.pop(name)
+            fits = _fit_together([methods[each] for each in names], sets, n_jobs, on_fit)
+            finished.update(zip(names, fits, strict=True))
+        yield name, finished.pop(name)
 
 
 def predict(
-    calibrators: list[Any], folds: list[np.ndarray], split: Split, labels: np.ndarray, weights: np.ndarray | None
-) -> Predictions:
-    """From the one fit, or for each row from the fit that held it out."""
-    if not folds:
-        return Predictions.from_log_proba(split.columns, _by_column(calibrators[0], split.X, labels), weights)
-    log_proba = np.empty((len(split.X), len(labels)))
-    for calibrator, held in zip(calibrators, folds, strict=True):
-        log_proba[held] = _by_column(calibrator, split.X[held], labels)
-    return Predictions.from_log_proba(split.columns, log_proba, weights)
+    calibrators: list[BaseEstimator],
+    folds: list[np.ndarray],
+    scored: LabelledSet,
+    labels: np.ndarray,
+    weights: np.ndarray | None,
+) -> LabelledPredictions:
+    """Return one method's predictions for a set. With folds, each row is predicted by the fit that left it out.
+
+    `labels` holds the method's label for each logit column.
+    """
+    if folds:
+        log_proba = np.empty((len(scored.X), len(labels)))
+        for calibrator, is_held_out in zip(calibrators, folds, strict=True):
+            log_proba[is_held_out] = _log_proba_in_network_order(calibrator, scored.X[is_held_out], labels)
+    else:
+        log_proba = _log_proba_in_network_order(calibrators[0], scored.X, labels)
+    return LabelledPredictions.from_log_proba(scored.columns, log_proba, weights)
 
 
-def _sharing_probes(methods: dict[str, Method]) -> list[str]:
-    kinds = {name: _probe_keys(method.estimator) for name, method in methods.items()}
-    holders = Counter(key for keys in kinds.values() for key in keys)
-    return [name for name in methods if any(holders[key] > 1 for key in kinds[name])]
+def _methods_that_share_probes(methods: dict[str, Method]) -> list[str]:
+    """Return the names of the methods that have some probes, with the same options, in common with another method."""
+    keys_by_method = {name: _probe_keys(method.estimator) for name, method in methods.items()}
+    n_users = Counter(key for keys in keys_by_method.values() for key in keys)
+    return [name for name, keys in keys_by_method.items() if any(n_users[key] > 1 for key in keys)]
 
 
-def _probe_keys(estimator: Any) -> set[Hashable]:
+def _probe_keys(estimator: BaseEstimator) -> set[Hashable]:
+    """Return a key for each kind of probe in the estimator. Probes with equal keys give equal results."""
     if not isinstance(estimator, ProbeScalingCalibrator):
         return set()
-    return set(map(key_of, ready_probes(clone(estimator))))
+    return {key_of(probes) for probes in ready_probes(clone(estimator))}
 
 
-def _fit_together(methods: list[Method], splits: Splits, n_jobs: int | None, on_fit: Callable[[], None]) -> list[Fits]:
-    methods, probe_seconds = _trained_on(splits.training, methods)
-    holdout = splits.holdout
-    row_sets = [np.flatnonzero(~held) for held in splits.folds] or [np.arange(len(holdout.X))]
-    tasks = (delayed(_fit_on_rows)(methods, *holdout.take(rows), not splits.folds) for rows in row_sets)
-    by_fold = []
-    for fits in Parallel(n_jobs if splits.folds else None, return_as="generator")(tasks):
-        by_fold.append(fits)
-        for _ in fits:
+def _fit_together(
+    methods: list[Method], sets: ComparisonSets, n_jobs: int | None, on_fit: Callable[[], None]
+) -> list[MethodFits]:
+    """Fit these methods in every fold, or on the whole hold-out set if there are no folds."""
+    methods, training_seconds = _train_probes(methods, sets.training)
+    if sets.folds:
+        row_sets = [np.flatnonzero(~is_held_out) for is_held_out in sets.folds]
+    else:
+        row_sets = [np.arange(len(sets.holdout.X))]
+        n_jobs = None
+    tasks = (delayed(_fit_on_rows)(methods, sets.holdout.take(rows), not sets.folds) for rows in row_sets)
+    fits_by_method: list[list[_SingleFit]] = [[] for _ in methods]
+    for fits_of_fold in Parallel(n_jobs, return_as="generator")(tasks):
+        for fits, fit in zip(fits_by_method, fits_of_fold, strict=True):
+            fits.append(fit)
             on_fit()
-    return [
-        Fits([fit.calibrator for fit in fits], before + float(np.mean([fit.seconds for fit in fits])), fits[0].own_rows)
-        for fits, before in zip(zip(*by_fold, strict=True), probe_seconds, strict=True)
-    ]
+
+    results = []
+    for fits, probe_seconds in zip(fits_by_method, training_seconds, strict=True):
+        seconds = probe_seconds + float(np.mean([fit.seconds for fit in fits]))
+        results.append(MethodFits([fit.calibrator for fit in fits], seconds, fits[0].out_of_fold))
+    return results
 
 
-def _trained_on(training: Split | None, methods: list[Method]) -> tuple[list[Method], list[float]]:
-    """The methods with their probes trained and frozen, and the seconds that each took."""
+def _train_probes(methods: list[Method], training: LabelledSet | None) -> tuple[list[Method], list[float]]:
+    """Return the methods with their probes trained on the training set and frozen, and the seconds that each took."""
     trained = []
     seconds = []
     with reusing() as reuse:
         for estimator, labels in methods:
             started = reuse.clock()
-            if training and training.X.block_names and scales_probes(estimator):
+            if training is not None and training.X.block_names and is_probe_scaling(estimator):
                 estimator = with_trained_probes(estimator, training.X, labels[training.columns])
             trained.append(Method(estimator, labels))
             seconds.append(reuse.clock() - started)
@@ -108,58 +130,66 @@ def _trained_on(training: Split | None, methods: list[Method]) -> tuple[list[Met
 
 
 @already_reviewed()
-def _fit_on_rows(
-    methods: list[Method], X: Any, columns: np.ndarray, groups: np.ndarray | None, is_whole: bool
-) -> list[_Fit]:
-    """The logits of a kind of probe are held only until the last method that has it is fitted."""
-    if len(methods) == 1:  # It may be a search, whose many fits must not be held.
-        return [_timed_fit(methods[0], X, columns, groups, is_whole, time.perf_counter)]
-    kinds = [_probe_keys(method.estimator) for method in methods]
+def _fit_on_rows(methods: list[Method], data: Subset, wants_out_of_fold: bool) -> list[_SingleFit]:
+    """Fit each method on the same rows. The logits of shared probes are kept only until their last user is fitted."""
+    if len(methods) == 1:
+        # Nothing is kept for reuse, since the method may be a grid search, whose many fits would fill the memory.
+        return [_timed_fit(methods[0], data, wants_out_of_fold, time.perf_counter)]
+    keys = [_probe_keys(method.estimator) for method in methods]
     fits = []
     with reusing() as reuse:
-        for place, method in enumerate(methods):
-            fits.append(_timed_fit(method, X, columns, groups, is_whole, reuse.clock))
-            reuse.forget(kinds[place].difference(*kinds[place + 1 :]))
+        for index, method in enumerate(methods):
+            fits.append(_timed_fit(method, data, wants_out_of_fold, reuse.clock))
+            still_needed = set().union(*keys[index + 1 :])
+            reuse.forget(keys[index] - still_needed)
     return fits
 
 
-def _timed_fit(
-    method: Method, X: Any, columns: np.ndarray, groups: np.ndarray | None, is_whole: bool, clock: Callable[[], float]
-) -> _Fit:
+def _timed_fit(method: Method, data: Subset, wants_out_of_fold: bool, clock: Callable[[], float]) -> _SingleFit:
+    """Fit a copy of the method's estimator, and measure how long that takes."""
     calibrator = clone(method.estimator)
-    y = method.labels[columns]
-    own_rows = None
+    y = method.labels[data.columns]
+    out_of_fold = None
     started = clock()
-    if is_whole and type(calibrator) in (ProbeScalingCalibrator, TemperatureCalibrator):
-        own_rows = _fit_and_guess(calibrator, X, y, groups, method.labels)
+    # These two fit only a few numbers on top of out-of-fold logits, so they hardly overfit the rows of the fit.
+    if wants_out_of_fold and type(calibrator) in (ProbeScalingCalibrator, TemperatureCalibrator):
+        proba = calibrator.fit_predict_proba(data.X, y, **_groups_argument(calibrator, data.groups))
+        predicted = _network_columns(calibrator, method.labels)[proba.argmax(axis=1)]
+        label_proba = proba[np.arange(len(y)), calibrator.classes_.searchsorted(y)]
+        out_of_fold = TopPredictions(predicted, proba.max(axis=1), label_proba)
     else:
-        _fit(calibrator, X, y, groups)
-    return _Fit(calibrator, clock() - started, own_rows)
+        _fit_with_groups(calibrator, data.X, y, data.groups)
+    return _SingleFit(calibrator, clock() - started, out_of_fold)
 
 
-def _fit(estimator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None) -> None:
-    if isinstance(estimator, Pipeline) and groups is not None:
-        takers = [name for name, step in estimator.steps if hasattr(step, "fit") and has_fit_parameter(step, "groups")]
-        with config_context(enable_metadata_routing=False):
-            estimator.fit(X, y, **{f"{name}__groups": groups for name in takers})
-    else:
-        estimator.fit(X, y, **({"groups": groups} if has_fit_parameter(estimator, "groups") else {}))
+def _fit_with_groups(estimator: BaseEstimator, X: Activations, y: np.ndarray, groups: np.ndarray | None) -> None:
+    """Fit the estimator, and pass the groups to it, or to each step of a Pipeline, if it takes them."""
+    if not isinstance(estimator, Pipeline) or groups is None:
+        estimator.fit(X, y, **_groups_argument(estimator, groups))
+        return
+    arguments = {
+        f"{name}__groups": groups
+        for name, step in estimator.steps
+        if hasattr(step, "fit") and has_fit_parameter(step, "groups")
+    }
+    with config_context(enable_metadata_routing=False):  # With routing on, a Pipeline refuses the prefixes.
+        estimator.fit(X, y, **arguments)
 
 
-def _fit_and_guess(calibrator: Any, X: Any, y: np.ndarray, groups: np.ndarray | None, labels: np.ndarray) -> Guesses:
-    """For the methods that fit only a few numbers on top of what is out of fold."""
-    options = {"groups": groups} if has_fit_parameter(calibrator, "groups") else {}
-    proba = calibrator.fit_predict_proba(X, y, **options)
-    columns = columns_of(calibrator.classes_, labels, "classes", "Fit it on these labels.")
-    of_label = proba[np.arange(len(y)), calibrator.classes_.searchsorted(y)]
-    return Guesses(columns[proba.argmax(axis=1)], proba.max(axis=1), of_label)
+def _groups_argument(estimator: BaseEstimator, groups: np.ndarray | None) -> dict[str, np.ndarray | None]:
+    return {"groups": groups} if has_fit_parameter(estimator, "groups") else {}
 
 
-def _by_column(calibrator: Any, X: Any, labels: np.ndarray) -> np.ndarray:
-    """Log-probabilities in the network's order. A class that a classifier never met has no probability."""
+def _log_proba_in_network_order(calibrator: BaseEstimator, X: Activations, labels: np.ndarray) -> np.ndarray:
+    """Return log-probabilities with a column for each of `labels`. A class that the fit never saw gets -inf."""
     log_proba = np.asarray(calibrator.predict_log_proba(X))
     if np.array_equal(calibrator.classes_, labels):
         return log_proba
-    result = np.full((len(log_proba), len(labels)), -np.inf)
-    result[:, columns_of(calibrator.classes_, labels, "classes", "Fit it on these labels.")] = log_proba
-    return result
+    reordered = np.full((len(log_proba), len(labels)), -np.inf)
+    reordered[:, _network_columns(calibrator, labels)] = log_proba
+    return reordered
+
+
+def _network_columns(calibrator: BaseEstimator, labels: np.ndarray) -> np.ndarray:
+    """Return the logit column of each of the calibrator's `classes_`."""
+    return columns_of(calibrator.classes_, labels, "classes", "Fit the method on these labels.")

@@ -1,10 +1,10 @@
-"""The methods of a comparison: their names, the one to judge, and what each calls the columns."""
+"""Decide which methods a comparison fits, what they are called, and which of them may be recommended."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
@@ -13,110 +13,153 @@ from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.reuse import key_of
-from skprobe.evaluation.outcome import BASELINE
-from skprobe.evaluation.splits import Split, Splits
+from skprobe.evaluation.comparison import BASELINE
+from skprobe.evaluation.splits import LabelledSet
 from skprobe.messages import listing
+
+# The argument `methods` of `compare`.
+GivenMethods = str | Iterable[str | BaseEstimator] | Mapping[str, str | BaseEstimator]
 
 
 class Method(NamedTuple):
-    estimator: Any
-    labels: np.ndarray  # What it calls each logit column.
+    """An unfitted estimator, and the label that it uses for each logit column."""
+
+    estimator: BaseEstimator
+    labels: np.ndarray
 
 
 def default_methods(has_blocks: bool) -> list[str]:
+    """Return the names of all built-in methods that can be fitted on rows with, or without, hidden layers."""
     return [name for name, traits in METHODS.items() if has_blocks or not traits.needs_blocks]
 
 
 def choose_methods(
-    given: Any, splits: Splits, class_prior: np.ndarray | None, keep_top: bool
+    given: GivenMethods | None, holdout: LabelledSet, class_prior: np.ndarray | None, keep_top: bool
 ) -> tuple[dict[str, Method], str | None]:
-    """The methods by name, with temperature and probe scaling among them; and the name of the one to judge.
+    """Return the methods by name, and the name of the probe scaling method that the verdict is about, if any.
 
-    The last two are set on every method that has probes. `class_prior` is in the network's order.
+    Temperature scaling is added if it is missing. So is probe scaling, if there are hidden layers or a class prior
+    for it to use. `class_prior`, which is in the network's order, and `keep_top` are set on every method with probes.
     """
-    has_blocks = bool(splits.holdout.X.block_names)
+    has_blocks = bool(holdout.X.block_names)
     estimators = _named_estimators(default_methods(has_blocks) if given is None else given)
     if BASELINE not in estimators:
         estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
-    judged = None
+    probe_method = None
     if has_blocks or class_prior is not None:
-        own = (name for name, estimator in estimators.items() if _may_be_judged(name, estimator))
-        judged = "probe" if "probe" in estimators else next(own, "probe")
-        estimators.setdefault(judged, make_calibrator("probe"))
+        probe_method = _method_for_verdict(estimators)
+        estimators.setdefault(probe_method, make_calibrator("probe"))
+
     methods = {}
     for name, estimator in estimators.items():
-        labels = _column_labels(name, estimator, splits.holdout)
-        options: dict[str, Any] = {"keep_top": True} if keep_top else {}
+        labels = _column_labels(name, estimator, holdout)
+        options: dict[str, object] = {}
+        if keep_top:
+            options["keep_top"] = True
         if class_prior is not None:
             options["class_prior"] = dict(zip(labels.tolist(), class_prior.tolist(), strict=True))
-        if options and scales_probes(estimator):
+        if options and is_probe_scaling(estimator):
             estimator = clone(estimator)
             last_step(estimator).set_params(**options)
         methods[name] = Method(estimator, labels)
-    return methods, judged
+    return methods, probe_method
 
 
 def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
-    """The methods that may be recommended, simplest first."""
+    """Return the names of the methods that may be recommended, from the simplest to the most complex."""
 
     def complexity(name: str) -> tuple[int, int]:
         estimator = methods[name].estimator
-        return _traits(estimator).complexity, len(listed(getattr(estimator, "probes", None)))
+        n_probe_kinds = len(listed(getattr(estimator, "probes", None)))
+        return _traits(estimator).complexity, n_probe_kinds
 
-    def keeps_top(name: str) -> bool:
+    def can_keep_top(name: str) -> bool:
         estimator = methods[name].estimator
-        return _traits(estimator).keeps_top or scales_probes(estimator)
+        return _traits(estimator).keeps_top or is_probe_scaling(estimator)
 
-    return sorted((name for name in methods if not keep_top or keeps_top(name)), key=complexity)
-
-
-def frozen_probes(methods: dict[str, Method]) -> list[Any]:
-    """One of them for each set of rows that any were trained on."""
-    parts = [part for method in methods.values() for part in parts_of(method.estimator)]
-    frozen = [part for part in parts if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_")]
-    return list({key_of([probes.training_keys_, probes.training_sketch_]): probes for probes in frozen}.values())
+    names = list(methods)
+    if keep_top:
+        names = [name for name in names if can_keep_top(name)]
+    return sorted(names, key=complexity)
 
 
-def scales_probes(estimator: Any) -> bool:
-    return isinstance(estimator[-1] if isinstance(estimator, Pipeline) else estimator, ProbeScalingCalibrator)
+def frozen_probes(methods: dict[str, Method]) -> list[FrozenEstimator]:
+    """Return the frozen probes inside the methods. Of probes that were trained on the same rows, only one is listed."""
+    by_training_set = {}
+    for method in methods.values():
+        for part in parts_of(method.estimator):
+            if isinstance(part, FrozenEstimator) and hasattr(part, "training_keys_"):
+                by_training_set[key_of([part.training_keys_, part.training_sketch_])] = part
+    return list(by_training_set.values())
 
 
-def _traits(estimator: Any) -> Traits:
+def is_probe_scaling(estimator: BaseEstimator) -> bool:
+    """Tell whether the estimator is a ProbeScalingCalibrator that is not frozen, or a Pipeline that ends in one."""
+    final_step = estimator[-1] if isinstance(estimator, Pipeline) else estimator
+    return isinstance(final_step, ProbeScalingCalibrator)
+
+
+def _traits(estimator: BaseEstimator) -> Traits:
     return traits_of(method_name(last_step(estimator)))
 
 
-def _may_be_judged(name: str, estimator: Any) -> bool:
-    is_rival = traits_of(name).is_rival or isinstance(last_step(estimator), LastLayerCalibrator)
-    return scales_probes(estimator) and not is_rival
+def _method_for_verdict(estimators: dict[str, BaseEstimator]) -> str:
+    """Return "probe", unless no method has that name and the user gave a probe scaling method of their own."""
+    if "probe" in estimators:
+        return "probe"
+    for name, estimator in estimators.items():
+        is_rival = traits_of(name).is_rival or isinstance(last_step(estimator), LastLayerCalibrator)
+        if is_probe_scaling(estimator) and not is_rival:
+            return name
+    return "probe"
 
 
-def _named_estimators(methods: Any) -> dict[str, Any]:
-    methods = [methods] if isinstance(methods, str) else methods
-    estimators: dict[str, Any] = {}
-    for name, method in methods.items() if isinstance(methods, Mapping) else ((None, item) for item in methods):
-        estimator = make_calibrator(method) if isinstance(method, str) else method
-        if not hasattr(estimator, "fit") or isinstance(estimator, type):
-            raise TypeError(f"A method must be a name or an estimator, such as IsotonicCalibrator(), not {method!r}.")
-        if name is None:
-            name = method_name(estimator)
-            name += f" {len(estimators) + 1}" if name in estimators else ""
-        estimators[str(name)] = estimator
+def _named_estimators(given: GivenMethods) -> dict[str, BaseEstimator]:
+    """Return the user's methods as estimators by name. In a list, a repeated name gets its position added."""
+    if isinstance(given, Mapping):
+        return {str(name): _as_estimator(method) for name, method in given.items()}
+    if isinstance(given, str):
+        given = [given]
+    estimators: dict[str, BaseEstimator] = {}
+    for method in given:
+        estimator = _as_estimator(method)
+        name = method_name(estimator)
+        if name in estimators:
+            name = f"{name} {len(estimators) + 1}"
+        estimators[name] = estimator
     return estimators
 
 
-def _column_labels(method: str, estimator: Any, holdout: Split) -> np.ndarray:
-    """What a method calls each column: its number, unless classes= or frozen probes name it."""
-    numbers = np.arange(holdout.X.schema.n_classes or 0)
+def _as_estimator(method: str | BaseEstimator) -> BaseEstimator:
+    if isinstance(method, str):
+        return make_calibrator(method)
+    if not hasattr(method, "fit") or isinstance(method, type):
+        raise TypeError(f"A method must be a name or an estimator, such as IsotonicCalibrator(), not {method!r}.")
+    return method
+
+
+def _column_labels(name: str, estimator: BaseEstimator, holdout: LabelledSet) -> np.ndarray:
+    """Return the label that a method uses for each logit column.
+
+    That is the column's index, unless the method's option `classes`, or its frozen probes, give other labels. Those
+    must agree with the labels of the comparison.
+    """
+    indices = np.arange(holdout.X.schema.n_classes or 0)
     for part in parts_of(estimator):
-        own = getattr(part, "column_labels_" if isinstance(part, FrozenEstimator) else "classes", None)
-        if own is None or (own := np.asarray(own)).tolist() == numbers.tolist():
+        attribute = "column_labels_" if isinstance(part, FrozenEstimator) else "classes"
+        if getattr(part, attribute, None) is None:
             continue
-        ours = numbers if holdout.labels is None else holdout.labels
-        only_names = holdout.labels is None and own.dtype.kind in "UO" and own.shape == numbers.shape
-        if not only_names and own.tolist() != ours.tolist():
+        method_labels = np.asarray(getattr(part, attribute))
+        if method_labels.tolist() == indices.tolist():
+            continue
+        are_names = method_labels.dtype.kind in "UO" and method_labels.shape == indices.shape
+        if are_names and holdout.labels is None:  # The comparison only numbers the columns, so nothing conflicts.
+            return method_labels
+        comparison_labels = indices if holdout.labels is None else holdout.labels
+        if method_labels.tolist() != comparison_labels.tolist():
             raise ValueError(
-                f"The method {method!r} takes the columns to be {listing(own.ravel())}, and compare takes them to be "
-                f"{listing(ours)}. Give both the same classes=."
+                f"The method {name!r} labels the logit columns {listing(method_labels.ravel())}, but compare labels "
+                f"them {listing(comparison_labels)}. Give both the same classes=."
             )
-        return own
-    return numbers
+        return method_labels
+    return indices

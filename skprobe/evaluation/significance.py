@@ -1,6 +1,7 @@
-"""Whether a difference is more than noise: over the rows of one test set, and over many runs."""
+"""Tests of whether a difference between methods is more than noise: over the rows of one set, and over many runs."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,34 +10,50 @@ from scipy import stats
 from skprobe.messages import listing
 
 
+class Interval(NamedTuple):
+    """A mean, and the two ends of its confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
 def paired_interval(
     differences: np.ndarray, clusters: np.ndarray, weights: np.ndarray | None = None, level: float = 0.95
-) -> tuple[float, float, float]:
-    """The mean of row-by-row differences, and the ends of its t interval. Rows of a cluster count as one."""
-    shares = np.full(len(differences), 1 / len(differences)) if weights is None else weights / weights.sum()
-    mean = float(shares @ differences)
-    count = int(clusters.max()) + 1
-    if count < 2 or not np.isfinite(mean):
-        return mean, -np.inf, np.inf
-    error = np.sqrt(np.square(np.bincount(clusters, shares * (differences - mean))).sum() * count / (count - 1))
-    margin = float(stats.t.ppf((1 + level) / 2, count - 1) * error)
-    return mean, mean - margin, mean + margin
+) -> Interval:
+    """Return the weighted mean of row-by-row differences, with a t interval from cluster-robust standard errors.
+
+    `clusters` numbers each row's cluster from zero. With only one cluster, or a mean that is not finite, the interval
+    is unbounded.
+    """
+    if weights is None:
+        weights = np.ones(len(differences))
+    normalised_weights = weights / weights.sum()
+    mean = float(normalised_weights @ differences)
+    n_clusters = int(clusters.max()) + 1
+    if n_clusters < 2 or not np.isfinite(mean):
+        return Interval(mean, -np.inf, np.inf)
+    cluster_residuals = np.bincount(clusters, normalised_weights * (differences - mean))
+    standard_error = np.sqrt(np.square(cluster_residuals).sum() * n_clusters / (n_clusters - 1))
+    margin = float(stats.t.ppf((1 + level) / 2, n_clusters - 1) * standard_error)
+    return Interval(mean, mean - margin, mean + margin)
 
 
 def wilcoxon_holm(scores: Mapping[str, ArrayLike], baseline: str = "temperature") -> dict[str, dict[str, float]]:
-    """Test each method against a baseline over many runs: Wilcoxon's signed ranks, with Holm's correction.
+    """Test each method against a baseline over many runs, by Wilcoxon's signed-rank test with Holm's correction.
 
     Parameters
     ----------
     scores : dict (or DataFrame) of method to array of shape (n_runs,)
-        One metric, with the runs in the same order for every method.
+        The values of one metric, with the runs in the same order for every method.
     baseline : str
+        The method that all others are compared with.
 
     Returns
     -------
     dict of method to dict
-        "median_difference" from the baseline, the two-sided "p_value", and "p_holm", which allows for the
-        number of methods.
+        Each has the "median_difference" from the baseline, the two-sided "p_value", and "p_holm", which is the
+        p-value corrected for the number of methods.
 
     Examples
     --------
@@ -45,23 +62,27 @@ def wilcoxon_holm(scores: Mapping[str, ArrayLike], baseline: str = "temperature"
     """
     runs = {name: np.asarray(values, np.float64) for name, values in scores.items()}
     if baseline not in runs:
-        raise ValueError(f"The baseline {baseline!r} is not among the methods {listing(runs)}. Name it with baseline=.")
-    reference = runs.pop(baseline)
+        raise ValueError(
+            f"The baseline {baseline!r} is not among the methods {listing(runs)}. Choose one of them with baseline=."
+        )
+    baseline_values = runs.pop(baseline)
     results = {}
     for name, values in runs.items():
-        if values.ndim != 1 or values.shape != reference.shape or not len(values):
+        if values.ndim != 1 or values.shape != baseline_values.shape or not len(values):
             raise ValueError(
-                f"{name!r} has {values.size} runs and {baseline!r} has {reference.size}. Give a score for each."
+                f"{name!r} has {values.size} runs and {baseline!r} has {baseline_values.size}. Give every method a "
+                "flat list with one score for each run."
             )
-        differences = values - reference
+        differences = values - baseline_values
         if np.isnan(differences).any():
-            raise ValueError(
-                f"Run {np.argmax(np.isnan(differences))} of {name!r} cannot be compared: NaN. Leave it out."
-            )
+            run = np.argmax(np.isnan(differences))
+            raise ValueError(f"In run {run}, the score of {name!r} minus the baseline's is NaN. Leave that run out.")
         p_value = float(stats.wilcoxon(differences).pvalue) if differences.any() else 1.0
         results[name] = {"median_difference": float(np.median(differences)), "p_value": p_value}
-    adjusted = 0.0
+
+    # Holm's correction multiplies the smallest of m p-values by m, the next by m - 1, and so on, and keeps their order.
+    corrected = 0.0
     for rank, result in enumerate(sorted(results.values(), key=lambda result: result["p_value"])):
-        adjusted = min(1.0, max(adjusted, (len(results) - rank) * result["p_value"]))
-        result["p_holm"] = adjusted
+        corrected = max(corrected, (len(results) - rank) * result["p_value"])
+        result["p_holm"] = min(1.0, corrected)
     return results

@@ -1,13 +1,15 @@
-"""The labelled sets of a comparison: checked, of one network, and apart from each other."""
+"""The labelled sets of a comparison, checked to come from the same network and not to overlap."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.frozen import FrozenEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.base import without_masked_labels
@@ -15,8 +17,8 @@ from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.holdout import stray_rows
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import row_chunks
-from skprobe.messages import listing, warn
-from skprobe.rows.classes import resolve_classes
+from skprobe.labels.targets import resolve_classes
+from skprobe.messages import listing, option, warn
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
 from skprobe.rows.near_copies import with_near_copies
@@ -24,164 +26,257 @@ from skprobe.rows.notes import Note
 from skprobe.rows.sketches import Overlap, Sketch, overlap_note, shared_rows, sketch_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels
 
-_OUTER_FOLDS = 5
+LabelledPair = tuple[Activations | ArrayLike, ArrayLike]  # (X, y), as the user gives it.
+ClassPrior = Mapping[Hashable, float] | ArrayLike  # The string "uniform" counts as an ArrayLike.
+
+_N_FOLDS = 5
 
 
-@dataclass(frozen=True)
-class Split:
-    title: str
+class Subset(NamedTuple):
+    """Some rows of a `LabelledSet`, with only the fields that a fit needs."""
+
     X: Activations
     columns: np.ndarray
     groups: np.ndarray | None
-    labels: np.ndarray | None  # Of the columns, if y or classes= named them.
-    headers: list[str]  # Of a DataFrame of logits.
-    near_copies: Note | None = None  # If there is one, `groups` ties them together.
-    group_names: np.ndarray | None = None  # As the user gave them, or extraction recorded them.
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    """The hold-out set, the training set or a test set."""
+
+    description: str  # What messages call it, as in "hold-out set".
+    X: Activations
+    columns: np.ndarray  # The logit column of each row's label.
+    groups: np.ndarray | None  # Each row's group number. After `ready_to_score`, near copies share one too.
+    group_names: np.ndarray | None  # Each row's group as the user gave it, or as extraction recorded it.
+    labels: np.ndarray | None  # The label of each logit column, if y or `classes` named the columns.
+    headers: list[str]  # The column names, if X came as a DataFrame of logits.
+    near_copies_note: Note | None = None
 
     @classmethod
-    def checked(cls, title: str, data: Any, classes: Any, groups: Any = None, like: Split | None = None) -> Split:
+    def checked(
+        cls,
+        description: str,
+        data: LabelledPair,
+        classes: ArrayLike | None,
+        groups: ArrayLike | None = None,
+        like: LabelledSet | None = None,
+    ) -> LabelledSet:
+        """Validate the user's pair (X, y). If `like` is given, X must have the same columns as that set."""
         if not (isinstance(data, tuple | list) and len(data) == 2):
-            raise TypeError(f"The {title} must be a pair (X, y), as load_cache returns, not {type(data).__name__}.")
+            raise TypeError(
+                f"The {description} must be a pair (X, y), as load_cache returns, not {type(data).__name__}."
+            )
         try:
-            checker = Uncalibrated()
+            checker = Uncalibrated()  # The check records the column names of a DataFrame on an estimator.
             X = check_activations(checker, data[0], reset=True, plain="logits")
             headers = list(getattr(checker, "feature_names_in_", []))
             y = check_labels(data[1], len(X))
+            has_text_labels = y.dtype.kind in "USO"
             if like is not None:
-                like.X.schema.check(X.schema)
-                if headers and like.headers and headers != like.headers:
-                    raise ValueError(
-                        f"X has the columns {listing(headers)}, but the {like.title} has {listing(like.headers)}. "
-                        "Give both the same columns, in the same order."
-                    )
-                classes = like.labels if classes is None and y.dtype.kind in "USO" else classes
+                like._check_same_columns(X, headers)
+                if classes is None and has_text_labels:
+                    classes = like.labels
             labels, columns = resolve_classes(y, X.schema.n_classes, X.class_names, classes)
-            named = classes is not None or y.dtype.kind in "USO"
-            numbered = check_groups(groups, X)
-            names = X.groups if groups is None else np.asarray(groups)
-            return cls(title, X, columns, numbered, labels if named else None, headers, group_names=names)
+            group_numbers = check_groups(groups, X)
         except ValueError as error:
-            raise ValueError(f"In the {title}: {error}") from None
+            raise ValueError(f"In the {description}: {error}") from None
+        return cls(
+            description,
+            X,
+            columns,
+            groups=group_numbers,
+            group_names=X.groups if groups is None else np.asarray(groups),
+            labels=labels if classes is not None or has_text_labels else None,
+            headers=headers,
+        )
 
-    def ready_to_score(self) -> Split:
-        """Without the rows whose own label is masked, and with near copies as groups."""
-        of_label = np.empty(len(self.X))
+    def ready_to_score(self) -> LabelledSet:
+        """Return this set without the rows whose label has a masked logit, and with near copies put in groups."""
+        label_logits = np.empty(len(self.X))
         for rows in row_chunks(len(self.X), self.X.schema.n_logits or 1):
-            of_label[rows] = np.take_along_axis(self.X.shifted_logits(rows), self.columns[rows, None], axis=1)[:, 0]
-        kept = without_masked_labels(of_label, np.ones(len(self.X))) > 0
-        X = self.X if kept.all() else self.X[kept]
-        groups = None if self.groups is None else self.groups[kept]
-        groups, note = with_near_copies(X, np.ones(len(X)), groups, self.title)
-        names = None if self.group_names is None else self.group_names[kept]
-        return replace(self, X=X, columns=self.columns[kept], groups=groups, near_copies=note, group_names=names)
+            logits = self.X.shifted_logits(rows)
+            label_logits[rows] = logits[np.arange(len(logits)), self.columns[rows]]
+        is_kept = without_masked_labels(label_logits, np.ones(len(self.X))) > 0
+        X = self.X if is_kept.all() else self.X[is_kept]
+        groups, note = with_near_copies(X, np.ones(len(X)), _select(self.groups, is_kept), self.description)
+        return replace(
+            self,
+            X=X,
+            columns=self.columns[is_kept],
+            groups=groups,
+            group_names=_select(self.group_names, is_kept),
+            near_copies_note=note,
+        )
 
     @property
-    def class_titles(self) -> list[Any]:
-        """What the user calls each column."""
+    def class_names(self) -> list[object]:
+        """What the user calls each logit column: its label, its name in X, or else its index."""
         if self.labels is not None:
             return self.labels.tolist()
-        return self.X.class_names or list(range(self.X.schema.n_classes or 0))
+        return list(self.X.class_names or range(self.X.schema.n_classes or 0))
 
-    def frequencies_of(self, class_prior: Any) -> np.ndarray:
-        """In the network's order."""
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """Each row's cluster number. The copies of a row, and the rows of a group, are in the same cluster."""
+        # Different inputs can have equal logits, so it takes hidden layers to recognise a copy.
+        keys = self._row_keys if self.X.block_names else np.arange(len(self.X))
+        return find_clusters(keys, self.groups)
+
+    def take(self, rows: np.ndarray | slice) -> Subset:
+        return Subset(self.X[rows], self.columns[rows], _select(self.groups, rows))
+
+    def resolve_prior(self, class_prior: ClassPrior) -> np.ndarray:
+        """Return the user's `class_prior` as frequencies in the order of the logit columns."""
         labels = np.arange(self.X.schema.n_classes or 0) if self.labels is None else self.labels
         return resolve_prior(class_prior, labels, self.X.class_names)
 
-    def weighted_to(self, frequencies: np.ndarray) -> np.ndarray:
-        """A weight for each row, under which the classes have these frequencies."""
+    def weights_for_prior(self, frequencies: np.ndarray) -> np.ndarray:
+        """Return row weights with a mean of one, under which the classes have these frequencies."""
         weights = frequencies[self.columns] / np.bincount(self.columns)[self.columns]
         if not weights.any():
-            raise ValueError(f"class_prior gives no frequency to any class of the {self.title}. Correct it.")
+            raise ValueError(
+                f"{option('class_prior')} gives a frequency of zero to every class in the {self.description}. Give at "
+                "least one of them a positive frequency."
+            )
         return weights / weights.mean()
 
-    @cached_property
-    def sketch(self) -> Sketch | None:
-        feature_keys, keys = self._content_keys
-        return sketch_of(self.X, np.unique(feature_keys, return_index=True)[1], len(np.unique(keys)))
+    def check_overlap(self, other: LabelledSet) -> Note | None:
+        """Refuse more than a stray few rows that are also in `other`, and return a note if there are near copies."""
+        n_shared, overlap = self._shared_with(other._row_keys, other._sketch)
+        n_allowed: float = stray_rows(min(len(self.X), len(other.X)))
+        if not self.X.block_names:
+            n_allowed += self._most_matches_by_chance(other)
+        finding = f"{n_shared:,} of the {len(self.X):,} rows of the {self.description} are also in the {other.description}."
+        if n_shared > n_allowed:
+            raise ValueError(
+                f"{finding} That overlap would make methods that memorise rows look better than they are. Use sets "
+                "that have no rows in common."
+            )
+        if n_shared and self.X.block_names:
+            warn(f"{finding} So few are probably duplicates in the data, and they are kept.")
+        return overlap_note(overlap, self.description, other.description)
 
-    @property
-    def keys(self) -> np.ndarray:
-        return self._content_keys[1]
+    def check_unseen_by(self, probes: FrozenEstimator) -> Note | None:
+        """Refuse more than a stray few rows that the probes were trained on, and return a note on near copies."""
+        n_shared, overlap = self._shared_with(probes.training_keys_, probes.training_sketch_)
+        if n_shared > stray_rows(min(len(self.X), len(probes.training_keys_))):
+            raise ValueError(
+                f"The frozen probes were trained on {n_shared:,} of the {len(self.X):,} rows of the {self.description}. "
+                "That overlap would make them look better than they are. Use rows that they were not trained on."
+            )
+        return overlap_note(overlap, self.description, "probes' training set")
+
+    def _check_same_columns(self, X: Activations, headers: list[str]) -> None:
+        self.X.schema.check(X.schema)
+        if headers and self.headers and headers != self.headers:
+            raise ValueError(
+                f"X has the columns {listing(headers)}, but the {self.description} has {listing(self.headers)}. "
+                "Give both the same columns, in the same order."
+            )
+
+    def _most_matches_by_chance(self, other: LabelledSet) -> float:
+        """Return how many rows may match one of `other` by chance: the mean plus four standard deviations.
+
+        Rounded or saturated logits repeat by chance, about as often between two sets as within one.
+        """
+        _, counts = np.unique(other._row_keys, return_counts=True)
+        n_repeated = counts[counts > 1].sum()
+        mean = len(self.X) * n_repeated / len(other.X)
+        variance = mean * (1 + 2 * len(self.X) / len(other.X))
+        return mean + 4 * np.sqrt(variance)
+
+    def _shared_with(self, keys: np.ndarray, sketch: Sketch | None) -> tuple[int, Overlap]:
+        """Count this set's rows that are in another set, which is known by its hashes and its sketch."""
+        return shared_rows(np.isin(self._row_keys, keys), [sketch], self.X)
 
     @cached_property
     def _content_keys(self) -> tuple[np.ndarray, np.ndarray]:
         return content_keys(self.X)
 
+    @property
+    def _row_keys(self) -> np.ndarray:
+        """A hash of each whole row."""
+        return self._content_keys[1]
+
     @cached_property
-    def clusters(self) -> np.ndarray:
-        """Copies of a row, and rows of a group, are one unit. Equal logits alone do not make a copy."""
-        return find_clusters(self.keys if self.X.block_names else np.arange(len(self.X)), self.groups)
-
-    def take(self, rows: np.ndarray | slice) -> tuple[Activations, np.ndarray, np.ndarray | None]:
-        """X, each label's column, and the groups, of some rows."""
-        return self.X[rows], self.columns[rows], None if self.groups is None else self.groups[rows]
-
-    def check_apart(self, other: Split) -> Note | None:
-        """Refuse more than a stray few of `other`'s rows in this set, and note near copies of them."""
-        shared, found = self._shared_with(other.keys, other.sketch)
-        allowed = stray_rows(min(len(self.X), len(other.X)))
-        if not self.X.block_names:  # Rounded or saturated logits repeat by chance, as often as within one set.
-            counts = np.unique(other.keys, return_counts=True)[1]
-            by_chance = len(self.X) * counts[counts > 1].sum() / len(other.X)
-            allowed += by_chance + 4 * np.sqrt(by_chance * (1 + 2 * len(self.X) / len(other.X)))
-        message = f"{shared:,} of the {len(self.X):,} rows of the {self.title} are also in the {other.title}."
-        if shared > allowed:
-            raise ValueError(f"{message} That overlap would flatter the methods that memorise. Use separate rows.")
-        if shared and self.X.block_names:
-            warn(f"{message} So few are taken for duplicates in the data.")
-        return overlap_note(found, self.title, other.title)
-
-    def check_unseen(self, probes: Any) -> Note | None:
-        """Refuse more than a stray few of the rows that frozen probes were trained on."""
-        shared, found = self._shared_with(probes.training_keys_, probes.training_sketch_)
-        if shared > stray_rows(min(len(self.X), len(probes.training_keys_))):
-            raise ValueError(
-                f"The frozen probes were trained on {shared:,} of the {len(self.X):,} rows of the {self.title}. "
-                "That overlap would flatter them. Use separate rows."
-            )
-        return overlap_note(found, self.title, "probes' training set")
-
-    def _shared_with(self, keys: np.ndarray, sketch: Sketch | None) -> tuple[int, Overlap]:
-        return shared_rows(np.isin(self.keys, keys), [sketch], self.X)
+    def _sketch(self) -> Sketch | None:
+        """A small projection of the distinct rows, by which their near copies in other sets are found."""
+        feature_keys, row_keys = self._content_keys
+        _, distinct_rows = np.unique(feature_keys, return_index=True)
+        return sketch_of(self.X, distinct_rows, len(np.unique(row_keys)))
 
 
 @dataclass(frozen=True)
-class Splits:
-    holdout: Split
-    tests: dict[str, Split]
-    training: Split | None
+class ComparisonSets:
+    """All the labelled sets of one comparison. `tests` may be empty."""
+
+    holdout: LabelledSet
+    tests: dict[str, LabelledSet]
+    training: LabelledSet | None
 
     @classmethod
-    def checked(cls, data: Any, *, train: Any, test: Any, groups: Any = None, classes: Any = None) -> Splits:
-        """From the hold-out pair, and the arguments of `compare`."""
-        holdout = Split.checked("hold-out set", data, classes, groups)
-        if not isinstance(test, Mapping):
-            test = {} if test is None else {"test": test}
-        tests = {str(name): Split.checked(f"test set {name!r}", test[name], classes, like=holdout) for name in test}
-        training = None if train is None else Split.checked("training set", train, classes, like=holdout)
-        return cls(holdout.ready_to_score(), {name: split.ready_to_score() for name, split in tests.items()}, training)
+    def checked(
+        cls,
+        data: LabelledPair,
+        *,
+        train: LabelledPair | None,
+        test: LabelledPair | Mapping[str, LabelledPair] | None,
+        groups: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+    ) -> ComparisonSets:
+        """Validate the hold-out pair `data` and the other arguments, which are those of `compare`."""
+        holdout = LabelledSet.checked("hold-out set", data, classes, groups)
+        if test is None:
+            test = {}
+        elif not isinstance(test, Mapping):
+            test = {"test": test}
+        tests = {
+            str(name): LabelledSet.checked(f"test set {name!r}", pair, classes, like=holdout)
+            for name, pair in test.items()
+        }
+        training = None
+        if train is not None:
+            training = LabelledSet.checked("training set", train, classes, like=holdout)
+        return cls(holdout.ready_to_score(), {name: each.ready_to_score() for name, each in tests.items()}, training)
 
     @property
-    def scored(self) -> dict[str, Split]:
+    def scored(self) -> dict[str, LabelledSet]:
+        """The sets that the methods are scored on, by name: the test sets, or else the hold-out set."""
         return self.tests or {"cross-validation": self.holdout}
+
+    @property
+    def first_scored(self) -> LabelledSet:
+        """The set that decides the verdict and the recommendation."""
+        return next(iter(self.scored.values()))
 
     @cached_property
     def folds(self) -> list[np.ndarray]:
-        """A mask of the hold-out rows that each fold scores. With a test set there are no folds."""
+        """For each fold, a mask of the hold-out rows that it scores. With a test set there are no folds."""
         if self.tests:
             return []
         rows = np.arange(len(self.holdout.X))
-        fold_of = deal_folds(self.holdout.clusters, self.holdout.columns, rows, _OUTER_FOLDS, seed=0)
-        if fold_of.max() == 0:
+        fold_of_row = deal_folds(self.holdout.clusters, self.holdout.columns, rows, _N_FOLDS, seed=0)
+        n_folds = fold_of_row.max() + 1
+        if n_folds == 1:
             raise ValueError(
-                "The hold-out set is one row or one group, so it cannot be split. Give more, or a test set."
+                "The hold-out set is one row or one group, so it cannot be split for cross-validation. Add other rows "
+                f"or groups, or give a test set with {option('test')}."
             )
-        return [fold_of == fold for fold in range(fold_of.max() + 1)]
+        return [fold_of_row == fold for fold in range(n_folds)]
 
-    def check_apart(self, frozen_probes: list[Any]) -> list[Note | None]:
-        """Refuse sets that share rows, and give a note for those that share near copies."""
-        notes = [split.check_apart(self.holdout) for split in self.tests.values()]
-        for split in (self.holdout, *self.tests.values()):
-            notes += [] if self.training is None else [split.check_apart(self.training)]
-            notes += [split.check_unseen(probes) for probes in frozen_probes]
+    def check_overlap(self, frozen_probes: list[FrozenEstimator]) -> list[Note | None]:
+        """Refuse sets that share rows with each other or with the probes' training sets. Return notes on near copies."""
+        notes = [test.check_overlap(self.holdout) for test in self.tests.values()]
+        for labelled in (self.holdout, *self.tests.values()):
+            if self.training is not None:
+                notes.append(labelled.check_overlap(self.training))
+            notes.extend(labelled.check_unseen_by(probes) for probes in frozen_probes)
         return notes
+
+
+Splits = ComparisonSets  # FORWARDER
+
+
+def _select(values: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:
+    return None if values is None else values[rows]

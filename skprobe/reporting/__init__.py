@@ -1,1 +1,1 @@
-"""Plots, tables and the HTML report."""
+"""The plots, the tables and the HTML report."""

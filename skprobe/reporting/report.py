@@ -1,13 +1,12 @@
-"""A comparison as one self-contained HTML page. Its text and layout are in templates/report.html."""
+"""Write a comparison as one self-contained HTML page. The page's text and layout are in templates/report.html."""
 
 import base64
 import io
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import style
@@ -17,62 +16,74 @@ from matplotlib.figure import Figure
 from skprobe import __version__
 from skprobe.common.atomic import writing, written_whole
 from skprobe.reporting.plots.contribution import ProbeContributionDisplay
-from skprobe.reporting.plots.reliability import ReliabilityDisplay, bin_means
+from skprobe.reporting.plots.reliability import ReliabilityDisplay, reliability_bins
 from skprobe.reporting.plots.risk_coverage import RiskCoverageDisplay
-from skprobe.reporting.tables import as_html
+from skprobe.reporting.tables import Summary, as_html
+from skprobe.scoring.contributions import Contributions
 from skprobe.scoring.ranking import risk_coverage
 
-Answers = dict[str, tuple[np.ndarray, np.ndarray]]  # By method: each row's confidence, and whether it was a hit.
+# This maps each method to two arrays: each row's confidence, and 1 where the row is predicted rightly.
+PlotData = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
-# The browser sets the plots' text, since it has more scripts than matplotlib's font. The salt fixes the ids.
-_SVG = {"svg.fonttype": "none", "svg.hashsalt": "skprobe"}
+# Text stays text in the SVG, because a browser can draw more writing systems than matplotlib's font. A fixed salt
+# gives the same element ids in every run.
+_SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "skprobe"}
 
 
-def write_report(
-    summary: dict[str, Any], answers: dict[str, Answers], path: str | os.PathLike[str], title: str
-) -> None:
-    """A reader sees the old page or all of the new one. Missing folders are made."""
+def write_report(summary: Summary, plot_data: Mapping[str, PlotData], path: str | os.PathLike[str], title: str) -> None:
+    """Write the page atomically, and create any missing folders. `plot_data` has an entry for each scored set."""
     target = Path(path).expanduser()
     if target.exists() and not target.is_file():
         error = IsADirectoryError if target.is_dir() else ValueError
-        raise error(f"{path} is not a plain file. Give the report a file name, such as report.html.")
+        raise error(f"{path} is not a regular file. Give the report a file name, such as report.html.")
     target = target.resolve()
     probes = summary["recommended_probes"] or summary["probes"]
-    plots = {
-        "reliability_plots": {name: _reliability_plots(given) for name, given in answers.items()},
-        "risk_plots": {name: _svg(partial(_draw_risks, given), 5.2, 3.6) for name, given in answers.items()},
-        "probe_plot": probes and _probe_plot(probes),
-    }
-    page = as_html(summary, "report.html", title=str(title), version=__version__, probes=probes, **plots)
+    page = as_html(
+        summary,
+        "report.html",
+        title=str(title),
+        version=__version__,
+        probes=probes,
+        probe_plot=None if probes is None else _probe_plot(Contributions(**probes)),
+        reliability_plots={name: _reliability_plots(data) for name, data in plot_data.items()},
+        risk_plots={name: _risk_plot(data) for name, data in plot_data.items()},
+    )
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     with written_whole(target) as temporary:
-        temporary.write_text(page, "utf-8", errors="replace")  # A file's name need not be valid Unicode.
+        temporary.write_text(page, "utf-8", errors="replace")  # The page may quote a file name that is not Unicode.
 
 
-def _reliability_plots(answers: Answers) -> dict[str, str]:
+def _reliability_plots(data: PlotData) -> dict[str, str]:
+    """Return a reliability diagram for each method, in the colour that the method has in the risk plot."""
     plots = {}
-    for place, (method, (confidence, hits)) in enumerate(answers.items()):
-        display = ReliabilityDisplay(*bin_means(confidence, hits, np.ones(len(hits))), name=method)
-        plots[method] = _svg(partial(display.plot, color=f"C{place}"), 3.2, 3.5)
+    for index, (method, (confidence, hits)) in enumerate(data.items()):
+        display = ReliabilityDisplay(*reliability_bins(confidence, hits, np.ones(len(hits))), name=method)
+        plots[method] = _base64_svg(partial(display.plot, color=f"C{index}"), width=3.2, height=3.5)
     return plots
 
 
-def _draw_risks(answers: Answers, ax: Axes) -> None:
-    for place, (method, (confidence, hits)) in enumerate(answers.items()):
-        coverage, risk, _ = risk_coverage(confidence, hits, np.ones(len(hits)))
-        RiskCoverageDisplay(coverage, risk, name=method).plot(ax, color=f"C{place}")
+def _risk_plot(data: PlotData) -> str:
+    """Return one plot with the risk-coverage curves of all methods."""
+
+    def draw(ax: Axes) -> None:
+        for index, (method, (confidence, hits)) in enumerate(data.items()):
+            coverage, risk, _ = risk_coverage(confidence, hits, np.ones(len(hits)))
+            RiskCoverageDisplay(coverage, risk, name=method).plot(ax, color=f"C{index}")
+
+    return _base64_svg(draw, width=5.2, height=3.6)
 
 
-def _probe_plot(probes: dict[str, Any]) -> str:
-    display = ProbeContributionDisplay(probes["names"], probes["depths"], probes["contributions"], probes["accuracies"])
-    return _svg(display.plot, 5.2, 4.2)
+def _probe_plot(probes: Contributions) -> str:
+    display = ProbeContributionDisplay(probes.names, probes.depths, probes.contributions, probes.accuracies)
+    return _base64_svg(display.plot, width=5.2, height=4.2)
 
 
-def _svg(draw: Callable[[Axes], object], width: float, height: float) -> str:
-    """A drawing, in base64. The user's style plays no part."""
+def _base64_svg(draw: Callable[[Axes], object], width: float, height: float) -> str:
+    """Draw a figure of this size in inches, ignoring the user's matplotlib style, and return its SVG in base64."""
     svg = io.BytesIO()
-    with style.context(["default", _SVG]), warnings.catch_warnings():
+    with style.context(["default", _SVG_STYLE]), warnings.catch_warnings():
+        # The browser draws the text, so it does not matter which characters matplotlib's font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure = Figure((width, height), layout="constrained")
         draw(figure.subplots())

@@ -1,1 +1,1 @@
-"""Measurements of predictions, which the metrics, the plots and the comparison share."""
+"""The measurements of predictions that the metrics, the plots and the comparison share."""

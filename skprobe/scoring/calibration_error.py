@@ -1,4 +1,7 @@
-"""How far scores are from the frequency of hits: over bins, under a kernel, and cumulatively."""
+"""Three measures of calibration error: over bins, under a kernel, and cumulative.
+
+In every function, `scores` holds each row's predicted probability of some event, and `hits` is 1 where it happened.
+"""
 
 from numbers import Integral
 
@@ -7,61 +10,83 @@ from scipy import ndimage, optimize, special
 
 from skprobe.messages import check_choice
 
+_N_NOISE_DRAWS = 100
+_N_GRID_CELLS = 2000  # The kernel is applied on a grid of this many cells between 0 and 1.
+
 
 def assign_bins(scores: np.ndarray, weights: np.ndarray, n_bins: int, strategy: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each score's bin, and the n_bins + 1 edges. Bins are closed on the left, and 1.0 is in the last."""
+    """Return each score's bin, and the n_bins + 1 edges. Bins are closed on the left, and 1.0 is in the last.
+
+    Equal scores always share a bin, so even with the strategy "quantile" some bins may be empty.
+    """
     if not isinstance(n_bins, Integral) or n_bins < 1:
         raise ValueError(f"n_bins must be a whole number of at least 1; got {n_bins!r}.")
     check_choice("strategy", strategy, ["uniform", "quantile"])
-    inner = np.arange(1, n_bins) / n_bins
-    if strategy == "quantile":  # Equal scores share a bin, so some bins may be empty.
+    inner_edges = np.arange(1, n_bins) / n_bins
+    if strategy == "quantile":
         order = np.argsort(scores)
-        mass = np.cumsum(weights[order])
-        inner = scores[order][np.searchsorted(mass, inner * mass[-1] * (1 + 1e-12), side="right")]
-    return np.searchsorted(inner, scores, side="right"), np.r_[0.0, inner, 1.0]
+        cumulative_weights = np.cumsum(weights[order])
+        # The small margin keeps rounding from moving an edge that falls exactly between two rows.
+        weight_below_edges = inner_edges * cumulative_weights[-1] * (1 + 1e-12)
+        inner_edges = scores[order][np.searchsorted(cumulative_weights, weight_below_edges, side="right")]
+    return np.searchsorted(inner_edges, scores, side="right"), np.r_[0.0, inner_edges, 1.0]
 
 
 def binned_error(
     scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, n_bins: int, strategy: str, debiased: bool
 ) -> float:
-    bins = assign_bins(scores, weights, n_bins, strategy)[0]
+    """Return the expected calibration error (ECE): the weighted mean over bins of |mean score - share of hits|."""
+    bins, _ = assign_bins(scores, weights, n_bins, strategy)
     gaps = np.abs(np.bincount(bins, weights * (hits - scores)))
     if debiased:
-        # Noise widens each gap. Take off what a second dose of the same noise would add, on average.
-        noise = np.sqrt(np.bincount(bins, weights * scores * np.maximum(1 - scores, 0)) * _row_weight(weights))
-        z = gaps / np.maximum(noise, 1e-150)
-        gaps = 2 * gaps - (noise * np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2) + gaps * special.erf(z / np.sqrt(2)))
+        # Sampling noise widens each gap. Subtract what adding the same noise once more would add, on average.
+        variances = np.bincount(bins, weights * scores * np.maximum(1 - scores, 0)) * _weight_of_one_row(weights)
+        gaps = 2 * gaps - _folded_normal_mean(gaps, np.sqrt(variances))
     return max(0.0, float(gaps.sum() / weights.sum()))
 
 
 def noise_floor(scores: np.ndarray, n_bins: int = 15) -> float:
-    """The mean ECE that these scores would show if they were perfectly calibrated, from 100 seeded draws."""
+    """Return the mean ECE that these scores would show if they were perfectly calibrated, by a seeded simulation."""
     random = np.random.default_rng(0)
-    bins = assign_bins(scores, np.ones(len(scores)), n_bins, "uniform")[0]
-    draws = (np.bincount(bins, (random.random(len(scores)) < scores) - scores) for _ in range(100))
-    return float(np.mean([np.abs(gaps).sum() for gaps in draws]) / len(scores))
+    bins, _ = assign_bins(scores, np.ones(len(scores)), n_bins, "uniform")
+    total_gaps = []
+    for _ in range(_N_NOISE_DRAWS):
+        hits = random.random(len(scores)) < scores
+        total_gaps.append(np.abs(np.bincount(bins, hits - scores)).sum())
+    return float(np.mean(total_gaps) / len(scores))
 
 
 def smooth_error(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> float:
-    """The error under a Gaussian kernel, reflected at 0 and 1, whose width equals that error."""
-    cells = 2000
-    residuals = np.bincount(np.minimum(scores * cells, cells - 1).astype(int), weights * (hits - scores), cells)
+    """Return the smooth ECE: the error under a Gaussian kernel, reflected at 0 and 1, whose width equals that error."""
+    cells = np.minimum(scores * _N_GRID_CELLS, _N_GRID_CELLS - 1).astype(int)
+    residuals = np.bincount(cells, weights * (hits - scores), _N_GRID_CELLS)
 
-    def error(width: float) -> float:
-        return float(np.abs(ndimage.gaussian_filter1d(residuals, width * cells, mode="reflect")).sum() / weights.sum())
+    def error_at(width: float) -> float:
+        smoothed = ndimage.gaussian_filter1d(residuals, width * _N_GRID_CELLS, mode="reflect")
+        return float(np.abs(smoothed).sum() / weights.sum())
 
-    narrowest = 1 / cells
-    if error(narrowest) <= narrowest:
-        return error(narrowest)
-    return error(optimize.brentq(lambda width: error(width) - width, narrowest, error(narrowest) + 1e-6, xtol=1e-7))
+    # The error falls as the kernel widens, so the narrowest kernel bounds the search.
+    min_width = 1 / _N_GRID_CELLS
+    max_error = error_at(min_width)
+    if max_error <= min_width:
+        return max_error
+    width = optimize.brentq(lambda width: error_at(width) - width, min_width, max_error + 1e-6, xtol=1e-7)
+    return error_at(width)
 
 
 def cumulative_error(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> float:
-    """The Kolmogorov-Smirnov error. Equal scores enter together, so the order of rows does not matter."""
-    steps = np.bincount(np.unique(scores, return_inverse=True)[1], weights * (scores - hits))
+    """Return the Kolmogorov-Smirnov error. Equal scores enter together, so the order of the rows does not matter."""
+    _, score_ranks = np.unique(scores, return_inverse=True)
+    steps = np.bincount(score_ranks, weights * (scores - hits))
     return float(np.abs(np.cumsum(steps)).max() / weights.sum())
 
 
-def _row_weight(weights: np.ndarray) -> float:
-    """The weight of one row: 1 for counts, and less where the weights are scaled too small to be counts."""
+def _folded_normal_mean(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Return the mean of |x| for a normal x with this mean and standard deviation."""
+    z = mean / np.maximum(deviation, 1e-150)
+    return deviation * np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2) + mean * special.erf(z / np.sqrt(2))
+
+
+def _weight_of_one_row(weights: np.ndarray) -> float:
+    """Return 1 if the weights can be counts of rows, and a typical weight if they are too small to be counts."""
     return min(1.0, float(weights @ weights / weights.sum()))

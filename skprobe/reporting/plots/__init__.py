@@ -1,1 +1,1 @@
-"""Plots, as scikit-learn Display objects. pyplot is used only when `plot` is given no axes."""
+"""The plots, as Display objects in the style of scikit-learn. They use pyplot only if they are given no axes."""

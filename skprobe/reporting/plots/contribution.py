@@ -1,38 +1,43 @@
-"""Each probe's contribution and accuracy against its depth in the network."""
+"""The plot of each probe's contribution and accuracy against its depth in the network."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
-from skprobe.reporting.plots.drawing import LITERAL, Display, add_legend, matching_arrays, short_name
+from skprobe.activations import Activations
+from skprobe.reporting.plots.drawing import PLAIN_TEXT, Display, add_legend, matching_arrays, short_name
 from skprobe.scoring.contributions import measure_contributions
 
-_MOST_NAMES = 18  # More would overlap along the top of a small figure.
-_HEADROOM = 1.25  # For the legend.
+_MAX_NAMES = 18  # More names would overlap along the top of a small figure.
+_HEADROOM = 1.25  # The y axes reach this much higher than the data, to leave room for the legend.
 
 
 @dataclass(eq=False, repr=False)
 class ProbeContributionDisplay(Display):
-    """Bars for each probe's contribution, and lines for its own accuracy, against relative depth.
+    """A plot with a bar for each probe's contribution and a dot for its accuracy, against its relative depth.
 
-    A contribution is the spread of a probe's weighted logits as a share of all such spreads, so the scale of
-    its logits does not change it. Probes of one depth, named "block:kind", are stacked and coloured by kind.
+    A probe's contribution is the spread of its weighted logits, as a share of the sum of all such spreads. It does
+    not depend on the scale of the probe's logits. Probes at the same depth, which are named "block:kind", are stacked
+    and coloured by kind.
 
     Parameters
     ----------
     names : sequence of str
     depths, contributions, accuracies : arrays of shape (len(names),)
-        Depths are above 0 and up to 1, which is the network's own logits.
+        Depths are above 0 and at most 1. The depth 1 stands for the network's own logits.
 
     Attributes
     ----------
     ax_, accuracy_ax_ : matplotlib Axes
     figure_ : matplotlib Figure
-    bars_, lines_ : dicts of kind to its bars and its line
+    bars_, lines_ : dict
+        The bars and the line of each kind of probe.
     """
 
     names: Sequence[str]
@@ -41,59 +46,80 @@ class ProbeContributionDisplay(Display):
     accuracies: ArrayLike
 
     @classmethod
-    def from_estimator(cls, estimator: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Self:
+    def from_estimator(cls, estimator: BaseEstimator, X: Activations | ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Self:
         """Plot a fitted ProbeScalingCalibrator, or a Pipeline that ends in one, on rows it was not fitted on."""
-        found = measure_contributions(estimator, X, y)
-        return cls(found.names, found.depths, found.contributions, found.accuracies).plot(ax)
+        measured = measure_contributions(estimator, X, y)
+        return cls(measured.names, measured.depths, measured.contributions, measured.accuracies).plot(ax)
 
     def plot(self, ax: Axes | None = None) -> Self:
         """Draw on `ax`, or on a new figure."""
-        depths, shares, accuracies = matching_arrays(
+        depths, contributions, accuracies = matching_arrays(
             depths=self.depths, contributions=self.contributions, accuracies=self.accuracies
         )
         if len(self.names) != len(depths):
             raise ValueError(f"There are {len(self.names)} names for {len(depths)} depths. Give a name for each.")
+        blocks, kinds = _blocks_and_kinds(self.names, depths)
+        bottoms = _bar_bottoms(depths, contributions)
+        width = 0.75 * np.diff(np.unique(depths)).min(initial=0.2)
+
         ax = self._use_axes(ax)
         self.accuracy_ax_ = ax.twinx()
         self.bars_ = {}
         self.lines_ = {}
-        places, levels = np.unique(depths, return_inverse=True)
-        blocks, kinds = _blocks_and_kinds(self.names, depths)
-        width = 0.75 * np.diff(places).min(initial=0.2)
-        totals = np.zeros(len(places))
-        bottoms = []
-        for level, share in zip(levels, shares, strict=True):
-            bottoms.append(totals[level])
-            totals[level] += share
         for number, kind in enumerate(dict.fromkeys(kinds.tolist())):
-            own = np.flatnonzero(kinds == kind)
-            own = own[np.argsort(depths[own])]
+            probes = np.flatnonzero(kinds == kind)
+            probes = probes[np.argsort(depths[probes])]
             colour = "0.3" if kind == "network" else f"C{number}"
             self.bars_[kind] = ax.bar(
-                depths[own], shares[own], width, np.take(bottoms, own), color=colour, alpha=0.5, label=short_name(kind)
+                depths[probes], contributions[probes], width, bottoms[probes], color=colour, alpha=0.5, label=short_name(kind)
             )
             (self.lines_[kind],) = self.accuracy_ax_.plot(
-                depths[own], accuracies[own], color=colour, marker="o", markersize=3.5, linewidth=1.2
+                depths[probes], accuracies[probes], color=colour, marker="o", markersize=3.5, linewidth=1.2
             )
-        ax.set(xlim=(0, 1 + 0.75 * width), ylim=(0, _HEADROOM * (totals.max() or 1)))
+
+        tallest = (bottoms + contributions).max() or 1
+        ax.set(xlim=(0, 1 + 0.75 * width), ylim=(0, _HEADROOM * tallest))
         ax.set(xlabel="relative depth", ylabel="contribution (bars)")
         self.accuracy_ax_.set(ylim=(0, _HEADROOM), yticks=np.linspace(0, 1, 6), ylabel="accuracy (dots)")
         add_legend(ax, loc="upper left", ncols=3, columnspacing=1, handlelength=1)
-        # The first name at each depth, since a memory's probes share the last block's and are not named after it.
-        name_at = dict(zip(depths[::-1], blocks[::-1], strict=True))
-        named = places[:: -int(np.ceil(len(places) / _MOST_NAMES))][::-1]  # Counted from the logits.
-        labels = [short_name(name_at[depth], 22) for depth in named]
-        ax.secondary_xaxis("top").set_ticks(named, labels, rotation=90, fontsize="small", **LITERAL)
+        _name_blocks(ax, depths, blocks)
         return self
 
 
 def _blocks_and_kinds(names: Sequence[str], depths: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """A colon marks a kind only where probes share a depth, since a block's own name may hold one."""
-    has_kinds = len(set(depths)) < len(depths)
+    """Split each name of the form "block:kind", and return all the blocks and all the kinds.
+
+    A block's own name may contain a colon, so names are split only if some probes share a depth.
+    """
+    has_several_kinds = len(set(depths)) < len(depths)
     blocks = []
     kinds = []
     for name, depth in zip(map(str, names), depths, strict=True):
-        block, kind = name.rsplit(":", 1) if has_kinds and ":" in name else (name, "probes")
+        block = name
+        kind = "probes"
+        if has_several_kinds and ":" in name:
+            block, kind = name.rsplit(":", 1)
         blocks.append(block)
         kinds.append("network" if depth == 1 else kind)
     return blocks, np.array(kinds)
+
+
+def _bar_bottoms(depths: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """Return where each bar starts, so that it stands on the earlier bars of the same depth."""
+    stacked: dict[float, float] = {}
+    bottoms = []
+    for depth, height in zip(depths, heights, strict=True):
+        bottom = stacked.get(depth, 0.0)
+        bottoms.append(bottom)
+        stacked[depth] = bottom + height
+    return np.array(bottoms)
+
+
+def _name_blocks(ax: Axes, depths: np.ndarray, blocks: list[str]) -> None:
+    """Write the blocks' names along the top. If they are many, write evenly spaced ones, which end with the logits."""
+    # Each depth takes its first name, because memory probes have the last block's depth but not its name.
+    distinct_depths, first_probes = np.unique(depths, return_index=True)
+    step = math.ceil(len(distinct_depths) / _MAX_NAMES)
+    shown = slice((len(distinct_depths) - 1) % step, None, step)
+    labels = [short_name(blocks[probe], max_length=22) for probe in first_probes[shown]]
+    ax.secondary_xaxis("top").set_ticks(distinct_depths[shown], labels, rotation=90, fontsize="small", **PLAIN_TEXT)

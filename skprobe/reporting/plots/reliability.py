@@ -9,34 +9,41 @@ from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
-from skprobe.reporting.plots.drawing import LITERAL, Display, add_legend, matching_arrays, short_name
+from skprobe.activations import Activations
+from skprobe.reporting.plots.drawing import PLAIN_TEXT, Display, add_legend, matching_arrays, short_name
 from skprobe.scoring.calibration_error import assign_bins
-from skprobe.scoring.predictions import Predictions
+from skprobe.scoring.predictions import LabelledPredictions
 
-_Z = 1.959964  # For 95% bands.
+_Z = 1.959964  # The normal quantile for a 95% interval.
+_COUNTS_HEIGHT = 0.19  # The histogram takes this share of the axes' height.
 
 
 @dataclass(eq=False, repr=False)
 class ReliabilityDisplay(Display):
-    """The top label's accuracy against its confidence, with 95% Wilson bands, above each bin's count of rows.
+    """A reliability diagram: accuracy against confidence in each bin, with 95% Wilson intervals and a histogram.
 
     Parameters
     ----------
     edges : array of shape (n_bins + 1,)
+        The edges of the bins.
     confidence, accuracy : arrays of shape (n_bins,)
         The means in each bin. Those of an empty bin are not drawn.
     counts : array of shape (n_bins,)
-        The rows in each bin, or the sum of their weights.
+        The number of rows in each bin, or the sum of their weights.
     name : str, optional
         The title.
 
     Attributes
     ----------
     ax_, count_ax_ : matplotlib Axes
+        The axes of the diagram, and of the histogram.
     figure_ : matplotlib Figure
-    line_ : the accuracies, with a gap at each empty bin
-    bands_ : a bar for each bin that has rows
+    line_ : matplotlib Line2D
+        The accuracies, with a gap at each empty bin.
+    bands_ : matplotlib BarContainer
+        The interval of each bin that has rows.
     """
 
     edges: ArrayLike
@@ -48,30 +55,32 @@ class ReliabilityDisplay(Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        X: Any,
-        y: Any,
+        estimator: BaseEstimator,
+        X: Activations | ArrayLike,
+        y: ArrayLike,
         *,
-        sample_weight: Any = None,
+        sample_weight: ArrayLike | None = None,
         n_bins: int = 15,
         strategy: str = "uniform",
         name: str | None = None,
         ax: Axes | None = None,
         **line_options: Any,
     ) -> Self:
-        """Plot a fitted classifier on rows that it was not fitted on. The options are `from_predictions`'."""
-        p = Predictions.from_estimator(estimator, X, y, sample_weight)
-        name = type(estimator).__name__ if name is None else name
-        return cls(*bin_means(p.confidence, p.hits, p.weights, n_bins, strategy), name=name).plot(ax, **line_options)
+        """Plot a fitted classifier on rows that it was not fitted on. The options are those of `from_predictions`."""
+        predictions = LabelledPredictions.from_estimator(estimator, X, y, sample_weight)
+        bins = reliability_bins(predictions.confidence, predictions.hits, predictions.weights, n_bins, strategy)
+        if name is None:
+            name = type(estimator).__name__
+        return cls(*bins, name=name).plot(ax, **line_options)
 
     @classmethod
     def from_predictions(
         cls,
-        y_true: Any,
-        y_proba: Any,
+        y_true: ArrayLike,
+        y_proba: ArrayLike,
         *,
-        labels: Any = None,
-        sample_weight: Any = None,
+        labels: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
         n_bins: int = 15,
         strategy: str = "uniform",
         name: str | None = None,
@@ -79,57 +88,70 @@ class ReliabilityDisplay(Display):
         **line_options: Any,
     ) -> Self:
         """Plot probabilities, in the bins of `expected_calibration_error`. A weight counts as that many rows."""
-        p = Predictions.from_proba(y_true, y_proba, labels, sample_weight)
-        return cls(*bin_means(p.confidence, p.hits, p.weights, n_bins, strategy), name=name).plot(ax, **line_options)
+        predictions = LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight)
+        bins = reliability_bins(predictions.confidence, predictions.hits, predictions.weights, n_bins, strategy)
+        return cls(*bins, name=name).plot(ax, **line_options)
 
     def plot(self, ax: Axes | None = None, *, name: str | None = None, **line_options: Any) -> Self:
-        """Draw on `ax`, or on a new figure. `line_options` go to matplotlib's `plot`."""
+        """Draw on `ax`, or on a new figure. `line_options` are passed to matplotlib's `plot`."""
         confidence, accuracy, counts = matching_arrays(
             confidence=self.confidence, accuracy=self.accuracy, counts=self.counts
         )
         edges = np.asarray(self.edges, np.float64)
-        filled = counts > 0
         if edges.shape != (len(counts) + 1,):
-            raise ValueError(f"{len(counts)} bins need {len(counts) + 1} edges; edges has shape {edges.shape}.")
+            raise ValueError(f"{len(counts)} bins need {len(counts) + 1} edges, but edges has shape {edges.shape}.")
+        has_rows = counts > 0
+        lefts = edges[:-1][has_rows]
+        widths = np.diff(edges)[has_rows]
+
         ax = self._use_axes(ax)
         ax.plot([0, 1], [0, 1], color="0.45", linestyle=":", linewidth=1, label="ideal")
         style: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 1.2}
         style |= normalize_kwargs(line_options, Line2D)
-        (self.line_,) = ax.plot(confidence, np.where(filled, accuracy, np.nan), **style)
-        low, high = _wilson_band(accuracy[filled], counts[filled])
-        bars: dict[str, Any] = {"x": edges[:-1][filled], "width": np.diff(edges)[filled], "align": "edge"}
-        self.bands_ = ax.bar(
-            **bars, height=high - low, bottom=low, color=self.line_.get_color(), alpha=0.25, label="95% band"
-        )
-        # The counts take a strip inside the axes, so that they fit whatever layout the figure has.
+        (self.line_,) = ax.plot(confidence, np.where(has_rows, accuracy, np.nan), **style)
+        low, high = _wilson_interval(accuracy[has_rows], counts[has_rows])
+        colour = self.line_.get_color()
+        self.bands_ = ax.bar(lefts, high - low, widths, low, align="edge", color=colour, alpha=0.25, label="95% band")
+
+        # The y axis goes below zero to make room for the counts.
         ax.set(xlim=(0, 1), ylim=(-0.32, 1.02), yticks=np.linspace(0, 1, 6), xlabel="confidence")
         ax.set_ylabel("accuracy", y=0.61)
-        strip = ax.inset_axes((0, 0, 1, 0.19))
-        strip.bar(**bars, height=counts[filled], color="0.65", edgecolor="white", linewidth=0.3, log=True)
-        strip.set(xlim=(0, 1), xticks=[], ylabel="rows")
-        strip.set_ylim(0.5 * counts[filled].min(initial=1), 2 * counts.max(initial=1))
-        strip.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
-        strip.yaxis.set_major_formatter(EngFormatter(sep=""))
-        self.count_ax_ = strip
-        add_legend(ax, loc="lower right", bbox_to_anchor=(1, 0.19), handlelength=1.2)
-        if (name := self.name if name is None else name) is not None:
-            ax.set_title(short_name(name), **LITERAL)
+        self.count_ax_ = _draw_counts(ax, lefts, widths, counts[has_rows])
+        add_legend(ax, loc="lower right", bbox_to_anchor=(1, _COUNTS_HEIGHT), handlelength=1.2)
+        title = self.name if name is None else name
+        if title is not None:
+            ax.set_title(short_name(title), **PLAIN_TEXT)
         return self
 
 
-def bin_means(
+def reliability_bins(
     confidence: np.ndarray, hits: np.ndarray, weights: np.ndarray, n_bins: int = 15, strategy: str = "uniform"
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The arguments of a ReliabilityDisplay. An empty bin's means are NaN."""
+    """Return the edges, confidence, accuracy and counts of a ReliabilityDisplay. An empty bin's means are NaN."""
     bins, edges = assign_bins(confidence, weights, n_bins, strategy)
     counts = np.bincount(bins, weights, n_bins)
-    divisor = np.where(counts > 0, counts, np.nan)
-    means = [np.bincount(bins, weights * values, n_bins) / divisor for values in (confidence, hits)]
-    return edges, means[0], means[1], counts
+    divisors = np.where(counts > 0, counts, np.nan)
+    mean_confidence = np.bincount(bins, weights * confidence, n_bins) / divisors
+    accuracy = np.bincount(bins, weights * hits, n_bins) / divisors
+    return edges, mean_confidence, accuracy, counts
 
 
-def _wilson_band(rate: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Unlike the normal interval, it keeps a width where every row is right."""
+def _draw_counts(ax: Axes, lefts: np.ndarray, widths: np.ndarray, counts: np.ndarray) -> Axes:
+    """Draw a histogram on a log scale along the bottom of `ax`, and return its axes.
+
+    The histogram is inside `ax`, so that it fits whatever layout the figure has.
+    """
+    strip = ax.inset_axes((0, 0, 1, _COUNTS_HEIGHT))
+    strip.bar(lefts, counts, widths, align="edge", color="0.65", edgecolor="white", linewidth=0.3, log=True)
+    strip.set(xlim=(0, 1), xticks=[], ylabel="rows")
+    strip.set_ylim(0.5 * counts.min(initial=1), 2 * counts.max(initial=1))
+    strip.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
+    strip.yaxis.set_major_formatter(EngFormatter(sep=""))
+    return strip
+
+
+def _wilson_interval(rate: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the 95% Wilson interval of a rate in n rows. Unlike the normal interval, it has a width at a rate of 1."""
     centre = (n * rate + _Z**2 / 2) / (n + _Z**2)
     margin = _Z * np.sqrt(n * rate * (1 - rate) + _Z**2 / 4) / (n + _Z**2)
     return centre - margin, centre + margin
