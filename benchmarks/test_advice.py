@@ -18,8 +18,9 @@ DRAWS = range(6)
 
 
 def drawn(name, counts, seed, split="holdout"):
-    """The numbers of some rows of a split, with this many of each class."""
-    y, random = activations(name, split)[1], np.random.default_rng(seed)
+    """Return the indices of random rows of a split, with these counts of the classes in a random order."""
+    _, y = activations(name, split)
+    random = np.random.default_rng(seed)
     counts = random.permutation(np.broadcast_to(counts, 10))
     return np.concatenate([random.permutation(np.flatnonzero(y == k))[:count] for k, count in enumerate(counts)])
 
@@ -30,15 +31,15 @@ def taken(name, rows, split="holdout"):
 
 
 def plain(name, seed, n_rows=1000, split="holdout"):
-    return taken(
-        name, np.random.default_rng(seed).choice(len(activations(name, split)[1]), n_rows, replace=False), split
-    )
+    _, y = activations(name, split)
+    return taken(name, np.random.default_rng(seed).choice(len(y), n_rows, replace=False), split)
 
 
 @cache
 def with_copies(name, n_copies, seed):
-    """300 images, each several times with brightness x 0.9 to 1.1 and noise of 0.01; and their true groups."""
-    (pixels, y), random = images(name, "holdout"), np.random.default_rng(seed)
+    """Return X, y and the true groups of copies of 300 images, with brightness x 0.9 to 1.1 and noise of 0.01."""
+    pixels, y = images(name, "holdout")
+    random = np.random.default_rng(seed)
     groups = np.repeat(random.choice(len(y), 300, replace=False), n_copies)
     copies = pixels[groups] * random.uniform(0.9, 1.1, (len(groups), 1, 1, 1))
     copies = np.clip(copies + 0.01 * random.standard_normal(copies.shape), 0, 1).astype(np.float32)
@@ -53,7 +54,7 @@ def kinds(result):
 
 
 def warnings_of_a_fit(data):
-    """A fit warns of what compare notes, at a fifth of the cost."""
+    """Return the warnings of one fit, which match the notes of `compare` at a fifth of the cost."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         LastLayerCalibrator().fit(*data)
     return " ".join(str(warning.message) for warning in caught if issubclass(warning.category, CalibrationWarning))
@@ -71,14 +72,16 @@ def losses_on_test(name, data, *calibrators):
 @on_both
 @pytest.mark.parametrize("n_copies", [2, 5])
 def test_near_copies(name, n_copies, report):
-    losses, gains = [], []
+    losses = []
+    gains = []
     for seed in DRAWS:
         X, y, groups = with_copies(name, n_copies, seed)
         losses.append(losses_on_test(name, (X, y), ProbeScalingCalibrator(), TemperatureCalibrator()))
         found, told = (compare(X, y, methods=["probe"], groups=given) for given in (None, groups))
         assert "near copies" in kinds(found)
         gains.append([gain(found), gain(told)])
-    (ours, baseline), (found, told) = np.mean(losses, axis=0), np.mean(gains, axis=0)
+    ours, baseline = np.mean(losses, axis=0)
+    found, told = np.mean(gains, axis=0)
     report(f"{ours / baseline:.3f}x temperature's NLL; cross-validated gain {found:+.1%}, with true groups {told:+.1%}")
     assert ours <= 1.02 * baseline
     assert abs(found - told) <= 0.05
@@ -126,7 +129,8 @@ def test_a_prior_is_no_worse_than_bayes_rule(name, report):
 @on_both
 @pytest.mark.parametrize("protocol", ["training set", "hold-out only"])
 def test_keep_top(name, protocol, report):
-    probes, losses = trained_probes(name) if protocol == "training set" else None, []
+    probes = trained_probes(name) if protocol == "training set" else None
+    losses = []
     X = activations(name, "test")[0]
     for seed in DRAWS:
         kept, free = (ProbeScalingCalibrator(probes=probes, keep_top=keep_top) for keep_top in (True, False))
@@ -154,7 +158,10 @@ def test_without_a_note_the_recommended_method_is_near_the_best(name, situation,
     ratios = []
     for seed in range(10):
         data = SITUATIONS[situation](name, seed)
-        if warnings_of_a_fit(data) or (advice := compare(*data)).notes:
+        if warnings_of_a_fit(data):
+            continue
+        advice = compare(*data)
+        if advice.notes:
             continue
         scores = compare(*data, test=(X_test, y_test)).scores["test"]
         ratios.append(scores[advice.recommended]["nll"] / min(row["nll"] for row in scores.values()))

@@ -1,4 +1,4 @@
-"""What the guarantees cost on the reference networks, and that they hold in a case too slow for CI."""
+"""What the guarantees cost on the reference networks."""
 
 from functools import cache
 
@@ -8,7 +8,6 @@ import pytest
 from benchmarks.reference import activations, trained_probes
 from skprobe import DecisionPolicy, ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.calibrators.probing import transformed
-from tests.decisions.draws import check_guarantees, policy_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 N_SPLITS = 6
@@ -16,13 +15,13 @@ N_SPLITS = 6
 
 @cache
 def probe_logits(name, split):
-    """Of linear and memory probes from the training set. Every split of the hold-out set uses the same."""
+    """Return the logits of linear and memory probes that were trained on the training set, and the labels."""
     X, y = activations(name, split)
     return transformed([trained_probes(name, kind).estimator for kind in ("linear", "memory")], X), y
 
 
 def mean_outcome(name, calibrator, max_error):
-    """On the test set: the share accepted, its error rate, the size of a 95% set, and its coverage."""
+    """Return the share of test rows accepted, their error rate, and the size and coverage of a 95% set."""
     test, labels = probe_logits(name, "test")
     outcomes = []
     for seed in range(N_SPLITS):
@@ -49,7 +48,3 @@ def test_cifar100_sets_are_smaller():
     plain = mean_outcome("vgg_cifar100", TemperatureCalibrator(), 0.15)
     probed = mean_outcome("vgg_cifar100", ProbeScalingCalibrator(), 0.15)
     assert probed["size"] <= 0.8 * plain["size"]
-
-
-def test_the_guarantees_hold_by_class_with_cross_fitted_probes():
-    print(check_guarantees(policy_draws(ProbeScalingCalibrator(cv=2), 1000, by_class=True)))

@@ -36,7 +36,9 @@ __all__ = [
 _SIGNS = {"nll": -1, "brier": -1, "ece": -1, "smooth_ece": -1, "ks": -1, "aurc": -1, "accuracy": 1, "auc": 1}
 
 
-def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def negative_log_likelihood(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the negative log-likelihood (NLL), also called log loss: the mean of -log p(label).
 
     Nothing is clipped, so a label with a probability of 0 gives infinity.
@@ -44,7 +46,9 @@ def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike, *, labels: Ar
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).nll()
 
 
-def brier_score(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def brier_score(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the mean squared distance to the one-hot label. It lies between 0 and 2, even for two classes.
 
     >>> round(brier_score([0], [[0.8, 0.2]]), 6)
@@ -73,7 +77,8 @@ def expected_calibration_error(
     n_bins : int
         The number of bins.
     strategy : "uniform" or "quantile"
-        Whether the bins have equal widths, or equal numbers of rows. They are closed on the left, and 1.0 is in the last.
+        Whether the bins have equal widths, or equal numbers of rows. They are closed on the left, and
+        1.0 is in the last.
     classwise : bool
         Measure the error of each class's probability in place of the confidence, and average over the classes.
     debiased : bool
@@ -87,7 +92,9 @@ def expected_calibration_error(
     return predictions.ece(n_bins, strategy, classwise, debiased)
 
 
-def smooth_calibration_error(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def smooth_calibration_error(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the smooth ECE: the calibration error of the confidence, with a kernel in place of bins.
 
     The kernel's width is chosen from the data, so there is nothing to tune.
@@ -99,7 +106,9 @@ def smooth_calibration_error(y_true: ArrayLike, y_proba: ArrayLike, *, labels: A
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).smooth_ece()
 
 
-def ks_error(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def ks_error(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the Kolmogorov-Smirnov (KS) calibration error.
 
     It is the largest gap between cumulative confidence and cumulative accuracy, with the rows sorted by confidence.
@@ -111,12 +120,16 @@ def ks_error(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None 
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).ks()
 
 
-def accuracy(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def accuracy(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the share of rows whose most probable class is the label."""
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).accuracy()
 
 
-def auc(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def auc(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the exact area under the ROC curve (AUC) of each class against the rest, averaged over the classes.
 
     Only the classes in `y_true` count. If it has only one class, the result is NaN.
@@ -138,7 +151,9 @@ def risk_coverage_curve(
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).risk_coverage()
 
 
-def area_under_risk_coverage(y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> float:
+def area_under_risk_coverage(
+    y_true: ArrayLike, y_proba: ArrayLike, *, labels: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the area under the risk-coverage curve (AURC): the mean risk over all coverages. Lower is better."""
     return LabelledPredictions.from_proba(y_true, y_proba, labels, sample_weight).aurc()
 
@@ -167,7 +182,13 @@ class _Scorer:
     name: str
     options: dict[str, object]
 
-    def __call__(self, estimator: BaseEstimator, X: Activations | ArrayLike, y_true: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def __call__(
+        self,
+        estimator: BaseEstimator,
+        X: Activations | ArrayLike,
+        y_true: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+    ) -> float:
         predictions = LabelledPredictions.from_estimator(estimator, X, y_true, sample_weight)
         metric = getattr(predictions, self.name)
         return _SIGNS[self.name] * float(metric(**self.options))

@@ -32,8 +32,10 @@ def check(
     new: Annotated[Path, Argument(help="The new rows: a cache or a score file, with or without labels.")],
     reference: Annotated[
         Path | None,
-        Option(help="Labelled rows to compare with, for a calibrator that has no policy. They must be like its hold-out set, "
-            "but not the same rows."),
+        Option(
+            help="Labelled rows to compare with, for a calibrator that has no policy. They must be like its "
+            "hold-out set, but not the same rows."
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")] = False,
     labels: Annotated[Path | None, Option(help="A file of labels, for a score file that has none.")] = None,
@@ -110,7 +112,9 @@ def _read_rows(
     return X, last_step(fitted).column_labels_[columns]
 
 
-def _read_scores(path: Path, options: ScoreOptions, labels: Path | None, fitted: "BaseEstimator") -> "tuple[Activations, np.ndarray | None]":
+def _read_scores(
+    path: Path, options: ScoreOptions, labels: Path | None, fitted: "BaseEstimator"
+) -> "tuple[Activations, np.ndarray | None]":
     """Read a score file. Return its logits with their groups, and the column of each label if it has labels."""
     import numpy as np
 

@@ -21,9 +21,13 @@ def compare(
     holdout: flags.Holdout,
     train: flags.Train = None,
     test: Annotated[
-        list[str] | None, Option(help="A test set, as PATH or NAME=PATH. Repeat it for several; the first decides the verdict.")
+        list[str] | None,
+        Option(help="A test set, as PATH or NAME=PATH. Repeat it for several; the first decides the verdict."),
     ] = None,
-    methods: Annotated[list[str] | None, Option(help=f"The methods to compare, separated by commas. The default is all of {', '.join(METHODS)}.")] = None,
+    methods: Annotated[
+        list[str] | None,
+        Option(help=f"The methods to compare, separated by commas. The default is all of {', '.join(METHODS)}."),
+    ] = None,
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
     keep_top: flags.KeepTop = False,

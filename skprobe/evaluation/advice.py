@@ -118,7 +118,9 @@ def _advice(outcomes: Mapping[str, Outcome], recommended: str, setup: Setup) -> 
 def _advice_to_keep_baseline(outcome: Outcome, setup: Setup) -> str:
     probe_method = setup["judged"]
     if probe_method is None:
-        return "Use temperature scaling. These rows have no hidden layers to probe, and no other method clearly beats it."
+        return (
+            "Use temperature scaling. These rows have no hidden layers to probe, and no other method clearly beats it."
+        )
     if outcome.verdict(probe_method) == "worse":
         loss = -outcome.gain(probe_method, BASELINE)
         return f"Use temperature scaling. On these rows, the NLL of probe scaling is {loss:.1%} higher."

@@ -94,7 +94,9 @@ class _Measurements:
     outcomes: dict[str, Outcome]
     contributions: dict[str, Contributions] = field(default_factory=dict)
     on_first_set: dict[str, TopPredictions] = field(default_factory=dict)
-    on_holdout: dict[str, TopPredictions] = field(default_factory=dict)  # These are out of fold. Some methods lack them.
+    on_holdout: dict[str, TopPredictions] = field(
+        default_factory=dict
+    )  # These are out of fold. Some methods lack them.
 
 
 def run_comparison(

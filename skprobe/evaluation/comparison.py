@@ -45,12 +45,6 @@ class Outcome:
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
         self.decisions: dict[str, DecisionFigures | None] = {}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickle. Version 0.1 kept the two halves of `answers` apart."""
-        vars(self).update(state)
-        if "answers" not in state:
-            self.answers = {method: (state["confidence"][method], hits) for method, hits in state["hits"].items()}
-
     @property
     def n_clusters(self) -> int:
         """The number of independent rows. A group, or a row with its copies, counts as one."""
@@ -158,19 +152,6 @@ class Comparison:
     _contributions: Contributions | None  # These are of the method that the verdict is about.
     _outcomes: dict[str, Outcome] = field(compare=False)
     _details: dict[str, object] = field(default_factory=dict)  # The further parts of the report, by their JSON keys.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickle. Version 0.1 had no notes or details, and recommended a method only by its verdict."""
-        if "recommended" not in state:
-            state = state | {
-                "recommended": state["_setup"]["judged"] if state["verdict"] == "better" else BASELINE,
-                "notes": [],
-                "_setup": state["_setup"] | {"class_prior": None, "keep_top": False},
-                "_details": dict.fromkeys(
-                    ["decisions", "by_class", "by_group", "doubtful_labels", "recommended_probes"]
-                ),
-            }
-        vars(self).update(state)
 
     def to_dict(self) -> dict[str, Any]:
         """Return all results as plain values that JSON can hold. A figure that is not finite becomes None."""

@@ -147,7 +147,9 @@ class LabelledSet:
         n_allowed: float = stray_rows(min(len(self.X), len(other.X)))
         if not self.X.block_names:
             n_allowed += self._most_matches_by_chance(other)
-        finding = f"{n_shared:,} of the {len(self.X):,} rows of the {self.description} are also in the {other.description}."
+        finding = (
+            f"{n_shared:,} of the {len(self.X):,} rows of the {self.description} are also in the {other.description}."
+        )
         if n_shared > n_allowed:
             raise ValueError(
                 f"{finding} That overlap would make methods that memorise rows look better than they are. Use sets "
@@ -162,8 +164,8 @@ class LabelledSet:
         n_shared, overlap = self._shared_with(probes.training_keys_, probes.training_sketch_)
         if n_shared > stray_rows(min(len(self.X), len(probes.training_keys_))):
             raise ValueError(
-                f"The frozen probes were trained on {n_shared:,} of the {len(self.X):,} rows of the {self.description}. "
-                "That overlap would make them look better than they are. Use rows that they were not trained on."
+                f"The frozen probes were trained on {n_shared:,} of the {len(self.X):,} rows of the "
+                f"{self.description}. That overlap would make them look better than they are. Use other rows."
             )
         return overlap_note(overlap, self.description, "probes' training set")
 
@@ -266,7 +268,7 @@ class ComparisonSets:
         return [fold_of_row == fold for fold in range(n_folds)]
 
     def check_overlap(self, frozen_probes: list[FrozenEstimator]) -> list[Note | None]:
-        """Refuse sets that share rows with each other or with the probes' training sets. Return notes on near copies."""
+        """Refuse sets that share rows with each other or with the probes' training sets, and note near copies."""
         notes = [test.check_overlap(self.holdout) for test in self.tests.values()]
         for labelled in (self.holdout, *self.tests.values()):
             if self.training is not None:

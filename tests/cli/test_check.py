@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import skprobe
 from skprobe.cli import app
-from tests.decisions.test_drift import logits_of, of_logits
+from tests.decisions.draws import policy_on_logits, random_logits
 
 
 def check(command):
@@ -15,11 +15,11 @@ def check(command):
 
 @pytest.fixture
 def files(run):
-    skprobe.save(of_logits(2000, 0, coverage=0.9), "policy.h5")
-    X, y = logits_of(2000, 1)
+    skprobe.save(policy_on_logits(2000, 0, coverage=0.9), "policy.h5")
+    X, y = random_logits(2000, 1)
     np.savez("same.npz", logits=X, y=y)
     np.save("flat.npy", X / 2)
-    np.save("mix.npy", logits_of(2000, 2, prior=[0.1, 0.7, 0.1, 0.1])[0])
+    np.save("mix.npy", random_logits(2000, 2, prior=[0.1, 0.7, 0.1, 0.1])[0])
 
 
 def test_the_status_and_the_json_tell_the_cases_apart(files):
@@ -32,10 +32,10 @@ def test_the_status_and_the_json_tell_the_cases_apart(files):
     assert flat["class_prior_flag"] is None
 
 
-def test_the_printed_flag_mends_a_changed_mix(files, run):
-    flag = check("policy.h5 mix.npy --logits").stdout.split("For skprobe fit: ")[1]
+def test_the_printed_flag_corrects_label_shift(files, run):
+    flag = check("policy.h5 mix.npy --logits").stdout.split("Add this to skprobe fit: ")[1]
     run(f"fit same.npz --logits {flag} -o mended.h5")
-    X, y = logits_of(2000, 3)
+    X, y = random_logits(2000, 3)
     np.savez("other.npz", logits=X, y=y)
     found = json.loads(check("mended.h5 mix.npy --logits --reference other.npz --json").stdout)
     assert found["p_values"]["class mix"] > 0.1

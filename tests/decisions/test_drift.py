@@ -1,3 +1,5 @@
+"""Familiarity and the drift check. benchmarks/test_policy_sweeps.py measures their rates over many seeds."""
+
 import json
 
 import numpy as np
@@ -7,20 +9,16 @@ from sklearn.frozen import FrozenEstimator
 
 import skprobe
 from skprobe import Activations, DecisionPolicy, IsotonicCalibrator, ProbeScalingCalibrator, TemperatureCalibrator
+from tests.decisions.draws import (
+    SHIFTED_PRIOR,
+    checks_under_label_shift,
+    count_false_alarms,
+    policy_on_logits,
+    random_logits,
+)
 from tests.synthetic import network_activations, rebuilt, with_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
-
-
-def logits_of(n_rows, seed, n_classes=4, prior=None, margin=1.8):
-    random = np.random.default_rng(seed)
-    y = random.choice(n_classes, n_rows, p=prior)
-    return 4 * (margin * np.eye(n_classes)[y] + random.normal(size=(n_rows, n_classes))), y
-
-
-def of_logits(n_rows, seed, n_classes=4, margin=1.8, **options):
-    rows = logits_of(n_rows, 10_000 + seed, n_classes, margin=margin)
-    return DecisionPolicy(TemperatureCalibrator(), **options).fit(*rows)
 
 
 def with_wider_block(X, factor):
@@ -32,7 +30,7 @@ def policy():
     return DecisionPolicy(TemperatureCalibrator(), coverage=0.9, max_error=0.1).fit(*network_activations(4000))
 
 
-def test_familiarity_is_uniform_and_sees_either_sign(policy):
+def test_familiarity_is_uniform_and_falls_with_entropy_and_with_novelty(policy):
     X, _ = network_activations(2000, seed=1)
     assert stats.kstest(policy.familiarity(X), "uniform").statistic < 0.05
     assert np.mean(policy.familiarity(with_wider_block(X, 3)) < 0.05) > 0.95
@@ -41,12 +39,12 @@ def test_familiarity_is_uniform_and_sees_either_sign(policy):
 
 
 def test_familiarity_is_uniform_where_the_calibrator_ties_rows():
-    policy = DecisionPolicy(IsotonicCalibrator()).fit(*logits_of(4000, 0, n_classes=2))
-    assert stats.kstest(policy.familiarity(logits_of(2000, 1, n_classes=2)[0]), "uniform").statistic < 0.05
+    policy = DecisionPolicy(IsotonicCalibrator()).fit(*random_logits(4000, 0, n_classes=2))
+    assert stats.kstest(policy.familiarity(random_logits(2000, 1, n_classes=2)[0]), "uniform").statistic < 0.05
 
 
 def test_coarse_scores_are_neither_unfamiliar_nor_drifted():
-    (X, y), (new, _) = logits_of(2000, 0, n_classes=2), logits_of(1000, 1, n_classes=2)
+    (X, y), (new, _) = random_logits(2000, 0, n_classes=2), random_logits(1000, 1, n_classes=2)
     policy = DecisionPolicy(TemperatureCalibrator()).fit(np.round(X / 4), y)
     assert np.mean(policy.familiarity(np.round(new / 4)) <= 0.1) <= 0.1
     result = policy.check(np.round(new / 4))
@@ -58,31 +56,20 @@ def test_hidden_layers_are_needed_once_fitted_on(policy):
         policy.familiarity(network_activations(5)[0].logits)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("n_rows", "n_classes", "margin"), [(200, 4, 1.8), (1000, 4, 0.7), (1000, 100, 3)])
 @pytest.mark.parametrize("with_labels", [False, True])
-def test_false_alarms_over_references_and_new_rows(n_rows, n_classes, margin, with_labels):
-    alarms = []
-    for seed in range(60):
-        X, y = logits_of(1000, seed, n_classes, margin=margin)
-        policy = of_logits(n_rows, seed, n_classes, margin, coverage=0.9, max_error=0.2)
-        alarms.append(policy.check(X, y if with_labels else None).drifted)
-    assert np.mean(alarms) <= 0.05
+def test_false_alarms_are_rare(n_rows, n_classes, margin, with_labels):
+    assert count_false_alarms(8, n_rows, n_classes, margin, with_labels) <= 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("margin", [1.0, 2.5])
-def test_a_changed_mix_is_not_called_changed_inputs(margin):
-    prior = np.array([10, 1, 1, 1]) / 13
-    found = [
-        of_logits(2000, seed, margin=margin).check(logits_of(2000, seed, prior=prior, margin=margin)[0])
-        for seed in range(60)
-    ]
-    assert np.mean([result.cause == "class mix" for result in found]) >= 0.95
-    np.testing.assert_allclose(np.mean([result.class_prior for result in found], axis=0), prior, atol=0.02)
+def test_label_shift_is_not_called_changed_inputs(margin):
+    checks = checks_under_label_shift(8, margin)
+    assert sum(check.cause == "class mix" for check in checks) >= 7
+    np.testing.assert_allclose(np.mean([check.class_prior for check in checks], axis=0), SHIFTED_PRIOR, atol=0.04)
 
 
-def test_a_changed_mix_with_hidden_layers_and_its_remedy(policy):
+def test_label_shift_with_hidden_layers_and_its_remedy(policy):
     X, y = with_counts([1000, 100, 100, 100])
     result = policy.check(X)
     assert (result.drifted, result.cause) == (True, "class mix")
@@ -119,6 +106,19 @@ def test_labels_show_broken_guarantees(policy):
     assert max(broken.p_values["coverage"], broken.p_values["error"]) < 1e-4
 
 
+def test_the_text_has_a_sentence_only_for_what_matters(policy):
+    X, y = network_activations(1000, seed=4)
+    unchanged = str(policy.check(X, y))
+    assert unchanged.startswith("Drift: none found, in 1,000 rows.\nThe accuracy is ")
+    assert "(p " not in unchanged
+    assert "The tests used 250 of them" in str(policy.check(X, groups=np.arange(1000) // 4))
+    shifted = str(policy.check(with_counts([1000, 100, 100, 100])[0]))
+    assert "The class frequencies differ" in shifted
+    assert "The inputs differ" not in shifted
+    assert "class_prior=" in shifted
+    assert "--class-prior" not in shifted
+
+
 def test_wrong_labels_are_not_blamed_on_the_inputs_alone(policy):
     X, y = network_activations(500, seed=2)
     assert not policy.check(X).drifted
@@ -126,8 +126,8 @@ def test_wrong_labels_are_not_blamed_on_the_inputs_alone(policy):
 
 
 def test_a_small_reference_gets_a_warning():
-    with pytest.warns(UserWarning, match="rows to compare with number only 10,"):
-        of_logits(20, 0).check(logits_of(200, 1)[0])
+    with pytest.warns(UserWarning, match="only 10 reference rows"):
+        policy_on_logits(20, 0).check(random_logits(200, 1)[0])
 
 
 def test_string_labels_and_a_frozen_calibrator_survive_saving(tmp_path):

@@ -53,7 +53,7 @@ def test_a_frozen_calibrator_leaves_all_rows_to_the_thresholds():
 
 
 def test_rows_that_a_frozen_calibrator_knows_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="of the calibrator's own"):
+    with pytest.raises(ValueError, match="rows that the calibrator was fitted on"):
         DecisionPolicy(FrozenEstimator(TemperatureCalibrator().fit(X.logits, y))).fit(X.logits, y)
     skprobe.save(make_pipeline(LinearProbes(), ProbeScalingCalibrator()).fit(X, y), tmp_path / "c.h5")
     with pytest.raises(ValueError, match="probes were trained on 400 of these 400"):
@@ -85,7 +85,7 @@ def test_too_few_rows_accept_nothing_and_say_how_many_it_takes():
 
 @pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 def test_a_rare_class_is_in_every_set():
-    with pytest.warns(CalibrationWarning, match="in every set: 3\\."):
+    with pytest.warns(CalibrationWarning, match="in every prediction set: 3\\."):
         policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.9, by_class=True).fit(*with_counts([90, 90, 90, 5]))
     assert policy.predict_set(NEW).all(axis=0).tolist() == [False, False, False, True]
 
@@ -120,5 +120,5 @@ def test_texts_and_bare_logits_are_told_the_fix():
         for call in (policy.predict, policy.predict_set, policy.check, lambda rows: DecisionPolicy().fit(rows, y)):
             with pytest.raises(TypeError, match=r"make_pipeline\(extractor, policy\)"):
                 call(texts)
-    with pytest.raises(ValueError, match="need the hidden layers too. Extract X with --like"):
+    with pytest.raises(ValueError, match="need the hidden layers too"):
         policy.predict_set(X.logits)

@@ -8,23 +8,9 @@ import pytest
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 
-from skprobe import Activations, LastLayerCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, compare
+from skprobe import LastLayerCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, compare
+from tests.evaluation.situations import MISLEADING_SETS, advice_on_a_sound_set, confident_network, note_kinds, scaled
 from tests.synthetic import network_activations, rebuilt, with_counts
-
-
-def kinds(result):
-    return [note["kind"] for note in result.notes]
-
-
-def scaled(data, factor):
-    """A factor of 1.8 / 4 makes the logits calibrated."""
-    return rebuilt(data[0], data[0].logits * factor), data[1]
-
-
-def sure_network(n_rows, seed, learnt=False, signal=0.0):
-    """It is right on about nine rows in ten, and overconfident; but on rows that it has learnt, seldom wrong."""
-    X, y = network_activations(n_rows, signal=signal, seed=seed)
-    return rebuilt(X, X.logits + (9 if learnt else 4) * np.eye(4)[y]), y
 
 
 def test_the_best_method_is_named_everywhere(holdout, unseen, tmp_path):
@@ -50,11 +36,11 @@ def test_a_baseline_is_recommended_when_it_is_best():
 
 
 @pytest.mark.parametrize(("n_rows", "expected"), [(100, ["few rows"]), (3000, [])])
-def test_a_choice_that_the_rows_cannot_settle_is_noted(n_rows, expected):
+def test_a_choice_that_needs_more_rows_is_noted(n_rows, expected):
     """The classes' biases give matrix scaling a real gain, which only many rows show."""
     X, y = network_activations(n_rows, widths=(), seed=1)
     result = compare(X.logits + np.array([1.5, 0, 0, -1.5]), y, methods=["matrix"])
-    assert (result.recommended, kinds(result)) == ("temperature" if expected else "matrix", expected)
+    assert (result.recommended, note_kinds(result)) == ("temperature" if expected else "matrix", expected)
     assert all("Label more rows" in note["text"] for note in result.notes)
 
 
@@ -77,7 +63,7 @@ def test_a_useless_network_is_called_a_new_classifier():
     X, y = network_activations(800, signal=2)
     X = rebuilt(X, np.random.default_rng(0).normal(size=(800, 4)) + 0.1 * np.eye(4)[y])
     result = compare(X, y, methods=["last layer"])
-    assert kinds(result) == ["new classifier"]
+    assert note_kinds(result) == ["new classifier"]
     assert "mostly a new classifier" in result.advice
     with pytest.warns(UserWarning, match="mostly a new classifier"):
         ProbeScalingCalibrator().fit(X, y)
@@ -88,12 +74,12 @@ def test_a_class_subset_names_keep_classes_at_the_top_of_the_report(tmp_path):
     X, y = network_activations(500)
     X = rebuilt(X, np.hstack([X.logits, np.random.default_rng(0).normal(0, 4, (500, 60))]))
     result = compare(X, y, methods=["platt"])
-    assert "class subset" in kinds(result)
-    assert "--keep-classes" in str(result)
+    assert "class subset" in note_kinds(result)
+    assert "keep_classes=" in str(result)
     result.save_report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert 0 < page.index("--keep-classes") < page.index("<table")
-    with pytest.warns(UserWarning, match="only 4 of the network's 64 classes.*--keep-classes"):
+    assert 0 < page.index("keep_classes=") < page.index("<table")
+    with pytest.warns(UserWarning, match="only 4 of the network's 64 classes.*keep_classes="):
         TemperatureCalibrator().fit(X, y)
 
 
@@ -121,7 +107,7 @@ def test_a_search_on_rows_that_lack_a_class_is_told_of_the_scorer():
     assert any('scorer("nll")' in str(warning.message) for warning in caught)
 
 
-def test_a_class_mix_says_how_much_of_the_gain_it_is(unseen):
+def test_a_note_of_unbalanced_classes_says_how_much_of_the_gain_it_is(unseen):
     data = with_counts((500, 500, 2, 2))
     (note,) = compare(*data, methods=[]).notes
     assert note["kind"] == "class mix"
@@ -148,12 +134,10 @@ def test_a_network_that_expects_the_skew_gets_no_note():
 
 @pytest.mark.parametrize("with_test", [False, True])
 def test_rows_that_the_network_learnt_recommend_no_calibration(with_test):
-    data = sure_network(3000, seed=0, learnt=True)
-    data = scaled(data, 0.5)
-    result = compare(
-        *data, test=scaled(sure_network(3000, seed=1), 0.5) if with_test else None, methods=["uncalibrated", "matrix"]
-    )
-    assert (result.recommended, kinds(result)) == ("uncalibrated", ["seen by network"])
+    data = confident_network(3000, seed=0, was_trained_on=True)
+    test = confident_network(3000, seed=1) if with_test else None
+    result = compare(*data, test=test, methods=["uncalibrated", "matrix"])
+    assert (result.recommended, note_kinds(result)) == ("uncalibrated", ["seen by network"])
     with pytest.warns(UserWarning, match="trained on"):
         TemperatureCalibrator().fit(*data)
 
@@ -179,54 +163,38 @@ def test_unlabelled_rows_are_to_be_dropped(label):
     assert "classes=[" not in str(refusal.value)
 
 
-def with_copies(seed):
-    X, y = network_activations(200, seed=seed, widths=(12, 30))
-    rows, random = np.repeat(np.arange(200), 3), np.random.default_rng(seed)
-    blocks = {name: random.normal(X.block(name)[rows], 0.03) for name in X.block_names}
-    return Activations(blocks, X.logits[rows]), y[rows]
-
-
-# A hold-out set by seed, and how its test rows are made.
-SITUATIONS = {
-    "strong blocks": (lambda seed: network_activations(600, seed=seed), network_activations),
-    "weak blocks": (
-        lambda seed: network_activations(600, signal=0.4, seed=seed),
-        lambda n_rows, seed: network_activations(n_rows, signal=0.4, seed=seed),
-    ),
-    "near copies": (with_copies, network_activations),
-    "skewed": (lambda seed: with_counts((500, 100, 20, 5), seed), network_activations),
-    "class subset": (lambda seed: with_counts((300, 300, 0, 0), seed), network_activations),
-    "seen by network": (
-        lambda seed: scaled(sure_network(1500, seed, learnt=True), 0.5),
-        lambda n_rows, seed: scaled(sure_network(n_rows, seed), 0.5),
-    ),
-}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("situation", SITUATIONS)
-def test_without_a_note_the_recommended_method_is_near_the_best(situation):
-    make_holdout, make_test = SITUATIONS[situation]
-    test, n_unnoted, n_misled = make_test(5000, seed=1000), 0, 0
-    for seed in range(10):
-        advice = compare(*make_holdout(seed))
-        if not advice.notes:
-            losses = {name: row["nll"] for name, row in compare(*make_holdout(seed), test=test).scores["test"].items()}
-            n_unnoted += 1
-            n_misled += losses[advice.recommended] > 1.03 * min(losses.values())
-    assert n_misled <= n_unnoted // 10
-    assert n_unnoted >= (8 if "blocks" in situation else 0)
+@pytest.mark.parametrize("signal", [1.0, 0.4], ids=["strong blocks", "weak blocks"])
+def test_a_sound_set_gets_no_note_and_a_method_near_the_best(signal):
+    """benchmarks/test_comparison_sweeps.py runs this test and the next over many seeds."""
+    notes, nll_over_best = advice_on_a_sound_set(signal, seed=0)
+    assert notes == []
+    assert nll_over_best <= 1.03
+
+
+@pytest.mark.parametrize("kind", MISLEADING_SETS)
+def test_a_misleading_set_gets_its_note(kind):
+    assert kind in note_kinds(compare(*MISLEADING_SETS[kind](0), methods=[]))
+
+
+def test_a_test_set_of_one_group_is_said_to_have_no_interval(holdout, unseen):
+    X, y = unseen
+    copies = np.zeros(500, int)
+    result = compare(*holdout, test=(X[copies], y[copies]), methods=[])
+    (text,) = (note["text"] for note in result.notes if note["kind"] == "few rows")
+    assert text == "All 500 test rows are from one group, so there is no confidence interval. Add other groups."
+    assert "[no interval]" in str(result)
 
 
 def test_no_errors_is_said_once_of_the_whole_set_and_never_of_a_fold(holdout):
     X, y = holdout[0][:150], holdout[0].logits[:150].argmax(axis=1)
     with warnings.catch_warnings(action="error"):
-        assert kinds(compare(X.logits, y, methods=[])) == ["seen by network"]
+        assert note_kinds(compare(X.logits, y, methods=[])) == ["seen by network"]
         y[0] = (y[0] + 1) % 4
-        assert "seen by network" not in kinds(compare(X.logits, y, methods=[]))
+        assert "seen by network" not in note_kinds(compare(X.logits, y, methods=[]))
 
 
-def test_copies_in_groups_make_no_class_mix():
+def test_copies_in_groups_are_not_called_unbalanced():
     X, y = network_activations(60, widths=())
     rows = np.repeat(np.arange(60), 20)
-    assert "class mix" not in kinds(compare(X[rows], y[rows], methods=[], groups=rows))
+    assert "class mix" not in note_kinds(compare(X[rows], y[rows], methods=[], groups=rows))

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from skprobe import compare
 from skprobe.reporting.plots.contribution import ProbeContributionDisplay
-from tests.decisions.test_drift import logits_of
+from tests.decisions.draws import random_logits
 from tests.synthetic import network_activations
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
@@ -26,7 +26,7 @@ def test_wrong_labels_are_listed_by_id(has_test):
 
 
 def test_a_miscalibrated_group_comes_first_and_stays_text(tmp_path):
-    X, y = logits_of(3000, 0)
+    X, y = random_logits(3000, 0)
     groups = np.array([f"site {row // 100}" for row in range(3000)], object)
     groups[:100] = "<b>odd</b>"
     y[:100] = np.roll(y[:100], 1)
@@ -40,7 +40,7 @@ def test_a_miscalibrated_group_comes_first_and_stays_text(tmp_path):
 
 
 def test_lists_stay_short_and_decisions_follow_the_guarantee():
-    X, y = logits_of(3000, 0, n_classes=100, margin=4)
+    X, y = random_logits(3000, 0, n_classes=100, margin=4)
     found = compare(X, y, groups=np.arange(3000), methods=["temperature"]).to_dict()
     assert (len(found["by_class"]["worst"]), found["by_group"]["worst"]) == (10, [])
     assert len(found["doubtful_labels"]["rows"]) == 10

@@ -19,6 +19,7 @@ from skprobe import (
 from skprobe.calibrators.catalogue import METHODS
 from skprobe.evaluation.significance import paired_interval
 from skprobe.scoring.contributions import measure_contributions
+from tests.evaluation.situations import verdicts_on_blocks_of_noise
 from tests.synthetic import SHARED, needs_shared, network_activations, nll, rebuilt
 
 
@@ -28,7 +29,8 @@ def test_every_method_is_scored_on_the_test_set(train, holdout, unseen):
     assert result.verdict == "better"
     assert list(scores) == list(METHODS)
     direct = ProbeScalingCalibrator(probes=FrozenEstimator(LinearProbes().fit(*train))).fit(*holdout)
-    probe, baseline = scores["probe"], nll(TemperatureCalibrator().fit(*holdout), *unseen)
+    probe = scores["probe"]
+    baseline = nll(TemperatureCalibrator().fit(*holdout), *unseen)
     assert probe["nll"] == pytest.approx(nll(direct, *unseen))
     assert probe["nll_interval"][0] < probe["nll"] - baseline < probe["nll_interval"][1] < 0
     gain = (probe["changed_for_better"] - probe["changed_for_worse"]) / len(unseen[1])
@@ -52,15 +54,10 @@ def test_without_a_test_set_every_step_is_refitted_in_folds():
     assert in_parallel["probe"]["nll"] == pytest.approx(scores["probe"]["nll"], rel=1e-5)
 
 
-@pytest.mark.parametrize("with_test", [False, True])
-@pytest.mark.slow
-def test_blocks_that_carry_nothing_are_rarely_called_better(with_test):
-    verdicts, methods = [], {"probe": ProbeScalingCalibrator(probes=LinearProbes(solver="lbfgs"))}
-    for seed in range(60 if with_test else 20):
-        X, y = network_activations(3200 if with_test else 200, signal=0, seed=seed, widths=(8, 8))
-        test = (X[200:], y[200:]) if with_test else None
-        verdicts.append(compare(X[:200], y[:200], test=test, methods=methods).verdict)
-    assert verdicts.count("better") <= 0.05 * len(verdicts)
+@pytest.mark.parametrize(("n_draws", "with_test"), [(2, False), (5, True)])
+def test_blocks_of_noise_are_not_called_better(n_draws, with_test):
+    """benchmarks/test_comparison_sweeps.py measures the rate over many seeds."""
+    assert "better" not in verdicts_on_blocks_of_noise(n_draws, with_test)
 
 
 def test_named_test_sets_show_a_shift(holdout, unseen):
@@ -144,7 +141,8 @@ def test_contribution_ignores_a_probes_logit_scale(train, holdout):
 
 
 def test_wilcoxon_with_holm():
-    base, steps = np.ones(8), np.arange(1, 9) / 100
+    base = np.ones(8)
+    steps = np.arange(1, 9) / 100
     result = wilcoxon_holm({"temperature": base, "a": base - steps, "b": base - steps * np.r_[-1, [1] * 7], "c": base})
     assert [result[name]["p_value"] for name in "abc"] == [2 / 256, 4 / 256, 1]
     assert [result[name]["p_holm"] for name in "abc"] == [6 / 256, 8 / 256, 1]

@@ -69,12 +69,14 @@ def test_logits_that_no_later_method_needs_are_freed(monkeypatch):
     assert n_alive == [0, 1, 1, 1]
 
 
-def test_frozen_probes_are_checked_against_a_set_once(calls):
+def test_probes_from_one_training_set_cost_no_further_overlap_checks(calls):
     linear, memory = (FrozenEstimator(kind.fit(*TRAIN)) for kind in (LinearProbes(), MemoryProbes()))
     checks = calls(sketches, "_overlap")
+    compare(*HOLDOUT, test=TEST, methods=[ProbeScalingCalibrator(probes=linear)])
+    n_for_one_method = len(checks)
+    checks.clear()
     compare(*HOLDOUT, test=TEST, methods=[ProbeScalingCalibrator(probes=each) for each in (linear, [linear, memory])])
-    # The test set against the hold-out set, each of them against the probes, and the guard of the fits.
-    assert len(checks) == 4
+    assert 0 < len(checks) == n_for_one_method
 
 
 def test_a_fit_of_several_kinds_hashes_and_sketches_its_rows_once(calls):

@@ -46,7 +46,9 @@ class ProbeContributionDisplay(Display):
     accuracies: ArrayLike
 
     @classmethod
-    def from_estimator(cls, estimator: BaseEstimator, X: Activations | ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Self:
+    def from_estimator(
+        cls, estimator: BaseEstimator, X: Activations | ArrayLike, y: ArrayLike, *, ax: Axes | None = None
+    ) -> Self:
         """Plot a fitted ProbeScalingCalibrator, or a Pipeline that ends in one, on rows it was not fitted on."""
         measured = measure_contributions(estimator, X, y)
         return cls(measured.names, measured.depths, measured.contributions, measured.accuracies).plot(ax)
@@ -71,7 +73,13 @@ class ProbeContributionDisplay(Display):
             probes = probes[np.argsort(depths[probes])]
             colour = "0.3" if kind == "network" else f"C{number}"
             self.bars_[kind] = ax.bar(
-                depths[probes], contributions[probes], width, bottoms[probes], color=colour, alpha=0.5, label=short_name(kind)
+                depths[probes],
+                contributions[probes],
+                width,
+                bottoms[probes],
+                color=colour,
+                alpha=0.5,
+                label=short_name(kind),
             )
             (self.lines_[kind],) = self.accuracy_ax_.plot(
                 depths[probes], accuracies[probes], color=colour, marker="o", markersize=3.5, linewidth=1.2
