@@ -83,7 +83,8 @@ def test_label_shift(report):
             errors.append(np.abs(result.class_prior - np.bincount(y[rows]) / len(rows)).max())
             causes.append(result.cause)
     report(
-        f"largest error {max(errors):.3f}, mean {np.mean(errors):.3f}; {causes.count('class mix')} of 20 called label shift"
+        f"largest error {max(errors):.3f}, mean {np.mean(errors):.3f}; "
+        f"{causes.count('class mix')} of 20 called label shift"
     )
     assert max(errors) <= 0.03
     assert causes.count("class mix") >= 19

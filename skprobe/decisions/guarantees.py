@@ -6,7 +6,7 @@ import numpy as np
 
 from skprobe.decisions.acceptance import rows_for_error
 from skprobe.decisions.sets import rows_for_coverage
-from skprobe.messages import counted, listing, option
+from skprobe.messages import counted, listing
 
 
 class FittedThresholds(Protocol):
@@ -66,7 +66,7 @@ def _full_sets_message(policy: FittedThresholds) -> str | None:
         )
     return (
         f"Every prediction set contains every class. A coverage of {_percent(policy.coverage)} needs {needed} to set "
-        f"the threshold, and it was set on {policy.n_threshold_rows_:,}. Add rows, or lower {option('coverage')}."
+        f"the threshold, and it was set on {policy.n_threshold_rows_:,}. Add rows, or ask for less coverage."
     )
 
 
@@ -75,7 +75,7 @@ def _nothing_accepted_message(policy: FittedThresholds) -> str | None:
     if policy.max_error is None or thresholds is None or np.isfinite(thresholds).all():
         return None
     if policy.by_class:
-        problem = f"Nothing is accepted that is predicted as {listing(policy.classes_[np.isinf(thresholds)])}"
+        problem = f"Nothing is accepted for the predicted classes {listing(policy.classes_[np.isinf(thresholds)])}"
         n_needed = rows_for_error(policy.max_error, policy.confidence, n_bounds=len(policy.classes_))
         needed = f"{n_needed:,} confident rows of each class"
     else:
@@ -84,7 +84,7 @@ def _nothing_accepted_message(policy: FittedThresholds) -> str | None:
     return (
         f"{problem}, because the {counted(policy.n_threshold_rows_)} set aside for the thresholds cannot show that "
         f"the error rate is at most {_percent(policy.max_error)}. That takes about {needed} if none of them is wrong, "
-        f"and more otherwise. Add rows, or raise {option('max_error')}."
+        f"and more otherwise. Add rows, or allow a higher error rate."
     )
 
 

@@ -45,7 +45,7 @@ def test_a_choice_that_needs_more_rows_is_noted(n_rows, expected):
 
 
 def test_a_last_layer_on_few_rows_warns():
-    with pytest.warns(UserWarning, match="refitted on 40 separate rows.*at least 100"):
+    with pytest.warns(UserWarning, match="refitted on 40 independent rows.*at least 100"):
         LastLayerCalibrator().fit(*network_activations(40))
     with warnings.catch_warnings(action="error"):
         trained = LastLayerCalibrator().fit(*network_activations(400, seed=1))
@@ -70,6 +70,7 @@ def test_a_useless_network_is_called_a_new_classifier():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The hold-out set lacks")
 def test_a_class_subset_names_keep_classes_at_the_top_of_the_report(tmp_path):
     X, y = network_activations(500)
     X = rebuilt(X, np.hstack([X.logits, np.random.default_rng(0).normal(0, 4, (500, 60))]))

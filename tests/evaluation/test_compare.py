@@ -1,5 +1,6 @@
 import json
 
+import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -50,8 +51,18 @@ def test_without_a_test_set_every_step_is_refitted_in_folds():
     assert list(scores) == ["temperature", "isotonic", "probe"]
     assert scores["probe"]["nll"] > 0.98 * scores["temperature"]["nll"]  # In sample, it would be far lower.
     assert scores["temperature"]["nll"] > nll(TemperatureCalibrator().fit(X, y), X, y)
-    in_parallel = compare(X, y, methods=["isotonic"], n_jobs=2).scores["cross-validation"]
+    with joblib.parallel_config(backend="threading"):  # Each new process would take seconds to import torch.
+        in_parallel = compare(X, y, methods=["isotonic"], n_jobs=2).scores["cross-validation"]
     assert in_parallel["probe"]["nll"] == pytest.approx(scores["probe"]["nll"], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A worker stopped while some jobs")  # joblib restarts a worker whose memory grows.
+def test_folds_give_the_same_scores_in_other_processes(holdout):
+    X, y = holdout
+    alone, in_parallel = (compare(X.logits, y, methods=[], n_jobs=n_jobs) for n_jobs in (None, 2))
+    expected = alone.scores["cross-validation"]["temperature"]["nll"]
+    assert in_parallel.scores["cross-validation"]["temperature"]["nll"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("n_draws", "with_test"), [(2, False), (5, True)])
