@@ -52,7 +52,7 @@ def saved(folder, *parts):
 
 
 def texts(n_rows, seed=0):
-    """All different, and of many lengths."""
+    """Return texts that are all different, and of many lengths."""
     random = np.random.default_rng(seed)
     made = (" ".join(random.choice(WORDS, random.integers(2, 14))) for _ in range(2 * n_rows))
     return list(dict.fromkeys(made))[:n_rows]
@@ -64,13 +64,15 @@ def pictures(n_rows):
 
 
 def own_logits(model, texts):
-    """Each text alone, so with no padding."""
+    """Return the logits that the model gives each text alone, without padding."""
     tokenize = tokenizer()
     with torch.no_grad():
         return torch.cat([model(**tokenize(text, return_tensors="pt")).logits for text in texts]).numpy()
 
 
 def labels_for(logits, names=("positive", "negative")):
-    """They follow the model, but for every fifth."""
+    """Return labels that follow the logits, except that every fifth is flipped."""
     margins = logits[:, 1] - logits[:, 0]
-    return np.array(names)[(margins > np.median(margins)) ^ (np.arange(len(logits)) % 5 == 0) * 1].tolist()
+    is_flipped = np.arange(len(logits)) % 5 == 0
+    is_second_class = (margins > np.median(margins)) ^ is_flipped
+    return np.array(names)[is_second_class.astype(int)].tolist()

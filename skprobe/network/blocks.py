@@ -78,7 +78,7 @@ def _transformer_layers(trace: Trace) -> list[Block]:
 
     Cuts do not find them: a decoder reads the encoder's output in every layer, so none of its layers is a cut.
     """
-    layers = set()
+    layers: set[nn.Module] = set()
     for model in filter(_has_decoder, trace.root.module.modules()):
         for module in model.modules():
             if isinstance(module, nn.ModuleList):

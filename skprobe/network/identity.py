@@ -313,7 +313,7 @@ def _files_key(value: object) -> list[tuple[str, int, int, int]]:
     if not isinstance(value, str | os.PathLike):
         return []
     text = os.fspath(value)
-    paths = set()
+    paths: set[str] = set()
     for part in (text, text.partition(":")[2], text.rpartition(":")[0]):
         path = os.path.expanduser(part)
         if os.path.isdir(path):

@@ -31,9 +31,9 @@ assert not {"torch", "skprobe", "scipy"} & set(sys.modules)
 """
 
 
-def tuned(folder):
+def tuned(folder, architecture="resnet18"):
     torch.manual_seed(0)
-    model = timm.create_model("resnet18", num_classes=3, zero_init_last=False)
+    model = timm.create_model(architecture, num_classes=3, zero_init_last=False)
     images, labels = next(iter(torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(folder, TRANSFORM), 12)))
     optimizer = torch.optim.SGD(model.parameters(), 0.002)
     for _ in range(3):
@@ -98,14 +98,17 @@ def test_the_file_refuses_another_size(done):
 
 
 def test_the_recipe_with_a_recorded_crop_and_chosen_weights(done, tmp_path):
-    folder, model, _ = done
-    raw = timm.create_model("resnet18", num_classes=3).state_dict()
+    folder = done[0]
+    model = tuned(folder / "train", "test_resnet")  # This small ResNet of timm's is much quicker to export.
+    raw = timm.create_model("test_resnet", num_classes=3).state_dict()
     args = {"img_size": 96, "mean": [0.5], "std": [0.5], "crop_pct": None}
     torch.save({"state_dict": raw, "state_dict_ema": model.state_dict(), "args": args}, tmp_path / "best.pt")
     (tmp_path / "photos").symlink_to(folder / "photos")
     commands = COMMANDS.replace("--image-size 96 --mean 0.5 --std 0.5", "--weights-key state_dict_ema")
+    commands = commands.replace("timm:resnet18", "timm:test_resnet")
     with contextlib.chdir(tmp_path):
         said = run_commands(commands)
-        assert "shorter side of 101 px (bicubic), centre cropped to 96 x 96" in said
+        side = int(96 / model.pretrained_cfg["crop_pct"])
+        assert f"shorter side of {side} px ({model.pretrained_cfg['interpolation']}), centre cropped to 96 x 96" in said
         assert "several sets" not in said
         assert_served_like_predict_proba(tmp_path)

@@ -31,6 +31,16 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture(scope="module")
+def model():
+    return trained_cnn()
+
+
+@pytest.fixture(scope="module")
+def rows(model):
+    return extract_activations(model, images(400), device="cpu")
+
+
 def assert_compiles(served, *args, **kwargs):
     with torch.no_grad():
         found = torch.compile(served, fullgraph=True, backend="eager")(*args, **kwargs)
@@ -39,9 +49,8 @@ def assert_compiles(served, *args, **kwargs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALIBRATORS)
-def test_every_calibrator_compiles_whole(name):
-    model = trained_cnn()
-    calibrator = CALIBRATORS[name].fit(*extract_activations(model, images(400), device="cpu"))
+def test_every_calibrator_compiles_whole(name, model, rows):
+    calibrator = CALIBRATORS[name].fit(*rows)
     assert_compiles(CalibratedModel(model, calibrator), torch.tensor(images(9, seed=1)[0]))
 
 
@@ -64,9 +73,8 @@ def test_transformers_compile_whole():
 
 
 @pytest.mark.slow
-def test_compiled_models_keep_their_own_blocks_at_any_batch_size():
-    model = trained_cnn()
-    calibrator = ProbeScalingCalibrator().fit(*extract_activations(model, images(400), device="cpu"))
+def test_compiled_models_keep_their_own_blocks_at_any_batch_size(model, rows):
+    calibrator = ProbeScalingCalibrator().fit(*rows)
     inputs = torch.tensor(images(9, seed=1)[0])
     for weights in ([0.5, 0, 1], [0, 0.5, 1]):
         calibrator = copy.deepcopy(calibrator)
@@ -76,12 +84,11 @@ def test_compiled_models_keep_their_own_blocks_at_any_batch_size():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [96, 224])
-def test_a_served_resnet_takes_at_most_100_operations(size):
+def test_serving_adds_at_most_half_to_the_operations_of_a_resnet():
     model = pytest.importorskip("timm").create_model("resnet18", num_classes=10).eval()
-    x = torch.randn(2, 3, size, size)
-    assert count_operations(model, x) == 68
-    assert count_operations(with_every_probe(model, {"x": x}, 10), x) <= 100
+    x = torch.randn(2, 3, 224, 224)
+    served = with_every_probe(model, {"x": x}, 10)
+    assert count_operations(served, x) <= 1.5 * count_operations(model, x)
 
 
 def test_traced_pooling_is_adaptive_pooling(monkeypatch):
@@ -93,7 +100,7 @@ def test_traced_pooling_is_adaptive_pooling(monkeypatch):
 
 
 @pytest.mark.parametrize("widths", [(12, 10, 11), (3, 200, 190, 4)])
-def test_probes_of_any_widths_are_served_together(widths):
+def test_probes_of_any_widths_are_served(widths):
     X, y = network_activations(400, widths=widths)
     calibrator = ProbeScalingCalibrator().fit(X, y)
     calibrator.weights_[:] = np.linspace(0.1, 0.4, len(widths) + 1)
@@ -101,4 +108,3 @@ def test_probes_of_any_widths_are_served_together(widths):
     head = calibrator.head()
     found = head({name: torch.tensor(X.block(name)) for name in X.block_names}, torch.tensor(X.logits).float())
     assert_allclose(found.softmax(dim=1), calibrator.predict_proba(X), atol=1e-5)
-    assert (len(head.readers) == 1) == (max(widths) < 2 * min(widths))

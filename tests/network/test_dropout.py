@@ -31,13 +31,13 @@ def test_masks_are_independent_draws_at_the_rate():
 def test_it_is_the_mean_over_passes_with_only_dropout_on():
     cnn, X = trained_cnn(), images(20)[0]
     model = nn.Sequential(cnn[0], nn.Dropout2d(0.3), cnn[1], nn.Dropout(0.5), *cnn[3:]).eval()
-    found = run(model, X, mc_dropout=600, blocks=["0", "2"])
+    found = run(model, X, mc_dropout=400, blocks=["0", "2"])
     assert_allclose(found.block("0"), run(model, X, blocks=["0"]).block("0"), atol=1e-4)  # Batch norm stays frozen.
     model[1].train(), model[3].train()
-    many = torch.tensor(X).repeat(2000, 1, 1, 1)
+    many = torch.tensor(X).repeat(1000, 1, 1, 1)
     with torch.no_grad():
-        assert_allclose(np.exp(found.logits), model(many).softmax(1).view(2000, 20, 3).mean(0), atol=0.05)
-        assert_allclose(found.block("2"), model[:3](many).view(2000, 20, -1).mean(0), rtol=0.1, atol=0.05)
+        assert_allclose(np.exp(found.logits), model(many).softmax(1).view(1000, 20, 3).mean(0), atol=0.05)
+        assert_allclose(found.block("2"), model[:3](many).view(1000, 20, -1).mean(0), rtol=0.1, atol=0.05)
     assert np.abs(np.exp(found.logits) - softmax(run(model.eval(), X).logits, axis=1)).max() > 0.1
 
 

@@ -141,6 +141,15 @@ def test_topics_for_an_nli_model_are_not_met_with_advice_to_rename_its_classes()
     assert "--classes" not in str(refusal.value)
 
 
+# The time of an export grows with the number of layers, so these models have one.
+EXPORTED = {
+    "bart": {"encoder_layers": 1, "decoder_layers": 1},
+    "gpt2": {"n_layer": 1, "pad_token_id": None},
+    "t5": {"num_layers": 1},
+    "llama": {"num_hidden_layers": 1},
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "is_prompted", "suffix"),
@@ -148,8 +157,8 @@ def test_topics_for_an_nli_model_are_not_met_with_advice_to_rename_its_classes()
 )
 def test_the_exported_file_agrees_with_predict_proba(tmp_path, kind, is_prompted, suffix):
     pytest.importorskip("onnxruntime")
-    unpadded = {"pad_token_id": None} if kind == "gpt2" else {}
-    model = language_model(kind) if is_prompted else classifier(kind, **unpadded)
+    build = language_model if is_prompted else classifier
+    model = build(kind, **EXPORTED[kind])
     tokenizer = tiny_tokenizer("<s> $A" if kind == "llama" else "<s> $A </s>")
     texts = [f"{first} {second}" for first in TEXTS for second in TEXTS]
     X = extracted(model, tokenizer, texts, **({"prompt": PROMPT, "answers": ANSWERS} if is_prompted else {}))

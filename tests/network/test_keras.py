@@ -103,7 +103,7 @@ def test_the_range_of_pixels_is_read_from_what_the_model_does_to_them(first, whi
 
 
 def test_bytes_are_scaled_for_a_model_that_asks_for_0_to_1():
-    stack = [layers.Rescaling(2, -1), layers.Flatten(), layers.Dense(3, "softmax")]
+    stack = [layers.Rescaling(2, -1), layers.Flatten(), layers.Dense(4, "relu"), layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input((6, 6, 1)), *stack])
     X, _ = extract_activations(model, np.full((2, 6, 6, 1), 255, np.uint8), device="cpu")
     assert_close(torch.tensor(X.logits).softmax(1), model(torch.ones(2, 6, 6, 1)))

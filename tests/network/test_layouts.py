@@ -16,7 +16,10 @@ from skprobe.messages import CalibrationWarning
 from skprobe.network.identity import fingerprint, has_fingerprint
 from tests.synthetic import with_provenance
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# The models are untrained, and torch calls several of these ways to store weights deprecated or experimental.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::skprobe.messages.CalibrationWarning", "ignore:(?s).*(deprecated|beta state|reduce_range)"
+)
 
 ROWS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(12) % 3

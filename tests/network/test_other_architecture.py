@@ -26,7 +26,8 @@ def network(pool=None, activation=nn.ReLU, stride=1):
 
 
 def rows_of(model, seed=0):
-    return extract_activations(model, images(80, seed=seed), blocks=["0", "1"], max_features=8)
+    inputs, _ = images(80, seed=seed)
+    return extract_activations(model, (inputs, None), blocks=["0", "1"], max_features=8)[0]
 
 
 def complaints(action):
@@ -35,17 +36,19 @@ def complaints(action):
     return [warning for warning in caught if COMPLAINT in str(warning.message)]
 
 
-@pytest.fixture
-def calibrator(tmp_path):
-    save(ProbeScalingCalibrator().fit(*rows_of(network())), tmp_path / "calibrator.h5")
-    return load(tmp_path / "calibrator.h5")
+@pytest.fixture(scope="module")
+def calibrator(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fit") / "calibrator.h5"
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # The network is untrained.
+        save(ProbeScalingCalibrator().fit(rows_of(network()), images(80)[1]), path)
+    return load(path)
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_it_is_announced_and_never_exported(change, calibrator, tmp_path):
     other = network(**CHANGES[change])
     assert complaints(lambda: CalibratedModel(other, calibrator))
-    assert complaints(lambda: calibrator.predict_proba(rows_of(other, seed=1)[0]))
+    assert complaints(lambda: calibrator.predict_proba(rows_of(other, seed=1)))
     assert not complaints(lambda: CalibratedModel(other, calibrator, allow_other_weights=True))
     with pytest.warns(CalibrationWarning, match=COMPLAINT), pytest.raises(ValueError, match="not built as the one"):
         export_verified(calibrator, LoadedModel(other), tmp_path / "model.pt2")
@@ -55,7 +58,7 @@ def test_it_is_announced_and_never_exported(change, calibrator, tmp_path):
 def test_the_same_model_in_any_precision_is_not(calibrator):
     for same in (network(), network().double(), network().to(memory_format=torch.channels_last)):
         assert not complaints(lambda same=same: CalibratedModel(same, calibrator))
-    assert not complaints(lambda: calibrator.predict_proba(rows_of(network(), seed=1)[0]))
+    assert not complaints(lambda: calibrator.predict_proba(rows_of(network(), seed=1)))
 
 
 def test_the_users_hooks_stay_and_never_see_the_noise(calibrator):
@@ -72,5 +75,5 @@ def test_a_model_that_draws_random_numbers_leaves_no_record():
         def forward(self, x):
             return x + torch.rand_like(x)
 
-    assert "noise_witness" in rows_of(network())[0].schema.origin
-    assert "noise_witness" not in rows_of(network(pool=Noisy()))[0].schema.origin
+    assert rows_of(network()).schema.provenance.noise_reference is not None
+    assert rows_of(network(pool=Noisy())).schema.provenance.noise_reference is None

@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,7 +23,7 @@ def call_factory(spec: str) -> tuple[Any, str]:
     return factory(), digest
 
 
-def defined_in_file(spec: str) -> tuple[Callable[..., Any], str]:
+def defined_in_file(spec: str) -> tuple[Any, str]:
     """Run the file that `spec` names. Return the function or class that it names there, and a digest of the file."""
     file_name, colon, function_name = spec.rpartition(":")
     if not colon or not file_name.endswith(".py"):

@@ -20,6 +20,7 @@ from skprobe.network.loading.from_transformers import (
     load_image_processor,
     load_pretrained,
     load_tokenizer,
+    n_labels_of,
     without_weights,
 )
 from skprobe.network.loading.hub import explaining_failure, has_file, quietly, split_revision
@@ -108,10 +109,10 @@ def _n_classes(model_class: ModelClass, config: PretrainedConfig, state: State) 
     The head's weights are those whose shape changes when the config is given one more class.
     """
     wider_config = copy.deepcopy(config)
-    wider_config.num_labels += 1
+    wider_config.num_labels = n_labels_of(config) + 1
     original = without_weights(model_class, config).state_dict()
     wider = without_weights(model_class, wider_config).state_dict()
     for key, value in original.items():
         if key in state and value.shape != wider[key].shape:
             return len(state[key])
-    return int(config.num_labels)
+    return n_labels_of(config)

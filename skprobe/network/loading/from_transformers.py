@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -89,6 +89,11 @@ def check_problem(name: str, config: PretrainedConfig) -> None:
     """Refuse a model that was trained for regression, or for several labels a row."""
     if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
         raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
+
+
+def n_labels_of(config: PretrainedConfig) -> int:
+    """Return the number of outputs of a classifier with this config."""
+    return cast(int, config.num_labels)
 
 
 def classifier_class(takes_images: bool) -> ModelClass:
@@ -265,8 +270,9 @@ def _load_classifier(
         return _load_published(model_class, name, config, as_stored=False)
     skeleton = without_weights(model_class, config)
     state = checkpoint.state_for(skeleton)
-    n_classes = resize_heads(skeleton, state, config.num_labels)
-    if n_classes != config.num_labels:
+    n_labels = n_labels_of(config)
+    n_classes = resize_heads(skeleton, state, n_labels)
+    if n_classes != n_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
     return _load_state(type(skeleton), config, state, checkpoint.path, as_stored=False)
