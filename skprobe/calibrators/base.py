@@ -183,7 +183,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
 
     def _forget_fit(self) -> None:
         """Mark the calibrator as unfitted, so that a fit that fails halfway leaves nothing to predict with."""
-        vars(self).pop("classes_", None)
+        self.__dict__.pop("classes_", None)
 
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
         """Set `column_labels_`, and return the logit column of each row's label."""

@@ -163,7 +163,7 @@ class _Derivatives(NamedTuple):
     loss: float
     log_scale_gradient: float  # With respect to the log of the inverse temperature.
     bias_gradient: np.ndarray
-    bias_curvature: np.ndarray  # The diagonal of the Hessian.
+    bias_curvature: np.ndarray  # The diagonal of the Hessian. It stays zero unless it is asked for.
 
 
 class InterceptModels:
@@ -210,7 +210,7 @@ class InterceptModels:
         """Return `simplest`, unless a model with more parameters is clearly better."""
         if not self._has_errors:
             return simplest
-        derivatives = self._evaluate(simplest.inverse_temperature, simplest.bias[self.seen])
+        derivatives = self._evaluate(simplest.inverse_temperature, simplest.bias[self.seen], with_curvature=True)
         curvature = derivatives.bias_curvature
         # This is twice the gain that one Newton step predicts. If even that is too small, the fits can be skipped.
         possible_gain = np.sum(derivatives.bias_gradient**2 / (curvature + 1 / self.n_rows))
@@ -267,7 +267,7 @@ class InterceptModels:
         full_bias[self.seen] = bias - self.frequencies @ bias
         return InterceptModel(float(inverse), full_bias, self._evaluate(inverse, bias).loss)
 
-    def _evaluate(self, inverse: float, bias: np.ndarray) -> _Derivatives:
+    def _evaluate(self, inverse: float, bias: np.ndarray, with_curvature: bool = False) -> _Derivatives:
         """Return the mean log loss of softmax(inverse * logits + bias), and its derivatives."""
         loss = 0.0
         log_scale_gradient = 0.0
@@ -280,7 +280,8 @@ class InterceptModels:
             at_label = np.arange(len(log_p)), self._targets[rows]
             loss -= weights @ log_p[at_label]
             p = np.exp(log_p)
-            bias_curvature += weights @ (p * (1 - p))
+            if with_curvature:
+                bias_curvature += weights @ (p * (1 - p))
             residuals = p  # p is not needed again, so it is changed in place.
             residuals[at_label] -= 1
             log_scale_gradient += weights @ np.einsum("nk,nk->n", residuals, scaled)

@@ -83,6 +83,7 @@ class MatrixScalingCalibrator(BaseCalibrator):
             penalty[:, :-1] *= np.where(np.eye(len(seen)), 1, n_classes - 1)
         change = _fit_change(z, labels, weights / weights.sum(), penalty)
 
+        self.coef_: np.ndarray
         if is_matrix:
             self.coef_ = np.eye(n_classes)
             self.coef_[np.ix_(seen, seen)] += change[:, :-1]

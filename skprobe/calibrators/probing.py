@@ -133,7 +133,7 @@ class HoldOut:
 
 def _check_for_leak(R: ProbeLogits, has_weight: np.ndarray) -> None:
     """Refuse hold-out rows that the probes were trained on, or warn if there are only a few, or only near copies."""
-    n_rows = np.count_nonzero(has_weight)
+    n_rows = int(has_weight.sum())
     n_leaked, overlap = _leaked_rows(R.source, has_weight, R.trained_on, list(R.sketches))
     if n_leaked > tolerated_overlap(n_rows):
         raise ValueError(

@@ -6,18 +6,19 @@ from numbers import Integral
 from typing import Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from skprobe.common.statistics import first_row_per_cluster
 
-_Splits: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray]]  # The training rows and the test rows of each fold.
+_Splits: TypeAlias = Iterable[tuple[ArrayLike, ArrayLike]]  # The training rows and the test rows of each fold.
 
 
 class Splitter(Protocol):
     """A scikit-learn splitter, such as KFold."""
 
-    def split(self, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> _Splits: ...
+    def split(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None) -> _Splits: ...
 
 
 CrossValidation: TypeAlias = int | Splitter | _Splits  # The forms that the option `cv` takes.
