@@ -28,6 +28,7 @@ def test_nll(name, protocol, report):
 
 
 def as_noise(X, seed):
+    """Return X with its logits, and with Gaussian noise in place of every block."""
     random = np.random.default_rng(seed)
     sizes = zip(X.block_names, X.block_sizes, strict=True)
     return Activations({name: random.standard_normal((len(X), size), np.float32) for name, size in sizes}, X.logits)

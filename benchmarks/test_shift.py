@@ -12,7 +12,8 @@ from skprobe import ProbeScalingCalibrator, TemperatureCalibrator
 @pytest.mark.filterwarnings("ignore:THE NETWORK IS NEAR CHANCE")
 @pytest.mark.parametrize("name", ["vgg", "resnet", "vgg_cifar100"])
 def test_shift(name, report):
-    holdout, (X, y) = activations(name, "holdout"), images(name, "test")
+    holdout = activations(name, "holdout")
+    X, y = images(name, "test")
     X, y = X[::2], y[::2]
     baseline = TemperatureCalibrator().fit(*holdout)
     calibrators = {
@@ -22,14 +23,16 @@ def test_shift(name, report):
     }
 
     def changes(corrupted):
+        """Return each calibrator's relative change of the NLL from temperature scaling's."""
         rows = extract_activations(network(name), (corrupted, y), batch_size=128, progress=False)
         return [nll(calibrator, *rows) / nll(baseline, *rows) - 1 for calibrator in calibrators.values()]
 
     def show(title, results):
-        by_method = (" ".join(f"{change:+.1%}" for change in column) for column in np.transpose(results))
-        report(
-            f"{title}: " + "; ".join(f"{method} {text}" for method, text in zip(calibrators, by_method, strict=True))
-        )
+        parts = []
+        for method, column in zip(calibrators, np.transpose(results), strict=True):
+            figures = " ".join(f"{change:+.1%}" for change in column)
+            parts.append(f"{method} {figures}")
+        report(f"{title}: {'; '.join(parts)}")
 
     show("clean", [changes(X)])
     results = []
@@ -39,5 +42,6 @@ def test_shift(name, report):
     show("mean and worst", [np.mean(results, axis=0), np.max(results, axis=0)])
     for title, corrupt in HARSHER.items():
         show(title, [changes(corrupt(X))])
+    # The limits apply to the first two calibrators, which fade.
     assert np.max(results, axis=0)[:2].max() <= 0.05
     assert np.mean(results, axis=0)[:2].max() < 0

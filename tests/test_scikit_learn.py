@@ -13,7 +13,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import skprobe
 from extract import extract_activations
@@ -30,6 +30,7 @@ ESTIMATORS = [
     for kind in PUBLIC
     if isinstance(kind, type) and issubclass(kind, BaseEstimator)
 ]
+# These checks give an X that does not have one logit for each class.
 NOT_K_WIDE = [
     "check_estimators_overwrite_params",
     "check_estimators_fit_returns_self",
@@ -39,24 +40,37 @@ NOT_K_WIDE = [
     "check_sample_weights_shape",
     "check_sample_weights_not_overwritten",
     "check_classifier_data_not_an_array",
-    "check_classifiers_one_label",
     "check_classifiers_classes",
     "check_classifiers_train",
     "check_fit2d_1feature",
 ]
+# This one does too, but a calibrator that fits each class on its own passes it.
+ONE_LABEL = "check_classifiers_one_label"
+ONE_VS_REST = (skprobe.IsotonicCalibrator, skprobe.PlattCalibrator, skprobe.SplineCalibrator)
+# These checks expect fit_transform to equal transform, but the fit_transform of probes is out of fold.
 OUT_OF_FOLD = ["check_transformer_general", "check_transformer_data_not_an_array"]
 
 
-def expected_failures(estimator):
+def inapplicable_checks(estimator):
+    if isinstance(estimator, ONE_VS_REST):
+        return NOT_K_WIDE
     if isinstance(estimator, BaseCalibrator) and not isinstance(estimator, ProbeScalingCalibrator):
-        return dict.fromkeys(NOT_K_WIDE, "its X is not one logit for each class")
+        return [*NOT_K_WIDE, ONE_LABEL]
     if isinstance(estimator, BaseProbes):
-        return dict.fromkeys(OUT_OF_FOLD, "fit_transform is out of fold, so differs from transform")
-    return {}
+        return OUT_OF_FOLD
+    return []
+
+
+def applicable_checks():
+    for template in ESTIMATORS:
+        for estimator, check in estimator_checks_generator(template):
+            name = check.func.__name__
+            if name not in inapplicable_checks(estimator):
+                yield pytest.param(estimator, check, id=f"{type(estimator).__name__}-{name}")
 
 
 @pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
-@parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
+@pytest.mark.parametrize(("estimator", "check"), list(applicable_checks()))
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -125,10 +139,10 @@ def test_a_bare_transformer_is_refused(holdout):
         make_pipeline(StandardScaler(), ProbeScalingCalibrator()).fit(*holdout)
 
 
-def test_pandas_output_does_not_wrap_probe_logits(holdout):
+def test_pandas_output_does_not_wrap_probe_logits(holdout, unseen):
     with sklearn.config_context(transform_output="pandas"):
         pipeline = make_pipeline(Blockwise(StandardScaler()), LinearProbes(), ProbeScalingCalibrator())
-        assert np.isfinite(nll(pipeline.fit(*holdout), *holdout))
+        assert np.isfinite(nll(pipeline.fit(*holdout), *unseen))
 
 
 @pytest.mark.parametrize("output", ["default", "pandas"])

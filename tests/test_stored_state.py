@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from extract import extract_activations
 from skprobe import Activations, BaseCalibrator, CalibratedModel, ProbeScalingCalibrator, load, register, save
-from tests.synthetic import images, trained_cnn, with_provenance
+from tests.synthetic import IN_SAMPLE, images, trained_cnn, with_provenance
 
 
 class First(BaseCalibrator):
@@ -82,6 +82,7 @@ def with_pooling_field(X, value):
     return Activations.from_store(replace(X.store, schema=schema))
 
 
+@pytest.mark.filterwarnings(f"ignore:{IN_SAMPLE}")
 @pytest.mark.parametrize("off", [None, False])
 def test_a_new_pooling_field_matters_only_when_it_is_on(off):
     model, (inputs, labels) = trained_cnn(), images(300)

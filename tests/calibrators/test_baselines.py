@@ -15,11 +15,12 @@ from skprobe import (
     IsotonicCalibrator,
     MatrixScalingCalibrator,
     PlattCalibrator,
+    ProbeScalingCalibrator,
     SplineCalibrator,
     TemperatureCalibrator,
     Uncalibrated,
 )
-from skprobe.calibrators import matrix, platt
+from skprobe.calibrators import beta, matrix, platt, temperature_solver
 from tests.synthetic import (
     ABSENT_CLASSES,
     SHARED,
@@ -166,8 +167,17 @@ def test_an_unknown_structure_lists_the_choices(holdout):
         MatrixScalingCalibrator(structure="full").fit(*holdout)
 
 
-@pytest.mark.parametrize(("module", "kind"), [(matrix, MatrixScalingCalibrator), (platt, PlattCalibrator)])
-def test_a_solver_that_stops_early_warns(module, kind, holdout, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "kind"),
+    [
+        (matrix, MatrixScalingCalibrator),
+        (platt, PlattCalibrator),
+        (temperature_solver, TemperatureCalibrator),
+        (beta, ProbeScalingCalibrator),
+    ],
+)
+def test_a_solver_that_stops_early_warns_once_at_the_users_line(module, kind, holdout, monkeypatch):
     monkeypatch.setattr(module, "_MAX_STEPS", 1)
-    with pytest.warns(ConvergenceWarning, match="did not converge"):
+    with pytest.warns(ConvergenceWarning, match="did not converge") as caught:
         kind().fit(*holdout)
+    assert [warning.filename for warning in caught] == [__file__]

@@ -9,6 +9,7 @@ from sklearn.pipeline import make_pipeline
 
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.calibrators.diagnostics import Diagnostics
+from skprobe.messages import in_shell
 from tests.synthetic import margin_rows, strict_about_warnings, with_counts, with_provenance
 
 pytestmark = strict_about_warnings()
@@ -23,6 +24,18 @@ def test_a_prompted_model_at_chance_is_pointed_at_its_answers():
     with pytest.warns(UserWarning, match="chance.*answers=") as caught:
         TemperatureCalibrator().fit(X, 1 - y)
     assert "classes=" not in str(caught[0].message)
+
+
+def test_advice_is_worded_for_a_shell_or_for_python():
+    X, y = with_counts((300, 100, 30, 10))
+    diagnostics = Diagnostics(X.shifted_logits(), y, np.ones(len(y)))
+    in_python = diagnostics.class_mix().text
+    with in_shell():
+        in_a_shell = diagnostics.class_mix().text
+    assert "class_prior='uniform'" in in_python
+    assert "--" not in in_python
+    assert "--class-prior uniform" in in_a_shell
+    assert "=" not in in_a_shell
 
 
 def test_copies_do_not_make_a_chance_class_mix_look_real():

@@ -50,12 +50,16 @@ def test_compare_notes_them_and_widens_its_intervals():
 
 def test_many_rows_are_not_all_compared(monkeypatch):
     X, _, groups = copied(6000, 2)
-    pairs, distances = [], near_copies.squared_distances
-    monkeypatch.setattr(
-        near_copies, "squared_distances", lambda a, b: (pairs.append(len(a) * len(b)), distances(a, b))[1]
-    )
+    pairs = []
+    distances = near_copies.squared_distances
+
+    def counting(points, others):
+        pairs.append(len(points) * len(others))
+        return distances(points, others)
+
+    monkeypatch.setattr(near_copies, "squared_distances", counting)
     found = near_copies.with_near_copies(X, np.ones(len(X)), None)[0]
-    assert sum(pairs) <= 6 * 1024 * len(X)
+    assert 0 < sum(pairs) < len(X) ** 2 / 2
     assert np.mean(found[::2] == found[1::2]) > 0.99
     assert len(np.unique(found)) >= len(np.unique(groups))
 

@@ -78,11 +78,10 @@ def test_sgd_is_the_papers_algorithm(frozen, holdout):
     assert_allclose(ProbeScalingCalibrator(probes=frozen, solver="sgd", alpha=0).fit(X, y).weights_, beta)
 
 
-@pytest.mark.parametrize("n_rows", [100, 300, 1000])
-@pytest.mark.slow
-def test_noise_blocks_cost_under_one_percent(n_rows):
-    test = network_activations(3000, signal=0, seed=100, widths=(20,) * 8)
-    draws = [network_activations(n_rows, signal=0, seed=seed, widths=(20,) * 8) for seed in range(8)]
+def test_noise_blocks_cost_under_one_percent():
+    """benchmarks/test_noise_blocks.py repeats this with more draws and sizes."""
+    test = network_activations(2000, signal=0, seed=100, widths=(20,) * 8)
+    draws = [network_activations(300, signal=0, seed=seed, widths=(20,) * 8) for seed in range(3)]
     ours, theirs = (
         np.mean([nll(kind().fit(*draw), *test) for draw in draws])
         for kind in (ProbeScalingCalibrator, TemperatureCalibrator)

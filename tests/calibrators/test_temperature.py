@@ -8,7 +8,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from skprobe import Activations, IsotonicCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, Uncalibrated
-from tests.synthetic import margin_rows, network_activations, nll
+from tests.synthetic import ABSENT_CLASSES, margin_rows, network_activations, nll
 
 MARGINS = [(10.0**power, dtype) for power in range(-6, 7, 2) for dtype in (np.float32, np.float64)]
 
@@ -49,6 +49,7 @@ def test_no_blocks_is_temperature_scaling_is_scikit_learns(n_classes):
     assert_allclose(ProbeScalingCalibrator().fit(X, y).predict_proba(X), ours, atol=1e-14)
 
 
+@pytest.mark.filterwarnings(f"ignore:{ABSENT_CLASSES}")
 @pytest.mark.parametrize("seed", range(20))
 def test_finds_the_optimum_for_wild_logits(seed):
     random = np.random.default_rng(seed)

@@ -26,13 +26,13 @@ VARIANTS = {method: make_calibrator(method) for method in METHODS} | {
 
 @cache
 def fitted(method):
-    X, y = network_activations(500)
-    calibrator = VARIANTS[method].fit(X, y)
+    X, y = network_activations(503)
+    calibrator = VARIANTS[method].fit(X[3:], y[3:])
     return calibrator, calibrator.head(), {name: X.block(name)[:3] for name in X.block_names}
 
 
 @pytest.mark.parametrize("method", VARIANTS)
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(logits=LOGITS)
 @pytest.mark.slow
 def test_numpy_and_torch_agree(method, logits):

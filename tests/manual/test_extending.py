@@ -23,7 +23,9 @@ from skprobe import (
 from tests.commands import python, write_job
 from tests.exported import run_exported
 from tests.manual.pages import blocks, read, run_page
-from tests.synthetic import images, trained_cnn
+from tests.synthetic import IN_SAMPLE, images, trained_cnn
+
+pytestmark = pytest.mark.filterwarnings(f"ignore:{IN_SAMPLE}")
 
 PAGE = read("docs/guides/extending.md")
 CODE = blocks(PAGE, "python")
@@ -51,18 +53,29 @@ def test_the_guides_classes_are_saved_and_served(name, folder):
     assert_allclose(CalibratedModel(MODEL, calibrator)(torch.tensor(IMAGES)).softmax(dim=1), expected, atol=1e-4)
 
 
+# A new process knows neither class until the factory's file is run. One process runs all three commands.
+COMMANDS = """
+from typer.testing import CliRunner
+from skprobe.cli import app
+
+print(CliRunner().invoke(app, ["info", "centroid.h5"]).stderr)
+for name in ["top class", "centroid"]:
+    result = CliRunner().invoke(app, ["export", f"{name}.h5", "mynet.py:build", "-o", f"{name}.onnx"])
+    assert result.exit_code == 0, result.output
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["top class", "centroid"])
-def test_the_command_exports_them_once_the_factory_registers_them(name, folder):
+def test_the_command_exports_them_once_the_factory_registers_them(folder):
     pytest.importorskip("onnxruntime")
     (folder / "mynet.py").write_text("\n".join([*CODE[:2], "from net import build"]))
-    refused = python("-m", "skprobe", "info", f"{name}.h5", cwd=folder)
-    assert "skprobe.register" in refused.stderr
-    assert "damaged" not in refused.stderr
-    result = python("-m", "skprobe", "export", f"{name}.h5", "mynet.py:build", "-o", f"{name}.onnx", cwd=folder)
+    result = python("-c", COMMANDS, cwd=folder)
     assert result.returncode == 0, result.stderr
-    expected = load(folder / f"{name}.h5").predict_proba(load_cache(folder / "holdout.h5")[0])
-    assert_allclose(softmax(run_exported(folder / f"{name}.onnx", IMAGES), axis=1), expected, atol=1e-4)
+    assert "skprobe.register" in result.stdout
+    assert "damaged" not in result.stdout
+    for name in ["top class", "centroid"]:
+        expected = load(folder / f"{name}.h5").predict_proba(load_cache(folder / "holdout.h5")[0])
+        assert_allclose(softmax(run_exported(folder / f"{name}.onnx", IMAGES), axis=1), expected, atol=1e-4)
 
 
 class OtherNumpyForm(TemperatureCalibrator):
