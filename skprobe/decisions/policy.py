@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from skprobe.activations import Activations
 from skprobe.calibrators.base import BaseCalibrator
-from skprobe.calibrators.pipelines import last_step, steps_of, thawed
+from skprobe.calibrators.pipelines import last_step, steps_of, unfrozen
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.state import StoredEstimator
 from skprobe.decisions.acceptance import acceptance_thresholds, accepted
@@ -155,7 +155,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         labels = check_labels(y, len(data))
         split = self.split(data, labels, groups)
         if self._is_frozen:
-            self.calibrator_ = thawed(self.calibrator)
+            self.calibrator_ = unfrozen(self.calibrator)
             refuse_calibration_rows(last_step(self.calibrator_), data, labels)
         else:
             self.calibrator_ = self._fit_calibrator(data, labels, groups, split.fitting)

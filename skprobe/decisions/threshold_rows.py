@@ -9,16 +9,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 
 from skprobe.activations import Activations
-from skprobe.calibrators.holdout import stray_rows
 from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.labels.targets import columns_of
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import content_keys, logit_keys
-from skprobe.rows.near_copies import with_near_copies
+from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap, with_near_copies
 from skprobe.rows.notes import warn_of
-from skprobe.rows.sketches import overlap_note, shared_rows
 from skprobe.rows.validation import check_groups, source_of
 
 # Rows that can be counted and indexed: Activations, ProbeLogits, a numpy array or a DataFrame. They share no type.
@@ -114,7 +112,7 @@ def unseen_probabilities(calibrator: BaseEstimator, X: IndexableRows) -> tuple[n
     if not isinstance(X, ProbeLogits):
         return np.arange(len(X)), final_step.predict_proba(X)
     n_seen, overlap = shared_rows(X.trained_on, X.sketches, X.source)
-    if n_seen > stray_rows(len(X)):
+    if n_seen > tolerated_overlap(len(X)):
         raise ValueError(f"The probes were trained on {n_seen:,} of these {len(X):,} rows. {_LEAK_REMEDY}")
     warn_of(overlap_note(overlap, "policy", "probes' training set"))
     unseen = np.flatnonzero(~X.trained_on)
@@ -134,7 +132,7 @@ def refuse_calibration_rows(calibrator: BaseEstimator, X: IndexableRows, y: np.n
         X = calibrator.checked(X)
     keys = logit_keys(source_of(X).shifted_logits())
     is_shared = np.isin(remembered_keys, keys)
-    if is_shared.sum() > stray_rows(len(remembered_keys)) and not _are_scores_coarse(keys, y):
+    if is_shared.sum() > tolerated_overlap(len(remembered_keys)) and not _are_scores_coarse(keys, y):
         raise ValueError(
             f"These rows include about {is_shared.mean():.0%} of the rows that the calibrator was fitted on. "
             f"{_LEAK_REMEDY}"
@@ -165,4 +163,4 @@ def _are_scores_coarse(keys: np.ndarray, y: np.ndarray) -> bool:
     _, first_rows, key_indices, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     first_label_of_key = y[first_rows]
     n_conflicts = (y != first_label_of_key[key_indices]).sum()
-    return bool(counts.max() > _MAX_COPIES or n_conflicts > stray_rows(len(y)))
+    return bool(counts.max() > _MAX_COPIES or n_conflicts > tolerated_overlap(len(y)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skprobe.calibrators.catalogue import traits_of
-from skprobe.calibrators.review import Review, new_classifier
+from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
 from skprobe.evaluation.comparison import BASELINE, MIN_CLUSTERS, Outcome
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
 from skprobe.messages import counted, listing, option
@@ -146,7 +146,7 @@ def _advice_to_change(outcome: Outcome, method: str) -> str:
     return advice
 
 
-def _notes_on_data(sets: ComparisonSets, diagnostics: Review, outcome: Outcome, setup: Setup) -> list[Note | None]:
+def _notes_on_data(sets: ComparisonSets, diagnostics: Diagnostics, outcome: Outcome, setup: Setup) -> list[Note | None]:
     """Return the notes on near copies within each set, on absent classes and on unbalanced classes."""
     notes = [labelled.near_copies_note for labelled in (sets.holdout, *sets.tests.values())]
     notes.append(diagnostics.class_subset())
@@ -156,7 +156,7 @@ def _notes_on_data(sets: ComparisonSets, diagnostics: Review, outcome: Outcome, 
     return notes
 
 
-def _seen_by_network_note(sets: ComparisonSets, diagnostics: Review) -> Note | None:
+def _seen_by_network_note(sets: ComparisonSets, diagnostics: Diagnostics) -> Note | None:
     """Return a note if the network seems to have been trained on the hold-out rows."""
     if not sets.tests:
         return diagnostics.seen_by_network()
@@ -198,5 +198,5 @@ def _largest_plausible_gain(outcome: Outcome, method: str, other: str) -> float:
     return min(1.0, -outcome.difference("nll", method, other).low / outcome.nll(other))
 
 
-def _diagnostics(labelled: LabelledSet) -> Review:
-    return Review(labelled.X.shifted_logits(), labelled.columns, np.ones(len(labelled.X)), labelled.groups)
+def _diagnostics(labelled: LabelledSet) -> Diagnostics:
+    return Diagnostics(labelled.X.shifted_logits(), labelled.columns, np.ones(len(labelled.X)), labelled.groups)

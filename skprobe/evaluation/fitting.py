@@ -21,7 +21,7 @@ from skprobe.evaluation.breakdown import TopPredictions
 from skprobe.evaluation.methods import Method, is_probe_scaling
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet, Subset
 from skprobe.labels.targets import columns_of
-from skprobe.rows.notes import already_reviewed
+from skprobe.rows.notes import skipping_diagnostics
 from skprobe.scoring.predictions import LabelledPredictions
 
 
@@ -129,7 +129,7 @@ def _train_probes(methods: list[Method], training: LabelledSet | None) -> tuple[
     return trained, seconds
 
 
-@already_reviewed()
+@skipping_diagnostics()
 def _fit_on_rows(methods: list[Method], data: Subset, wants_out_of_fold: bool) -> list[_SingleFit]:
     """Fit each method on the same rows. The logits of shared probes are kept only until their last user is fitted."""
     if len(methods) == 1:

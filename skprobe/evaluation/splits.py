@@ -14,16 +14,22 @@ from sklearn.frozen import FrozenEstimator
 from skprobe.activations import Activations
 from skprobe.calibrators.base import without_masked_labels
 from skprobe.calibrators.class_prior import resolve_prior
-from skprobe.calibrators.holdout import stray_rows
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import row_chunks
 from skprobe.labels.targets import resolve_classes
 from skprobe.messages import listing, option, warn
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
-from skprobe.rows.near_copies import with_near_copies
+from skprobe.rows.near_copies import (
+    Overlap,
+    Sketch,
+    overlap_note,
+    shared_rows,
+    sketch_of,
+    tolerated_overlap,
+    with_near_copies,
+)
 from skprobe.rows.notes import Note
-from skprobe.rows.sketches import Overlap, Sketch, overlap_note, shared_rows, sketch_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels
 
 LabelledPair = tuple[Activations | ArrayLike, ArrayLike]  # (X, y), as the user gives it.
@@ -144,7 +150,7 @@ class LabelledSet:
     def check_overlap(self, other: LabelledSet) -> Note | None:
         """Refuse more than a stray few rows that are also in `other`, and return a note if there are near copies."""
         n_shared, overlap = self._shared_with(other._row_keys, other._sketch)
-        n_allowed: float = stray_rows(min(len(self.X), len(other.X)))
+        n_allowed: float = tolerated_overlap(min(len(self.X), len(other.X)))
         if not self.X.block_names:
             n_allowed += self._most_matches_by_chance(other)
         finding = (
@@ -162,7 +168,7 @@ class LabelledSet:
     def check_unseen_by(self, probes: FrozenEstimator) -> Note | None:
         """Refuse more than a stray few rows that the probes were trained on, and return a note on near copies."""
         n_shared, overlap = self._shared_with(probes.training_keys_, probes.training_sketch_)
-        if n_shared > stray_rows(min(len(self.X), len(probes.training_keys_))):
+        if n_shared > tolerated_overlap(min(len(self.X), len(probes.training_keys_))):
             raise ValueError(
                 f"The frozen probes were trained on {n_shared:,} of the {len(self.X):,} rows of the "
                 f"{self.description}. That overlap would make them look better than they are. Use other rows."

@@ -9,8 +9,8 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from skprobe.activations import Activations
+from skprobe.calibrators.diagnostics import weighted_variances
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
-from skprobe.calibrators.review import weighted_variances
 from skprobe.common.arrays import row_chunks
 from skprobe.labels.targets import columns_of
 from skprobe.rows.validation import check_labels

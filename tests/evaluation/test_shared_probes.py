@@ -7,7 +7,7 @@ from sklearn.frozen import FrozenEstimator
 
 from skprobe import LinearProbes, MemoryProbes, ProbeScalingCalibrator, compare
 from skprobe.probes.base import BaseProbes
-from skprobe.rows import identity, sketches
+from skprobe.rows import identity, near_copies
 from tests.synthetic import network_activations
 
 HOLDOUT = network_activations(200, seed=1)
@@ -71,7 +71,7 @@ def test_logits_that_no_later_method_needs_are_freed(monkeypatch):
 
 def test_probes_from_one_training_set_cost_no_further_overlap_checks(calls):
     linear, memory = (FrozenEstimator(kind.fit(*TRAIN)) for kind in (LinearProbes(), MemoryProbes()))
-    checks = calls(sketches, "_overlap")
+    checks = calls(near_copies, "_overlap")
     compare(*HOLDOUT, test=TEST, methods=[ProbeScalingCalibrator(probes=linear)])
     n_for_one_method = len(checks)
     checks.clear()
