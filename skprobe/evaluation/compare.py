@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
+from skprobe.calibrators.class_prior import ClassPrior
 from skprobe.evaluation.advice import conclude, warn_of_unusable_holdout
 from skprobe.evaluation.breakdown import (
     COVERAGE,
@@ -28,7 +29,7 @@ from skprobe.evaluation.methods import (
     frozen_probes,
     is_probe_scaling,
 )
-from skprobe.evaluation.splits import ClassPrior, ComparisonSets, LabelledPair
+from skprobe.evaluation.splits import ComparisonSets, LabelledPair
 from skprobe.reporting.tables import Setup
 from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions

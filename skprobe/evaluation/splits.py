@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from sklearn.frozen import FrozenEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.base import without_masked_labels
-from skprobe.calibrators.class_prior import resolve_prior
+from skprobe.calibrators.class_prior import ClassPrior, resolve_prior
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import row_chunks
 from skprobe.labels.targets import resolve_classes
@@ -33,7 +33,6 @@ from skprobe.rows.notes import Note
 from skprobe.rows.validation import check_activations, check_groups, check_labels
 
 LabelledPair = tuple[Activations | ArrayLike, ArrayLike]  # (X, y), as the user gives it.
-ClassPrior = Mapping[Hashable, float] | ArrayLike  # The string "uniform" counts as an ArrayLike.
 
 _N_FOLDS = 5
 
