@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from skprobe.common.statistics import first_row_per_cluster
 
-_Splits: TypeAlias = Iterable[tuple[ArrayLike, ArrayLike]]  # The training rows and the test rows of each fold.
+_Splits: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray]]  # The training rows and the test rows of each fold.
 
 
 class Splitter(Protocol):
