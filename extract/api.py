@@ -6,7 +6,6 @@ turns each batch into rows, which stay in memory or go to a cache through `extra
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -185,10 +184,6 @@ def load_for_extraction(model: object, options: Options) -> LoadedModel:
         return load()
     precision: Precision = "stored" if options.amp else "by size"
     return with_prompt(load(language_model=precision), options)
-
-
-def open_model(model: object, weights: FilePath | None, options: Options) -> LoadedModel:  # FORWARDER
-    return load_for_extraction(model, replace(options, weights=weights))
 
 
 def execute(job: Job, out: FilePath | None) -> tuple[Activations, np.ndarray | None]:

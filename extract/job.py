@@ -132,7 +132,7 @@ class Job:
 
     def launch(self, first_row: int, batch: Batch, advance: Callable[[int], None] = lambda n: None) -> PendingBatch:
         """Start a batch on the device, and return without waiting. `advance` is told how many rows each pass has."""
-        indices = batch.places
+        indices = batch.indices
         outputs = self._forward.launch(batch.passes, advance) if len(indices) else None
         return PendingBatch(first_row, len(batch), indices, outputs)
 
@@ -167,10 +167,6 @@ class Job:
             self.options.amp,
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
-
-    @property
-    def identity(self) -> str:  # FORWARDER
-        return self.digest
 
     def _make_plan(self, example: Inputs, class_counts: ClassCounts) -> Plan:
         options = self.options

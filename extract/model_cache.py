@@ -14,7 +14,7 @@ from extract.labels import possible_class_counts
 from extract.like import fitted_schemas
 from extract.options import Options
 from extract.run import network_rows
-from extract.sources.sequences import open_pair
+from extract.sources import open_pair
 from extract.sources.workers import IndexedSource
 from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import usual_torch

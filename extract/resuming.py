@@ -93,7 +93,7 @@ def _is_stored(job: Job, first_row: int, batch: Batch, read: _ReadRows, offset: 
     rows = metadata_rows(job, first_row, batch)
     if offset == 0:
         rows |= network_rows(job, job.launch(first_row, batch), job.source.row_ids)
-    compared = slice(None) if batch.order is None else batch.places
+    compared = slice(None) if batch.order is None else batch.indices
     for key, fresh in rows.items():
         stored = read(key, offset, offset + len(batch))
         if not _are_close(fresh[compared], stored[compared]):
