@@ -62,7 +62,7 @@ def test_labels_find_the_same_columns(read, cells, setting, columns):
         (["cat", "Cat", "dog"], {}, "2 distinct labels"),
         (["Zebra", "ant", "cat"], {}, "another order"),
         (["cat"], {"classes": "cat,dog"}, "each of the 3"),
-        (["0;1"], {"header": "label;target"}, "'label', 'target'.*--label-column"),
+        (["0;1"], {"header": "label;target"}, "'label', 'target'.*(--label-column|label_column=)"),
     ],
 )
 def test_the_same_labels_are_refused(read, cells, setting, cause):
@@ -78,5 +78,5 @@ def test_a_file_of_classes_may_be_utf16(read, tmp_path):
 def test_label_outranks_y_true_only_where_it_cannot_be_a_prediction(tmp_path):
     table = (tmp_path / "rows.csv", "y_true;label", ["0;1"], 2, None)
     assert extracted(*table) == [1]
-    with pytest.raises(ValueError, match="--label-column"):
+    with pytest.raises(ValueError, match="--label-column|label_column="):
         scored(*table)
