@@ -4,7 +4,6 @@ The dropout mask of each pass is a hash of the seed and of each activation's ind
 result does not depend on its batch, process or device, and serving and export repeat extraction exactly.
 """
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -95,7 +94,3 @@ class _SeededDropout(TorchFunctionMode):
         for increment in _INCREMENTS:
             hashes = (hashes * hashes + increment) % _PRIME
         return hashes
-
-
-def tapped_network(*args: Any, **kwargs: Any) -> nn.Module:  # FORWARDER
-    return importlib.import_module("skprobe.network.plan").tapped_network(*args, **kwargs)

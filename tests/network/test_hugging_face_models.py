@@ -8,6 +8,8 @@ from sklearn.linear_model import LogisticRegression
 
 import skprobe
 from extract import Extractor, extract_activations
+from skprobe.network.loading.from_encoder import _Prefixed
+from skprobe.preprocessing.texts import TransformersTokenizer
 from tests import hugging_face as hf
 from tests.hugging_face import transformers
 
@@ -160,6 +162,13 @@ def test_a_sentence_encoder_with_a_head(n_classes, tmp_path):
     assert_allclose(X.logits, linear(torch.tensor(embeddings)).detach(), atol=1e-4)
     with pytest.raises(ValueError, match=r"as \(encoder, head\)"):
         extracted(encoder)
+
+
+def test_an_encoders_tokenizer_that_version_0_2_pickled_keeps_its_prefix():
+    inner = TransformersTokenizer.for_model(hf.tokenizer(), hf.bert())
+    restored = _Prefixed.__new__(_Prefixed)
+    restored.__setstate__({"prefix": "very ", "tokenize": inner})
+    assert torch.equal(restored.tokenize(["good"])["input_ids"], inner.tokenize(["very good"])["input_ids"])
 
 
 def test_back_to_a_text_pipeline(tmp_path):
