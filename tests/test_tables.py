@@ -6,8 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from skprobe.files.tables import folded, read_table
+from skprobe.files.tables import read_table
 from skprobe.files.tables.table import MAX_CELL_LENGTH
+from skprobe.labels.matching import normalised
 from skprobe.messages import CalibrationWarning
 
 ROWS = [["Café, très bon", "None"], ["NA", "01"], ['she said "no"; twice', "1"], ["two\nlines", "null"]]
@@ -23,7 +24,7 @@ def written(delimiter=",", header=("text", "label"), rows=ROWS, **options):
 def read(tmp_path, content, name="table.csv", expected=("text", "label"), **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     table = read_table(tmp_path / name, expected=expected, **options)
-    return [folded(title) for title in table.header], [cells for _, cells in table.rows()]
+    return [normalised(name) for name in table.header], [cells for _, cells in table.rows()]
 
 
 SAVED = {
@@ -51,6 +52,7 @@ SAVED = {
 
 @pytest.mark.parametrize("expected", [("text", "label"), ()])
 @pytest.mark.parametrize("form", SAVED)
+@pytest.mark.filterwarnings("ignore:.*every cell is empty on line 4")
 def test_a_table_reads_the_same_however_it_was_saved(form, expected, tmp_path):
     assert read(tmp_path, SAVED[form], expected=expected) == (["text", "label"], ROWS)
 
@@ -58,8 +60,7 @@ def test_a_table_reads_the_same_however_it_was_saved(form, expected, tmp_path):
 CELLS = st.lists(st.sampled_from([*'x,;|\t "\né', ', " ', '" ,'])).map("".join).map(str.strip)
 
 
-@pytest.mark.slow
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
     rows=st.lists(st.lists(CELLS, min_size=2, max_size=2).filter(any), max_size=4),
     delimiter=st.sampled_from(",;|\t"),
@@ -71,6 +72,31 @@ def test_what_csv_writer_writes_is_what_is_read(rows, delimiter, quoting, tmp_pa
         rows = [[cell.replace("\t", " ") if "\n" in "".join(row) else cell for cell in row] for row in rows]
     content = written(delimiter, rows=rows, quoting=quoting)
     assert read(tmp_path_factory.getbasetemp(), content) == (["text", "label"], rows)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_odd_rows_are_noticed_anywhere_in_a_long_plain_table(delimiter, quoting, tmp_path):
+    rows = [[f"row {row}", str(row % 3)] for row in range(3000)]
+    rows[700] = ["two\nlines " * 500 + "end", "1"]
+    rows[1500] = ['a "quote", a comma; a semicolon', ""]
+    saved = [*rows[:2000], ["text", "label"], *rows[2000:2900], ["", ""], *rows[2900:]]
+    with pytest.warns(CalibrationWarning, match="every cell is empty on line 3403,"):
+        assert read(tmp_path, written(delimiter, rows=saved, quoting=quoting))[1] == rows
+    with pytest.raises(ValueError, match="line 702: it has 3 cells"):
+        read(tmp_path, written(delimiter, rows=[*rows[:700], *[["a", "b", "c"]] * 2000], quoting=quoting))
+
+
+def test_another_encoding_is_found_however_late_it_shows(tmp_path):
+    rows = [*[["plain words", "0"]] * 3000, *ROWS * 100]
+    with pytest.warns(CalibrationWarning, match="Windows-1252"):
+        assert read(tmp_path, written(rows=rows).encode("cp1252"))[1] == rows
+
+
+def test_a_wide_header_above_many_short_rows_is_refused(tmp_path):
+    content = ",".join(["text", "label", *(f"c{column}" for column in range(4000))]) + "\na,1" * 4000
+    with pytest.raises(ValueError, match="nearly all empty cells"):
+        read(tmp_path, content)
 
 
 @pytest.mark.parametrize("content", ["\n\n".join(map(json.dumps, RECORDS)), json.dumps(RECORDS, indent=2)])
@@ -99,7 +125,7 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path):
 
 def test_another_alphabet_needs_its_encoding(tmp_path):
     content = "text,label\nхороший фильм,1\n".encode("cp1251")
-    with pytest.raises(ValueError, match="not UTF-8.*--encoding"):
+    with pytest.raises(ValueError, match="not UTF-8.*encoding="):
         read(tmp_path, content)
     assert read(tmp_path, content, encoding="cp1251")[1] == [["хороший фильм", "1"]]
 
@@ -129,11 +155,11 @@ def test_rows_know_their_lines(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.csv", "", "empty"),
-        ("a.csv", "text,label\nfine,1\ngood, really,1\n", "line 3: it has 3 cells.*--delimiter"),
+        ("a.csv", "text,label\nfine,1\ngood, really,1\n", "line 3: it has 3 cells.*delimiter="),
         ("a.csv", "text,label,\nfine,1,\ngood, really,1\n", "line 3: it has 3 cells"),
         ("a.csv", "text\nfine\ngood, really\n", "line 3: it has 2 cells"),
         ("a.csv", 'text,label\nfine,1\n"open,1\nnext,0\n', "line 3: a quoted cell is not closed"),
-        ("a.csv", "text,label\nnaïve café,1\n".encode() + b"\x81,0\n", "not UTF-8.*--encoding"),
+        ("a.csv", "text,label\nnaïve café,1\n".encode() + b"\x81,0\n", "not UTF-8.*encoding="),
         ("a.xlsx", b"PK\x03\x04....", "workbook"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: it is not JSON"),
         ("a.json", '[{"text": "a"},\n', "cut short"),

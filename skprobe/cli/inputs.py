@@ -1,13 +1,30 @@
-"""Open the rows that a command names: caches, or score files."""
+"""Open the rows that a command names, which are in caches or in score files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
+from sklearn.base import BaseEstimator
 
-from skprobe.activations import Activations
-from skprobe.files.scores import ScoreOptions, labels_beside, read_scores
+from skprobe.activations import Activations, ArrayStore
+from skprobe.calibrators.pipelines import class_names, last_step
+from skprobe.files.scores import (
+    ScoreColumns,
+    ScoreFile,
+    ScoreOptions,
+    arrange,
+    labels_beside,
+    open_scores,
+    read_rows,
+    stream_logits,
+)
+from skprobe.files.scores.base import ScoreRows
+from skprobe.files.scores.columns import match_labels
+from skprobe.files.scores.labels import labels_of
+from skprobe.messages import listing
+from skprobe.schema import Schema
 from skprobe.storage.cache.reader import load_cache
 from skprobe.terminal.progress import say
 
@@ -15,17 +32,23 @@ Labelled = tuple[Activations, np.ndarray]
 
 
 def is_cache(path: Path) -> bool:
-    return path.suffix.lower() in (".h5", ".hdf5", ".partial") or (path.is_file() and h5py.is_hdf5(path))
+    """Tell whether a file is a cache, by its suffix or else by its content."""
+    if path.suffix.lower() in (".h5", ".hdf5", ".partial"):
+        return True
+    return path.is_file() and h5py.is_hdf5(path)
 
 
 def check_options_apply(paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path] = ()) -> None:
-    given = [name for name, value in (vars(options) | {"labels": labels}).items() if value]
+    """Refuse an option for score files if all the files are caches, since it would have no effect."""
+    values = vars(options) | {"labels": labels}
+    given = [name for name, value in values.items() if value]
     if given and all(map(is_cache, paths)):
-        raise ValueError(f"--{given[0].replace('_', '-')} is for score files, and {paths[0]} is a cache. Leave it out.")
+        flag = "--" + given[0].replace("_", "-")
+        raise ValueError(f"{flag} is for score files, and {paths[0]} is a cache. Leave it out.")
 
 
 def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path]) -> list[Labelled]:
-    """The hold-out set, and then any others with their classes in its order."""
+    """Return the rows and labels of each file. The first is the hold-out set, and gives the others their classes."""
     check_options_apply(paths, options, labels)
     n_score_files = sum(not is_cache(path) for path in paths)
     if labels and len(labels) != n_score_files:
@@ -34,21 +57,25 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
             "set's, then each test set's in order."
         )
     sets: list[Labelled] = []
-    remaining = iter(labels)
+    remaining_labels = iter(labels)
     for path in paths:
         if is_cache(path):
-            sets.append(_labelled_cache(path))
+            sets.append(_read_labelled_cache(path))
             continue
-        sets.append(read_scores(path, options, next(remaining, None), sets[0][0].schema if sets else None))
+        labels_path = next(remaining_labels, None)
+        like = sets[0][0].schema if sets else None
+        file = _open_score_file(path, options, labels_path, like)
+        sets.append(read_rows(file, options, labels_path, like))
         if not labels and labels_beside(path):
             say(f"The labels of {path} are read from {labels_beside(path)}.")
     return sets
 
 
 def read_training(path: Path, holdout: Activations) -> Labelled:
+    """Return the rows and labels of --train, and refuse them unless they were extracted as the hold-out set was."""
     if not (is_cache(path) and holdout.block_names):
         raise ValueError("--train is for the probes, so it and the hold-out set must be caches with blocks.")
-    X, y = _labelled_cache(path)
+    X, y = _read_labelled_cache(path)
     try:
         holdout.schema.check(X.schema)
     except ValueError as error:
@@ -56,7 +83,54 @@ def read_training(path: Path, holdout: Activations) -> Labelled:
     return X, y
 
 
-def _labelled_cache(path: Path) -> Labelled:
+def open_for_calibrator(
+    path: Path, options: ScoreOptions, calibrator: BaseEstimator, labels_path: Path | None = None
+) -> tuple[ScoreFile, ScoreColumns]:
+    """Open a score file for a fitted calibrator, and return it with its columns in the calibrator's order."""
+    step = last_step(calibrator)
+    if getattr(step, "probe_names_", None):
+        raise ValueError(
+            f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
+            "python -m extract."
+        )
+    names = class_names(calibrator)
+    are_numbers = names == list(range(len(names)))
+    like = replace(step.schema_, class_names=None if are_numbers else names)
+    file = _open_score_file(path, options, labels_path, like)
+    columns = arrange(file, options.classes, None, like)
+    if not are_numbers and columns.names != [str(name) for name in names]:
+        raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
+    return file, columns
+
+
+def read_for_calibrator(
+    path: Path, options: ScoreOptions, calibrator: BaseEstimator, labels_path: Path | None = None
+) -> tuple[Activations, np.ndarray | None]:
+    """Return all rows of a score file for a fitted calibrator, and the column of each label if there are labels."""
+    file, columns = open_for_calibrator(path, options, calibrator, labels_path)
+    labels_path = labels_path or labels_beside(path)
+    wanted = ("groups", "labels") if labels_path is None else ("groups", "ids")
+    chunks = list(stream_logits(file, columns, options, wanted))
+    logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
+    rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
+    recorded = {} if rows.groups is None else {"groups": rows.groups}
+    X = Activations.from_store(ArrayStore(Schema({}, logits.shape[1]), len(logits), {None: logits}, recorded))
+    if labels_path is None and rows.labels is None:
+        return X, None
+    labels = labels_of(file, rows, labels_path, options)
+    return X, match_labels(file, columns, labels, logits.argmax(axis=1))
+
+
+def _open_score_file(path: Path, options: ScoreOptions, labels_path: Path | None, like: Schema | None) -> ScoreFile:
+    """Open a score file, and name the columns that are left out unless the user has chosen the scores."""
+    file = open_scores(path, options, labels_path, like)
+    if file.use.left_out and not options.score_columns:
+        scores = listing(file.use.scores)
+        say(f"The scores of {path} are read from {scores}. These are left out: {listing(file.use.left_out, 20)}.")
+    return file
+
+
+def _read_labelled_cache(path: Path) -> Labelled:
     X, y = load_cache(path)
     if y is None:
         raise ValueError(f"The cache {path} has no labels. Extract it from labelled data; skprobe predict needs none.")

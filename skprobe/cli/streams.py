@@ -1,92 +1,75 @@
-"""The rows to predict, a chunk at a time, so that memory does not grow with their number."""
+"""Predict for a cache or a score file one chunk at a time, so that memory does not grow with the number of rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import class_names, last_step, network_order, policy_of
-from skprobe.cli.inputs import check_options_apply, is_cache
-from skprobe.files.predictions import Chunk
-from skprobe.files.scores import ScoreOptions, arrange, logit_chunks, open_scores
-from skprobe.files.scores.agreement import check_titles
-from skprobe.files.scores.base import ScoreFile, chunk_rows
-from skprobe.files.scores.columns import Columns
-from skprobe.messages import listing
+from skprobe.calibrators.pipelines import network_order, policy_of
+from skprobe.cli.inputs import check_options_apply, is_cache, open_for_calibrator
+from skprobe.files.predictions import PredictedRows
+from skprobe.files.scores import ScoreColumns, ScoreFile, ScoreOptions, stream_logits
+from skprobe.files.tables.chunks import rows_per_chunk
 from skprobe.storage.cache.reader import CacheStore
+
+open_for = open_for_calibrator  # FORWARDER
+
+# A chunk of rows, and their ids if the file has any.
+_Chunk = tuple[Activations, np.ndarray | None]
 
 
 @dataclass(frozen=True)
 class Stream:
+    """The rows of a file, which can be gone through once."""
+
     path: Path
     n_rows: int
-    ids: Callable[[], Iterator[np.ndarray]]
-    chunks: Iterator[Activations]
+    chunks: Iterator[_Chunk]
 
-    def predicted(self, calibrator: Any, advance: Callable[[int], None]) -> Iterator[Chunk]:
-        """With the classes in the network's order."""
+    @property
+    def ids(self) -> int:  # FORWARDER: write_predictions takes n_rows where it took ids.
+        return self.n_rows
+
+    def predicted(self, calibrator: BaseEstimator, advance: Callable[[int], None]) -> Iterator[PredictedRows]:
+        """Yield the results for each chunk, with the classes in the network's order. Rows without ids are numbered."""
         order = network_order(calibrator)
         policy = policy_of(calibrator)
         start = 0
-        for X, ids in zip(self.chunks, self.ids(), strict=True):
+        for X, ids in self.chunks:
             try:
                 proba = calibrator.predict_proba(X)
                 decisions = {} if policy is None else policy.decisions(X, proba)
             except ValueError as error:
                 where = f", counting from row {start:,}" if start else ""
                 raise ValueError(f"In {self.path}{where}: {error}") from None
+            if ids is None:
+                ids = np.arange(start, start + len(X))
             ordered = {name: values[:, order] if values.ndim == 2 else values for name, values in decisions.items()}
-            yield Chunk(ids, proba[:, order], ordered)
+            yield PredictedRows(ids, proba[:, order], ordered)
             start += len(X)
             advance(len(X))
 
 
-def open_stream(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
+def open_stream(path: Path, options: ScoreOptions, calibrator: BaseEstimator) -> Stream:
+    """Open a cache or a score file for a fitted calibrator to predict."""
     check_options_apply([path], options)
-    return _of_cache(path) if is_cache(path) else _of_scores(path, options, calibrator)
+    if is_cache(path):
+        store = CacheStore(path)
+        return Stream(path, store.n_rows, _cache_chunks(store))
+    file, columns = open_for_calibrator(path, options, calibrator)
+    return Stream(path, file.n_rows, _score_chunks(file, columns, options))
 
 
-def _of_cache(path: Path) -> Stream:
-    store = CacheStore(path)
-    chunk_size = chunk_rows(store.schema.n_logits or 1)
-
-    def ids() -> Iterator[np.ndarray]:
-        for rows in _row_numbers(store.n_rows, chunk_size):
-            recorded = store.column("row_ids", rows)
-            yield rows if recorded is None else recorded
-
-    chunks = (Activations.from_store(store, rows) for rows in _row_numbers(store.n_rows, chunk_size))
-    return Stream(path, store.n_rows, ids, chunks)
+def _cache_chunks(store: CacheStore) -> Iterator[_Chunk]:
+    step = rows_per_chunk(store.schema.n_logits or 1)
+    for start in range(0, store.n_rows, step):
+        rows = np.arange(start, min(start + step, store.n_rows))
+        yield Activations.from_store(store, rows), store.column("row_ids", rows)
 
 
-def open_for(
-    path: Path, options: ScoreOptions, calibrator: Any, labels: Path | None = None
-) -> tuple[ScoreFile, Columns]:
-    """A score file, and its columns in the calibrator's order."""
-    step = last_step(calibrator)
-    names = class_names(calibrator)
-    if getattr(step, "probe_names_", None):
-        raise ValueError(
-            f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
-            "python -m extract."
-        )
-    file = open_scores(path, options, labels)
-    like = replace(step.schema_, class_names=None if names == list(range(len(names))) else names)
-    columns = arrange(file, options.classes, None, like)
-    check_titles(file, columns, options, names)
-    if like.class_names and columns.names != [str(name) for name in names]:
-        raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
-    return file, columns
-
-
-def _of_scores(path: Path, options: ScoreOptions, calibrator: Any) -> Stream:
-    file, columns = open_for(path, options, calibrator)
-    chunks = (Activations(logits=logits) for logits in logit_chunks(file, columns, options))
-    return Stream(path, file.n_rows, file.ids or (lambda: _row_numbers(file.n_rows, chunk_rows(file.width))), chunks)
-
-
-def _row_numbers(n_rows: int, size: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+def _score_chunks(file: ScoreFile, columns: ScoreColumns, options: ScoreOptions) -> Iterator[_Chunk]:
+    for logits, rows in stream_logits(file, columns, options):
+        yield Activations(logits=logits), rows.ids

@@ -1,1 +1,1 @@
-"""Users' files: tables, score files and predictions."""
+"""Read users' tables and score files, and write their predictions."""

@@ -1,4 +1,4 @@
-"""What the user says about score files. It imports nothing heavy, as --help needs it."""
+"""The options for reading score files. This module imports nothing heavy, because --help needs it."""
 
 from dataclasses import dataclass
 

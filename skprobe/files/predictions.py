@@ -1,124 +1,186 @@
 """Write predictions as CSV or .npz, a chunk of rows at a time."""
 
+import codecs
 import itertools
 import re
-import shutil
 import tempfile
 import unicodedata
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from skprobe.common.atomic import written_whole
-
-
-class Chunk(NamedTuple):
-    ids: np.ndarray
-    proba: np.ndarray  # (n_rows, n_classes)
-    decisions: dict[str, np.ndarray]  # By name: one value a row, or a set as booleans of the shape of `proba`.
-
-
-Chunks = Iterable[Chunk]
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
     r"|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
-_PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer ones are shown, and saved, as 1.23457E+11.
+_PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,10}")  # A spreadsheet shows and saves a longer one as 1.23457E+11.
 _FORMULA = re.compile(r"\s*[=+\-@']|[\t\r\n]")
+# A spreadsheet would turn these into a number, a date, a time, a truth value or an error code.
 _VALUE = re.compile(rf"(?=.*\d)(?:[\d\s.,:/%$€£()+-]|(?<=\d)[et](?=[\d+-])|[ap]m|{_MONTH})+|true|false|#\S+", re.I)
 
 
-def write_predictions(path: Path, classes: list[Any], ids: Callable[[], Iterator[np.ndarray]], chunks: Chunks) -> None:
-    """`ids` gives the row ids ahead of `chunks`: a file's first bytes depend on all of them."""
-    write = _write_npz if path.suffix.lower() == ".npz" else _write_csv
+class PredictedRows(NamedTuple):
+    """The results for one chunk of rows."""
+
+    ids: np.ndarray
+    proba: NDArray[np.float64]  # The shape is (rows, classes).
+    # Each decision has one value for each row, or is a prediction set: booleans in the shape of `proba`.
+    decisions: dict[str, np.ndarray]
+
+
+def write_predictions(path: Path, classes: Sequence[object], n_rows: int, chunks: Iterable[PredictedRows]) -> None:
+    """Write `n_rows` predictions to a file, in the format of its suffix. An error leaves any old file as it was."""
     with written_whole(path) as temporary:
-        write(temporary, classes, ids(), chunks)
+        decisions, chunks = _first_decisions(chunks)
+        if path.suffix.lower() == ".npz":
+            _write_npz(temporary, classes, n_rows, decisions, chunks)
+        else:
+            _write_csv(temporary, classes, decisions, chunks)
 
 
-def spreadsheet_text(value: Any) -> str:
-    """A CSV cell. What a spreadsheet would run as a formula, or turn into a number or date, gets an apostrophe."""
+def spreadsheet_text(value: object) -> str:
+    """Return a value as a CSV cell. It gets an apostrophe if a spreadsheet would run it or change it."""
     text = str(value)
     if _PLAIN_INTEGER.fullmatch(text):
         return text
     plain = unicodedata.normalize("NFKC", text)
     if _FORMULA.match(plain) or _VALUE.fullmatch(plain):
         text = f"'{text}"
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+    if re.search(r'[",;\t\r\n]', text):
+        return '"' + text.replace('"', '""') + '"'
+    return text
 
 
-def _write_csv(path: Path, classes: list[Any], ids: Iterator[np.ndarray], chunks: Chunks) -> None:
-    names = [spreadsheet_text(name) for name in classes]
-    first, chunks = _peeked(chunks)
+def _first_decisions(chunks: Iterable[PredictedRows]) -> tuple[dict[str, np.ndarray], Iterator[PredictedRows]]:
+    """Return the first chunk's decisions, which show what columns there are, and all the chunks."""
+    rest = iter(chunks)
+    first = next(rest, None)
+    if first is None:
+        return {}, rest
+    return first.decisions, itertools.chain([first], rest)
+
+
+def _write_csv(
+    path: Path, classes: Sequence[object], decisions: dict[str, np.ndarray], chunks: Iterable[PredictedRows]
+) -> None:
     header = ["id", "predicted", "confidence"]
-    for title, values in first.items():
-        header += [title] if values.ndim == 1 else ["set_size", title]
+    for name, values in decisions.items():
+        header += [name] if values.ndim == 1 else ["set_size", name]
     header += [spreadsheet_text(f"p_{name}") for name in classes]
-    # Excel needs a byte order mark to read UTF-8. Other programs may trip on one, so ASCII goes without.
-    is_ascii = "".join(names).isascii() and all(part.dtype.kind != "U" or "".join(part).isascii() for part in ids)
-    with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
+    class_cells = [spreadsheet_text(name) for name in classes]
+    is_ascii = "".join(class_cells).isascii()
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(",".join(header) + "\n")
-        for row_ids, proba, decisions in chunks:
-            columns = [_cells(values, proba, classes) for values in decisions.values()]
-            for row_id, best, row, *cells in zip(row_ids.tolist(), proba.argmax(axis=1), proba, *columns, strict=True):
-                shares = list(map(repr, row.tolist()))
-                file.write(",".join([spreadsheet_text(row_id), names[best], shares[best], *cells, *shares]) + "\n")
+        for chunk in chunks:
+            for line in _csv_lines(chunk, classes, class_cells):
+                is_ascii = is_ascii and line.isascii()
+                file.write(line)
+    # Excel needs a byte-order mark to read UTF-8. Other programs may trip on one, so pure ASCII goes without.
+    if not is_ascii:
+        _prepend(path, codecs.BOM_UTF8)
 
 
-def _cells(values: np.ndarray, proba: np.ndarray, classes: list[Any]) -> list[str]:
-    """One decision's CSV text for each row. A set takes two cells: its size, and its classes from the likeliest."""
+def _csv_lines(chunk: PredictedRows, classes: Sequence[object], class_cells: list[str]) -> Iterator[str]:
+    decision_columns = [_decision_cells(values, chunk.proba, classes) for values in chunk.decisions.values()]
+    rows = zip(chunk.ids.tolist(), chunk.proba.argmax(axis=1), chunk.proba, *decision_columns, strict=True)
+    for row_id, best, proba, *decision_cells in rows:
+        proba_cells = list(map(repr, proba.tolist()))
+        cells = [spreadsheet_text(row_id), class_cells[best], proba_cells[best], *decision_cells, *proba_cells]
+        yield ",".join(cells) + "\n"
+
+
+def _decision_cells(values: np.ndarray, proba: NDArray[np.float64], classes: Sequence[object]) -> list[str]:
+    """Return one decision's text for each row. A set takes two cells: its size, and its classes from the likeliest."""
     if values.ndim == 1:
-        return list(map(repr, (values.astype(int) if values.dtype == bool else values).tolist()))
+        numbers = values.astype(int) if values.dtype == bool else values
+        return list(map(repr, numbers.tolist()))
     cells = []
     for is_member, row in zip(values, proba, strict=True):
         members = np.flatnonzero(is_member)
         ranked = members[np.argsort(-row[members], kind="stable")]
-        cells.append(f"{len(members)},{spreadsheet_text('|'.join(str(classes[column]) for column in ranked))}")
+        names = "|".join(str(classes[column]) for column in ranked)
+        cells.append(f"{len(members)},{spreadsheet_text(names)}")
     return cells
 
 
-def _peeked(chunks: Chunks) -> tuple[dict[str, np.ndarray], Chunks]:
-    """The first chunk's decisions, which show what columns there are; and all the chunks."""
-    rest = iter(chunks)
-    first = next(rest, None)
-    return ({}, []) if first is None else (first.decisions, itertools.chain([first], rest))
+def _prepend(path: Path, start: bytes) -> None:
+    """Insert a few bytes at the start of a file, by moving its content one block at a time."""
+    with path.open("r+b") as file:
+        carried = start
+        while carried:
+            position = file.tell()
+            block = file.read(2**20)
+            file.seek(position)
+            moved = carried + block
+            n_written = len(block) or len(carried)
+            file.write(moved[:n_written])
+            carried = moved[n_written:]
 
 
-def _write_npz(path: Path, classes: list[Any], ids: Iterator[np.ndarray], chunks: Chunks) -> None:
+class _SpooledArray:
+    """An array that waits in a temporary file, chunk by chunk. Its type is known only once all chunks are there."""
+
+    def __init__(self, file: IO[bytes], default_dtype: np.dtype) -> None:
+        self._file = file
+        self._default_dtype = default_dtype
+        self._row_shape: tuple[int, ...] = ()
+        self._chunks: list[tuple[np.dtype, int]] = []  # The type of each chunk, and its size in bytes.
+
+    def append(self, values: np.ndarray) -> None:
+        self._file.write(values.tobytes())
+        self._row_shape = values.shape[1:]
+        self._chunks.append((values.dtype, values.nbytes))
+
+    def write_to(self, archive: zipfile.ZipFile, name: str, n_rows: int) -> None:
+        dtypes = {dtype for dtype, _ in self._chunks} or {self._default_dtype}
+        dtype = np.result_type(*dtypes)
+        self._file.seek(0)
+        with _open_member(archive, name, (n_rows, *self._row_shape), dtype) as member:
+            for chunk_dtype, n_bytes in self._chunks:
+                member.write(np.frombuffer(self._file.read(n_bytes), chunk_dtype).astype(dtype).tobytes())
+
+
+def _write_npz(
+    path: Path,
+    classes: Sequence[object],
+    n_rows: int,
+    decisions: dict[str, np.ndarray],
+    chunks: Iterable[PredictedRows],
+) -> None:
     names = np.array(classes)
-    parts = [(len(part), part.dtype) for part in ids]
-    n_rows = sum(length for length, _ in parts)
-    id_type = np.result_type(*{dtype for _, dtype in parts} or {np.dtype(bool)})
-    first, chunks = _peeked(chunks)
+    float64 = np.dtype(np.float64)
+    dtypes = {"id": np.dtype(bool), "predicted": names.dtype, "confidence": float64}
+    dtypes |= {name: values.dtype for name, values in decisions.items()}
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path, "w"))
-        # An archive takes one member at a time, so the small ones wait in files beside it.
-        types = {"id": id_type, "predicted": names.dtype, "confidence": np.dtype(np.float64)}
-        types |= {name: values.dtype for name, values in first.items()}
-        widths = {name: values.shape[1:] for name, values in first.items()}
-        waiting = {name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for name in types}
-        with _member(archive, "probabilities", (n_rows, len(names)), np.dtype(np.float64)) as member:
-            for row_ids, proba, decisions in chunks:
-                member.write(proba.tobytes())
-                waiting["id"].write(row_ids.astype(id_type).tobytes())
-                waiting["predicted"].write(names[proba.argmax(axis=1)].tobytes())
-                waiting["confidence"].write(proba.max(axis=1).tobytes())
-                for name, values in decisions.items():
-                    waiting[name].write(values.tobytes())
-        for name, file in waiting.items():
-            file.seek(0)
-            with _member(archive, name, (n_rows, *widths.get(name, ())), types[name]) as member:
-                shutil.copyfileobj(file, member)
-        with _member(archive, "classes", names.shape, names.dtype) as member:
+        # An archive takes one member at a time, so the small arrays wait in files beside it.
+        waiting = {}
+        for name, dtype in dtypes.items():
+            waiting[name] = _SpooledArray(stack.enter_context(tempfile.TemporaryFile(dir=path.parent)), dtype)
+        with _open_member(archive, "probabilities", (n_rows, len(names)), float64) as member:
+            for chunk in chunks:
+                member.write(chunk.proba.tobytes())
+                waiting["id"].append(chunk.ids)
+                waiting["predicted"].append(names[chunk.proba.argmax(axis=1)])
+                waiting["confidence"].append(chunk.proba.max(axis=1))
+                for name, values in chunk.decisions.items():
+                    waiting[name].append(values)
+        for name, array in waiting.items():
+            array.write_to(archive, name, n_rows)
+        with _open_member(archive, "classes", names.shape, names.dtype) as member:
             member.write(names.tobytes())
 
 
-def _member(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: np.dtype) -> IO[bytes]:
+def _open_member(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: np.dtype) -> IO[bytes]:
+    """Start an array in an .npz file, and return the stream that takes its values."""
     member = archive.open(f"{name}.npy", "w", force_zip64=True)
     npy.write_array_header_1_0(member, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
     return member

@@ -1,59 +1,70 @@
-"""Which column of a table holds what: the one that the user names, or else the one with a usual name."""
+"""Find the column that has a role, such as the label: the one that the user names, or else one with a usual name."""
 
 from collections.abc import Collection
 
-from skprobe.files.tables import Table
+from skprobe.files.tables.table import NamedColumns
 from skprobe.messages import listing
 
-# A later tier of names counts only where the table has no name of an earlier one.
+# The usual names for a role, in tiers. A later tier counts only if the table has no name of an earlier one.
 Tiers = list[tuple[str, ...]]
 
-_LABELS = [("label", "labels", "class", "target", "gold_label"), ("y", "category", "sentiment", "class_name")]
-_TRUTHS = [("true_label", "true_labels", "y_true"), ("true_class", "truth", "ground_truth", "actual", "y_test")]
-_OF_LOOPS = ("targets", "label_ids", "all_labels", "all_targets", "gt_label", "gt_labels")
-_IDS = [("id", "row_id"), ("idx", "uid", "guid")]
+_LABELS = ("label", "labels", "class", "target", "gold_label")
+_RARER_LABELS = ("y", "category", "sentiment", "class_name")
+_TRUE_LABELS = ("true_label", "true_labels", "y_true")
+_RARER_TRUE_LABELS = ("true_class", "truth", "ground_truth", "actual", "y_test")
+_EVALUATION_LOOP_LABELS = ("label_ids", "all_labels", "all_targets", "gt_label", "gt_labels")
+_IDS = ("id", "row_id")
+_RARER_IDS = ("idx", "uid", "guid")
 _PATHS = ("path", "image", "file", "filename", "file_name", "filepath", "file_path", "image_path")
+_GROUPS = ("group", "groups", "group_id")
 
+# These are for the tables of texts and images that extraction reads.
 INPUT_ROLES: dict[str, Tiers] = {
     "text": [("text", "texts", "sentence", "review"), ("content", "comment", "tweet", "message", "document", "body")],
     "image": [(*_PATHS, "img", "img_path")],
-    "label": [*_LABELS, *_TRUTHS],
-    "group": [("group", "groups", "group_id")],
-    "id": [*_IDS],
+    "label": [_LABELS, _RARER_LABELS, _TRUE_LABELS, _RARER_TRUE_LABELS],
+    "group": [_GROUPS],
+    "id": [_IDS, _RARER_IDS],
 }
 SCORE_ROLES: dict[str, Tiers] = {
-    # Beside scores, "label" may be the predicted one, so it does not outrank "y_true".
-    "label": [*(labels + truths for labels, truths in zip(_LABELS, _TRUTHS, strict=True)), _OF_LOOPS],
-    # Whatever may tell rows apart is an id, lest it be read as a class.
-    "id": [(*_IDS[0], "ids", "row_ids"), (*_IDS[1], "sample_id", "image_id"), _PATHS, ("index", "row")],
-    "group": INPUT_ROLES["group"],
+    # Beside scores, "label" may be the predicted label, so it does not outrank "y_true".
+    "label": [_LABELS + _TRUE_LABELS, ("targets",), _RARER_LABELS + _RARER_TRUE_LABELS, _EVALUATION_LOOP_LABELS],
+    # Any column that may tell rows apart counts as an id, so that it is never read as a class.
+    "id": [(*_IDS, "ids", "row_ids"), (*_RARER_IDS, "sample_id", "image_id"), _PATHS, ("index", "row")],
+    "group": [_GROUPS],
 }
 
 
 def names_in(*roles: Tiers) -> list[str]:
+    """Return all the usual names of some roles."""
     return [name for tiers in roles for tier in tiers for name in tier]
 
 
-def find_named(table: Table, name: str, flag: str) -> int:
-    places = [place for place, title in enumerate(table.header) if title == name] or table.find([name])
-    if len(places) != 1:
+def find_named(table: NamedColumns, name: str, flag: str) -> int:
+    """Return the one column that has the name that the user gave with `flag`. The exact spelling is preferred."""
+    columns = table.find([name])
+    exact = [column for column in columns if table.header[column] == name]
+    columns = exact or columns
+    if len(columns) != 1:
         raise ValueError(
-            f"{table.path} has {len(places) or 'no'} columns called {name!r}: it has "
+            f"{table.path} has {len(columns) or 'no'} columns called {name!r}: it has "
             f"{listing(table.header, 20)}. Correct the file, or {flag}."
         )
-    return places[0]
+    return columns[0]
 
 
-def find_usual(table: Table, role: str, tiers: Tiers, taken: Collection[int], flag: str | None) -> int | None:
-    """`flag` is how the user can choose among several, if there is a way."""
+def find_usual(table: NamedColumns, role: str, tiers: Tiers, taken: Collection[int], flag: str | None) -> int | None:
+    """Return the column that has a usual name for a role and is not `taken`, or None if there is none.
+
+    Several such columns are refused. `flag` is the option that chooses among them, if there is one.
+    """
     for tier in tiers:
-        places = [place for place in table.find(tier) if place not in taken]
-        if len(places) > 1:
-            remedy = f"Choose one with {flag}" if flag else "Rename all but one"
+        columns = [column for column in table.find(tier) if column not in taken]
+        if len(columns) > 1:
+            fix = f"Choose one with {flag}" if flag else "Rename all but one"
             raise ValueError(
-                f"{table.path} has several columns that may hold the {role}: "
-                f"{listing(table.header[place] for place in places)}. {remedy}."
+                f"{table.path} has several columns that may hold the {role}: {listing(table.names(columns))}. {fix}."
             )
-        if places:
-            return places[0]
+        if columns:
+            return columns[0]
     return None

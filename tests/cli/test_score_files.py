@@ -1,3 +1,6 @@
+import tracemalloc
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,8 +61,8 @@ def test_tables_read_alike(read, text, options, names):
 @pytest.mark.parametrize(
     ("text", "error"),
     [
-        (table("dog,cat,fox,label,fold", NAMES, [3, 1, 3]), "'fold' holds only whole numbers"),
-        (table("z0,z1,z2,label,loss", [0, 1, 2], [0.5] * 3), "'loss' is not named like"),
+        ("dog,cat,fox,label\n0.5,-9999,1.5,0\n2.5,-9999,0.5,0", "'cat' holds only whole numbers"),
+        (table("z0,z1,a,b,label", [0.5] * 3, [0, 1, 0]), "'a', 'b' is not named like"),
         (table("dog,cat,fox,label,target", NAMES, NAMES), "--label-column"),
         (table("dog,cat,fox"), "--labels"),
         (table("dog,cat,dog,label", NAMES), "alike"),
@@ -190,7 +193,55 @@ def test_the_commands_take_the_flags_and_predict_checks_the_columns(run, scores)
         table[:150].to_excel(book, sheet_name="val", index=False)
         table[150:].to_excel(book, sheet_name="new", index=False)
     run("fit s.xlsx --sheet val --logits --score-columns logit --method temperature -o c.h5")
-    run("predict c.h5 s.xlsx --sheet new --logits -o p.npz", error="'logit' is not called like one")
+    assert "left out: 'weight'" in run("predict c.h5 s.xlsx --sheet new --logits -o p.npz").stderr
     assert "50 rows" in run("predict c.h5 s.xlsx --sheet new --logits --score-columns logit -o p.npz").stdout
     np.savetxt("p.csv", [[0, 1], [0.5, 0.5]], "%g", ",")
     assert "2 rows" in run("predict c.h5 p.csv --probabilities --no-header -o p.npz").stdout
+
+
+@pytest.mark.parametrize("header", [["neg_score", "pos_logit"], ["score", "time", "team"], ["weight", "age", "loss"]])
+@pytest.mark.parametrize("pred", ["unsure", -1, "other model"])
+def test_fit_and_predict_read_odd_classes_and_odd_predictions(run, scores, header, pred):
+    logits = scores[0][:, : len(header)]
+    y = scores[1] % len(header)
+    predictions = logits.argmax(axis=1).astype(object)
+    predictions[::3] = np.roll(predictions, 1)[::3] if pred == "other model" else pred
+    pd.DataFrame(logits, columns=header).assign(label=y, pred=predictions).to_csv("s.csv", index=False)
+    np.savez("s.npz", logits=logits, y=y)
+    for suffix in ("csv", "npz"):
+        run(f"fit s.{suffix} --logits --method temperature -o {suffix}.h5")
+        run(f"predict {suffix}.h5 s.{suffix} --logits -o {suffix}.npz")
+    np.testing.assert_allclose(np.load("csv.npz")["probabilities"], np.load("npz.npz")["probabilities"], atol=1e-5)
+
+
+def test_predict_leaves_out_the_same_columns_as_fit_even_in_one_row(run, scores):
+    rows = pd.DataFrame(scores[0], columns=NAMES).assign(label=scores[1], age=40, income=1000.5)
+    rows.to_csv("s.csv", index=False)
+    rows[:1].drop(columns="label").to_csv("new.csv", index=False)
+    assert "left out: 'age', 'income'" in run("fit s.csv --logits --method temperature -o c.h5").stderr
+    assert "left out: 'age', 'income'" in run("predict c.h5 new.csv --logits -o p.npz").stderr
+    assert np.load("p.npz")["predicted"].tolist() == [NAMES[scores[0][0].argmax()]]
+
+
+def test_ids_may_grow_and_leave_ascii_late_in_the_file(run, scores):
+    run("fit scores.npz --logits --method temperature -o c.h5")
+    ids = [*(f"r{row}" for row in range(199)), "très long"]
+    pd.DataFrame(scores[0]).assign(id=ids).to_csv("new.csv", index=False)
+    run("predict c.h5 new.csv --logits -o p.npz")
+    run("predict c.h5 new.csv --logits -o p.csv")
+    assert Path("p.csv").read_text("utf-8").startswith("\ufeffid,")
+    assert np.load("p.npz")["id"].tolist() == pd.read_csv("p.csv")["id"].tolist() == ids
+
+
+@pytest.mark.slow
+def test_predict_streams_a_csv_in_bounded_memory(run, scores):
+    run("fit scores.npz --logits --method temperature -o c.h5")
+    body = pd.DataFrame(scores[0]).assign(note="a long note " * 20).to_csv(index=False, header=False)
+    peaks = []
+    for repeats in (100, 300):
+        Path("new.csv").write_text("z0,z1,z2,note\n" + body * repeats)
+        tracemalloc.start()
+        run("predict c.h5 new.csv --logits -o p.npz")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 2**21

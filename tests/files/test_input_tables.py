@@ -59,7 +59,7 @@ def test_the_sheet_is_announced_or_asked_for():
     with pytest.warns(CalibrationWarning, match="the sheet 'Data' is read, and not 'Notes'"):
         assert len(cells()) == 2
     workbook(Train=REVIEWS, Test=REVIEWS[:2])
-    with pytest.raises(ValueError, match="has the sheets 'Train', 'Test'. Choose one with --sheet"):
+    with pytest.raises(ValueError, match="has the sheets 'Train', 'Test'. Choose one with sheet="):
         cells()
     assert texts("t.xlsx", sheet="test") == [("très bon", "1")]
     with pytest.raises(ValueError, match="no sheet called 'Val'"):
@@ -100,6 +100,29 @@ def test_formulas_give_their_stored_results_or_are_refused():
         make()
         with pytest.raises(ValueError, match="the formula in B2 has no stored result"):
             cells()
+
+
+@pytest.mark.parametrize("name", ["slide_x1024_y2048.png", "tile_x0010_y0020.png", "a_x0041_b"])
+def test_a_text_that_looks_like_an_escape_is_unchanged(name):
+    workbook(Data=[["text", "label"], [name, 1]])
+    assert cells() == [[name, "1"]]
+    for options in ({}, {"constant_memory": True}):
+        with xlsxwriter.Workbook("t.xlsx", options) as book:
+            sheet = book.add_worksheet()
+            sheet.write_row(0, 0, ["text", "label"])
+            sheet.write_row(1, 0, [name, 1])
+        assert cells() == [[name, "1"]]
+
+
+def test_a_distant_cell_is_ignored_if_it_is_empty_and_otherwise_refused():
+    book = workbook(Data=REVIEWS)
+    book["Data"]["XFD50000"].number_format = "0.00"
+    book.save("t.xlsx")
+    assert cells() == [["très bon", "1"], ["007", "0"]]
+    book["Data"]["XFD50000"] = "note"
+    book.save("t.xlsx")
+    with pytest.raises(ValueError, match="row 50000: it has 16,384 cells"):
+        cells()
 
 
 def test_a_missing_extra_is_named(monkeypatch):

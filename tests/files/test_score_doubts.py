@@ -1,12 +1,13 @@
 """Score files that could be read in two ways, or whose columns contradict each other."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from skprobe.files.scores import ScoreOptions, open_scores
+from skprobe.files.scores import ColumnUse, ScoreOptions, open_scores
 from skprobe.messages import CalibrationWarning
 from tests.files.rows import LOGITS, NAMES, PROBA, TOP, Y, assert_read, csv, frame
 
@@ -20,7 +21,7 @@ def scores_in(text, **options):
     """As skprobe predict opens a file: with no labels."""
     Path("s.csv").write_text(text)
     file = open_scores(Path("s.csv"), ScoreOptions(logits="probabilities" not in options, **options))
-    return np.concatenate(list(file.scores())).tolist()
+    return np.concatenate([rows.scores for rows in file.chunks(())]).tolist()
 
 
 def test_a_first_row_that_looks_like_a_header_is_told_by_the_labels(read):
@@ -94,8 +95,8 @@ def test_a_confidence_with_no_prediction_beside_it_is_announced(read):
 @pytest.mark.parametrize("threshold", [0.1, 0.5, 0.8, 1])
 def test_a_prediction_may_have_any_threshold(read, threshold):
     more = {"label": BINARY, "pred": threshold < P}
-    for scores, titles in ((P, ["score"]), (np.column_stack([1 - P, P]), ["p0", "p1"])):
-        X, _ = read("s.csv", csv(scores, titles, **more), probabilities=True)
+    for scores, names in ((P, ["score"]), (np.column_stack([1 - P, P]), ["p0", "p1"])):
+        X, _ = read("s.csv", csv(scores, names, **more), probabilities=True)
         np.testing.assert_allclose(np.exp(X.logits[:, 1]), P)
 
 
@@ -110,15 +111,15 @@ def test_the_score_of_the_other_class_is_refused_and_the_advice_is_right(read):
     np.testing.assert_allclose(np.exp(X.logits[np.arange(60), y]), np.where(BINARY, P, 1 - P))
 
 
-def test_columns_in_another_order_than_the_predictions_are_refused(read):
+def test_columns_in_another_order_than_both_predictions_and_labels_are_refused(read):
     text = csv(columns=NUMBERED, label=NAMES[Y], predicted=NAMES[TOP])
     with pytest.raises(
-        ValueError, match="'predicted' contradicts the scores: the column read as 'cat' seems to be 'dog'"
+        ValueError, match="'predicted' and the labels contradict the scores: the column read as 'cat' seems to be 'dog'"
     ):
         read("s.csv", text)
     assert_read(read("s.csv", text, classes="dog,cat,fox"))
     np.savez("s.npz", logits=LOGITS[:, [1, 2, 0]], y=Y, y_pred=TOP)
-    with pytest.raises(ValueError, match="'y_pred' contradicts"):
+    with pytest.raises(ValueError, match="'y_pred' and the labels contradict"):
         read("s.npz")
 
 
@@ -138,14 +139,28 @@ def test_predictions_may_count_from_0_where_the_classes_count_from_1(read):
     assert_read(read("s.csv", csv(scores, range(1, 13), label=y + 1, y_pred=y)), scores, y)
 
 
-def test_predictions_that_nothing_explains(read):
-    with pytest.warns(CalibrationWarning, match="'pred' is not the class that the scores favour in 1.7%"):
-        assert_read(read("s.csv", csv(label=Y, pred=[(TOP[0] + 1) % 3, *TOP[1:]])))
-    text = csv(label=Y, pred=np.random.default_rng(0).permutation(TOP))
-    with pytest.raises(ValueError, match="'pred' is not the class that the scores favour"):
-        read("s.csv", text)
-    with pytest.warns(CalibrationWarning, match="It is not used"):
-        assert_read(read("s.csv", text, score_columns="dog,cat,fox"))
+@pytest.mark.parametrize(
+    "pred",
+    [
+        [(TOP[0] + 1) % 3, *TOP[1:]],
+        np.random.default_rng(0).permutation(TOP),
+        (PROBA * [1, 20, 1]).argmax(axis=1),
+        (TOP + 1) % 3,
+    ],
+    ids=["one row", "another model", "a cost rule", "another numbering"],
+)
+def test_predictions_that_differ_from_the_scores_get_a_warning(read, pred):
+    with pytest.warns(CalibrationWarning, match="'pred' (is not the class with the highest score|contradicts)"):
+        assert_read(read("s.csv", csv(label=Y, pred=pred)))
+
+
+@pytest.mark.parametrize("abstention", ["unsure", "-1"])
+def test_predictions_may_abstain(read, abstention):
+    assert_read(read("s.csv", csv(label=Y, pred=np.where(PROBA.max(axis=1) < 0.8, abstention, TOP.astype(str)))))
+    p = 0.4 + 0.2 * P
+    pred = np.where(np.arange(60) % 4, GUESS.astype(str), abstention)
+    X, _ = read("s.csv", csv(p, ["score"], label=BINARY, pred=pred), probabilities=True)
+    np.testing.assert_allclose(np.exp(X.logits[:, 1]), p)
 
 
 def test_thousands(read):
@@ -158,33 +173,76 @@ def test_thousands(read):
     assert read("s.csv", "a;b;label\n1,250;-2;a\n0,125;2,500;b")[0].logits.tolist() == [[1.25, -2], [0.125, 2.5]]
 
 
-@pytest.mark.parametrize("titles", [["weight", "logit"], ["size", "model_score"], ["logit", "prob"], ["w", "logit_1"]])
-def test_a_score_beside_something_else_is_no_class(read, titles):
+@pytest.mark.parametrize("names", [["weight", "logit"], ["size", "model_score"], ["prob", "logit"], ["w", "logit_1"]])
+def test_a_single_score_is_told_from_the_column_beside_it(read, names):
     logit = np.log(P / (1 - P))
-    text = csv(np.column_stack([PROBA[:, 0] + 0.5, logit]), titles, label=BINARY)
-    with pytest.raises(ValueError, match="is not called like one.*--score-columns"):
-        read("s.csv", text)
-    assert_read(read("s.csv", text, score_columns=titles[1]), np.column_stack([0 * logit, logit]), BINARY)
+    text = csv(np.column_stack([PROBA[:, 0] + 0.5, logit]), names, label=BINARY)
+    with pytest.warns(CalibrationWarning, match=f"from '{names[1]}', and not from '{names[0]}'.*--score-columns"):
+        assert_read(read("s.csv", text), np.column_stack([0 * logit, logit]), BINARY)
+    assert_read(read("s.csv", score_columns=names[1]), np.column_stack([0 * logit, logit]), BINARY)
 
 
-@pytest.mark.parametrize(
-    ("scores", "titles", "extras", "options"),
-    [
-        (LOGITS, ["logit_0", "logit_1", "logit_2"], {"a": P, "b": P, "c": P, "d": P}, {}),
-        (LOGITS, NAMES, {"latency_ms": 30 * P}, {}),
-        (PROBA, NAMES, {"brightness": 30 * P}, {}),
-        (PROBA, NAMES, {"brightness": 30 * P}, {"probabilities": True}),
-        (PROBA, NAMES, {"blur": P / 30}, {"probabilities": True}),
-        (PROBA, NAMES, {"blur": P, "brightness": 30 * P}, {"probabilities": True}),
-    ],
-)
-def test_a_measurement_beside_the_scores_is_no_class(read, scores, titles, extras, options):
-    text = csv(scores, titles, label=Y, **extras)
-    with pytest.raises(ValueError, match=f"'{next(iter(extras))}'.* is no.*--score-columns"):
-        read("s.csv", text, **options)
-    kind = {"probabilities": True} if scores is PROBA else {}
-    X, _ = read("s.csv", score_columns=",".join(titles), **kind)
-    assert X.logits.argmax(axis=1).tolist() == TOP.tolist()
+def test_a_column_like_logits_beside_a_single_score_is_a_class_with_a_warning(read):
+    with pytest.warns(CalibrationWarning, match="'other' is read as a class.*--score-columns"):
+        assert_read(read("s.csv", csv(LOGITS[:, :2], ["other", "score"], label=BINARY)), LOGITS[:, :2], BINARY)
+
+
+_RANDOM = np.random.default_rng(1)
+EXTRAS = {
+    "age": _RANDOM.integers(18, 90, 60),
+    "fold": np.arange(60) % 5,
+    "weight": _RANDOM.uniform(0, 1, 60),
+    "latency_ms": _RANDOM.uniform(5, 50, 60),
+    "income": _RANDOM.uniform(1000, 9000, 60),
+    "blur": _RANDOM.uniform(0, 0.03, 60),
+    "is_train": np.zeros(60, int),
+}
+
+
+@pytest.mark.parametrize("extras", [*([name] for name in EXTRAS), list(EXTRAS)], ids="+".join)
+@pytest.mark.parametrize("prefix", ["logit_", "z", "", "p_", "probabilities"])
+def test_columns_beside_the_scores_are_left_out_and_named(read, prefix, extras):
+    options = {"probabilities": True} if prefix.startswith("p") else {}
+    names = list(NAMES) if prefix in ("", "probabilities") else [f"{prefix}{number}" for number in range(3)]
+    table = frame(PROBA if options else LOGITS, names, label=Y, **{name: EXTRAS[name] for name in extras})
+    warnings.filterwarnings("ignore", ".*the scores are read from")  # Some of these readings are not certain.
+    assert_read(read("s.csv", table.to_csv(index=False), **options), np.log(PROBA) if options else LOGITS)
+    use = open_scores(Path("s.csv"), ScoreOptions(logits=not options, **options)).use
+    assert (use.scores, use.labels, use.left_out) == (names, ["label"], extras)
+
+
+def test_probabilities_are_found_by_their_sum_among_other_fractions(read):
+    table = frame(PROBA, label=NAMES[Y], elk=EXTRAS["weight"], blur=EXTRAS["blur"], share=1.0).sort_index(axis=1)
+    X, _ = read("s.csv", table.to_csv(index=False), probabilities=True)
+    assert X.class_names == sorted(NAMES)
+    with pytest.raises(ValueError, match="sum to 1, so they seem to be probabilities"):
+        read("s.csv", csv(PROBA, label=Y, blur=EXTRAS["weight"]))
+
+
+@pytest.mark.parametrize("name", ["is_train", "flag"])
+@pytest.mark.parametrize("options", [{}, {"probabilities": True}])
+def test_a_column_of_zeros_is_never_a_class_in_silence(read, name, options):
+    with pytest.warns(CalibrationWarning, match=f"'{name}'.*--score-columns"):
+        read("s.csv", csv(PROBA if options else LOGITS, label=NAMES[Y], **{name: 0}), **options)
+
+
+@pytest.mark.parametrize("names", [["grade1", "grade2", "normal"], ["logit_a", "logit_b", "other"]])
+def test_a_column_that_a_label_names_is_never_left_out(read, names):
+    assert_read(read("s.csv", csv(columns=names, label=np.array(names)[Y])))
+
+
+def test_a_statistic_of_the_logits_is_no_class(read):
+    with pytest.warns(CalibrationWarning, match="not from 'logit_max'"):
+        assert_read(read("s.csv", csv(columns=["logit_0", "logit_1", "logit_2"], label=Y, logit_max=LOGITS.max(1))))
+
+
+def test_every_column_has_its_use_on_record():
+    Path("s.csv").write_text(csv(columns=NUMBERED, id=range(60), y=Y, group=Y, pred=TOP, correct=TOP == Y))
+    use = open_scores(Path("s.csv"), ScoreOptions(logits=True)).use
+    assert use == ColumnUse(NUMBERED, ["y"], ids="id", groups="group", predictions="pred", left_out=["correct"])
+    np.savez("s.npz", logits=LOGITS, y=Y, class_names=NAMES, features=LOGITS)
+    use = open_scores(Path("s.npz"), ScoreOptions(logits=True)).use
+    assert use == ColumnUse(["logits"], ["y"], class_names="class_names", left_out=["features"])
 
 
 def test_a_class_that_is_hardly_ever_likely_is_kept(read):
@@ -203,8 +261,7 @@ def test_a_class_that_is_called_like_the_labels_is_not_lost(read):
 def test_a_class_may_have_any_name_that_the_labels_give_it(read):
     names = np.array(["weight", "score", "mean"])
     assert_read(read("s.csv", csv(columns=names, label=names[Y])))
-    with pytest.raises(ValueError, match="'loss' is not called like one"):
-        read("s.csv", csv(label=NAMES[Y], loss=P))
+    assert_read(read("s.csv", csv(abs(LOGITS), names, label=names[Y])), abs(LOGITS))
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,20 @@ import io
 import json
 import os
 import zipfile
+from collections import defaultdict
 from csv import QUOTE_NONNUMERIC
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 from numpy.lib import format as npy
 
-from skprobe.files import packing
+from skprobe.files import compression
 from skprobe.files.scores import ScoreOptions, open_scores
 from skprobe.messages import CalibrationWarning
 from tests.files.rows import LOGITS, NAMES, PROBA, TOP, Y, assert_read, csv, frame
@@ -171,6 +174,7 @@ def test_labels_that_read_like_a_header(read):
         {"logits": list(Z.split(16)), "labels": list(T.split(20))},
         {"logits": list(Z), "labels": list(T)},
         {"logits": LOGITS.tolist(), "labels": Y.tolist()},
+        defaultdict(list, logits=list(Z.split(16)), labels=list(T.split(16))),
         (Z.clone().requires_grad_(), T),
         [T.float(), Z],
         (list(Z.split(30)), list(T.split(30))),
@@ -245,8 +249,8 @@ def test_a_file_that_expands_too_far_is_refused(read, name, monkeypatch):
         np.savez_compressed(name, logits=scores, y=np.zeros(1000))
     else:
         save(frame(scores, label="dog"), name)
-    monkeypatch.setattr(packing, "MOST_BYTES", 10_000)
-    monkeypatch.setattr(packing, "MOST_RATIO", 3)
+    monkeypatch.setattr(compression, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(compression, "MAX_RATIO", 3)
     with pytest.raises(ValueError, match=f"^[^ ]*{name} expands past the limit"):
         read(name)
 
@@ -287,7 +291,7 @@ def test_json_with_a_list_for_each_column(read):
 def test_one_json_object_of_flat_lists_is_still_one_row():
     Path("s.json").write_text('{"logits": [0.5, 1.5], "probs": [0.27, 0.73]}')
     file = open_scores(Path("s.json"), ScoreOptions(logits=True))
-    assert next(file.scores()).tolist() == [[0.5, 1.5]]
+    assert next(file.chunks(())).scores.tolist() == [[0.5, 1.5]]
 
 
 @pytest.mark.parametrize("rows", [LOGITS, LOGITS.astype(np.float32), torch.tensor(LOGITS)], ids=["64", "32", "torch"])
@@ -320,3 +324,99 @@ def test_all_of_a_description_at_the_foot_is_left_out(read, options):
     table = frame(label=Y)
     with pytest.warns(CalibrationWarning, match="left out"):
         assert_read(read("s.csv", pd.concat([table, table.describe()]).to_csv(), **options))
+
+
+@pytest.mark.parametrize("index", [pd.Index(range(100, 160), name="patient"), pd.Index(np.arange(60) / 4, name="t")])
+def test_the_named_index_of_a_parquet_file_gives_the_ids(read, index):
+    frame(label=Y).set_axis(index.tolist()).rename_axis(index.name).to_parquet("s.parquet", index=True)
+    X, y = read("s.parquet")
+    assert_read((X, y))
+    assert X.row_ids.tolist() == index.astype(str).tolist()
+
+
+@pytest.mark.parametrize("folder", ["scores", "scores.parquet"])
+def test_a_folder_of_parquet_parts_is_read_in_order(read, folder):
+    Path(folder).mkdir()
+    Path(folder, "_SUCCESS").touch()
+    with pytest.raises(ValueError, match="is a folder with no .parquet files"):
+        read(folder)
+    for part in range(12):
+        frame(label=Y)[5 * part : 5 * part + 5].to_parquet(f"{folder}/part.{part}.parquet")
+    assert_read(read(folder))
+    frame(label=Y).to_parquet(folder, partition_cols=["label"])
+    with pytest.raises(ValueError, match="partitioned into subfolders"):
+        read(folder)
+
+
+@pytest.mark.parametrize("name", ["s.pt", "s.npz"])
+def test_overwritten_bytes_are_noticed(read, name):
+    torch.save({"logits": Z, "labels": T}, "s.pt")
+    np.savez("s.npz", logits=LOGITS, labels=Y)
+    content = Path(name).read_bytes()
+    Path(name).write_bytes(content.replace(LOGITS[10:12].tobytes(), bytes(48)))
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        read(name)
+
+
+def test_a_torch_file_may_have_no_checksums(read):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"logits": Z, "labels": T}, "s.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_read(read("s.pt"))
+
+
+@pytest.mark.parametrize("form", ["dictionary", "delta", "list", "xlsx"])
+def test_a_repeated_text_counts_towards_the_limit_only_if_its_column_is_read(read, form, monkeypatch):
+    monkeypatch.setattr(compression, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(compression, "MAX_RATIO", 3)
+    text = "x" * 30_000
+    table = frame(label=Y, note=[[text]] * 60 if form == "list" else text)
+    name = "s.xlsx" if form == "xlsx" else "s.parquet"
+    if form == "xlsx":
+        table.to_excel(name, index=False, engine="xlsxwriter")
+    else:
+        delta = {"use_dictionary": False, "column_encoding": {"note": "DELTA_BYTE_ARRAY"}}
+        pq.write_table(pa.Table.from_pandas(table), name, **(delta if form == "delta" else {}))
+    with pytest.warns(CalibrationWarning, match="'note' holds no numbers"):
+        assert_read(read(name))
+    with pytest.raises(ValueError, match="expands past the limit"):
+        read(name, id_column="note")
+
+
+def test_json_lines_may_have_another_key_on_each_line(read):
+    records = frame(label=Y).to_dict("records") * 50
+    lines = [json.dumps(record | {f"key {row}x": 0.5}) for row, record in enumerate(records)]
+    with pytest.warns(CalibrationWarning, match="the scores are read from 'dog', 'cat', 'fox', and not from"):
+        assert_read(read("s.jsonl", "\n".join(lines)), np.tile(LOGITS, (50, 1)), np.tile(Y, 50))
+
+
+@pytest.mark.parametrize("name", ["_" * 80_000 + "x", "p_" * 40_000 + "x"], ids=["underscores", "prefixes"])
+def test_a_very_long_name_is_a_name(read, name):
+    X, _ = read("s.csv", csv(columns=[name + "1", name + "2", name + "3"], label=Y))
+    assert X.class_names == [name + "1", name + "2", name + "3"]
+
+
+def test_a_table_may_be_far_wider_than_it_is_long(read):
+    scores = np.random.default_rng(0).normal(size=(2, 4000))
+    assert_read(read("s.csv", csv(scores, [f"logit_{k}" for k in range(4000)], label=[0, 1])), scores, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("", "holds ''"), ("nan", "holds 'nan'"), ("n/a", "holds 'n/a'"), ('"1,250"', "thousands")]
+)
+def test_a_bad_cell_is_found_by_its_line_in_a_long_table(read, cell, cause):
+    lines = csv(np.tile(LOGITS.round(2), (30, 1)), label=np.tile(Y, 30)).splitlines()
+    lines[1500] = f"0.5,{cell},0.5,1"
+    with pytest.raises(ValueError, match=f"line 1501: .*{cause}"):
+        read("s.csv", "\n".join(lines))
+
+
+@pytest.mark.parametrize("options", [{}, {"sep": ";", "decimal": ","}, {"quoting": QUOTE_NONNUMERIC}, {"sep": " "}])
+def test_a_long_table_gives_exactly_the_numbers_that_were_saved(read, options):
+    scores = np.random.default_rng(0).normal(size=(1800, 3)) + 2 * np.tile(np.eye(3), (600, 1))
+    table = frame(scores, label=np.tile(NAMES, 600), id=range(1800))
+    X, y = read("s.csv", table.to_csv(index=False, **options))
+    np.testing.assert_array_equal(X.logits, scores)
+    assert (y.tolist(), X.row_ids[-1]) == ([0, 1, 2] * 600, "1799")

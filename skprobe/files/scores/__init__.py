@@ -1,109 +1,185 @@
-"""Read the logits or probabilities of a user who has no hidden layers, from arrays or a table."""
+"""Read a score file: the logits or probabilities of a user who has no hidden layers, in a table or in arrays.
 
-from collections.abc import Iterator, Sequence
+`open_scores` surveys the file and chooses its columns. `arrange` then decides which class each score column stands
+for. `read_rows` reads all rows with their labels, and `stream_logits` reads them in bounded memory.
+"""
+
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skprobe.activations import Activations, ArrayStore
 from skprobe.files.options import ScoreOptions
-from skprobe.files.scores.agreement import (
-    check_labels,
-    check_not_beside_probabilities,
-    check_not_confidence,
-    check_predictions,
-    check_titles,
-    check_unlabelled_columns,
-)
+from skprobe.files.scores import checks
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
-from skprobe.files.scores.base import ScoreFile
-from skprobe.files.scores.columns import Columns, arrange, match_labels
-from skprobe.files.scores.labels import count_labels, labels_beside, read_labels
+from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows
+from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels
+from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
+from skprobe.files.scores.selection import SUM_TOLERANCE
 from skprobe.files.scores.tables import open_table
+from skprobe.files.tables import is_parquet
 from skprobe.messages import warn
 from skprobe.provenance import Provenance
 from skprobe.schema import Schema
 
-__all__ = ["ScoreOptions", "arrange", "labels_beside", "logit_chunks", "open_scores", "read_scores"]
+__all__ = [
+    "ColumnUse",
+    "ScoreColumns",
+    "ScoreFile",
+    "ScoreOptions",
+    "arrange",
+    "labels_beside",
+    "open_scores",
+    "read_rows",
+    "read_scores",
+    "stream_logits",
+]
 
 
-def open_scores(path: Path, options: ScoreOptions, labels_path: Path | None = None) -> ScoreFile:
-    if not path.is_file():
+def open_scores(
+    path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
+) -> ScoreFile:
+    """Check a score file and choose its columns. `like` describes the hold-out set, if the rows must agree with one."""
+    if not path.exists():
         raise FileNotFoundError(f"There is no file at {path}. Give a cache, or a table or an array of scores.")
+    if path.is_dir() and not is_parquet(path):
+        raise ValueError(
+            f"{path} is a folder with no .parquet files directly in it. Give a cache, a table or an array of scores, "
+            "or a folder of Parquet parts that has no subfolders."
+        )
     if options.logits == options.probabilities:
         raise ValueError(f"{path} is not a cache, so say what its scores are: pass either --logits or --probabilities.")
-    if holds_arrays(path):
-        file = open_arrays(path, options)
-    else:
-        file = open_table(path, options, lambda: count_labels(labels_path, options))
-    check_not_confidence(file, options)
-    check_not_beside_probabilities(file, options)
+
+    @cache
+    def other_labels() -> np.ndarray | None:
+        return None if labels_path is None else read_label_file(labels_path, path, options)
+
+    file = open_arrays(path, options) if holds_arrays(path) else open_table(path, options, other_labels, like)
+    checks.check_not_confidence(file, options)
     return file
 
 
 def read_scores(
     path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
-) -> tuple[Activations, np.ndarray]:
-    """Labelled rows as `load_cache` gives them, with their classes in the order of `like`."""
-    file = open_scores(path, options, labels_path)
-    labels = read_labels(file, labels_path, options)
+) -> tuple[Activations, NDArray[np.intp]]:
+    """Open a score file and return its labelled rows, as `load_cache` does for a cache."""
+    return read_rows(open_scores(path, options, labels_path, like), options, labels_path, like)
+
+
+def read_rows(
+    file: ScoreFile, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
+) -> tuple[Activations, NDArray[np.intp]]:
+    """Return all rows of a score file and the class of each, with the classes in the order of `like`."""
+    labels_path = labels_path or labels_beside(file.path)
+    if labels_path is None and not file.use.labels:
+        raise ValueError(
+            f"{file.path} has no labels by a usual name, such as 'label' or 'y'. Name their column with "
+            "--label-column, or give a file of them with --labels."
+        )
+    wanted = ["ids", "groups", "predictions"]
+    if labels_path is None:
+        wanted.append("labels")
+    rows = ScoreRows.joined(list(file.chunks(wanted)))
+    labels = labels_of(file, rows, labels_path, options)
     distinct = np.unique(labels).tolist()
     columns = arrange(file, options.classes, distinct, like)
-    check_titles(file, columns, options, [*distinct, *((like and like.class_names) or ())])
-    logits = np.concatenate(list(logit_chunks(file, columns, options, distinct)))
+
+    converter = _LogitConverter(file, columns, options)
+    logits = converter.convert(rows)
+    converter.finish()
     top = logits.argmax(axis=1)
     y = match_labels(file, columns, labels, top)
-    if like is None:
-        check_unlabelled_columns(file, columns, options, distinct, y)
-    check_labels(file, columns, y, top)
-    schema = Schema({}, logits.shape[1], columns.names, Provenance(score_columns=columns.titles or None))
-    groups = file.column("group")
-    store = ArrayStore(schema, len(y), {None: logits}, {} if groups is None else {"groups": groups.ravel()})
-    if file.ids is not None:
-        store.columns["row_ids"] = np.concatenate(list(file.ids()))
-    return Activations.from_store(store), y
+    checks.check_labelled_rows(file, columns, converter.sample, options, distinct, y, top)
+    if like is None and (options.logits or not rows.scores.any(axis=0).all()):
+        # Probabilities confirm their columns by summing to 1, unless a column is all zeros.
+        checks.check_unconfirmed_classes(file, columns, options, distinct, y)
+
+    schema = Schema({}, logits.shape[1], columns.names, Provenance(score_columns=columns.column_names))
+    recorded = {"groups": rows.groups, "row_ids": rows.ids}
+    recorded_arrays = {name: values for name, values in recorded.items() if values is not None}
+    return Activations.from_store(ArrayStore(schema, len(y), {None: logits}, recorded_arrays)), y
 
 
-def logit_chunks(
-    file: ScoreFile, columns: Columns, options: ScoreOptions, labels: Sequence[str] = ()
-) -> Iterator[np.ndarray]:
-    """Checked logits, with one column a class. `labels` are the distinct ones, if the rows have any."""
-    start = 0
-    like_probabilities = options.logits
-    for scores in file.scores():
-        fault = _fault_of_logits(scores) if options.logits else _fault_of_probabilities(scores)
-        if fault:
-            raise ValueError(f"{file.path}, {file.locate(start + fault[0])}: {fault[1]}")
-        like_probabilities = like_probabilities and not _fault_of_probabilities(scores)
-        if options.probabilities:
-            scores = Activations.from_probabilities(scores).stored(None)
-        elif file.width == 1:
+def stream_logits(
+    file: ScoreFile, columns: ScoreColumns, options: ScoreOptions, wanted: tuple[str, ...] = ("ids",)
+) -> Iterator[tuple[NDArray[np.floating], ScoreRows]]:
+    """Yield the logits of each chunk, with one column for each class, and the chunk with its `wanted` fields."""
+    converter = _LogitConverter(file, columns, options)
+    for rows in file.chunks([*wanted, "predictions"]):
+        yield converter.convert(rows), rows
+    converter.finish()
+    checks.check_predictions(file, columns, converter.sample, options)
+
+
+def logit_chunks(file: ScoreFile, columns: ScoreColumns, options: ScoreOptions) -> Iterator[np.ndarray]:  # FORWARDER
+    return (logits for logits, _ in stream_logits(file, columns, options, ()))
+
+
+class _LogitConverter:
+    """Checks a file's scores chunk by chunk, and turns them into logits in the order of the classes."""
+
+    def __init__(self, file: ScoreFile, columns: ScoreColumns, options: ScoreOptions) -> None:
+        self.sample = checks.PredictionSample(file)
+        self._file = file
+        self._order = columns.order
+        self._are_logits = options.logits
+        self._look_like_probabilities = True
+        self._n_rows = 0
+
+    def convert(self, rows: ScoreRows) -> NDArray[np.floating]:
+        """Return the logits of the next chunk."""
+        scores = rows.scores
+        fault = _find_bad_logit(scores) if self._are_logits else _find_bad_probability(scores)
+        if fault is not None:
+            row, description = fault
+            raise ValueError(f"{self._file.path}, {self._file.locate(self._n_rows + row)}: {description}")
+        self.sample.add(rows)
+        self._n_rows += len(scores)
+        if not self._are_logits:
+            return Activations.from_probabilities(scores).stored(None)[:, self._order]
+        if self._look_like_probabilities and _find_bad_probability(scores) is not None:
+            self._look_like_probabilities = False
+        if self._file.width == 1:
             scores = np.hstack([np.zeros_like(scores), scores])
-        yield scores[:, columns.order]
-        start += len(scores)
-    check_predictions(file, columns, labels, options)
-    if like_probabilities:
-        warn(f"The scores in {file.path} look like probabilities, but are read as logits. See --probabilities.")
+        return scores[:, self._order]
+
+    def finish(self) -> None:
+        """Warn if all the supposed logits could be probabilities."""
+        if self._are_logits and self._look_like_probabilities:
+            warn(
+                f"The scores in {self._file.path} look like probabilities, but are read as logits. If they are "
+                "probabilities, pass --probabilities."
+            )
 
 
-def _fault_of_logits(scores: np.ndarray) -> tuple[int, str] | None:
-    top = scores.max(axis=1)  # Minus infinity masks a class, so long as another is left.
-    bad = np.flatnonzero(~np.isfinite(top))
-    return (int(bad[0]), f"it holds the logit {top[bad[0]]}. Correct or remove that row.") if len(bad) else None
+def _find_bad_logit(scores: NDArray[np.float64]) -> tuple[int, str] | None:
+    """Return the first row that is not valid as logits, and what is wrong with it."""
+    largest = scores.max(axis=1)  # Minus infinity masks a class, which is valid so long as another class is left.
+    is_valid = np.isfinite(largest)
+    if is_valid.all():
+        return None
+    row = int(is_valid.argmin())
+    return row, f"it holds the logit {largest[row]}. Correct or remove that row."
 
 
-def _fault_of_probabilities(scores: np.ndarray) -> tuple[int, str] | None:
-    bad = np.argwhere(~((scores >= 0) & (scores <= 1.001)))
-    if len(bad):
-        return int(bad[0][0]), (
-            f"{scores[tuple(bad[0])]:g} is not a probability. Give values from 0 to 1, or pass --logits if they "
-            "are logits. If that column is no class, leave it out with --score-columns."
+def _find_bad_probability(scores: NDArray[np.float64]) -> tuple[int, str] | None:
+    """Return the first row that is not valid as probabilities, and what is wrong with it."""
+    is_valid = (scores >= 0) & (scores <= 1.001)
+    if not is_valid.all():
+        row, column = divmod(int(is_valid.argmin()), scores.shape[1])
+        return row, (
+            f"{scores[row, column]:g} is not a probability. Give values from 0 to 1, or pass --logits if they are "
+            "logits. If that column is no class, leave it out with --score-columns."
         )
     totals = scores.sum(axis=1)
-    off = np.flatnonzero(np.abs(totals - 1) > 0.05)
-    if len(off) and scores.shape[1] > 1:
-        return int(off[0]), (
-            f"its probabilities sum to {totals[off[0]]:.4g}, not 1. Give one column for every class and no other; "
-            "--score-columns chooses them."
-        )
-    return None
+    is_off = np.abs(totals - 1) > SUM_TOLERANCE
+    if scores.shape[1] == 1 or not is_off.any():
+        return None
+    row = int(is_off.argmax())
+    return row, (
+        f"its probabilities sum to {totals[row]:.4g}, not 1. Give one column for every class and no other, or choose "
+        "the columns with --score-columns."
+    )

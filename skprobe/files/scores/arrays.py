@@ -1,91 +1,99 @@
-"""Scores in arrays: an .npy or .npz file, read a few rows at a time and never unpickled, or a file of tensors."""
+"""Read scores from arrays: an .npy or .npz file, which is read in chunks and never unpickled, or a file of tensors."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from skprobe.common.arrays import decoded
+from skprobe.files.compression import check_expansion
 from skprobe.files.options import ScoreOptions
-from skprobe.files.packing import check_expansion
 from skprobe.files.scores import tensors
-from skprobe.files.scores.base import (
-    MOST_CLASSES,
-    PREDICTION,
-    Predictions,
-    ScoreFile,
-    chosen_scores,
-    chunk_rows,
-    find_role,
-    usual_scores,
-)
-from skprobe.files.tables import Table, folded
+from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows, find_role, named_score_columns, usual_scores
+from skprobe.files.scores.column_names import PREDICTION
+from skprobe.files.tables.chunks import rows_per_chunk
+from skprobe.files.tables.table import NamedColumns
 from skprobe.messages import listing
+
+_MAX_CLASSES = 1_000_000
+
+
+class _NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    is_by_column: bool
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)
-class StoredArray:
+class _StoredArray:
+    """An array on the disk: an .npy file, or a member of an .npz file."""
+
     path: Path
-    member: str | None = None  # Of an .npz.
+    member: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._header[0]
+        return self._header.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._header[2]
+        return self._header.dtype
 
     def __str__(self) -> str:
-        return str(self.path) if self.member is None else f"{self.member.removesuffix('.npy')!r} in {self.path}"
+        if self.member is None:
+            return str(self.path)
+        return f"{self.member.removesuffix('.npy')!r} in {self.path}"
 
     def chunks(self, step: int) -> Iterator[np.ndarray]:
-        shape, by_column, dtype = self._header
+        """Yield the array in chunks of `step` rows."""
+        shape, is_by_column, dtype = self._header
         if dtype.hasobject or dtype.names or not shape:
             raise ValueError(
-                f"{self} holds Python objects, records or a lone value, not a plain array. Save it with "
+                f"{self} holds Python objects, records or a single value, not a plain array. Save it with "
                 ".astype(float) for scores, or .astype(str) for names."
             )
         self.check_size()
-        width = math.prod(shape[1:])
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
         with self._opened() as file:
             _read_header(file)
-            if by_column:  # Its rows are not stored together.
+            if is_by_column:  # A row's values are not stored together, so the whole array must be read.
                 values = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
                 yield from (values[start : start + step] for start in range(0, shape[0], step))
                 return
             for start in range(0, shape[0], step):
-                count = min(step, shape[0] - start)
-                yield np.frombuffer(file.read(count * width * dtype.itemsize), dtype).reshape(count, *shape[1:])
+                n_rows = min(step, shape[0] - start)
+                yield np.frombuffer(file.read(n_rows * row_bytes), dtype).reshape(n_rows, *shape[1:])
 
     def whole(self) -> np.ndarray:
-        return decoded(np.concatenate([*self.chunks(2**16)] or [np.empty(0)]))
+        """Return the whole array, with bytes decoded to texts."""
+        chunks = list(self.chunks(2**16))
+        return decoded(np.concatenate(chunks)) if chunks else np.empty(0)
 
     def check_size(self) -> None:
-        """A header may claim anything, and memory is asked for by its word."""
-        claimed = math.prod(self.shape) * self.dtype.itemsize
+        """Refuse a header that claims more values than the file holds, before any memory is allocated for them."""
+        n_claimed_bytes = math.prod(self.shape) * self.dtype.itemsize
         if self.member is None:
-            stored = self.path.stat().st_size
+            n_stored_bytes = self.path.stat().st_size
         else:
             with zipfile.ZipFile(self.path) as archive:
-                stored = archive.getinfo(self.member).file_size
-        if min(self.shape, default=0) < 0 or (claimed > stored and not self.dtype.hasobject):
+                n_stored_bytes = archive.getinfo(self.member).file_size
+        if min(self.shape, default=0) < 0 or (n_claimed_bytes > n_stored_bytes and not self.dtype.hasobject):
             raise ValueError(
                 f"{self} is damaged or truncated: its header claims the shape {self.shape}, and it holds only "
-                f"{stored:,} bytes. Save it again with numpy.save or numpy.savez."
+                f"{n_stored_bytes:,} bytes. Save it again with numpy.save or numpy.savez."
             )
-        check_expansion(self.path, claimed)
+        check_expansion(self.path, n_claimed_bytes)
 
     @cached_property
-    def _header(self) -> tuple[tuple[int, ...], bool, np.dtype]:
+    def _header(self) -> _NpyHeader:
         with self._opened() as file:
             return _read_header(file)
 
@@ -95,12 +103,13 @@ class StoredArray:
             if self.member is None:
                 yield stack.enter_context(self.path.open("rb"))
             else:
-                yield stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
+                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                yield stack.enter_context(archive.open(self.member))
 
 
 @dataclass(frozen=True)
-class HeldArray:
-    """One that is in memory, with the same methods."""
+class _LoadedArray:
+    """An array that is already in memory. It has the same methods as `_StoredArray`."""
 
     path: Path
     name: str
@@ -124,101 +133,140 @@ class HeldArray:
         return self.values
 
 
-Array = StoredArray | HeldArray
+_Array = _StoredArray | _LoadedArray
 
 
 def holds_arrays(path: Path) -> bool:
+    """Tell whether a file's name is that of arrays or tensors, and not of a table."""
     return path.suffix.lower() in (".npy", ".npz", *tensors.SUFFIXES)
 
 
 def open_arrays(path: Path, options: ScoreOptions) -> ScoreFile:
-    names, arrays = _contents(path)
+    """Open a file of arrays as a score file, and give each array its role."""
+    names, arrays = _list_arrays(path)
     if names.header == [""]:
-        return _score_file(arrays[0], {}, None)
-    places = chosen_scores(names, options)
-    roles = {role: find_role(names, role, options, places) for role in ("label", "id", "group")}
-    roles["classes"] = next(iter(names.find(["class_names"]) or names.find(["classes"])), None)
-    predicted = [i for i, name in enumerate(names.header) if PREDICTION.fullmatch(folded(name))]
-    predicted = [i for i in predicted if arrays[i].dtype.kind in "biuUS" and len(arrays[i].shape) == 1]
-    free = [i for i in range(len(arrays)) if i not in (*predicted, *roles.values())]
-    places = places or usual_scores(names, options, free) or [i for i in free if arrays[i].dtype.kind == "f"]
-    if len(places) != 1:
+        return _score_file(arrays[0], {}, ColumnUse(scores=[""]))
+    named = named_score_columns(names, options)
+    found = {f"{role}s": find_role(names, role, options, named) for role in ("label", "id", "group")}
+    found["class_names"] = next(iter(names.find(["class_names"]) or names.find(["classes"])), None)
+    roles = {role: index for role, index in found.items() if index is not None}
+
+    unused = [index for index in range(len(arrays)) if index not in roles.values()]
+    predictions = [index for index in unused if _holds_predictions(names.normalised_header[index], arrays[index])]
+    free = [index for index in unused if index not in predictions]
+    candidates = named or usual_scores(names, options, free)
+    if not candidates:
+        candidates = [index for index in free if arrays[index].dtype.kind == "f"]
+    if len(candidates) != 1:
         raise ValueError(
             f"It is not clear which array of {path} holds the {'logits' if options.logits else 'probabilities'}: it "
             f"has {listing(names.header)}. Name one with --score-columns."
         )
-    scores = arrays[places[0]]
-    others = {role: arrays[place] for role, place in roles.items() if place is not None}
-    claims = [i for i in predicted if i not in (*places, *roles.values()) and arrays[i].shape == scores.shape[:1]]
-    return _score_file(scores, others, (names.header[claims[0]], arrays[claims[0]]) if claims else None)
+    [scores] = candidates
+    for index in predictions:
+        if index != scores and arrays[index].shape == arrays[scores].shape[:1]:
+            roles.setdefault("predictions", index)
+
+    role_names = {role: names.header[index] for role, index in roles.items()}
+    use = ColumnUse(
+        scores=[names.header[scores]],
+        labels=[role_names["labels"]] if "labels" in roles else [],
+        ids=role_names.get("ids"),
+        groups=role_names.get("groups"),
+        class_names=role_names.get("class_names"),
+        predictions=role_names.get("predictions"),
+        left_out=names.names(index for index in unused if index not in (scores, roles.get("predictions"))),
+    )
+    return _score_file(arrays[scores], {role: arrays[index] for role, index in roles.items()}, use)
 
 
 def read_label_array(path: Path, options: ScoreOptions) -> np.ndarray:
-    names, arrays = _contents(path)
-    place = 0 if len(arrays) == 1 else find_role(names, "label", options, [])
-    if place is None:
+    """Return the labels in a file of arrays: its only array, or the one that is named as the labels."""
+    names, arrays = _list_arrays(path)
+    index = 0 if len(arrays) == 1 else find_role(names, "label", options)
+    if index is None:
         raise ValueError(
             f"{path} has no labels by a usual name: it has {listing(names.header)}. Name them with --label-column."
         )
-    return arrays[place].whole()
+    return arrays[index].whole()
 
 
-def _contents(path: Path) -> tuple[Table, list[Array]]:
-    """The arrays, and a table that has their names as its header. A lone array's name is empty."""
-    arrays: dict[str, Array]
+def _list_arrays(path: Path) -> tuple[NamedColumns, list[_Array]]:
+    """Return the names of a file's arrays, and the arrays. The name is empty if the file is a single array."""
+    arrays: dict[str, _Array]
     if path.suffix.lower() == ".npy":
-        arrays = {"": StoredArray(path)}
+        arrays = {"": _StoredArray(path)}
     elif path.suffix.lower() == ".npz":
         with _explained(path), zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
-        arrays = {member.removesuffix(".npy"): StoredArray(path, member) for member in members}
+        arrays = {member.removesuffix(".npy"): _StoredArray(path, member) for member in members}
     else:
-        arrays = {name: HeldArray(path, name, values) for name, values in tensors.read_tensors(path).items()}
-    return Table(path, list(arrays), lambda: iter(())), list(arrays.values())
+        arrays = {name: _LoadedArray(path, name, values) for name, values in tensors.read_tensors(path).items()}
+    return NamedColumns(path, list(arrays)), list(arrays.values())
 
 
-def _score_file(scores: Array, others: dict[str, Array], predicted: tuple[str, Array] | None) -> ScoreFile:
+def _holds_predictions(normalised_name: str, array: _Array) -> bool:
+    """Tell whether an array holds predicted classes. An array of floats with such a name holds scores."""
+    return bool(PREDICTION.fullmatch(normalised_name)) and array.dtype.kind in "biuUS" and len(array.shape) == 1
+
+
+def _score_file(scores: _Array, others: dict[str, _Array], use: ColumnUse) -> ScoreFile:
+    """Check the shapes of the arrays. The keys of `others` are the fields of `ColumnUse`."""
     shape = scores.shape
     if len(shape) not in (1, 2) or 0 in shape:
         raise ValueError(f"{scores} has the shape {shape}. Give scores of shape (rows, classes), with some of each.")
     if scores.dtype.kind not in "fiuO":
         raise ValueError(f"{scores} holds {scores.dtype}, not numbers. Give the logits or the probabilities.")
     width = shape[1] if len(shape) == 2 else 1
-    if isinstance(scores, StoredArray):
+    if isinstance(scores, _StoredArray):
         scores.check_size()
-    if width > MOST_CLASSES:
+    if width > _MAX_CLASSES:
         raise ValueError(
-            f"{scores} has the shape {shape}, and the limit is {MOST_CLASSES:,} classes. Is it transposed?"
+            f"{scores} has the shape {shape}, and the limit is {_MAX_CLASSES:,} classes. Transpose it if each of its "
+            "rows is a class."
         )
     for role, array in others.items():
-        wanted = max(width, 2) if role == "classes" else shape[0]
-        if array.shape[:1] != (wanted,) or (role != "label" and np.prod(array.shape) != wanted):
+        n_values = max(width, 2) if role == "class_names" else shape[0]
+        may_be_one_hot = role == "labels"
+        if array.shape[:1] != (n_values,) or (math.prod(array.shape) != n_values and not may_be_one_hot):
             raise ValueError(
-                f"{array} has the shape {array.shape}, but scores of shape {shape} need {wanted:,} values."
+                f"{array} has the shape {array.shape}, but scores of shape {shape} need {n_values:,} values."
             )
-    step = chunk_rows(width)
-    ids = others.get("id")
-    classes = others.get("classes")
+    class_names = None
+    if "class_names" in others:
+        class_names = [str(name) for name in others["class_names"].whole().ravel().tolist()]
     return ScoreFile(
         scores.path,
-        shape[0],
-        width,
-        None if classes is None else [str(name) for name in classes.whole().ravel().tolist()],
-        lambda: (values.reshape(-1, width).astype(np.float64) for values in scores.chunks(step)),
-        None if ids is None else lambda: (decoded(values.ravel()) for values in ids.chunks(step)),
-        lambda role: others[role].whole() if role in others else None,
-        lambda row: f"row {row}",
-        titles_are_classes=True,
-        predicted=predicted and Predictions(predicted[0], lambda: map(decoded, predicted[1].chunks(step))),
+        n_rows=shape[0],
+        width=width,
+        column_names=class_names,
+        use=use,
+        chunks=partial(_read_chunks, scores, width, others),
+        locate=lambda row: f"row {row}",
+        names_are_classes=True,
+        has_certain_predictions="predictions" in others,
     )
 
 
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+def _read_chunks(scores: _Array, width: int, others: dict[str, _Array], wanted: Collection[str]) -> Iterator[ScoreRows]:
+    step = rows_per_chunk(width)
+    roles = [role for role in others if role in wanted]
+    for values, *parts in zip(scores.chunks(step), *(others[role].chunks(step) for role in roles), strict=True):
+        fields = {}
+        for role, part in zip(roles, parts, strict=True):
+            fields[role] = decoded(part if role == "labels" else part.ravel())
+        yield ScoreRows(values.reshape(-1, width).astype(np.float64), **fields)
+
+
+def _read_header(file: IO[bytes]) -> _NpyHeader:
+    if npy.read_magic(file) == (1, 0):
+        return _NpyHeader(*npy.read_array_header_1_0(file))
+    return _NpyHeader(*npy.read_array_header_2_0(file))
 
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a damaged array into one that names the file."""
     try:
         yield
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,95 +1,137 @@
-"""A file of logits or probabilities, whatever its form."""
+"""The interface of a score file, and the options that name columns. Both serve for tables and for arrays."""
 
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, find_named, find_usual
-from skprobe.files.tables import Table
 from skprobe.files.tables.savetxt import COMMENT
+from skprobe.files.tables.table import NamedColumns
 
-CHUNK_ROWS = 2**13
-MOST_CLASSES = 1_000_000
+NAME_THE_SCORES = "Name the score columns with --score-columns"
 
-# What programs call the predicted class, folded.
-PREDICTION = re.compile(
-    r"(y ?|\.)?pred(ict(ed|ions?)?|s)?( (labels?|class(es)?|y|id|idx|index|name|category))?|y ?hat|argmax|top ?1( \w+)?"
-    r"|(label|class) pred(icted)?"
-)
-
+# The usual names of an array, or of a column of lists, that holds all the scores.
 _LOGITS = ("logits", "logit")
 _PROBABILITIES = ("probabilities", "probability", "probs", "prob", "proba", "probas", "p", "y_proba", "pred_probs")
 _EITHER = ("scores", "score", "x", "y_score", "predictions", "outputs")
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """The class that a file says was predicted for each row."""
+class ColumnUse:
+    """What each column of a table, or each array of a file, is used for. All are given by their names in the file.
 
-    name: str
-    chunks: Callable[[], Iterator[np.ndarray]]  # Cut as the scores are.
-    is_certain: bool = True  # A second column of labels may hold predictions, or the truth again.
+    A table without a header has the names "1", "2", and so on. The only array of a file has an empty name.
+    """
+
+    scores: list[str]
+    labels: list[str] = field(default_factory=list)  # There are several if the labels are one-hot.
+    ids: str | None = None
+    groups: str | None = None
+    class_names: str | None = None
+    predictions: str | None = None  # This column is only compared with the scores.
+    left_out: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ScoreRows:
+    """Some rows of a score file. A field is None if the file does not have it, or if it was not asked for."""
+
+    scores: NDArray[np.float64]  # The shape is (rows, score columns), in the file's order.
+    ids: np.ndarray | None = None
+    predictions: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    @classmethod
+    def joined(cls, chunks: list[Self]) -> Self:
+        """Return the rows of several chunks as one."""
+        names = [each.name for each in fields(cls) if getattr(chunks[0], each.name) is not None]
+        return cls(**{name: np.concatenate([getattr(chunk, name) for chunk in chunks]) for name in names})
 
 
 @dataclass(frozen=True)
 class ScoreFile:
-    """The rows stay on the disk. Each function reads them again."""
+    """A file of logits or probabilities whose columns have been chosen. The rows are still on the disk."""
 
     path: Path
     n_rows: int
-    width: int
-    titles: list[str] | None  # Of the score columns, as the file writes them.
-    scores: Callable[[], Iterator[np.ndarray]]
-    ids: Callable[[], Iterator[np.ndarray]] | None  # Cut into the same chunks as the scores.
-    column: Callable[[str], np.ndarray | None]  # All of "label" or "group", if the file has it.
-    locate: Callable[[int], str]  # A row, as the user would find it.
-    titles_are_classes: bool = False  # Otherwise they may be "p_cat" or "logit 0".
-    predicted: Predictions | None = None
+    width: int  # The number of score columns.
+    column_names: list[str] | None  # The names of the score columns, if each has its own.
+    use: ColumnUse
+    # This reads the file again. It is given the names of the fields of `ScoreRows` that are wanted beside the scores.
+    chunks: Callable[[Collection[str]], Iterator[ScoreRows]]
+    locate: Callable[[int], str]  # This says where the user finds a row, as in "line 7".
+    names_are_classes: bool = False  # Otherwise the names may have affixes, as "p_cat" and "logit 0" do.
+    # A second column of labels is compared like predictions, but it may also hold the true labels again.
+    has_certain_predictions: bool = False
+
+    @property
+    def titles(self) -> list[str] | None:  # FORWARDER
+        return self.column_names
+
+    @property
+    def titles_are_classes(self) -> bool:  # FORWARDER
+        return self.names_are_classes
+
+    def column(self, role: str) -> np.ndarray | None:  # FORWARDER
+        if not getattr(self.use, f"{role}s"):
+            return None
+        return getattr(ScoreRows.joined(list(self.chunks([f"{role}s"]))), f"{role}s")
 
 
-def chunk_rows(width: int) -> int:
-    return max(1, min(CHUNK_ROWS, 2**19 // width))
+def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Collection[int] = ()) -> int | None:
+    """Return the column of the "label", "id" or "group": the one that the options name, or one with a usual name."""
+    name = {"label": options.label_column, "id": options.id_column}.get(role)
+    flag = f"--{role}-column"
+    if name is None:
+        return find_usual(table, role, SCORE_ROLES[role], taken, None if role == "group" else flag)
+    if not table.find([name]):
+        name = name.removeprefix(COMMENT)  # The user may have copied the first name of a header that is a comment.
+    return find_named(table, name, flag)
 
 
-def find_role(table: Table, role: str, options: ScoreOptions, taken: list[int]) -> int | None:
-    """The column that the options name, or else the one with a usual name."""
-    name = getattr(options, f"{role}_column", None)
-    if name is not None:
-        return find_named(table, name if table.find([name]) else name.removeprefix(COMMENT), f"--{role}-column")
-    return find_usual(table, role, SCORE_ROLES[role], taken, None if role == "group" else f"--{role}-column")
-
-
-def usual_scores(table: Table, options: ScoreOptions, among: list[int]) -> list[int]:
-    """Those of some arrays, or columns of lists, that have a usual name for the scores."""
-    own, other = (_LOGITS, _PROBABILITIES) if options.logits else (_PROBABILITIES, _LOGITS)
-    for names in (own, _EITHER):
-        if places := [place for place in table.find(names) if place in among]:
-            return places
-    if set(table.find(other)) & set(among):
-        raise ValueError(f"{table.path} holds {other[0]}, not {own[0]}, by the names in it. Pass --{other[0]}.")
+def usual_scores(table: NamedColumns, options: ScoreOptions, among: Collection[int]) -> list[int]:
+    """Return those of some arrays, or columns of lists, that have a usual name for the scores."""
+    own_names = _LOGITS if options.logits else _PROBABILITIES
+    other_names = _PROBABILITIES if options.logits else _LOGITS
+    for names in (own_names, _EITHER):
+        columns = [column for column in table.find(names) if column in among]
+        if columns:
+            return columns
+    if any(column in among for column in table.find(other_names)):
+        kind = other_names[0]
+        raise ValueError(f"{table.path} holds {kind}, not {own_names[0]}, by the names in it. Pass --{kind}.")
     return []
 
 
-def one_hot_columns(table: Table, options: ScoreOptions) -> list[int]:
-    """The columns of a --label-column that is a pattern for several."""
+def named_one_hot_columns(table: NamedColumns, options: ScoreOptions) -> list[int]:
+    """Return the columns of --label-column if it is a pattern that matches several, and otherwise none."""
     pattern = options.label_column
     if pattern is None or pattern in table.header:
         return []
-    places = [place for place, title in enumerate(table.header) if fnmatchcase(title, pattern)]
-    return places if len(places) > 1 else []
+    columns = _matching(table, pattern)
+    return columns if len(columns) > 1 else []
 
 
-def chosen_scores(table: Table, options: ScoreOptions) -> list[int]:
-    """The columns of --score-columns, in its order. A name may hold * and ?."""
-    places: list[int] = []
-    for name in map(str.strip, options.score_columns.split(",") if options.score_columns else []):
-        name = name if name in table.header else name.removeprefix(COMMENT)
-        matches = [place for place, title in enumerate(table.header) if fnmatchcase(title, name)]
-        is_pattern = matches and name not in table.header
-        places += matches if is_pattern else [find_named(table, name, "--score-columns")]
-    return list(dict.fromkeys(places))
+def named_score_columns(table: NamedColumns, options: ScoreOptions) -> list[int]:
+    """Return the columns of --score-columns, in the option's order. A name may be a pattern with * and ?."""
+    if not options.score_columns:
+        return []
+    exact_names = set(table.header)
+    columns = []
+    for name in map(str.strip, options.score_columns.split(",")):
+        if name not in exact_names:
+            name = name.removeprefix(COMMENT)
+        matches = [] if name in exact_names else _matching(table, name)
+        columns += matches or [find_named(table, name, "--score-columns")]
+    return list(dict.fromkeys(columns))
+
+
+def _matching(table: NamedColumns, pattern: str) -> list[int]:
+    return [column for column, name in enumerate(table.header) if fnmatchcase(name, pattern)]

@@ -1,101 +1,132 @@
-"""The labels of a score file: its own, or those of another file."""
+"""Find the labels of a score file, which are its own or those of another file."""
 
 import re
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, names_in
-from skprobe.files.scores import one_hot
 from skprobe.files.scores.arrays import holds_arrays, read_label_array
-from skprobe.files.scores.base import ScoreFile, find_role, one_hot_columns
-from skprobe.files.scores.tables import INDEX, label_column
-from skprobe.files.tables import Table, folded, is_workbook, names_its_columns, read_table
+from skprobe.files.scores.base import ScoreFile, ScoreRows, find_role, named_one_hot_columns
+from skprobe.files.scores.column_names import INDEX
+from skprobe.files.scores.label_columns import LabelColumns, is_one_hot
+from skprobe.files.tables import Table, always_has_header, is_workbook, read_table
 from skprobe.files.tables.summary import without_summary
+from skprobe.files.tables.table import NamedColumns
 from skprobe.messages import listing
 
 
 def labels_beside(path: Path) -> Path | None:
-    """NAME_labels.npy, for NAME_logits.npy or NAME_probabilities.npy; and likewise for .pt."""
-    name, count = re.subn(r"(logits|probabilities|probs)(?=\.(npy|pt|pth)$)", "labels", path.name)
-    return path.with_name(name) if count and path.with_name(name).is_file() else None
+    """Return NAME_labels.npy if it lies beside NAME_logits.npy or NAME_probabilities.npy, and likewise for .pt."""
+    name, n_replaced = re.subn(r"(logits|probabilities|probs)(?=\.(npy|pt|pth)$)", "labels", path.name)
+    if n_replaced and path.with_name(name).is_file():
+        return path.with_name(name)
+    return None
 
 
-def count_labels(path: Path | None, options: ScoreOptions) -> int | None:
-    return None if path is None else len(_read_file(path, None, options))
-
-
-def read_labels(file: ScoreFile, path: Path | None, options: ScoreOptions) -> np.ndarray:
-    """As text, one for each row."""
-    path = path or labels_beside(file.path)
-    labels = file.column("label") if path is None else _read_file(path, file, options)
-    if labels is None:
-        raise ValueError(
-            f"{file.path} has no labels by a usual name, such as 'label' or 'y'. Name their column with "
-            "--label-column, or give a file of them with --labels."
-        )
+def labels_of(file: ScoreFile, rows: ScoreRows, path: Path | None, options: ScoreOptions) -> NDArray[np.str_]:
+    """Return the label of each row as a text. They come from the file at `path`, or else from the rows themselves."""
+    labels = rows.labels if path is None else read_label_file(path, file.path, options, file, rows.ids)
+    assert labels is not None
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.shape[1:] == (max(file.width, 2),) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+    elif _is_one_hot_matrix(labels, max(file.width, 2)):
         labels = labels.argmax(axis=1)
     if labels.shape != (file.n_rows,):
-        hint = f" If {str(labels[0])[:60]!r} is a header, name it with --label-column."
+        fix = "Give one label for each row."
+        if labels.shape == (file.n_rows + 1,):
+            fix += f" If {str(labels[0])[:60]!r} is a header, name it with --label-column."
         raise ValueError(
             f"The labels in {path or file.path} have the shape {labels.shape}, but {file.path} has "
-            f"{file.n_rows:,} rows. Give one label a row.{hint if labels.shape == (file.n_rows + 1,) else ''}"
+            f"{file.n_rows:,} rows. {fix}"
         )
     return np.char.strip(labels.astype(str))
 
 
-def _read_file(path: Path, file: ScoreFile | None, options: ScoreOptions) -> np.ndarray:
-    if not path.is_file():
+def read_labels(file: ScoreFile, path: Path | None, options: ScoreOptions) -> NDArray[np.str_]:  # FORWARDER
+    path = path or labels_beside(file.path)
+    return labels_of(file, ScoreRows.joined(list(file.chunks(["ids"] if path else ["labels"]))), path, options)
+
+
+def read_label_file(
+    path: Path, scores_path: Path, options: ScoreOptions, file: ScoreFile | None = None, ids: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the labels in a file of their own. The score `file` and its `ids` are None until they have been read."""
+    if not path.exists():
         raise FileNotFoundError(f"There is no file of labels at {path}. Check --labels.")
     if holds_arrays(path):
         return read_label_array(path, options)
     expected = [options.label_column] if options.label_column else names_in(SCORE_ROLES["label"])
-    sheet = None if file is not None and is_workbook(file.path) else options.sheet
+    sheet = None if is_workbook(scores_path) else options.sheet
     read = partial(read_table, path, encoding=options.encoding, sheet=sheet, numeric=True)
-    table = read(expected=expected)
-    titles = None if file is None else file.titles
-    hot = one_hot_columns(table, options)
-    place = None if hot else find_role(table, "label", options, [])
-    is_lone = len(table.header) == 1
-    if is_lone and not names_its_columns(path) and (place is None or _header_recurs(table)):
-        return label_column(without_summary(read(header=False)), 0)
-    if place is None and not names_its_columns(path) and one_hot.is_one_hot(table.header):
-        numbers = one_hot.from_columns(read(header=False), list(range(len(table.header))), None)
-        is_headed = table.header == ["0", "1"] and file is not None and len(numbers) == file.n_rows + 1
-        return numbers[1:] if is_headed else numbers
+
+    def may_be_header(cells: list[str]) -> bool:
+        return len(cells) > 1 or options.label_column is not None or bool(NamedColumns(path, cells).find(expected))
+
+    table = read(expected=expected, header=may_be_header)
+    if not table.has_header:
+        return _read_columns(without_summary(table), [0])
+    columns = named_one_hot_columns(table, options)
+    if not columns:
+        label = find_role(table, "label", options)
+        columns = [] if label is None else [label]
+    if not always_has_header(path):
+        if len(table.header) == 1 and (not columns or _header_recurs(table)):
+            return _read_columns(without_summary(read(header=False)), [0])
+        if not columns and is_one_hot(table.header):
+            numbers = _read_columns(read(header=False), list(range(len(table.header))))
+            # pandas calls two columns "0" and "1", which is also a one-hot row.
+            has_header = table.header == ["0", "1"] and file is not None and len(numbers) == file.n_rows + 1
+            return numbers[1:] if has_header else numbers
     table = without_summary(table)
-    if file is not None and file.ids is not None:
-        _check_ids(table, np.concatenate(list(file.ids())).astype(str), file, options)
-    if place is None and not is_lone:
-        return one_hot.from_columns(table, hot or _all_one_hot(table), titles)
-    return label_column(table, place or 0)
+    if ids is not None:
+        _check_ids(table, ids.astype(str).tolist(), scores_path, options)
+    if not columns:
+        columns = [0] if len(table.header) == 1 else _all_one_hot_columns(table)
+    score_names = file.column_names if file is not None and len(columns) > 1 else None
+    return _read_columns(table, columns, score_names)
+
+
+def _is_one_hot_matrix(labels: np.ndarray, n_classes: int) -> bool:
+    if labels.shape[1:] != (n_classes,):
+        return False
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
+
+
+def _read_columns(table: Table, columns: list[int], score_names: list[str] | None = None) -> np.ndarray:
+    label_columns = LabelColumns(table, columns, score_names)
+    parts = [label_columns.read(chunk) for chunk in table.chunks(columns)]
+    return np.concatenate(parts) if parts else np.empty(0, str)
 
 
 def _header_recurs(table: Table) -> bool:
-    """Labels may be such as "y" and "n"."""
-    return any(cells == table.header for _, cells in table.rows())
+    """Tell whether the name of a table's only column is also one of its cells, as where the labels are "y" and "n"."""
+    return table.header[0] in table.survey.profiles[0].distinct
 
 
-def _all_one_hot(table: Table) -> list[int]:
-    ids = table.find(names_in(SCORE_ROLES["id"]))
-    places = [p for p, name in enumerate(table.header) if p not in ids and not INDEX.fullmatch(folded(name))]
-    first = next((cells for _, cells in table.rows()), None)
-    if first is None or not one_hot.is_one_hot([first[place] for place in places]):
+def _all_one_hot_columns(table: Table) -> list[int]:
+    """Return all columns but the ids, and refuse the table unless they are one-hot."""
+    ids = {*table.find(names_in(SCORE_ROLES["id"])), *table.index_columns}
+    names = enumerate(table.normalised_header)
+    columns = [column for column, name in names if column not in ids and not INDEX.fullmatch(name)]
+    first_row = table.survey.first_row
+    if first_row is None or not is_one_hot([first_row[1][column] for column in columns]):
         raise ValueError(
             f"{table.path} has no label column by a usual name: its header is {listing(table.header, 20)}. "
             "Name one with --label-column."
         )
-    return places
+    return columns
 
 
-def _check_ids(table: Table, ids: np.ndarray, file: ScoreFile, options: ScoreOptions) -> None:
-    """Labels go by position, so the same ids in another order would pair them with the wrong rows."""
-    names = [options.id_column] if options.id_column else names_in(SCORE_ROLES["id"])
-    for theirs in table.columns(table.find(names))[1].values():
-        if theirs != ids.tolist() and sorted(theirs) == sorted(ids.tolist()):
-            raise ValueError(f"{table.path} has the ids of {file.path} in another order. Sort both files alike.")
+def _check_ids(table: Table, ids: list[str], scores_path: Path, options: ScoreOptions) -> None:
+    """Refuse labels that have the scores' ids in another order, since labels are paired with rows by position."""
+    columns = table.find([options.id_column] if options.id_column else names_in(SCORE_ROLES["id"]))
+    if not columns:
+        return
+    _, cells = table.columns(columns)
+    for label_ids in cells.values():
+        if label_ids != ids and sorted(label_ids) == sorted(ids):
+            raise ValueError(f"{table.path} has the ids of {scores_path} in another order. Sort both files alike.")

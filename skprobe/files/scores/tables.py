@@ -1,246 +1,282 @@
-"""Scores in a table: which columns hold them."""
+"""Open a table as a score file: give each column its role, and read the chosen columns in chunks."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from skprobe.files.labels import label_key
-from skprobe.files.numbers import parse_number
+from skprobe.files.labels import listed_labels
 from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, names_in
-from skprobe.files.scores import one_hot
 from skprobe.files.scores.base import (
-    PREDICTION,
-    Predictions,
+    NAME_THE_SCORES,
+    ColumnUse,
     ScoreFile,
-    chosen_scores,
-    chunk_rows,
+    ScoreRows,
     find_role,
-    one_hot_columns,
+    named_one_hot_columns,
+    named_score_columns,
     usual_scores,
 )
-from skprobe.files.scores.cells import (
-    CHOOSE,
-    batches,
-    check_thousands,
-    filled_column,
-    list_items,
-    parsed,
-    spread_list,
-    text_chunks,
-)
+from skprobe.files.scores.cells import ScoreParser, check_thousands, filled_array, list_items, text_array
+from skprobe.files.scores.column_names import INDEX, PREDICTION
 from skprobe.files.scores.header import read_score_table
-from skprobe.files.scores.titles import class_titles, odd_ones_out, of_other_kind
-from skprobe.files.tables import Table, folded
+from skprobe.files.scores.label_columns import LabelColumns, is_one_hot, parse_bit
+from skprobe.files.scores.selection import KnownClasses, choose_score_columns
+from skprobe.files.tables import Table
 from skprobe.files.tables.summary import without_summary
-from skprobe.files.tables.typed import TypedTable
-from skprobe.messages import listing, warn
+from skprobe.labels.matching import label_key
+from skprobe.messages import listing
+from skprobe.schema import Schema
 
-INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|level \d+|#|\.\.\.1|\.row")  # What pandas and R call an index, folded.
-
-_CONFIDENCE = ("confidence", "conf", "max_prob", "max_probability")
+# This returns the labels of another file, or None if the score file should have its own.
+OtherLabels = Callable[[], np.ndarray | None]
 
 
 @dataclass
-class _Content:
-    """What a column holds."""
+class _Roles:
+    """The columns that have each role."""
 
-    numbers: bool = False
-    fractions: bool = False
-    beyond_one: bool = False
-    rising: bool = True
-    last: float = -np.inf
+    scores: list[int]
+    labels: list[int] = field(default_factory=list)  # There are several if the labels are one-hot.
+    ids: int | None = None
+    groups: int | None = None
+    predictions: int | None = None
+    list_length: int | None = None  # This is set if one column holds all of a row's scores, as a list.
 
-    def add(self, cell: str) -> None:
-        value = parse_number(cell)
-        if value is not None:
-            self.numbers = True
-            self.fractions = not value.is_integer()
-            self.beyond_one |= value not in (0, 1)
-            self.rising = self.rising and value > self.last
-            self.last = value
+    def columns(self, roles: Collection[str] = ("labels", "ids", "groups", "predictions")) -> list[int]:
+        """Return the score columns, and those of some other roles."""
+        single = {"ids": self.ids, "groups": self.groups, "predictions": self.predictions}
+        others = [column for role, column in single.items() if role in roles and column is not None]
+        return [*self.scores, *others, *(self.labels if "labels" in roles else ())]
 
 
-def open_table(path: Path, options: ScoreOptions, count_labels: Callable[[], int | None]) -> ScoreFile:
-    table, has_header = read_score_table(path, options, count_labels)
+def open_table(path: Path, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None) -> ScoreFile:
+    """Survey a table and choose its columns. `like` describes the hold-out set, if the rows must agree with one."""
+
+    def count_labels() -> int | None:
+        labels = other_labels()
+        return None if labels is None else len(labels)
+
+    table = read_score_table(path, options, count_labels)
+    roles = _roles_by_name(table, options)
+    if roles.scores and roles.labels:
+        table.survey_only(sorted({*roles.columns(), *_index_columns(table), *_prediction_columns(table)}))
     table = without_summary(table)
-    chosen = chosen_scores(table, options)
-    hot = one_hot_columns(table, options)
-    roles = {role: None if hot and role == "label" else find_role(table, role, options, chosen) for role in SCORE_ROLES}
-    for role, place in roles.items():
-        if place in chosen:
-            raise ValueError(f"{path}: {table.header[place]!r} cannot be both the {role} and one of --score-columns.")
-    n_rows, contents = _survey(table)
-    label = roles["label"]
-    if label is not None and contents[label].fractions and not chosen and count_labels() is not None:
-        raise ValueError(f"{path}: {table.header[label]!r} may be the label, or a class. {CHOOSE}.")
-    roles["id"], aside = _ids_and_indexes(table, contents, roles, options)
-    free = {place: content for place, content in enumerate(contents) if place not in (*aside, *hot)}
-    first = next(table.rows())[1]
-    if roles["label"] is None and not hot:
-        hot = _one_hot_places(table, free, first, chosen)
-        free = {place: content for place, content in free.items() if place not in hot}
-    if options.logits:
-        numeric = [p for p, content in free.items() if content.numbers and not _is_decision(table.header[p], content)]
-        check_thousands(table, chosen or numeric)
+    if not table.survey.n_rows:
+        raise ValueError(f"{path} is empty: it has a header but no rows. Check the path.")
+    _assign_other_roles(table, roles, options, other_labels, like)
 
-    listed = _list_place(table, free, first, chosen, options)
-    if listed is None:
-        numbers = table
-        places = chosen or _score_places(table, free, n_rows, options)
-    else:
-        numbers = spread_list(table, listed, len(list_items(first[listed]) or ()))
-        places = list(range(len(table.header), len(numbers.header)))
-    titles = [table.header[place] for place in places] if has_header and listed is None else None
-    step = chunk_rows(len(places))
-
-    def column(role: str) -> np.ndarray | None:
-        place = roles[role]
-        if role != "label":
-            return None if place is None else filled_column(table, place, role)
-        if hot:
-            return one_hot.from_columns(table, hot, titles)
-        return None if place is None else _named_if_declared(table, place, titles)
-
+    has_names = table.has_header and roles.list_length is None
+    names = table.names(roles.scores) if has_names else None
+    is_named_prediction = roles.predictions is not None and _is_named_prediction(table, roles.predictions)
     return ScoreFile(
         path,
-        n_rows,
-        len(places),
-        titles,
-        lambda: map(np.array, batches(parsed(numbers, places), step)),
-        None if roles["id"] is None else partial(text_chunks, table, roles["id"], step, "id"),
-        column,
-        lambda row: f"{table.unit} {next(islice(table.rows(), row, None))[0]}",
-        predicted=_predictions(table, {p: each for p, each in free.items() if p not in (*places, listed)}, step),
+        n_rows=table.survey.n_rows,
+        width=roles.list_length or len(roles.scores),
+        column_names=names,
+        use=_column_use(table, roles),
+        chunks=partial(_read_chunks, table, roles, names),
+        locate=partial(_locate, table),
+        has_certain_predictions=is_named_prediction,
     )
 
 
-def label_column(table: Table, place: int) -> np.ndarray:
-    numbers = one_hot.from_lists(table, place)
-    return filled_column(table, place, "label") if numbers is None else numbers
+def _roles_by_name(table: Table, options: ScoreOptions) -> _Roles:
+    """Return the roles that follow from the header and the options alone."""
+    roles = _Roles(named_score_columns(table, options), named_one_hot_columns(table, options))
+    label = None if roles.labels else find_role(table, "label", options, roles.scores)
+    if label is not None:
+        roles.labels = [label]
+    roles.ids = find_role(table, "id", options, roles.scores)
+    roles.groups = find_role(table, "group", options, roles.scores)
+    for role, column in (("label", label), ("id", roles.ids)):
+        if column is not None and column in roles.scores:
+            raise ValueError(
+                f"{table.path}: {table.header[column]!r} cannot be both the {role} and one of --score-columns."
+            )
+    return roles
 
 
-def _named_if_declared(table: Table, place: int, titles: list[str] | None) -> np.ndarray:
-    """The labels. A ClassLabel's numbers stand for its names, in whatever order the score columns have those."""
-    labels = label_column(table, place)
-    names = table.label_names.get(place, []) if isinstance(table, TypedTable) else []
-    if not names or set(map(label_key, names)) != set(map(label_key, class_titles(titles or []))):
-        return labels
-    by_number = {str(number): name for number, name in enumerate(names)}
-    return np.array([by_number.get(label, label) for label in labels.tolist()])
+def _assign_other_roles(
+    table: Table, roles: _Roles, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None
+) -> None:
+    """Fill in the roles that depend on what the columns hold."""
+    profiles = table.survey.profiles
+    indexes = _index_columns(table)
+    if not roles.scores:
+        _refuse_fractions_in_roles(table, roles, options, other_labels)
+    if roles.ids is None:
+        roles.ids = next((column for column in indexes if column not in (*roles.labels, roles.groups)), None)
+    id_like = [column for column in table.find(names_in(SCORE_ROLES["id"])) if not profiles[column].has_fractions]
+    taken = {*roles.labels, roles.ids, roles.groups, *indexes, *id_like}
+    free = [column for column in range(len(table.header)) if column not in taken]
+    candidates = [column for column in free if not _is_decision(table, column)]
+    if not roles.labels:
+        roles.labels = _find_one_hot_columns(table, candidates, roles.scores)
+        candidates = sorted(set(candidates) - set(roles.labels))
 
-
-def _ids_and_indexes(
-    table: Table, contents: list[_Content], roles: dict[str, int | None], options: ScoreOptions
-) -> tuple[int | None, set[int | None]]:
-    """The column of ids; and all the columns that have a role or only tell rows apart."""
-    is_chosen = bool(options.score_columns)
-    indexes = [place for place, name in enumerate(table.header) if INDEX.fullmatch(folded(name))]
-    for place in indexes:
-        if contents[place].fractions and not is_chosen:
-            raise ValueError(f"{table.path}: column {place + 1} has no name, and is no index. Name it. {CHOOSE}.")
-    ids = indexes[0] if roles["id"] is None and indexes else roles["id"]
-    for role, own in (("id", ids), ("group", roles["group"])):
-        is_named = is_chosen or (role == "id" and options.id_column is not None)
-        if own is not None and contents[own].fractions and not is_named:
-            raise ValueError(f"{table.path}: {table.header[own]!r} may be the {role}, or a class. {CHOOSE}.")
-    id_like = [place for place in table.find(names_in(SCORE_ROLES["id"])) if not contents[place].fractions]
-    return ids, {*roles.values(), *indexes, *id_like}
-
-
-def _one_hot_places(table: Table, free: dict[int, _Content], first: list[str], chosen: list[int]) -> list[int]:
-    """Columns of 0s and 1s, if there is one for each class that the other columns score."""
-    others = [place for place in free if place not in chosen and not _is_decision(table.header[place], free[place])]
-    bits = [p for p in others if not free[p].beyond_one and one_hot.as_bit(first[p]) in (0, 1)]
-    n_scores = len(chosen) or sum(free[place].fractions for place in others)
-    fits = n_scores > 0 and len(bits) == max(n_scores, 2)
-    return bits if fits and one_hot.is_one_hot([first[place] for place in bits]) else []
-
-
-def _list_place(
-    table: Table, free: dict[int, _Content], first: list[str], chosen: list[int], options: ScoreOptions
-) -> int | None:
-    """The column that holds each row's scores as one list, if that is how the table has them."""
-    lists = {place: items for place in chosen or free if (items := list_items(first[place]))}
-    if chosen:
-        return chosen[0] if lists and len(chosen) == 1 else None
-    n_plain = sum(content.fractions for content in free.values())
-    if not lists or any(len(items) == n_plain > 1 for items in lists.values()):
-        return None
-    named = usual_scores(table, options, list(lists))
-    if n_plain and not named:
-        return None
-    places = named or [place for place, items in lists.items() if not all(map(str.isdigit, items))]
-    if len(places) != 1:
-        raise ValueError(f"{table.path} has lists in {listing(table.header[place] for place in lists)}. {CHOOSE}.")
-    return places[0]
-
-
-def _predictions(table: Table, free: dict[int, _Content], step: int) -> Predictions | None:
-    named = [place for place in free if PREDICTION.fullmatch(folded(table.header[place]))]
-    more_labels = [place for place in table.find(["label", "class"]) if place in free]
-    places = [place for place in named + more_labels if not free[place].fractions]
-    if not places:
-        return None
-    return Predictions(
-        table.header[places[0]], partial(text_chunks, table, places[0], step, "prediction"), places[0] in named
-    )
-
-
-def _is_decision(name: str, content: _Content) -> bool:
-    return not content.fractions and (folded(name) == "correct" or bool(PREDICTION.fullmatch(folded(name))))
-
-
-def _survey(table: Table) -> tuple[int, list[_Content]]:
-    contents = [_Content() for _ in table.header]
-    n_rows = 0
-    open_places = list(range(len(contents)))
-    for _, cells in table.rows():
-        n_rows += 1
-        for place in open_places:
-            contents[place].add(cells[place])
-        open_places = [place for place in open_places if not contents[place].fractions]
-    if not n_rows:
-        raise ValueError(f"{table.path} is empty: it has a header but no rows. Check the path.")
-    return n_rows, contents
-
-
-def _score_places(table: Table, free: dict[int, _Content], n_rows: int, options: ScoreOptions) -> list[int]:
-    """Every column of numbers, unless one of them may be something else."""
-    header = table.header
-    path = table.path
-    decisions = [p for p, content in free.items() if _is_decision(header[p], content)]
-    places = [place for place, content in free.items() if content.numbers and place not in decisions]
-    texts = [header[place] for place, content in free.items() if not content.numbers and place not in decisions]
-    tops = [place for place in table.find(_CONFIDENCE) if place in places]
-    if tops and len(places) - len(tops) < 2:
-        raise ValueError(
-            f"{path}: {header[tops[0]]!r} seems to be the confidence in the predicted class, but calibrators need "
-            "one column a class. If it is the score of the second of two classes, name it with --score-columns."
-        )
-    places = [place for place in places if place not in tops]
-    unwanted = set(of_other_kind([header[place] for place in places], options.logits))
-    places = [place for place in places if header[place] not in unwanted]
-    if not places:
-        raise ValueError(f"{path} has no column of scores: its header is {listing(header, 20)}. {CHOOSE}.")
-    whole = [place for place in places if not free[place].fractions]
-    if options.probabilities:  # Rows must sum to 1, which tells whether a column of 0s and 1s is a class.
-        doubtful = [place for place in whole if free[place].beyond_one]
+    list_column = _find_list_column(table, roles.scores, free, options)
+    if list_column is not None:
+        roles.scores = [list_column]
+        roles.list_length = len(list_items(_first_cells(table)[list_column]) or ())
     else:
-        doubtful = whole if len(whole) < len(places) else [p for p in whole if free[p].rising and n_rows > 2]
-    if doubtful and len(doubtful) < len(places):
-        raise ValueError(
-            f"{path}: {listing(header[place] for place in doubtful)} holds only whole numbers, so it may not be a "
-            f"class. Say what it is with --label-column or --id-column, or {CHOOSE.lower()}."
-        )
-    odd = odd_ones_out([header[place] for place in places])
-    if odd:
-        raise ValueError(f"{path}: {listing(odd)} is not named like the other score columns. {CHOOSE}.")
-    if texts:
-        warn(f"{path}: {listing(texts)} holds no numbers, and is not read as a class.")
-    return places
+        if options.logits:
+            check_thousands(table, roles.scores or candidates)
+        if not roles.scores:
+            known = cache(partial(_known_classes, table, roles.labels, options, other_labels, like))
+            roles.scores = choose_score_columns(table, candidates, options, known)
+
+    unused = set(free) - {*roles.scores, *roles.labels}
+    predictions = [column for column in _prediction_columns(table) if column in unused]
+    roles.predictions = next((column for column in predictions if not profiles[column].has_fractions), None)
+
+
+def _refuse_fractions_in_roles(table: Table, roles: _Roles, options: ScoreOptions, other_labels: OtherLabels) -> None:
+    """Refuse a column of fractions that would lose its class, because it is named like a label, an id or a group."""
+    profiles = table.survey.profiles
+    for column, name in enumerate(table.normalised_header):
+        if INDEX.fullmatch(name) and profiles[column].has_fractions:
+            raise ValueError(
+                f"{table.path}: column {column + 1} has no name, and is no index. Give it a name, or name the score "
+                "columns with --score-columns."
+            )
+    doubtful = {"group": roles.groups}
+    if options.id_column is None:
+        doubtful["id"] = roles.ids
+    if len(roles.labels) == 1 and profiles[roles.labels[0]].has_fractions and other_labels() is not None:
+        doubtful["label"] = roles.labels[0]
+    for role, own in doubtful.items():
+        if own is not None and profiles[own].has_fractions and own not in table.index_columns:
+            raise ValueError(f"{table.path}: {table.header[own]!r} may be the {role}, or a class. {NAME_THE_SCORES}.")
+
+
+def _index_columns(table: Table) -> list[int]:
+    unnamed = [column for column, name in enumerate(table.normalised_header) if INDEX.fullmatch(name)]
+    return [*unnamed, *table.index_columns]
+
+
+def _prediction_columns(table: Table) -> list[int]:
+    """Return the columns that are named like predictions, and then those whose name may mean either kind of label."""
+    named = [column for column in range(len(table.header)) if _is_named_prediction(table, column)]
+    return [*named, *table.find(["label", "class"])]
+
+
+def _is_named_prediction(table: Table, column: int) -> bool:
+    return PREDICTION.fullmatch(table.normalised_header[column]) is not None
+
+
+def _is_decision(table: Table, column: int) -> bool:
+    """Tell whether a column holds the predicted class, or whether that class was right."""
+    if table.survey.profiles[column].has_fractions:
+        return False
+    return table.normalised_header[column] == "correct" or _is_named_prediction(table, column)
+
+
+def _first_cells(table: Table) -> list[str]:
+    assert table.survey.first_row is not None
+    return table.survey.first_row[1]
+
+
+def _find_one_hot_columns(table: Table, candidates: list[int], scores: list[int]) -> list[int]:
+    """Return the columns of 0s and 1s, if there is one for each class that the other columns score."""
+    profiles = table.survey.profiles
+    first = _first_cells(table)
+    others = sorted(set(candidates) - set(scores))
+    bits = [column for column in others if profiles[column].has_only_bits and parse_bit(first[column]) in (0, 1)]
+    n_scores = len(scores) or sum(profiles[column].has_fractions for column in others)
+    if n_scores and len(bits) == max(n_scores, 2) and is_one_hot([first[column] for column in bits]):
+        return bits
+    return []
+
+
+def _find_list_column(table: Table, named: list[int], free: list[int], options: ScoreOptions) -> int | None:
+    """Return the column that holds each row's scores as one list, or None if each score has its own column."""
+    first = _first_cells(table)
+    if named:
+        return named[0] if len(named) == 1 and list_items(first[named[0]]) else None
+    lists = {column: items for column in free if (items := list_items(first[column]))}
+    n_fraction_columns = sum(table.survey.profiles[column].has_fractions for column in free)
+    repeats_columns = n_fraction_columns > 1 and n_fraction_columns in map(len, lists.values())
+    if not lists or repeats_columns:
+        return None
+    columns = usual_scores(table, options, lists)
+    if not columns and n_fraction_columns:
+        return None
+    if not columns:  # Lists of digits alone are token ids or one-hot labels.
+        columns = [column for column, items in lists.items() if not all(map(str.isdigit, items))]
+    if len(columns) != 1:
+        raise ValueError(f"{table.path} has lists in {listing(table.names(lists))}. {NAME_THE_SCORES}.")
+    return columns[0]
+
+
+def _known_classes(
+    table: Table, label_columns: list[int], options: ScoreOptions, other_labels: OtherLabels, like: Schema | None
+) -> KnownClasses:
+    """Gather what the labels, --classes and the hold-out set say about the names and the number of the classes."""
+    other = other_labels()
+    labels: Collection[str] = ()
+    if other is not None:
+        labels = np.unique(other.astype(str)).tolist() if other.size == len(other) else ()
+    elif len(label_columns) == 1:
+        labels = [cell for cell in table.survey.profiles[label_columns[0]].distinct if not cell.startswith("[")]
+    keys = {label_key(label) for label in labels}
+    numbers = {key for key in keys if isinstance(key, int)}
+    min_count = len(keys) - sum(number < 0 for number in numbers)
+    if 0 in numbers and max(numbers) < len(table.header):  # These are numbers of columns, and some may have no row.
+        min_count = max(min_count, max(numbers) + 1)
+    if len(label_columns) > 1:
+        min_count = len(label_columns)
+
+    names = (listed_labels(options.classes) or []) if options.classes else []
+    exact_count = len(names) or None
+    if like is not None:
+        names = [*names, *(like.class_names or ()), *(like.provenance.score_columns or ())]
+        exact_count = like.n_classes or exact_count
+    keys |= {label_key(str(name)) for name in names}
+    text_keys = frozenset(key for key in keys if isinstance(key, str))
+    return KnownClasses(text_keys, exact_count or min_count, is_complete=exact_count is not None)
+
+
+def _column_use(table: Table, roles: _Roles) -> ColumnUse:
+    def name(column: int | None) -> str | None:
+        return None if column is None else table.header[column]
+
+    used = set(roles.columns())
+    return ColumnUse(
+        scores=table.names(roles.scores),
+        labels=table.names(roles.labels),
+        ids=name(roles.ids),
+        groups=name(roles.groups),
+        predictions=name(roles.predictions),
+        left_out=[each for column, each in enumerate(table.header) if column not in used],
+    )
+
+
+def _read_chunks(
+    table: Table, roles: _Roles, score_names: list[str] | None, wanted: Collection[str]
+) -> Iterator[ScoreRows]:
+    """Make the second pass over a table, which reads the scores and the `wanted` fields of `ScoreRows`."""
+    parser = ScoreParser(table, roles.scores, roles.list_length)
+    label_columns = LabelColumns(table, roles.labels, score_names) if roles.labels and "labels" in wanted else None
+    for chunk in table.chunks(roles.columns(wanted)):
+        # Labelled rows are joined into whole arrays, and other rows are used a chunk at a time.
+        n_joined = table.survey.n_rows if "groups" in wanted else len(chunk)
+        others = {}
+        if label_columns is not None:
+            others["labels"] = label_columns.read(chunk)
+        if roles.groups is not None and "groups" in wanted:
+            others["groups"] = filled_array(table, chunk, roles.groups, "group")
+        if roles.ids is not None and "ids" in wanted:
+            others["ids"] = text_array(table, chunk, roles.ids, "id", n_joined)
+        if roles.predictions is not None and "predictions" in wanted:
+            others["predictions"] = text_array(table, chunk, roles.predictions, "prediction", table.survey.n_rows)
+        yield ScoreRows(parser.parse(chunk), **others)
+
+
+def _locate(table: Table, row: int) -> str:
+    lines = (line for chunk in table.chunks([]) for line in chunk.lines)
+    return f"{table.unit} {next(islice(lines, row, None))}"

@@ -1,21 +1,28 @@
-"""Read CSV, TSV, JSON Lines, Parquet and workbooks as people save them.
+"""Read CSV, TSV, JSON, Parquet and workbooks as people save them.
 
-Cells stay text; the caller says what they mean.
+A table is read in two passes. `read_table` makes the first, which checks every row and keeps a small `Survey`. The
+caller then chooses columns, and `Table.chunks` or `Table.columns` reads only those, as texts or as numbers.
 """
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from skprobe.files.packing import inner_suffix
-from skprobe.files.tables import workbook
+from skprobe.files.compression import inner_suffix
 from skprobe.files.tables.delimited import read_delimited
-from skprobe.files.tables.json_lines import read_json_lines
-from skprobe.files.tables.table import Table, folded
+from skprobe.files.tables.grid import GridOptions, HeaderChoice
+from skprobe.files.tables.json_tables import read_json
+from skprobe.files.tables.parquet import ParquetTable, is_parquet
+from skprobe.files.tables.table import Table
 from skprobe.files.tables.text_file import TextFile
-from skprobe.files.tables.typed import read_parquet
+from skprobe.files.tables.workbook import is_workbook, read_workbook
+from skprobe.labels.matching import normalised
 
-_JSON = (".jsonl", ".ndjson", ".json")
+__all__ = ["Table", "always_has_header", "is_parquet", "is_workbook", "read_table"]
+
+folded = normalised  # FORWARDER
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_table(
@@ -25,35 +32,31 @@ def read_table(
     delimiter: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
-    header: bool = True,
+    header: HeaderChoice = True,
     numeric: bool = False,
 ) -> Table:
-    """Check a whole table, and leave its rows on the disk until they are asked for. A workbook's are in memory.
+    """Check a whole table and return it. The rows stay on the disk until they are asked for, except a workbook's.
 
-    `expected` are names that the header may hold; they help to tell it from a title above it. With
-    `header=False` the first row is data, and the columns are called "1", "2", ... With `numeric=True` the
-    table may also be as numpy.savetxt writes one.
+    `expected` are names that the header may hold, which help to tell it from a title above it.
+
+    With `header=False` the first row is data, and the columns are called "1", "2", and so on. `header` may also be a
+    function that tells from the cells of the first row whether they are a header.
+
+    With `numeric=True` the survey describes the numbers in each column, and the table may be laid out as
+    numpy.savetxt writes one.
     """
     path = Path(path)
-    names = {folded(name) for name in expected}
     if is_parquet(path):
-        return read_parquet(path)
+        return ParquetTable(path)
+    options = GridOptions(frozenset(map(normalised, expected)), header, numeric)
     if is_workbook(path):
-        return workbook.read_workbook(path, names, sheet, header)
+        return read_workbook(path, sheet, options)
     file = TextFile(path, encoding)
-    if inner_suffix(path) in _JSON:
-        return read_json_lines(file)
-    return read_delimited(file, names, delimiter, header, numeric)
+    if inner_suffix(path) in _JSON_SUFFIXES:
+        return file.decode_with(lambda: read_json(file, numeric))
+    return file.decode_with(lambda: read_delimited(file, delimiter, options))
 
 
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in workbook.SUFFIXES
-
-
-def names_its_columns(path: Path) -> bool:
-    """Whether the format has a header of its own, apart from the rows."""
-    return is_parquet(path) or inner_suffix(path) in _JSON
+def always_has_header(path: Path) -> bool:
+    """Tell whether a file's format stores the names of the columns apart from the rows."""
+    return is_parquet(path) or inner_suffix(path) in _JSON_SUFFIXES

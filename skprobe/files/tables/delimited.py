@@ -1,154 +1,222 @@
-"""CSV and its kin: find the delimiter, the header and the way of quoting."""
+"""Read CSV and TSV files: find the delimiter and the way of quoting, and split the lines into cells."""
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from typing import NamedTuple
 
-from skprobe.files.packing import inner_suffix
-from skprobe.files.tables.grid import Grid, count_known, first_row
-from skprobe.files.tables.savetxt import is_spaced, uncommented
-from skprobe.files.tables.table import MAX_CELL_LENGTH, Row, Table, cell_too_long
-from skprobe.files.tables.text_file import FENCE, TextFile
-from skprobe.messages import listing, warn
+from skprobe.files.compression import inner_suffix
+from skprobe.files.tables import savetxt
+from skprobe.files.tables.chunks import CellChunk, LineChunk, Row
+from skprobe.files.tables.grid import Grid, GridChunk, GridOptions, count_expected, count_title_rows, find_table
+from skprobe.files.tables.table import MAX_CELL_LENGTH, Table, cell_too_long
+from skprobe.files.tables.text_file import CODE_FENCE, BlockReader, TextFile, split_lines
+from skprobe.messages import listing, option, warn
 
-_DELIMITERS = "\t;|,"  # When two fit, the earlier wins: it is the less likely to be in a text or a number.
-_SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+_DELIMITERS = "\t;|,"  # If two fit equally well, the earlier wins, since it is rarer inside a text or a number.
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+_TAB_SUFFIXES = (".tsv", ".tab", ".txt")
+_SEP_LINE = re.compile(r'"?sep=(.)"?\1* *\n?', re.IGNORECASE)  # Excel names the delimiter so, on the first line.
 
 
 class _BadQuote(ValueError):
-    """The quotes of a file do not pair up as CSV's do."""
+    """The quotes of a file do not pair up as CSV requires."""
 
 
-@dataclass(frozen=True)
-class _Dialect:
-    delimiter: str
-    quoted: bool = True  # Otherwise a quote is a character like any other, as in most TSV.
-    numeric: bool = False  # The table may be one of numpy's, with comments.
-
-
-def read_delimited(file: TextFile, expected: set[str], delimiter: str | None, header: bool, numeric: bool) -> Table:
+def read_delimited(file: TextFile, delimiter: str | None, options: GridOptions) -> Table:
+    """Check a CSV or TSV file, and return its table. The delimiter is detected unless it is given."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
-    dialect = _Dialect(_named_delimiter(file, delimiter) or _guess_delimiter(file, expected, numeric), numeric=numeric)
+    delimiter = _stated_delimiter(file, delimiter) or _detect_delimiter(file, options)
+    grid = _DelimitedGrid(file, delimiter, options.numeric)
     try:
-        table = _grid(file, dialect, header).table(expected, header)
+        table = find_table(grid, options)
     except _BadQuote:
-        if dialect.delimiter != "\t":
+        if delimiter != "\t":
             raise
-        table = _grid(file, replace(dialect, quoted=False), header).table(expected, header)
-    if dialect.delimiter == "\t" and len(table.header) == 1:  # With no tabs to count, stray quotes look like a cell's.
-        joined = [line for line, cells in table.rows() if "\n" in cells[0]]
-        if joined:
-            warn(f"{file.path}: quotes join lines into one cell, from line {listing(joined)}. Remove stray ones.")
+        return find_table(_DelimitedGrid(file, delimiter, options.numeric, has_quoting=False), options)
+    # With one column there are no tabs to count, so two stray quotes look just like a cell with line breaks.
+    if delimiter == "\t" and len(table.header) == 1 and grid.multiline_rows:
+        lines = listing(sorted(grid.multiline_rows))
+        warn(f"{file.path}: quotes join lines into one cell, from line {lines}. Remove them if they are stray.")
     return table
 
 
-def _grid(file: TextFile, dialect: _Dialect, header: bool = True) -> Grid:
-    too_wide = (
-        f"Put quotes round a cell that holds {dialect.delimiter!r}, give every column a name, or set the delimiter "
-        "with --delimiter (delimiter=)."
-    )
+class _DelimitedGrid(Grid):
+    """The cells of a text file. Without `has_quoting`, a quote is an ordinary character, as in most TSV files."""
 
-    def records() -> Iterator[Row]:
-        found = _records(file, dialect)
-        if dialect.numeric and dialect.delimiter in " \t" and next(file.lines(), "").startswith('"'):
-            found = _with_row_names(found)
-        return uncommented(found, dialect.delimiter, header) if dialect.numeric else found
+    def __init__(self, file: TextFile, delimiter: str, numeric: bool, has_quoting: bool = True) -> None:
+        self.path = file.path
+        self.multiline_rows: set[int] = set()  # Where such rows start, if they have a single cell.
+        self._file = file
+        self._delimiter = delimiter
+        self._numeric = numeric
+        self._has_quoting = has_quoting
+        # The csv module accepts spaces before a quoted cell, but not after it. This pattern finds them. It matches
+        # every quoted cell, even one that goes on in the next line, so that no match starts inside a cell.
+        escaped = re.escape(delimiter)
+        self._padded_cell = re.compile(rf'((?:^|{escaped}) *"(?:[^"]|"")*+"?)(?: +(?={escaped}|$))?')
 
-    return Grid(file.path, records, too_wide)
+    def wide_row_fix(self) -> str:
+        return (
+            f"Put quotes round a cell that holds {self._delimiter!r}, give every column a name, or set the delimiter "
+            f"with {option('delimiter')}."
+        )
+
+    def chunks(self, has_header: bool) -> Iterator[GridChunk]:
+        chunks = self._split_blocks()
+        if not self._numeric:
+            return chunks
+        starts_with_quote = _first_line(self._file).startswith('"')
+        return savetxt.without_comments(chunks, self._delimiter, has_header, starts_with_quote)
+
+    def _split_blocks(self) -> Iterator[GridChunk]:
+        with self._file.open() as reader:
+            line = 1
+            for block in reader.blocks():
+                chunk = self._as_plain_lines(block, line)
+                yield CellChunk(self._parse(block, line, reader)) if chunk is None else chunk
+                line = reader.next_line
+
+    def _as_plain_lines(self, block: str, line: int) -> LineChunk | None:
+        """Return a block as a chunk of plain lines, or None if anything in it needs the csv module."""
+        may_have_comments = self._numeric and "#" in block
+        if line == 1 or len(block) > MAX_CELL_LENGTH or "```" in block or may_have_comments:
+            return None
+        if self._has_quoting and '"' in block:
+            if not _has_only_needless_quotes(block, self._delimiter):
+                return None
+            block = block.replace('"', "") if block.endswith("\n") else block.replace('"', "") + "\n"
+        if self._delimiter == " " and any(spaces in f"\n{block}\n" for spaces in ("  ", "\n ", " \n")):
+            return None
+        raw_lines = split_lines(block)
+        counts = {text.count(self._delimiter) for text in raw_lines}
+        if len(counts) != 1 or not all(map(str.strip, raw_lines)):
+            return None
+        return LineChunk(range(line, line + len(raw_lines)), raw_lines, self._delimiter, counts.pop() + 1)
+
+    def _parse(self, block: str, line: int, reader: BlockReader) -> list[Row]:
+        """Split a block with the csv module. If it ends inside a quoted cell, read on to the end of that row."""
+        waiting = deque(split_lines(block))
+        current: list[str] = []  # The lines of the row that is being read.
+
+        def feed() -> Iterator[str]:
+            while waiting or current:
+                text = waiting.popleft() + "\n" if waiting else reader.read()
+                if not text:
+                    return
+                current.append(text)
+                yield self._without_padding(text) if len(current) == 1 else text
+
+        quoting = csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE
+        records = csv.reader(feed(), delimiter=self._delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+        rows = []
+        try:
+            for record in records:
+                if len(current) > 1:
+                    self._check_multiline_row(line, current, len(record))
+                if not _is_decoration(current[0], line):
+                    rows.append((line, self._cells(record, line, current)))
+                line += len(current)
+                current.clear()
+        except csv.Error as error:
+            if "field limit" in str(error) and len(current) == 1:
+                raise cell_too_long(self.path, line) from None
+            raise _BadQuote(
+                f"{self.path}, line {line}: a quoted cell is not closed where it should be ({error}). Close it, and "
+                'write a quote inside it as "". Or save the table with tabs, where quotes need no care.'
+            ) from None
+        return rows
+
+    def _without_padding(self, text: str) -> str:
+        if self._has_quoting and self._delimiter != " " and '" ' in text:
+            return self._padded_cell.sub(r"\1", text)
+        return text
+
+    def _cells(self, record: list[str], line: int, raw_lines: list[str]) -> list[str]:
+        cells = list(map(str.strip, record))
+        if self._delimiter == " " and raw_lines[-1].rstrip("\n").endswith(" "):  # Spaces at the end start no cell.
+            cells.pop()
+        may_be_too_long = len(raw_lines) > 1 or len(raw_lines[0]) > MAX_CELL_LENGTH
+        if may_be_too_long and max(map(len, cells), default=0) > MAX_CELL_LENGTH:
+            raise cell_too_long(self.path, line)
+        return cells
+
+    def _check_multiline_row(self, line: int, raw_lines: list[str], n_cells: int) -> None:
+        """Notice where two stray quotes have joined whole rows of a TSV file."""
+        if self._delimiter != "\t":
+            return
+        if n_cells == 1:
+            self.multiline_rows.add(line)
+        elif min(raw_lines[0].count("\t"), raw_lines[-1].count("\t")) >= n_cells - 1:
+            raise csv.Error("a quote swallows rows")
 
 
-def _with_row_names(records: Iterator[Row]) -> Iterator[Row]:
-    """R's write.table numbers its rows, and leaves that column out of its quoted header."""
-    top = list(islice(records, 2))
-    if len(top) == 2:
-        (line, names), (_, cells) = top
-        if 1 < len(names) == len(cells) - 1 and cells[0].isdigit() and cells[-1]:
-            top[0] = (line, ["", *names])
-    return chain(top, records)
+def _has_only_needless_quotes(block: str, delimiter: str) -> bool:
+    """Tell whether every pair of quotes encloses a whole cell that would read the same without them, as R writes."""
+    parts = block.split('"')
+    n_pairs, n_unpaired = divmod(len(parts) - 1, 2)
+    quoted = "".join(parts[1::2])
+    if n_unpaired or delimiter in quoted or "\n" in quoted:
+        return False
+    framed = f"\n{block}\n"
+    n_opening = framed.count(f'{delimiter}"') + framed.count('\n"')
+    n_closing = framed.count(f'"{delimiter}') + framed.count('"\n')
+    return n_opening == n_closing == n_pairs
 
 
-def _records(file: TextFile, dialect: _Dialect) -> Iterator[Row]:
-    """A row for each line that is not blank, or for several that quotes join."""
-    raw: list[str] = []  # The lines of the row that is being read.
-    escaped = re.escape(dialect.delimiter)
-    # A quoted cell, then spaces: the csv module takes spaces only before one. Every quoted cell matches, even one
-    # that goes on in the next line, so that nothing inside it is taken for the start of another.
-    padded = re.compile(rf'((?:^|{escaped}) *"(?:[^"]|"")*+"?)(?: +(?={escaped}|$))?')
-
-    def lines() -> Iterator[str]:
-        for text in file.lines():
-            raw.append(text)
-            yield padded.sub(r"\1", text) if dialect.quoted and len(raw) == 1 and '" ' in text else text
-
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
-    line = 1
-    try:
-        for record in reader:
-            if dialect.delimiter == "\t" and len(raw) > 1 and _are_whole_rows(raw, len(record)):
-                raise csv.Error("a quote swallows rows")
-            cells = [cell.strip() for cell in record]
-            if dialect.delimiter == " " and raw[-1].rstrip("\n").endswith(" "):  # Spaces at the end start no cell.
-                cells.pop()
-            if max(map(len, cells), default=0) > MAX_CELL_LENGTH:
-                raise cell_too_long(file.path, line)
-            if raw[0].strip(" \n") and not FENCE.fullmatch(raw[0]) and not (line == 1 and _declared(raw[0])):
-                yield line, cells
-            line += len(raw)
-            raw.clear()
-    except csv.Error as error:
-        if "field limit" in str(error) and len(raw) == 1:
-            raise cell_too_long(file.path, line) from None
-        raise _BadQuote(
-            f"{file.path}, line {line}: a quoted cell is not closed where it should be ({error}). Close it, and "
-            'write a quote inside it as "". Or save the table with tabs, where quotes need no care.'
-        ) from None
+def _is_decoration(text: str, line: int) -> bool:
+    """Tell whether a line is no row at all: a blank line, a Markdown code fence, or Excel's `sep=` line."""
+    if not text.strip(" \n") or CODE_FENCE.fullmatch(text):
+        return True
+    return line == 1 and _SEP_LINE.fullmatch(text) is not None
 
 
-def _are_whole_rows(lines: list[str], width: int) -> bool:
-    """Whether two stray quotes have joined rows of a TSV, as opposed to enclosing a cell with line breaks."""
-    return width > 1 and min(lines[0].count("\t"), lines[-1].count("\t")) >= width - 1
+def _first_line(file: TextFile) -> str:
+    with file.open() as reader:
+        return reader.read()
 
 
-def _declared(line: str) -> str | None:
-    """The delimiter in Excel's `sep=;` line."""
-    match = re.fullmatch(r'"?sep=(.)"?\1* *\n?', line, re.IGNORECASE)
-    return match[1] if match else None
-
-
-def _named_delimiter(file: TextFile, given: str | None) -> str | None:
+def _stated_delimiter(file: TextFile, given: str | None) -> str | None:
+    """Return the delimiter that the user or the file's `sep=` line states, or None if neither does."""
     if given is None:
-        return _declared(next(file.lines(), ""))
-    delimiter = _SPELLED.get(given.lower(), given)
+        match = _SEP_LINE.fullmatch(_first_line(file))
+        return match[1] if match else None
+    delimiter = _DELIMITER_NAMES.get(given.lower(), given)
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise ValueError(f"The delimiter must be one character, such as ';', or 'tab'; got {given!r}.")
     return delimiter
 
 
-def _guess_delimiter(file: TextFile, expected: set[str], numeric: bool) -> str:
-    if numeric and is_spaced(file.lines()):
+class _DelimiterFit(NamedTuple):
+    """How well a delimiter splits the top of a file. The fields are compared in this order."""
+
+    n_expected_names: int
+    splits_header: bool
+    regularity: float
+
+
+def _detect_delimiter(file: TextFile, options: GridOptions) -> str:
+    if options.numeric and savetxt.is_separated_by_spaces(file.iterate_lines()):
         return " "
-    scores = {each: _score(_sample(file, _Dialect(each, numeric=numeric)), expected) for each in _DELIMITERS}
-    best = max(scores, key=scores.__getitem__)
-    splits = scores[best][1]
-    return best if splits else "\t" if inner_suffix(file.path) in (".tsv", ".tab", ".txt") else ","
+    fits = {delimiter: _fit(file, delimiter, options) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)
+    if fits[best].splits_header:
+        return best
+    return "\t" if inner_suffix(file.path) in _TAB_SUFFIXES else ","
 
 
-def _sample(file: TextFile, dialect: _Dialect) -> list[Row]:
-    with suppress(_BadQuote):
-        return _grid(file, dialect).sample()
-    return _grid(file, replace(dialect, quoted=False)).sample()
-
-
-def _score(sample: list[Row], expected: set[str]) -> tuple[int, bool, float]:
-    """Expected names in the header; whether it is split at all; the share of the file that is split alike."""
+def _fit(file: TextFile, delimiter: str, options: GridOptions) -> _DelimiterFit:
+    try:
+        sample = _DelimitedGrid(file, delimiter, options.numeric).sample()
+    except _BadQuote:
+        sample = _DelimitedGrid(file, delimiter, options.numeric, has_quoting=False).sample()
     if not sample:
-        return 0, False, 0
-    start = first_row(sample, expected)
-    first = sample[start][1]
-    alike = sum(len(cells) == len(first) for _, cells in sample[start:])
-    # In a table of numbers, rows passed over as a title count against a delimiter, but only a little.
-    return count_known(first, expected), len(first) > 1, alike / (len(sample) - start) - start / 1000
+        return _DelimiterFit(0, False, 0)
+    n_title_rows = count_title_rows(sample, options.expected)
+    rows = [cells for _, cells in sample[n_title_rows:]]
+    header = rows[0]
+    fraction_like_header = sum(len(cells) == len(header) for cells in rows) / len(rows)
+    # Rows that are passed over as a title count against a delimiter, but only enough to break a tie.
+    regularity = fraction_like_header - n_title_rows / 1000
+    return _DelimiterFit(count_expected(header, options.expected), len(header) > 1, regularity)
