@@ -6,9 +6,10 @@ A role is "text", "pair", "image", "label", "group", "id", or a field of the pro
 from extract.options import Options
 from skprobe.common.numbers import parse_number
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
-from skprobe.files.tables import Table, folded
+from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
 from skprobe.images.decoding import has_image_suffix
+from skprobe.labels.matching import normalised
 from skprobe.messages import listing, option
 
 Roles = dict[str, int]  # The index of the column that has each role.
@@ -73,7 +74,7 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
             raise _no_input_column(table, kind, unused)
         roles[input_role] = unused.pop()
     if "label" not in roles and unused and not options.no_labels:
-        names = [table.header[index] for index in unused]
+        names = table.names(unused)
         raise ValueError(
             f"{table.path} has no label column by a usual name; its other columns are {listing(names, 20)}. "
             f"Name one with {column_option('label')}, or pass {option('no_labels', True)}."
@@ -98,7 +99,7 @@ def _usual_pair(table: Table, taken: Roles) -> Roles:
         return {}
     candidates = set(table.find(INPUT_ROLES["text"][0])).union(*pairs)
     if len(candidates) > 2:
-        names = [table.header[index] for index in sorted(candidates)]
+        names = table.names(sorted(candidates))
         raise ValueError(
             f"{table.path} has several columns that may hold the texts: {listing(names)}. Choose with "
             f"{column_option('text')} and, for pairs, {column_option('pair')}."
@@ -128,7 +129,7 @@ def _field_column(table: Table, field: str, named: Roles) -> int:
     """Return the column that has a field's name. The field {text} also stands for the table's column of texts."""
     if field == "text" and "text" in named:
         return named["text"]
-    if folded(field) == "text" and not table.find([field]):
+    if normalised(field) == "text" and not table.find([field]):
         usual = find_usual(table, "text", INPUT_ROLES["text"], named.values(), column_option("text"))
         if usual is not None:
             return usual
@@ -137,9 +138,11 @@ def _field_column(table: Table, field: str, named: Roles) -> int:
 
 def _no_input_column(table: Table, kind: str, unused: list[int]) -> ValueError:
     """Return the error for a table whose inputs were not found. Its first row shows whether it has any."""
-    first_row = next((cells for _, cells in table.rows()), None)
+    first_row = None
+    if unused:
+        first_row = next((cells for _, cells in table.rows(unused)), None)
     header = listing(table.header, 20)
-    if first_row is None or any(_may_be_input(first_row[index], kind) for index in unused):
+    if first_row is None or any(_may_be_input(cell, kind) for cell in first_row):
         return ValueError(
             f"{table.path} has no {kind} column by a usual name: its header is {header}. Name it with "
             f"{column_option(kind)}. If that line is data, add a header above it."

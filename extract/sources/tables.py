@@ -20,7 +20,7 @@ from skprobe.common.extras import is_instance
 from skprobe.files.tables import Table, read_table
 from skprobe.files.tables.summary import without_summary
 from skprobe.files.tables.table import MAX_NAME_LENGTH
-from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, is_named
+from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, is_class_label
 from skprobe.images.decoding import is_image_in_memory
 from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
@@ -67,7 +67,7 @@ def label_names_of(data: Any) -> list[str] | None:
         feature = next((features[key] for key in LABEL_KEYS if key in features), None)
     else:
         feature = getattr(data, "features", None)
-    if feature is None or not is_named(feature):
+    if feature is None or not is_class_label(feature):
         return None
     return list(feature.names)
 
@@ -166,8 +166,7 @@ def _check_empty_cells(table: Table, role: str, name: str, lines: list[int], cel
     empty_lines = [line for line, cell in zip(lines, cells, strict=True) if not cell]
     if not empty_lines:
         return
-    unit = table.unit if len(empty_lines) == 1 else table.unit + "s"
-    problem = f"{table.path}: the {role} column {name!r} is empty on {unit} {listing(empty_lines)}."
+    problem = f"{table.path}: the {role} column {name!r} is empty on {table.list_lines(empty_lines)}."
     if role == "label":
         raise ValueError(f"{problem} Fill or remove those rows, or pass {option('no_labels', True)}.")
     if role in ("image", "group") or (is_text_role(role) and len(empty_lines) == len(cells)):
@@ -181,7 +180,7 @@ def _check_cell_length(table: Table, role: str, name: str, lines: list[int], cel
     longest = max(range(len(cells)), key=lambda row: len(cells[row]))
     if len(cells[longest]) > MAX_NAME_LENGTH:
         raise ValueError(
-            f"{table.path}, {table.unit} {lines[longest]}: the {role} is over the limit of {MAX_NAME_LENGTH:,} "
+            f"{table.locate(lines[longest])}: the {role} is over the limit of {MAX_NAME_LENGTH:,} "
             f"characters. If {name!r} is the wrong column, name the right one with {column_option(role)}."
         )
 

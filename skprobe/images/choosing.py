@@ -51,7 +51,7 @@ class RecordedImageSettings:
         return not any([self.size, self.mean, self.std, self.resize, self.crop_pct, self.interpolation])
 
 
-class EarlierExtraction(Protocol):
+class EarlierPreprocessing(Protocol):
     """The part of an extraction's provenance that says how its images were prepared."""
 
     @property
@@ -66,7 +66,7 @@ def choose_image_preprocessor(
     own: ImagePreprocessor | None,
     options: ImageOptions,
     recorded: RecordedImageSettings | None,
-    earlier: EarlierExtraction | None,
+    earlier: EarlierPreprocessing | None,
 ) -> ImagePreprocessor | None:
     """Return the preprocessor to use, with its warnings, or None if nothing says that the model takes images.
 
@@ -99,7 +99,7 @@ def _choose_steps(
     own: ImagePreprocessor,
     options: ImageOptions,
     recorded: RecordedImageSettings | None,
-    earlier: EarlierExtraction | None,
+    earlier: EarlierPreprocessing | None,
 ) -> list[ImageStep] | None:
     """Return the steps to use, or None to keep an opaque transform. This adds to `own.set_by` and `own.warnings`."""
     repeated = _steps_to_repeat(own, earlier)
@@ -135,7 +135,7 @@ def _choose_steps(
     return _with_options(steps, options, None if own.is_from_user else recorded)
 
 
-def _steps_to_repeat(own: ImagePreprocessor, earlier: EarlierExtraction | None) -> list[ImageStep] | None:
+def _steps_to_repeat(own: ImagePreprocessor, earlier: EarlierPreprocessing | None) -> list[ImageStep] | None:
     """Return the steps of the earlier extraction, if they are to replace the model's own.
 
     A transform of the user's is replaced only if it was replaced then too. Otherwise a change in that transform would
@@ -285,7 +285,7 @@ def _mean_and_std() -> str:
     return f"{option('mean')} and {option('std')}"
 
 
-def _range_warnings(own: ImagePreprocessor, options: ImageOptions, earlier: EarlierExtraction | None) -> list[str]:
+def _range_warnings(own: ImagePreprocessor, options: ImageOptions, earlier: EarlierPreprocessing | None) -> list[str]:
     """Warn if the range of the pixels is a guess, or if the options scale pixels that the model scales itself."""
     if options.mean is None and options.std is None:
         is_guessed = earlier is None and not own.is_from_user
