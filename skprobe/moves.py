@@ -17,18 +17,26 @@ from types import ModuleType
 # A name such as "Class.method" is added to a class that the module still has. A package that is gone needs an entry
 # too, which may be empty. A name that the module still defines or imports keeps its present meaning.
 MOVES: dict[str, dict[str, str]] = {
+    "extract.resident": {"Slot": "extract.model_cache.ModelCacheSlot"},
     "skprobe.cache": {},
     "skprobe.cache.reader": {"CacheStore": "skprobe.storage.cache.reader.CacheStore"},
-    "skprobe.evaluation.comparison": {
-        "Comparison.__setstate__": "skprobe.evaluation.migration.restore_comparison",
-        "Outcome": "skprobe.evaluation.outcome.Outcome",
-    },
+    "skprobe.evaluation.breakdown": {"Guesses": "skprobe.evaluation.breakdown.TopPredictions"},
     "skprobe.evaluation.contributions": {"Contributions": "skprobe.scoring.contributions.Contributions"},
+    "skprobe.evaluation.outcome": {"Outcome": "skprobe.evaluation.comparison.Outcome"},
+    "skprobe.network.answering": {
+        "Answering": "skprobe.network.verbalizer.Verbalizer",
+        "_AnswerHead": "skprobe.network.verbalizer._AnswerHead",
+    },
     "skprobe.network.heads": {
         "CurveHead": "skprobe.serving.migration.OldCurveHead",
         "MatrixHead": "skprobe.serving.migration.OldMatrixHead",
         "PlattHead": "skprobe.serving.migration.OldPlattHead",
         "ScaleHead": "skprobe.serving.migration.OldScaleHead",
+    },
+    "skprobe.network.kept": {"KeptColumns": "skprobe.network.tap.KeptColumns"},
+    "skprobe.network.last_token": {
+        "_any_token_for_padding": "skprobe.network.padding._any_token_for_padding",
+        "_mark_padding": "skprobe.network.padding._mark_padding",
     },
     "skprobe.network.loading.keras_network": {
         "KerasNetwork": "skprobe.network.keras_network.KerasNetwork",

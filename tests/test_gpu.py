@@ -16,7 +16,7 @@ from skprobe import CalibratedModel, LinearProbes, ProbeScalingCalibrator, save
 from skprobe.calibrators.catalogue import METHODS, PROBES, make_calibrator
 from skprobe.common.devices import free_memory
 from skprobe.network.loading import load_model
-from skprobe.probes.training import feed
+from skprobe.probes.training import loader
 from skprobe.serving.export import export_verified
 from tests.commands import python, torchrun, write_job
 from tests.extraction.test_transfers import Refilled
@@ -147,9 +147,9 @@ def test_a_converged_probe_on_many_rows():
 @pytest.mark.parametrize("kind", PROBES.values())
 @pytest.mark.parametrize("kept", [True, False])
 def test_every_kind_of_probe_kept_or_streamed(kind, kept, monkeypatch):
-    monkeypatch.setattr(feed, "_KEPT_VALUES", 0)
+    monkeypatch.setattr(loader, "_KEPT_VALUES", 0)
     if not kept:
-        monkeypatch.setattr(feed, "free_memory", lambda device: 0)
+        monkeypatch.setattr(loader, "free_memory", lambda device: 0)
     X, y = network_activations(3000, widths=(300,))
     on_gpu, on_cpu = on_both(getattr(skprobe, kind), X[y != 2], y[y != 2])
     assert np.abs(on_gpu - on_cpu).mean() < 1e-3

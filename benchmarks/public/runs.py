@@ -12,7 +12,7 @@ from benchmarks.public.workspace import Workspace
 from benchmarks.study.storage import atomic
 from skprobe.calibrators.catalogue import make_calibrator
 from skprobe.calibrators.probing import with_trained_probes
-from skprobe.rows.embedding import Embedding
+from skprobe.rows.near_copies import Embedding
 from skprobe.terminal.progress import say
 
 BASELINE = "temperature"

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,7 @@ from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import advice, listing
 from skprobe.probes.logits import ProbeLogits
 
-ClassPrior = ArrayLike | Mapping[Hashable, float]
+ClassPrior = ArrayLike | Mapping[Any, float]
 
 # These are the precisions of normal priors on the parameters of `InterceptModels`.
 _TEMPERATURE_PRECISION = 0.25  # On the log of the factor by which the temperature changes.
@@ -54,7 +54,7 @@ def resolve_prior(class_prior: ClassPrior, labels: np.ndarray, names: Sequence[H
 
 
 def _in_column_order(
-    frequencies: Mapping[Hashable, float], labels: list[Hashable], names: Sequence[Hashable] | None
+    frequencies: Mapping[Any, float], labels: list[Hashable], names: Sequence[Hashable] | None
 ) -> list[float]:
     """Return the frequency of each column. The keys are read as class names if none of them is a label."""
     keys = labels

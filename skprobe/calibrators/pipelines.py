@@ -16,9 +16,6 @@ def unfrozen(estimator: BaseEstimator) -> BaseEstimator:
     return estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
 
 
-thawed = unfrozen  # FORWARDER
-
-
 def steps_of(estimator: BaseEstimator) -> list[BaseEstimator]:
     """Return the unfrozen steps of a Pipeline, with a fitted policy replaced by the steps of its calibrator.
 

@@ -1,7 +1,7 @@
 """skprobe fit: fit one calibrator, and save it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -126,7 +126,7 @@ def fit(
             print(as_text(out, describe_calibrator(calibrator, out) | {"n_rows": len(X)}))
 
 
-def _policy(**flags: float | str | None) -> "DecisionPolicy | None":
+def _policy(**flags: Any) -> "DecisionPolicy | None":
     """Return an unfitted DecisionPolicy with the options that were given, or None if there are none."""
     given = {name: value for name, value in flags.items() if value is not None}
     if not given:
@@ -165,8 +165,8 @@ def _compare(
 ) -> "Comparison":
     """Compare the methods by cross-validation, with a progress bar if `shown`."""
     from skprobe.evaluation.compare import run_comparison
-    from skprobe.evaluation.splits import Splits
+    from skprobe.evaluation.splits import ComparisonSets
 
     with progress_bar("Comparing", None, shown=shown) as bar:
-        splits = Splits.checked(data, train=training, test=None)
-        return run_comparison(splits, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)
+        sets = ComparisonSets.checked(data, train=training, test=None)
+        return run_comparison(sets, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)

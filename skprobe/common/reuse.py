@@ -87,7 +87,7 @@ def reusable(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def key_of(value: object) -> Hashable:
+def key_of(value: object) -> Any:
     """Return a key that is equal for arguments that give equal results.
 
     Plain data is compared by its content, an estimator with a seed by its parameters, and anything else by identity.

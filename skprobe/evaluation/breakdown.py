@@ -34,9 +34,6 @@ class TopPredictions(NamedTuple):
         return cls(predictions.predicted, predictions.confidence, np.exp(-predictions.log_losses))
 
 
-Guesses = TopPredictions  # FORWARDER: joblib files of 0.2 name it.
-
-
 class DecisionFigures(TypedDict):
     """The mean size of a prediction set at `COVERAGE`, and the share of rows accepted at each of `MAX_ERRORS`."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from skprobe.common.arrays import row_chunks
 from skprobe.evaluation.breakdown import DecisionFigures, decision_figures
+from skprobe.evaluation.migration import with_later_attributes
 from skprobe.evaluation.significance import Interval, paired_interval
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.reporting.tables import Figures, Setup, Summary, as_html, as_text
@@ -163,6 +164,11 @@ class Comparison:
 
         plot_data = {name: outcome.answers for name, outcome in self._outcomes.items()}
         write_report(self._summary(), plot_data, path, title)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "recommended" not in state:  # Version 0.1 wrote this pickle.
+            state = with_later_attributes(state)
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return as_text(self._summary())

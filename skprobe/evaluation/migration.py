@@ -1,4 +1,4 @@
-"""Open the pickle of a Comparison that version 0.1 wrote. The table in `skprobe.moves` points here."""
+"""Migrate the pickled state of a Comparison that version 0.1 wrote."""
 
 from typing import Any
 
@@ -7,14 +7,7 @@ import numpy as np
 _BASELINE = "temperature"
 
 
-def restore_comparison(comparison: object, state: dict[str, Any]) -> None:
-    """Set the attributes of an unpickled Comparison. One of version 0.1 first gains those that came later."""
-    if "recommended" not in state:
-        state = _with_later_attributes(state)
-    vars(comparison).update(state)
-
-
-def _with_later_attributes(state: dict[str, Any]) -> dict[str, Any]:
+def with_later_attributes(state: dict[str, Any]) -> dict[str, Any]:
     """Return a state of version 0.1 in today's layout. What that version did not measure is left empty."""
     for name, outcome in state["_outcomes"].items():
         _update_outcome(vars(outcome), state["scores"][name])
@@ -37,9 +30,7 @@ def _update_outcome(attributes: dict[str, Any], scores: dict[str, dict[str, Any]
     hits = attributes.pop("hits")
     attributes.update(
         weights=None,
-        n_units=int(attributes["clusters"].max()) + 1,
         answers={method: (confidence[method], hits[method]) for method in scores},
-        guesses={},
         decisions=dict.fromkeys(scores),
         _seconds={method: figures["fit_seconds"] for method, figures in scores.items()},
     )

@@ -282,8 +282,5 @@ class ComparisonSets:
         return notes
 
 
-Splits = ComparisonSets  # FORWARDER
-
-
 def _select(values: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:
     return None if values is None else values[rows]

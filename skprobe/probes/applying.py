@@ -136,10 +136,3 @@ def _as_tensors(parameters: Parameters, device: torch.device, dtype: torch.dtype
         tensor = to_device(values, device)
         tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
     return tensors
-
-
-class_places = logit_indices  # FORWARDER
-
-
-def abstaining(logits: Tensor, places: Tensor, network: Tensor, seen: Tensor) -> Tensor:  # FORWARDER
-    return abstain_on_unseen(logits, places, network, seen)

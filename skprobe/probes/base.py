@@ -25,12 +25,11 @@ from skprobe.probes.served import ServedProbe, ServedProbes
 from skprobe.probes.training.geometry import Spectrum, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import CrossValidation, TrainingSet
-from skprobe.rows.folds import check_cv
+from skprobe.probes.training.training_set import TrainingSet
+from skprobe.rows.folds import CrossValidation, check_cv
 from skprobe.rows.identity import content_keys
-from skprobe.rows.near_copies import with_near_copies
-from skprobe.rows.notes import needs_review, warn_of
-from skprobe.rows.sketches import sketch_of
+from skprobe.rows.near_copies import sketch_of, with_near_copies
+from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
 
 Seed = int | np.random.RandomState | None
@@ -241,7 +240,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        if cross_fit and needs_review():
+        if cross_fit and needs_diagnostics():
             row_groups, note = with_near_copies(X, weights, row_groups)
             warn_of(note)
         if cross_fit and row_groups is not None:

@@ -14,7 +14,7 @@ from skprobe.probes.training.lbfgs import lbfgs
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.objective import LinearObjective, WeightsAndBiases
 from skprobe.probes.training.sgd import default_solver, paper_sgd
-from skprobe.probes.training.training_set import CrossValidation
+from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count, check_penalty
 
 _DEFAULT_MAX_ITER = {"lbfgs": 1000, "sgd": 50}

@@ -14,7 +14,7 @@ from skprobe.activations import LOG_OF_ZERO, MASKED, Activations, RowKey, Rows, 
 from skprobe.common.atomic import writing
 from skprobe.common.reuse import distinct
 from skprobe.messages import counted
-from skprobe.rows.sketches import Sketch
+from skprobe.rows.near_copies import Sketch
 from skprobe.rows.validation import DerivedRows
 
 _MEMORY_BYTES = 2**29  # If the tables of one kind of probe are larger than this together, they go to temporary files.

@@ -13,7 +13,7 @@ from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
 from skprobe.probes.training.loader import FeatureLoader, MicroBatches
 from skprobe.probes.training.objective import CrossEntropy
-from skprobe.probes.training.training_set import CrossValidation
+from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count
 
 # These three were chosen by the negative log-likelihood of calibrated hold-out rows.

@@ -11,7 +11,7 @@ from skprobe.probes.applying import Parameters
 from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.loader import FeatureLoader
-from skprobe.probes.training.training_set import CrossValidation
+from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count
 
 # These three were chosen by the negative log-likelihood of calibrated hold-out rows.

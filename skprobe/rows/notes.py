@@ -40,7 +40,3 @@ def skipping_diagnostics(skip: bool = True) -> Iterator[None]:
 def needs_diagnostics() -> bool:
     """Return whether the current fit should run its own diagnostics."""
     return not _is_skipping.get()
-
-
-already_reviewed = skipping_diagnostics  # FORWARDER
-needs_review = needs_diagnostics  # FORWARDER

@@ -11,7 +11,7 @@ from scipy.special import log_softmax, softmax
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, policy_of, steps_of, thawed
+from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, policy_of, steps_of, unfrozen
 from skprobe.network.head import Head
 from skprobe.schema import Schema
 
@@ -34,7 +34,7 @@ def check_head(calibrator: BaseEstimator, head: Head) -> None:
     """
     final = last_step(calibrator)
     probe_kinds = steps_of(calibrator)[:-1] or listed(getattr(final, "probes_", None))
-    packages = {type(thawed(part)).__module__.partition(".")[0] for part in (*parts_of(calibrator), *probe_kinds)}
+    packages = {type(unfrozen(part)).__module__.partition(".")[0] for part in (*parts_of(calibrator), *probe_kinds)}
     if packages <= {"skprobe", "sklearn"}:
         return
 

@@ -20,7 +20,8 @@ from skprobe.probes.memory.formula import SHARPNESSES, Memory, vote_logits
 from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.served import Abstention
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import CrossValidation, TrainingSet
+from skprobe.probes.training.training_set import TrainingSet
+from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count
 
 # The most points that are compared with the stored rows at once, and the most pairs of a point and a stored row.

@@ -3,5 +3,3 @@
 A `TrainingSet` says which rows each model learns from, and a `FeatureLoader` brings their features to the device in
 batches. Linear probes then minimise a `LinearObjective` with a solver from `sgd` or `lbfgs`.
 """
-
-from skprobe.probes.training import loader as feed  # noqa: F401  # FORWARDER

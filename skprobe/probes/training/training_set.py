@@ -2,29 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from skprobe.activations import Activations
-from skprobe.rows.folds import deal_folds, find_clusters, given_folds
+from skprobe.rows.folds import CrossValidation, deal_folds, find_clusters, given_folds
 from skprobe.rows.identity import content_keys
-
-Splits = Iterable[tuple[ArrayLike, ArrayLike]]
-
-
-class Splitter(Protocol):
-    """A cross-validation splitter of scikit-learn, such as `KFold`."""
-
-    def split(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None) -> Splits:
-        """Return the training rows and the test rows of each fold."""
-
-
-CrossValidation = int | Splitter | Splits
 
 
 @dataclass(frozen=True)
@@ -71,7 +55,7 @@ class TrainingSet:
         model_weights = merged_weights[None]
         if cv is not None:
             clusters = find_clusters(feature_keys, groups)
-            if isinstance(cv, Integral):
+            if isinstance(cv, int | np.integer):
                 folds = deal_folds(clusters, targets, rows, int(cv), seed)
             else:
                 folds = given_folds(cv, clusters, targets, groups, weights)
