@@ -38,12 +38,28 @@ MOVES: dict[str, dict[str, str]] = {
         "_any_token_for_padding": "skprobe.network.padding._any_token_for_padding",
         "_mark_padding": "skprobe.network.padding._mark_padding",
     },
+    "skprobe.network.loading.from_factory": {"_OwnTokenizer": "skprobe.preprocessing.texts.FunctionTokenizer"},
+    "skprobe.network.loading.images": {
+        "PlainImage": "skprobe.images.transforms.PlainTransform",
+        "ProcessedImage": "skprobe.images.transforms.ProcessorTransform",
+    },
     "skprobe.network.loading.keras_network": {
         "KerasNetwork": "skprobe.network.keras_network.KerasNetwork",
         "_InnerModel": "skprobe.network.keras_network._InnerModel",
         "_Layer": "skprobe.network.keras_network._Layer",
         "_Shared": "skprobe.network.keras_network._Shared",
     },
+    "skprobe.network.loading.own_transforms": {
+        "OwnTransform": "skprobe.images.transforms.UserTransform",
+        "UsersFunction": "skprobe.network.loading.preprocessors.FunctionFromFile",
+        "_found_again": "skprobe.network.loading.preprocessors._found_again",
+        "_named_transform": "skprobe.network.loading.preprocessors._named_transform",
+        "_second_result": "skprobe.network.loading.preprocessors._second_result",
+    },
+    "skprobe.network.loading.prompts": {"Prompter": "skprobe.preprocessing.prompts.PromptPreprocessor"},
+    "skprobe.network.loading.steps": {"Steps": "skprobe.images.transforms.StepsTransform"},
+    "skprobe.network.loading.templates": {"Template": "skprobe.preprocessing.prompts.PromptTemplate"},
+    "skprobe.network.loading.texts": {"Tokenize": "skprobe.preprocessing.texts.TransformersTokenizer"},
     "skprobe.network.probe_head": {
         "ProbeHead": "skprobe.serving.migration.OldProbeHead",
         "_Probe": "skprobe.serving.migration.OldProbe",

@@ -8,8 +8,9 @@ from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
-from skprobe.images.description import Step, steps_text
+from skprobe.images.steps import ImageStep, describe_steps
 from skprobe.messages import option, warn
+from skprobe.preprocessing import describe_record
 
 JSON = dict[str, Any]
 
@@ -51,7 +52,7 @@ class ImagesRecord(TypedDict):
     `same_as` is the model's own preprocessing, if a Dataset's transform gave the same pixels as that.
     """
 
-    steps: list[Step] | None
+    steps: list[ImageStep] | None
     one_size: NotRequired[bool]
     same_as: NotRequired[JSON]
 
@@ -130,7 +131,7 @@ class Provenance:
         return None
 
     @property
-    def image_steps(self) -> list[Step] | None:
+    def image_steps(self) -> list[ImageStep] | None:
         """The steps that prepared the images, or None if they are not known or the inputs were not images."""
         return None if self.images is None else self.images.get("steps")
 
@@ -144,17 +145,9 @@ class Provenance:
 
     def describe_preprocessing(self) -> str:
         """Say how the inputs were prepared, in one line with no full stop."""
-        record = self.preprocessing
         if self.image_steps is not None:
-            return f"images are {steps_text(self.image_steps)}"
-        if record is None:
-            return "none is known; the inputs go to the model as the data gives them"
-        if record["kind"] == "transform":
-            return f"images go through {record['transform']}, which is opaque: its steps are not known"
-        if record.get("max_length"):
-            done = "put in the prompt and tokenised" if record.get("prompt") else "tokenised"
-            return f"texts are {done}, to at most {record['max_length']:,} tokens"
-        return f"the model's own ({record['kind']}), whose steps are not known"
+            return f"images are {describe_steps(self.image_steps)}"
+        return describe_record(self.preprocessing)
 
     def has_same_weights(self, other: "Provenance") -> bool:
         """Tell whether both came from the same weights.
@@ -261,7 +254,7 @@ class Provenance:
     def _preprocessing_in_full(self) -> str:
         if self.image_steps is None:
             return f"{self.preprocessing!s:.200}"
-        return f"[{steps_text(self.image_steps)}]"
+        return f"[{describe_steps(self.image_steps)}]"
 
     def _preprocessing_remedy(self, other: "Provenance") -> str:
         if other.preprocessing is None:

@@ -44,8 +44,6 @@ class Batch:
             return self.order[: sum(map(len, self.passes))]
         return np.array([index for index in range(len(self)) if index not in self.skipped], np.int64)
 
-    places = indices  # FORWARDER
-
 
 @dataclass(frozen=True)
 class TableColumns:

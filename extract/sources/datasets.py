@@ -9,8 +9,8 @@ from torch.utils import data
 
 from extract.options import Options
 from extract.sources.base import Batch, Source
-from extract.sources.frames import label_names_of
 from extract.sources.items import BatchReader, ItemReader
+from extract.sources.tables import label_names_of
 from extract.sources.workers import IndexedSource, count_workers
 from skprobe.network.inputs import mapped, tensors_in
 from skprobe.network.loading import LoadedModel

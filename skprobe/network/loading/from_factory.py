@@ -11,9 +11,6 @@ from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.preprocessors import from_factory_result
 from skprobe.network.loading.weights import load_state
-from skprobe.preprocessing.texts import FunctionTokenizer
-
-_OwnTokenizer = FunctionTokenizer  # FORWARDER: joblib files name it here.
 
 
 def from_factory(spec: str, checkpoint: Checkpoint | None) -> LoadedModel:

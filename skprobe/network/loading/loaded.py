@@ -1,13 +1,10 @@
 """A model, with what is known of its inputs and its classes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
-from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.preprocessing import Preprocessor
-from skprobe.preprocessing.texts import FunctionTokenizer
 
 
 @dataclass
@@ -23,18 +20,3 @@ class LoadedModel:
     recorded_classes: list[str] | None = None  # The checkpoint's names for the logit columns.
     weights_key: str | None = None  # Which weights were taken, if the checkpoint had several.
     transform_input: bool | None = None  # False if a named GoogLeNet or Inception has this option off.
-
-
-# FORWARDER: everything from here to the end of the file. Pass `preprocessor=` in place of these two arguments.
-def _init_with_old_arguments(
-    self: LoadedModel, *args: Any, prepare_image: Any = None, tokenize: Any = None, **kwargs: Any
-) -> None:
-    _init(self, *args, **kwargs)
-    if prepare_image is not None:
-        self.preprocessor = ImagePreprocessor(prepare_image)
-    if tokenize is not None:
-        self.preprocessor = FunctionTokenizer(tokenize)
-
-
-_init = LoadedModel.__init__
-LoadedModel.__init__ = _init_with_old_arguments  # type: ignore[method-assign]

@@ -10,8 +10,6 @@ from skprobe.network.verbalizer import Verbalizer, check_language_model
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import TransformersTokenizer
 
-Prompter = PromptPreprocessor  # FORWARDER: joblib files name it here.
-
 
 def prompted(loaded: LoadedModel, prompt: str, answers: Mapping[str, str], chat: bool) -> LoadedModel:
     """Return a classifier whose logits are the language model's for each answer. `answers` maps classes to words."""

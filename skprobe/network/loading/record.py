@@ -66,10 +66,6 @@ class Record:
     timm_args: Mapping[str, Any] | None = None  # The arguments of timm's train.py. A None in them means the default.
     ignored: list[str] = field(default_factory=list)  # Entries that cannot be read, or that disagree with each other.
 
-    @property
-    def doubts(self) -> list[str]:  # FORWARDER
-        return self.ignored
-
 
 def read_record(content: object) -> Record:
     """Return the settings in what a checkpoint holds."""

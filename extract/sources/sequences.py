@@ -1,4 +1,0 @@
-# FORWARDER
-from extract.sources import open_pair
-
-__all__ = ["open_pair"]
