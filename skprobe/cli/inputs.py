@@ -64,7 +64,8 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
             continue
         labels_path = next(remaining_labels, None)
         like = sets[0][0].schema if sets else None
-        file = _open_score_file(path, options, labels_path, like)
+        file = open_scores(path, options, labels_path, like, keep_rows=True)
+        _name_left_out_columns(file, options)
         sets.append(read_rows(file, options, labels_path, like))
         if not labels and labels_beside(path):
             say(f"The labels of {path} are read from {labels_beside(path)}.")
@@ -96,7 +97,8 @@ def open_for_calibrator(
     names = class_names(calibrator)
     are_numbers = names == list(range(len(names)))
     like = replace(step.schema_, class_names=None if are_numbers else names)
-    file = _open_score_file(path, options, labels_path, like)
+    file = open_scores(path, options, labels_path, like)
+    _name_left_out_columns(file, options)
     columns = arrange(file, options.classes, None, like)
     if not are_numbers and columns.names != [str(name) for name in names]:
         raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
@@ -121,13 +123,11 @@ def read_for_calibrator(
     return X, match_labels(file, columns, labels, logits.argmax(axis=1))
 
 
-def _open_score_file(path: Path, options: ScoreOptions, labels_path: Path | None, like: Schema | None) -> ScoreFile:
-    """Open a score file, and name the columns that are left out unless the user has chosen the scores."""
-    file = open_scores(path, options, labels_path, like)
+def _name_left_out_columns(file: ScoreFile, options: ScoreOptions) -> None:
+    """Say which columns of a score file are not used, unless the user has chosen the score columns."""
     if file.use.left_out and not options.score_columns:
         scores = listing(file.use.scores)
-        say(f"The scores of {path} are read from {scores}. These are left out: {listing(file.use.left_out, 20)}.")
-    return file
+        say(f"The scores of {file.path} are read from {scores}. These are left out: {listing(file.use.left_out, 20)}.")
 
 
 def _read_labelled_cache(path: Path) -> Labelled:

@@ -40,9 +40,18 @@ __all__ = [
 
 
 def open_scores(
-    path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
+    path: Path,
+    options: ScoreOptions,
+    labels_path: Path | None = None,
+    like: Schema | None = None,
+    *,
+    keep_rows: bool = False,
 ) -> ScoreFile:
-    """Check a score file and choose its columns. `like` describes the hold-out set, if the rows must agree with one."""
+    """Check a score file and choose its columns.
+
+    `like` describes the hold-out set, if the rows must agree with one. `keep_rows` spends memory to save time, and is
+    for a caller that will read all rows at once.
+    """
     if not path.exists():
         raise FileNotFoundError(f"There is no file at {path}. Give a cache, or a table or an array of scores.")
     if path.is_dir() and not is_parquet(path):
@@ -57,7 +66,9 @@ def open_scores(
     def other_labels() -> np.ndarray | None:
         return None if labels_path is None else read_label_file(labels_path, path, options)
 
-    file = open_arrays(path, options) if holds_arrays(path) else open_table(path, options, other_labels, like)
+    file = (
+        open_arrays(path, options) if holds_arrays(path) else open_table(path, options, other_labels, like, keep_rows)
+    )
     checks.check_not_confidence(file, options)
     return file
 
@@ -66,7 +77,7 @@ def read_scores(
     path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
 ) -> tuple[Activations, NDArray[np.intp]]:
     """Open a score file and return its labelled rows, as `load_cache` does for a cache."""
-    return read_rows(open_scores(path, options, labels_path, like), options, labels_path, like)
+    return read_rows(open_scores(path, options, labels_path, like, keep_rows=True), options, labels_path, like)
 
 
 def read_rows(

@@ -17,10 +17,18 @@ _SAMPLE_ROWS = 1000
 _SAMPLE_CELLS = 2**17
 
 
-def read_score_table(path: Path, options: ScoreOptions, count_labels: Callable[[], int | None]) -> Table:
+def read_score_table(
+    path: Path, options: ScoreOptions, count_labels: Callable[[], int | None], keep_rows: bool
+) -> Table:
     """Return the table in a score file. `count_labels` counts the labels of another file, if there is one."""
     read = partial(
-        read_table, path, delimiter=options.delimiter, encoding=options.encoding, sheet=options.sheet, numeric=True
+        read_table,
+        path,
+        delimiter=options.delimiter,
+        encoding=options.encoding,
+        sheet=options.sheet,
+        numeric=True,
+        keep_rows=keep_rows,
     )
     if options.header is False:
         return read(header=False)

@@ -54,14 +54,16 @@ class _Roles:
         return [*self.scores, *others, *(self.labels if "labels" in roles else ())]
 
 
-def open_table(path: Path, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None) -> ScoreFile:
+def open_table(
+    path: Path, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None, keep_rows: bool
+) -> ScoreFile:
     """Survey a table and choose its columns. `like` describes the hold-out set, if the rows must agree with one."""
 
     def count_labels() -> int | None:
         labels = other_labels()
         return None if labels is None else len(labels)
 
-    table = read_score_table(path, options, count_labels)
+    table = read_score_table(path, options, count_labels, keep_rows)
     roles = _roles_by_name(table, options)
     if roles.scores and roles.labels:
         table.survey_only(sorted({*roles.columns(), *_index_columns(table), *_prediction_columns(table)}))

@@ -23,6 +23,7 @@ __all__ = ["Table", "always_has_header", "is_parquet", "is_workbook", "read_tabl
 folded = normalised  # FORWARDER
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MAX_KEPT_BYTES = 256_000_000
 
 
 def read_table(
@@ -34,6 +35,7 @@ def read_table(
     sheet: str | None = None,
     header: HeaderChoice = True,
     numeric: bool = False,
+    keep_rows: bool = False,
 ) -> Table:
     """Check a whole table and return it. The rows stay on the disk until they are asked for, except a workbook's.
 
@@ -44,11 +46,14 @@ def read_table(
 
     With `numeric=True` the survey describes the numbers in each column, and the table may be laid out as
     numpy.savetxt writes one.
+
+    `keep_rows` is for a caller that will hold all rows anyway. A CSV file then stays in memory unless it is very large,
+    which saves splitting it again.
     """
     path = Path(path)
     if is_parquet(path):
         return ParquetTable(path)
-    options = GridOptions(frozenset(map(normalised, expected)), header, numeric)
+    options = GridOptions(frozenset(map(normalised, expected)), header, numeric, _MAX_KEPT_BYTES if keep_rows else 0)
     if is_workbook(path):
         return read_workbook(path, sheet, options)
     file = TextFile(path, encoding)

@@ -1,11 +1,16 @@
 """Chunks of consecutive rows, which convert a column to texts or numbers only when it is asked for."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import pyarrow
 
 # The number of the line on which a row starts, and the row's cells.
 Row = tuple[int, list[str]]
@@ -29,7 +34,7 @@ class RowChunk(ABC):
         """Return the cells of one column. A missing value is an empty text."""
 
     @abstractmethod
-    def take(self, indices: Sequence[int]) -> "RowChunk":
+    def take(self, indices: Sequence[int]) -> RowChunk:
         """Return a chunk of the rows at these indices."""
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
@@ -62,44 +67,81 @@ class CellChunk(RowChunk):
     def texts(self, column: int) -> list[str]:
         return [cells[column] if column < len(cells) else "" for _, cells in self.split_rows]
 
-    def take(self, indices: Sequence[int]) -> "CellChunk":
+    def take(self, indices: Sequence[int]) -> CellChunk:
         return CellChunk([self.split_rows[index] for index in indices])
 
+    @property
+    def n_bytes(self) -> int:
+        """About how much memory the chunk takes. Python needs some 60 bytes for a text, besides its characters."""
+        return sum(60 * (len(cells) + 2) + sum(map(len, cells)) for _, cells in self.split_rows)
 
-class LineChunk(RowChunk):
-    """Lines of text that each have `width` cells and no quotes, so that numpy can parse them as they are."""
 
-    def __init__(self, lines: Sequence[int], raw_lines: list[str], delimiter: str, width: int) -> None:
+class PlainChunk(RowChunk):
+    """Lines of text that each have `width` cells and no quotes. Arrow splits them, and parses their numbers.
+
+    Arrow gives exactly the numbers that Python's `float` and numpy.loadtxt give, in about a tenth of the time.
+    """
+
+    def __init__(self, lines: Sequence[int], cells: pyarrow.Table) -> None:
         self.lines = lines
-        self.width = width
-        self._raw_lines = raw_lines
-        self._delimiter = delimiter
+        self.width = cells.num_columns
+        self._cells = cells
+
+    @classmethod
+    def split(cls, block: str, lines: Sequence[int], delimiter: str) -> PlainChunk | None:
+        """Split a block of text. Return None if a line is blank, or if the lines differ in their numbers of cells."""
+        import pyarrow
+        from pyarrow import csv
+
+        width = block.count(delimiter, 0, block.find("\n")) + 1
+        names = list(map(str, range(width)))
+        content = block.encode()
+        try:
+            cells = csv.read_csv(
+                pyarrow.BufferReader(content),
+                csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
+                csv.ParseOptions(delimiter=delimiter, quote_char=False),
+                csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.string()), check_utf8=False),
+            )
+        except ValueError:
+            return None
+        chunk = cls(lines, cells)
+        if cells.num_rows != len(lines) or (width == 1 and chunk.find_first_cells([""])):
+            return None
+        return chunk
 
     def texts(self, column: int) -> list[str]:
-        # Labels and ids are usually first or last, and can be cut off without splitting the scores.
-        if column == 0:
-            return [text.partition(self._delimiter)[0].strip() for text in self._raw_lines]
-        if column == self.width - 1:
-            return [text.rpartition(self._delimiter)[2].strip() for text in self._raw_lines]
-        return list(map(str.strip, self._all_cells[column :: self.width]))
+        return list(map(str.strip, self._cells.column(column).to_numpy().tolist()))
 
-    def take(self, indices: Sequence[int]) -> "LineChunk":
+    def take(self, indices: Sequence[int]) -> PlainChunk:
         lines = [self.lines[index] for index in indices]
-        raw_lines = [self._raw_lines[index] for index in indices]
-        return LineChunk(lines, raw_lines, self._delimiter, self.width)
+        return PlainChunk(lines, self._cells.take(np.array(indices, np.int64)))
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
-        return np.loadtxt(self._raw_lines, delimiter=self._delimiter, usecols=columns, comments=None, ndmin=2)
+        import pyarrow
+
+        cells = pyarrow.chunked_array([part for column in columns for part in self._cells.column(column).chunks])
+        by_column = cells.cast(pyarrow.float64()).to_numpy().reshape(len(columns), len(self))
+        return by_column.T.copy()
+
+    def find_first_cells(self, texts: list[str]) -> list[int]:
+        """Return the indices of the rows whose first cell is one of these texts."""
+        import pyarrow
+        from pyarrow import compute
+
+        first_cells = compute.utf8_trim_whitespace(self._cells.column(0))
+        is_found = compute.is_in(first_cells, value_set=pyarrow.array(texts))
+        return np.flatnonzero(is_found.to_numpy()).tolist()
+
+    @property
+    def n_bytes(self) -> int:
+        """About how much memory the chunk takes."""
+        return self._cells.get_total_buffer_size()
 
     @property
     def split_rows(self) -> list[Row]:
         """The rows, with all their cells."""
-        split = (list(map(str.strip, text.split(self._delimiter))) for text in self._raw_lines)
-        return list(zip(self.lines, split, strict=True))
-
-    @cached_property
-    def _all_cells(self) -> list[str]:
-        return self._delimiter.join(self._raw_lines).split(self._delimiter)
+        return list(self.rows(range(self.width)))
 
 
 class RenumberedChunk(RowChunk):
@@ -113,7 +155,7 @@ class RenumberedChunk(RowChunk):
     def texts(self, column: int) -> list[str]:
         return self._chunk.texts(self._kept[column])
 
-    def take(self, indices: Sequence[int]) -> "RenumberedChunk":
+    def take(self, indices: Sequence[int]) -> RenumberedChunk:
         return RenumberedChunk(self._chunk.take(indices), self._kept)
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:

@@ -4,11 +4,12 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from skprobe.files.compression import inner_suffix
 from skprobe.files.tables import savetxt
-from skprobe.files.tables.chunks import CellChunk, LineChunk, Row
+from skprobe.files.tables.chunks import CellChunk, PlainChunk, Row
 from skprobe.files.tables.grid import Grid, GridChunk, GridOptions, count_expected, count_title_rows, find_table
 from skprobe.files.tables.table import MAX_CELL_LENGTH, Table, cell_too_long
 from skprobe.files.tables.text_file import CODE_FENCE, BlockReader, TextFile, split_lines
@@ -18,6 +19,7 @@ _DELIMITERS = "\t;|,"  # If two fit equally well, the earlier wins, since it is 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _TAB_SUFFIXES = (".tsv", ".tab", ".txt")
 _SEP_LINE = re.compile(r'"?sep=(.)"?\1* *\n?', re.IGNORECASE)  # Excel names the delimiter so, on the first line.
+_HAS_ARROW = find_spec("pyarrow") is not None  # Without it the csv module splits every line, which is slower.
 
 
 class _BadQuote(ValueError):
@@ -74,26 +76,24 @@ class _DelimitedGrid(Grid):
         with self._file.open() as reader:
             line = 1
             for block in reader.blocks():
-                chunk = self._as_plain_lines(block, line)
+                chunk = self._as_plain_lines(block, line, reader.next_line)
                 yield CellChunk(self._parse(block, line, reader)) if chunk is None else chunk
                 line = reader.next_line
 
-    def _as_plain_lines(self, block: str, line: int) -> LineChunk | None:
+    def _as_plain_lines(self, block: str, line: int, next_line: int) -> PlainChunk | None:
         """Return a block as a chunk of plain lines, or None if anything in it needs the csv module."""
         may_have_comments = self._numeric and "#" in block
-        if line == 1 or len(block) > MAX_CELL_LENGTH or "```" in block or may_have_comments:
+        may_have_fence = "`" in block
+        is_at_either_end = line == 1 or not block.endswith("\n")
+        if not _HAS_ARROW or is_at_either_end or may_have_comments or may_have_fence or len(block) > MAX_CELL_LENGTH:
             return None
         if self._has_quoting and '"' in block:
             if not _has_only_needless_quotes(block, self._delimiter):
                 return None
-            block = block.replace('"', "") if block.endswith("\n") else block.replace('"', "") + "\n"
-        if self._delimiter == " " and any(spaces in f"\n{block}\n" for spaces in ("  ", "\n ", " \n")):
+            block = block.replace('"', "")
+        if self._delimiter == " " and any(spaces in f"\n{block}" for spaces in ("  ", "\n ", " \n")):
             return None
-        raw_lines = split_lines(block)
-        counts = {text.count(self._delimiter) for text in raw_lines}
-        if len(counts) != 1 or not all(map(str.strip, raw_lines)):
-            return None
-        return LineChunk(range(line, line + len(raw_lines)), raw_lines, self._delimiter, counts.pop() + 1)
+        return PlainChunk.split(block, range(line, next_line), self._delimiter)
 
     def _parse(self, block: str, line: int, reader: BlockReader) -> list[Row]:
         """Split a block with the csv module. If it ends inside a quoted cell, read on to the end of that row."""
@@ -159,7 +159,7 @@ def _has_only_needless_quotes(block: str, delimiter: str) -> bool:
     quoted = "".join(parts[1::2])
     if n_unpaired or delimiter in quoted or "\n" in quoted:
         return False
-    framed = f"\n{block}\n"
+    framed = f"\n{block}"
     n_opening = framed.count(f'{delimiter}"') + framed.count('\n"')
     n_closing = framed.count(f'"{delimiter}') + framed.count('"\n')
     return n_opening == n_closing == n_pairs

@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 
 from skprobe.common.numbers import parse_number
-from skprobe.files.tables.chunks import CellChunk, LineChunk, RenumberedChunk, Row, RowChunk
+from skprobe.files.tables.chunks import CellChunk, PlainChunk, RenumberedChunk, Row, RowChunk
 from skprobe.files.tables.survey import Survey, Surveyor
 from skprobe.files.tables.table import MAX_NAME_LENGTH, Table
 from skprobe.labels.matching import normalised
 from skprobe.messages import warn
 
-GridChunk = CellChunk | LineChunk
+GridChunk = CellChunk | PlainChunk
 # Whether the first row is a header, or a function that tells that from the row's cells.
 HeaderChoice = bool | Callable[[list[str]], bool]
 
@@ -33,6 +33,7 @@ class GridOptions:
     expected: frozenset[str]
     header: HeaderChoice
     numeric: bool
+    max_kept_bytes: int
 
 
 class Grid(ABC):
@@ -82,10 +83,11 @@ class GridTable(Table):
         self._grid = grid
         self._start = start
         self._kept = kept
+        self.chunks_in_memory: list[GridChunk] = []  # Either all the rows, or none.
 
     def _read_chunks(self, columns: Sequence[int]) -> Iterator[RowChunk]:
         self._grid.check_size([self._kept[column] for column in columns])
-        for chunk in _Body(self._grid, self._start).chunks():
+        for chunk in self.chunks_in_memory or _Body(self._grid, self._start).chunks():
             yield RenumberedChunk(chunk, self._kept)
 
 
@@ -103,11 +105,19 @@ def find_table(grid: Grid, options: GridOptions) -> Table:
 
     body = _Body(grid, start)
     surveyor = Surveyor(with_profiles=options.numeric)
+    chunks_in_memory: list[GridChunk] = []
+    room = options.max_kept_bytes
     for chunk in body.chunks():
         surveyor.add(chunk, body.used_columns)
+        if room > 0:
+            room -= chunk.n_bytes
+            chunks_in_memory.append(chunk)
+        else:
+            chunks_in_memory.clear()
     kept = sorted(body.used_columns)
     table = GridTable(grid, start, kept, surveyor.finish(kept))
     table.n_repeated_headers = body.n_repeated_headers
+    table.chunks_in_memory = chunks_in_memory
 
     if body.inner_empty_lines:  # pandas writes a row of missing values so.
         warn(f"{grid.path}: every cell is empty on {table.list_lines(body.inner_empty_lines)}, so it is left out.")
@@ -136,7 +146,7 @@ class _Body:
     def chunks(self) -> Iterator[GridChunk]:
         """Yield the rows of data."""
         for chunk in self._grid.chunks(self._start.is_header):
-            if isinstance(chunk, LineChunk) and self._holds_only_data(chunk):
+            if isinstance(chunk, PlainChunk) and self._holds_only_data(chunk):
                 self._note_lines(chunk)
             else:
                 chunk = CellChunk(self._data_rows(chunk.split_rows))
@@ -145,18 +155,18 @@ class _Body:
             if len(chunk):
                 yield chunk
 
-    def _holds_only_data(self, chunk: LineChunk) -> bool:
+    def _holds_only_data(self, chunk: PlainChunk) -> bool:
         """Tell whether every line is a sound row of data, without splitting all the lines."""
         if chunk.lines[0] < self._first_line or chunk.width < self._width:
             return False
         if any(any(chunk.texts(column)) for column in range(self._width, chunk.width)):
             return False
         # An empty row and a repeated header both show in their first cell.
-        suspicious = ("", self._start.cells[0])
-        suspects = chunk.take([index for index, cell in enumerate(chunk.texts(0)) if cell in suspicious])
-        return all(any(cells) and not self._repeats_header(cells) for _, cells in suspects.split_rows)
+        suspects = chunk.find_first_cells(["", self._start.cells[0]])
+        rows = chunk.take(suspects).split_rows if suspects else []
+        return all(any(cells) and not self._repeats_header(cells) for _, cells in rows)
 
-    def _note_lines(self, chunk: LineChunk) -> None:
+    def _note_lines(self, chunk: PlainChunk) -> None:
         self._note_row_of_data()
         self._n_stored_cells += len(chunk) * chunk.width
         unused = set(range(self._width)) - self.used_columns

@@ -93,16 +93,15 @@ class Surveyor:
         self._profiles: dict[int, ColumnProfile] = defaultdict(ColumnProfile)
         self._complete: set[int] = set()
         self._first: RowChunk | None = None
-        self._last: deque[RowChunk] = deque(maxlen=_N_LAST_ROWS)
+        self._last: deque[RowChunk] = deque()  # These are just enough chunks to hold the last rows.
 
     def add(self, chunk: RowChunk, columns: Iterable[int]) -> None:
         """Take account of the next chunk, which has values in at most these columns."""
-        start = 0
         if self._first is None:
             self._first = chunk.take([0])
-            start = 1
-        for index in range(start, len(chunk))[-_N_LAST_ROWS:]:
-            self._last.append(chunk.take([index]))
+        self._last.append(chunk)
+        while sum(map(len, self._last)) - len(self._last[0]) >= _N_LAST_ROWS:
+            self._last.popleft()
         self.n_rows += len(chunk)
         if not self._with_profiles:
             return
@@ -115,6 +114,7 @@ class Surveyor:
     def finish(self, kept: Sequence[int], surveyed: Sequence[int] | None = None) -> Survey:
         """Return the survey of a table whose columns are the chunks' columns `kept`."""
         first_row = None if self._first is None else next(self._first.rows(kept))
-        last_rows = [next(chunk.rows(kept)) for chunk in self._last]
+        tails = [chunk.take(range(len(chunk))[-_N_LAST_ROWS:]) for chunk in self._last]
+        last_rows = [row for tail in tails for row in tail.rows(kept) if row != first_row][-_N_LAST_ROWS:]
         profiles = [self._profiles[column] for column in kept]
         return Survey(self.n_rows, first_row, last_rows, range(len(kept)) if surveyed is None else surveyed, profiles)
