@@ -134,7 +134,8 @@ def extract_activations(
     skip_bad : bool
         Leave out images that cannot be read, and warn of them.
     workers : int, optional
-        The number of processes that decode and tokenise. The default is one for each spare core.
+        The number of processes that decode and tokenise. On Linux the default is a quarter of the cores, or all but one
+        if the network is on a GPU, up to 16. Elsewhere it is 0.
     no_labels : bool
         Read the data as unlabelled.
     text_column, pair_column, image_column, label_column, group_column, id_column : str, optional

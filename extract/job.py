@@ -1,6 +1,6 @@
 """Plan an extraction: open the data, tap the network, and decide what a cache of its rows will hold.
 
-`extract.run` then turns the job's batches into rows.
+To tap a network is to hook the blocks whose outputs are kept. `extract.run` then turns the job's batches into rows.
 """
 
 import json
@@ -224,7 +224,7 @@ class Job:
         """Return the labels, row ids and groups that the source knows before the run, as a cache stores them."""
         columns: Rows = {}
         if self.source.labels is not None:
-            columns["labels"] = self.kept_classes.indices(self.source.labels)
+            columns["labels"] = self.kept_classes.stored_labels(self.source.labels)
         if self.source.row_ids is not None:
             columns["row_ids"] = _as_stored(self.source.row_ids)
         if self.source.groups is not None:

@@ -49,7 +49,7 @@ class KeptClasses:
         labels = self._columns if self._label_map.accepts_column_numbers else self._names_of(self._columns)
         return {"columns": self._columns, "of": self._label_map.n_classes, "labels": labels}
 
-    def indices(self, labels: np.ndarray) -> NDArray[np.int64]:
+    def stored_labels(self, labels: np.ndarray) -> NDArray[np.int64]:
         """Return the index of each label's class among the kept columns. This is the label that a cache stores."""
         columns = self._label_map.columns(labels)
         indices = self._indices[columns]

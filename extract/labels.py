@@ -180,7 +180,7 @@ def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: i
         model_config=None if is_from_factory else of_model,
         dataset=None if source.label_names is None else [label_text(name) for name in source.label_names],
         labels=labels,
-        labels_are_exact=not source.from_files and _has_one_spelling_each(labels or [], n_classes),
+        labels_are_exact=not source.labels_from_files and _has_one_spelling_each(labels or [], n_classes),
     )
 
 

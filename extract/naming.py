@@ -59,7 +59,7 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
 def _spelled_as_labels(kept: KeptClasses, labels: np.ndarray) -> list[str]:
     """Return the names of the kept classes, with the spelling of the distinct `labels` for those that have rows."""
     spellings: dict[int, str] = {}
-    for label, index in zip(labels.tolist(), kept.indices(labels).tolist(), strict=True):
+    for label, index in zip(labels.tolist(), kept.stored_labels(labels).tolist(), strict=True):
         if index in spellings:
             raise ValueError(f"y spells one class both as {spellings[index]!r} and as {label!r}. Write them alike.")
         spellings[index] = label
@@ -72,7 +72,7 @@ def _check_numeric_labels(kept: KeptClasses, labels: np.ndarray) -> None:
     if not np.isin(labels, np.arange(kept.n_classes)).all():
         return  # The calibrator refuses these itself.
     try:
-        indices = kept.indices(labels)
+        indices = kept.stored_labels(labels)
     except ValueError:
         return  # They are not classes of the network, so they can only be the numbers of the kept columns.
     if not np.array_equal(indices, labels):

@@ -91,7 +91,7 @@ class Options:
     skip_bad: Annotated[bool, Spec(bool, "Leave out unreadable images, and list them.", in_extractor=False)] = False
     workers: Annotated[
         int | None,
-        Spec(int, "How many processes decode and tokenise. By default, the spare cores.", minimum=0, keeps_fit=True),
+        Spec(int, "How many processes decode and tokenise. The default suits the cores.", minimum=0, keeps_fit=True),
     ] = None
     classes: Annotated[
         LabelList | None, Spec(str, "The class of each logit column: a,b,c or a file with one name a line.")

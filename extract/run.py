@@ -55,7 +55,8 @@ def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, n
         except BaseException:
             has_failed = True
             raise
-        advance(pending.n_rows - len(pending.indices))  # This counts the skipped rows. The others counted as they ran.
+        # Move the progress bar past the skipped rows. `Job.launch` has moved it for the others.
+        advance(pending.n_rows - len(pending.indices))
 
     with (
         progress_bar("Extracting", n_rows, n_done, shows_progress) as advance,
@@ -80,7 +81,7 @@ def metadata_rows(job: Job, first_row: int, batch: Batch) -> Rows:
     if "labels" in job.datasets and "labels" not in rows:
         if batch.labels is None:
             raise ValueError(f"Row {first_row} has no label, though the first rows have. Label all rows, or none.")
-        rows["labels"] = job.kept_classes.indices(batch.labels)
+        rows["labels"] = job.kept_classes.stored_labels(batch.labels)
     if "input_digests" in job.datasets:
         rows["input_digests"] = _input_digests(batch)
     if "skipped" in job.datasets:

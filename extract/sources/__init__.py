@@ -53,7 +53,7 @@ def open_pair(inputs: object, labels: object, model: LoadedModel, options: Optio
     """Return the source for inputs that are given apart from their labels. `labels` may be None."""
     source = _open_inputs(inputs, model, options)
     source.labels = as_column(labels, "labels")
-    source.from_files = False
+    source.labels_from_files = False
     source.label_names = label_names_of(labels)
     source.may_ignore_label_names = True
     if source.labels is not None and len(source.labels) != source.n_rows:

@@ -59,7 +59,7 @@ class Source(ABC):
 
     n_rows: int | None = None  # This is None if only reading all the rows would tell.
     labels: NDArray[Any] | None = None  # The labels as the user wrote them.
-    from_files: bool = False  # Whether the labels are the names of folders or the cells of a table.
+    labels_from_files: bool = False  # Whether the labels are the names of folders or the cells of a table.
     label_names: Sequence[Any] | None = None  # What a Dataset calls its labels 0, 1, and so on.
     may_ignore_label_names: bool = False  # Whether the labels may be read as logit columns if no name is a class.
     row_ids: NDArray[Any] | None = None

@@ -56,7 +56,7 @@ class ImageSource(IndexedSource):
 class ImageFileSource(ImageSource):
     """Image files. `names` are their paths from `folder`, and are also the rows' ids."""
 
-    from_files = True
+    labels_from_files = True
     may_skip = True  # This holds without `skip_bad` too, so that adding the option resumes a run that a file stopped.
 
     def __init__(self, folder: Path, names: Sequence[str], model: LoadedModel, options: Options) -> None:

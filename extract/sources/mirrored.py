@@ -28,7 +28,7 @@ class MirroredSource(Source):
     def __init__(self, originals: Source, model: LoadedModel) -> None:
         self.originals = originals
         self._model = model
-        self.from_files = originals.from_files
+        self.labels_from_files = originals.labels_from_files
         self.label_names = originals.label_names
         self.may_ignore_label_names = originals.may_ignore_label_names
         self.batch_size = originals.batch_size

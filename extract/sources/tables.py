@@ -93,7 +93,7 @@ def table_source(table: Table, folder: Path, model: LoadedModel, options: Option
     else:
         source = ImageFileSource(folder, [_portable_path(folder, name) for name in cells["image"]], model, options)
 
-    source.from_files = True
+    source.labels_from_files = True
     source.table_columns = TableColumns(
         used={role: table.header[index] for role, index in roles.items()},
         left_out=[name for index, name in enumerate(table.header) if index not in roles.values()],

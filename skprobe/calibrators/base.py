@@ -84,7 +84,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         ----------
         X : Activations, or logits of shape (n_rows, n_classes)
         y : array of shape (n_rows,)
-            Each row's label, as the number of a logit column or as a class name.
+            Each row's label, as the number of a logit column or as a class name. A name must match `classes` exactly,
+            or else the class names of X. With neither, the sorted labels name the columns.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         """

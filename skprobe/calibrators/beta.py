@@ -27,9 +27,9 @@ _KEPT_VALUES = 2**24  # R(x) stays in memory if it has at most this many values.
 _MAX_STEPS = 200
 _MAX_HALVINGS = 40
 
-# The weights of well-scaled probes sum to less than a half, however many probes there are. A precision in proportion
-# to their number also keeps the harm of useless probes from growing with it. The value was chosen on random draws of
-# hold-out rows.
+# Each probe's weight has a normal prior, whose precision (1 / variance) starts at this value times the number of probes.
+# The weights usually sum to less than a half, so more probes need a tighter prior, which also limits the harm of
+# useless ones. The value was chosen on random draws of hold-out rows.
 _PRECISION_PER_PROBE = 30
 _PRIOR_COUNT = 4  # The prior precision counts as much as this many weights that the data determine well.
 _EVIDENCE_UPDATES = 3
@@ -57,7 +57,8 @@ class _Chunk(NamedTuple):
 class Objective:
     """The weighted mean log loss or Brier score on the hold-out set, as a function of beta.
 
-    With `priors`, each part of R(x) loses its own class frequencies, and those of the hold-out set are added instead.
+    With `priors`, the log class frequencies that each column of R(x) implies are subtracted from it, and those of the
+    hold-out set are added to R(x) beta.
     """
 
     def __init__(self, holdout: HoldOut, loss: str, priors: Priors | None = None) -> None:
@@ -90,6 +91,7 @@ class Objective:
 
     def _evaluate(self, beta: np.ndarray, chunk: _Chunk, weights: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """Return the weighted sum of a chunk's losses, each row's weighted gradient, and the Hessian of that sum."""
+        # In the subscripts below, d runs over the probes and the network, n over the rows, and k over the classes.
         log_p = log_softmax(combined_logits(chunk.stack, beta) + chunk.offsets)
         p = np.exp(np.maximum(log_p, -300))
         at_label = np.arange(len(p)), self.targets[chunk.rows]
@@ -201,22 +203,24 @@ def _line_search(objective: Objective, start: Point, step: np.ndarray, slope: fl
 def choose_penalty(objective: Objective, start: Point, holdout: HoldOut) -> tuple[float, Point]:
     """Return the value of alpha="auto", and a point close to the optimum under that penalty.
 
-    n_rows * alpha is the precision of a normal prior on each probe's weight. Few rows therefore mean a large alpha,
-    and a result close to temperature scaling. The precision starts at a fixed value, and MacKay's evidence update
-    moves it as far as the data support. `start` is the optimum for the network alone.
+    alpha times the number of independent rows is the precision of a normal prior on each probe's weight. Few rows
+    therefore mean a large alpha, and a result close to temperature scaling. The precision starts at a fixed value, and
+    MacKay's evidence update moves it as far as the data support. `start` is the optimum for the network alone.
     """
-    n_rows = effective_rows(holdout.R.keys, holdout.weights) / _design_effect(objective, start, holdout)
+    # Copies of a row, and the rows of one group, give less evidence than independent rows.
+    n_independent = effective_rows(holdout.R.keys, holdout.weights) / _design_effect(objective, start, holdout)
     n_probes = len(start.beta) - 1
     prior_precision = float(_PRECISION_PER_PROBE * n_probes)
     precision = prior_precision
     point = start
     for _ in range(_EVIDENCE_UPDATES):
-        alpha = precision / n_rows
-        point = newton(objective, point, alpha, tolerance=1e-2 / n_rows)
+        alpha = precision / n_independent
+        point = newton(objective, point, alpha, tolerance=1e-2 / n_independent)
         n_determined = _effective_parameters(point, alpha)
         squared_norm = point.beta[:-1] @ point.beta[:-1]
+        # MacKay's update is n_determined / squared_norm. The other terms pull it towards prior_precision.
         precision = (_PRIOR_COUNT + n_determined) / (_PRIOR_COUNT / prior_precision + squared_norm)
-    return float(precision / n_rows), point
+    return float(precision / n_independent), point
 
 
 def _effective_parameters(point: Point, alpha: float) -> float:

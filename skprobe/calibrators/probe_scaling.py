@@ -1,6 +1,7 @@
-"""Probe scaling predicts softmax(R(x) beta), where R(x) holds the logits of the probes and of the network.
+"""Probe scaling predicts softmax(R(x) beta).
 
-`ProbeScalingCalibrator._fit` lists the steps that find the weights beta >= 0 on hold-out rows.
+For a row x, R(x) has d columns: each probe's log-probabilities, and last the network's logits. beta has one weight for
+each column. `ProbeScalingCalibrator._fit` lists the steps that find beta >= 0 on hold-out rows.
 """
 
 from __future__ import annotations
@@ -78,16 +79,16 @@ class ProbeScalingCalibrator(BaseCalibrator):
     loss : "log" or "brier"
         The proper scoring rule that the weights beta minimise: the log loss or the Brier score.
     alpha : "auto" or float
-        The strength of the L2 penalty, which is alpha / 2 times the squared weights of the probes. The network's
-        weight is not penalised, so a very large alpha gives exactly temperature scaling. "auto" chooses a larger
-        alpha when the hold-out set gives less evidence.
+        The strength of the L2 penalty: alpha / 2 times the sum of the probes' squared weights is added to the mean
+        loss. The network's weight is not penalised, so a very large alpha gives exactly temperature scaling. "auto"
+        chooses a larger alpha when the hold-out set gives less evidence.
     solver : "auto" or "sgd"
         "auto" is Newton's method in float64, which warns if it does not converge. "sgd" is the paper's projected
         stochastic gradient descent.
     fade : bool
         Whether out-of-distribution rows fall back to the network, calibrated on its own. These are rows that are more
         novel, and on which the probes disagree more with the network, than most hold-out rows. Nothing fades with
-        the paper's solvers.
+        solver="sgd", or if the probes do not measure novelty.
     class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
         The class frequencies of the data that the model will meet. An array follows the order of `classes_`. None
         means that they are those of the hold-out set.
@@ -108,7 +109,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
     weights_ : array of shape (d,)
         The weights beta: one for each of `probe_names_`, and then the network's.
     alpha_ : float
-        The penalty that was used. Infinity means that the result is temperature scaling.
+        The penalty that was used. Infinity means that the probes have no weight, so only a temperature is fitted.
+        With solver="auto", that also happens whenever the network makes no errors on the hold-out set.
     bias_ : array of shape (n_classes,)
         This is added to R(x) beta to remove the class frequencies of the training data. It follows the network's
         column order, and is zero without `class_prior`.
@@ -179,7 +181,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         ----------
         X : Activations, or the output of a probe estimator
         y : array of shape (n_rows,)
-            Each row's label, as the number of a logit column or as a class name.
+            Each row's label, as the number of a logit column or as a class name. A name must match `classes` exactly,
+            or else the class names of X. With neither, the sorted labels name the columns.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
@@ -204,15 +207,15 @@ class ProbeScalingCalibrator(BaseCalibrator):
         source = check_activations(self, source_of(X), reset=True, plain="block")
         self._check_options(source)
         y = check_labels(y, len(source))
-        weights = check_weights(sample_weight, len(source))
+        row_weights = check_weights(sample_weight, len(source))
         logits = None if source.schema.n_logits is None else source.shifted_logits()
 
         # 2. Get R(x) from probes that never saw these rows, and select the rows to fit on.
-        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, weights, groups)
+        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, row_weights, groups)
         self.probe_names_ = R.names
         self.probe_blocks_ = R.blocks
         self.probes_id_ = R.fit_id
-        holdout = self._holdout(R, logits, y, weights)
+        holdout = self._holdout(R, logits, y, row_weights)
 
         # 3. Calibrate the network on its own. With class_prior, also estimate the class frequencies within R(x).
         zeros = np.zeros(len(self.column_labels_))
@@ -261,10 +264,10 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self._remember_rows(logits)
         return HoldOut.of(R, logits, targets, weights)
 
-    def _fit_beta(self, holdout: HoldOut, inverse: float, priors: Priors | None) -> tuple[float, np.ndarray]:
-        """Return the penalty alpha, and beta. `inverse` is the inverse temperature of the network alone."""
-        depth = holdout.R.depth
-        start = np.r_[np.zeros(depth - 1), inverse]
+    def _fit_beta(self, holdout: HoldOut, network_weight: float, priors: Priors | None) -> tuple[float, np.ndarray]:
+        """Return the penalty alpha, and beta. `network_weight` is the inverse temperature of the network alone."""
+        depth = holdout.R.depth  # This is the length of beta: the probes, and then the network.
+        start = np.r_[np.zeros(depth - 1), network_weight]
         if self.solver == "auto":
             if not holdout.has_errors:
                 return math.inf, start  # The loss would keep falling as beta grows, so there is no optimum to find.
@@ -313,7 +316,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     @property
     def _beta(self) -> np.ndarray:
-        """The weights to predict with. The network's is never exactly zero, because its logits carry the masks."""
+        """The weights to predict with. The network's is never zero, so a class with a logit of -inf stays ruled out."""
         return np.r_[self.weights_[:-1], max(self.weights_[-1], _MIN_NETWORK_WEIGHT)]
 
     @property

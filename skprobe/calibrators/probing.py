@@ -44,8 +44,8 @@ def fit_probes(
 ) -> tuple[Probes, ProbeLogits]:
     """Return the fitted probes of a `ProbeScalingCalibrator`, and their logits for X.
 
-    The probes are None if X is the output of probes already, or has no blocks. In the groups of the logits, near copies
-    are joined.
+    The probes are None if X is the output of probes already, or has no blocks. In the result's `groups`, rows that
+    are nearly identical share a group, so that they stay in one fold.
     """
     if isinstance(X, ProbeLogits):
         if calibrator.probes is not None:
@@ -91,8 +91,8 @@ def _fit_one_kind(
 
 
 def _join_near_copies(X: Activations, weights: np.ndarray, groups: np.ndarray | None) -> np.ndarray | None:
-    """Return the groups with near copies joined, and warn if there are any. A caller may have done both already."""
-    if needs_diagnostics():
+    """Return groups in which near copies are together, and warn if there are any."""
+    if needs_diagnostics():  # If not, the caller has done both already.
         groups, note = with_near_copies(X, weights, groups)
         warn_of(note)
     return groups

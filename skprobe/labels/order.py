@@ -73,7 +73,7 @@ def _from_option(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_earlier_rows(evidence: Evidence) -> ClassOrder | None:
-    """Use the classes of the rows that these rows must agree with."""
+    """Use class names that are already recorded: in the activations X, in the hold-out set, or in `like`."""
     if evidence.earlier_rows is None:
         return None
     return ClassOrder(evidence.earlier_rows, OrderSource.EARLIER_ROWS)

@@ -21,8 +21,9 @@ def resolve_classes(
     class_names: Sequence[Label] | None = None,
     classes: ArrayLike | None = None,
 ) -> tuple[np.ndarray, NDArray[np.intp]]:
-    """Return the label of each column, and the column of each row.
+    """Return the label of each logit column, and the column of each label in y.
 
+    For the columns ["dog", "cat"] and y = ["cat", "cat"], these are ["dog", "cat"] and [1, 1].
     `n_classes` is None if there are no logits. `class_names` are those of the activations, and `classes` is the
     estimator's option.
     """

@@ -15,7 +15,7 @@ BIRDS = {
 
 def matched(labels, n_classes=4, names=None, aliases=None, classes=None, label_names=None):
     source = ArraySource(np.zeros(len(labels)), labels)
-    source.label_names, source.from_files = label_names, True
+    source.label_names, source.labels_from_files = label_names, True
     model = LoadedModel(nn.Identity(), class_names=names, class_aliases=aliases)
     found = LabelMap(source, model, Options(classes=classes), n_classes)
     return found.columns(source.labels).tolist(), found.class_names
