@@ -27,9 +27,9 @@ _KEPT_VALUES = 2**24  # R(x) stays in memory if it has at most this many values.
 _MAX_STEPS = 200
 _MAX_HALVINGS = 40
 
-# Each probe's weight has a normal prior, whose precision (1 / variance) starts at this value times the number of probes.
-# The weights usually sum to less than a half, so more probes need a tighter prior, which also limits the harm of
-# useless ones. The value was chosen on random draws of hold-out rows.
+# Each probe's weight has a normal prior, whose precision (1 / variance) starts at this value times the number of
+# probes. The weights usually sum to less than a half, so more probes need a tighter prior, which also limits the harm
+# of useless ones. The value was chosen on random draws of hold-out rows.
 _PRECISION_PER_PROBE = 30
 _PRIOR_COUNT = 4  # The prior precision counts as much as this many weights that the data determine well.
 _EVIDENCE_UPDATES = 3
