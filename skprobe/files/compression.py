@@ -14,7 +14,7 @@ from skprobe.messages import size_text
 MAX_BYTES = 256_000_000  # Any file may expand to this size.
 MAX_RATIO = 200  # Real tables shrink up to about 20 times, and gzip shrinks one repeated line 1,000 times.
 
-_OPENERS: dict[str, Callable[..., IO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}  # type: ignore[dict-item]
+_OPENERS: dict[str, Callable[..., IO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _READ_BYTES = 2**22
 
 

@@ -231,6 +231,12 @@ def test_a_column_that_a_label_names_is_never_left_out(read, names):
     assert_read(read("s.csv", csv(columns=names, label=np.array(names)[Y])))
 
 
+def test_a_class_named_like_a_measurement_is_kept_among_positive_logits(read):
+    logits = LOGITS[:, :2] + 10
+    with pytest.warns(CalibrationWarning, match="'time' is read as a class"):
+        assert_read(read("s.csv", csv(logits, ["time", "score"], label=BINARY)), logits, BINARY)
+
+
 def test_a_statistic_of_the_logits_is_no_class(read):
     with pytest.warns(CalibrationWarning, match="not from 'logit_max'"):
         assert_read(read("s.csv", csv(columns=["logit_0", "logit_1", "logit_2"], label=Y, logit_max=LOGITS.max(1))))

@@ -253,7 +253,7 @@ class _Chooser:
         is_mostly_empty = np.isnan(self._sample[column]).mean() > 0.5
         is_whole = not self._profiles[column].has_fractions
         if self._is_named_like_metadata(column):
-            is_unlike_scores = is_whole or is_mostly_empty or self._is_never_negative(column)
+            is_unlike_scores = is_whole or is_mostly_empty or (self._is_never_negative(column) and self._signs_matter)
         else:
             is_unlike_scores = is_mostly_empty
         return bool(is_unlike_scores) and not self._is_known_class(column)
@@ -325,6 +325,13 @@ class _Chooser:
         """Return those of the first rows that have a number in each of these columns."""
         values = np.column_stack([self._sample[column] for column in columns])
         return values[~np.isnan(values).any(axis=1)]
+
+    @cached_property
+    def _signs_matter(self) -> bool:
+        """Whether a column that is never negative stands out. It does not among logits that are all positive."""
+        if self._options.probabilities or not all(map(self._is_never_negative, self._all_columns)):
+            return True
+        return self._known().is_complete
 
     @property
     def _n_sample_rows(self) -> int:

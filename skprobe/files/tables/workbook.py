@@ -88,7 +88,7 @@ class _SheetGrid(Grid):
         """Replace each formula by the result that is stored with it, and refuse a formula that has none."""
         if not self._formulas:
             return
-        results = {}
+        results: dict[tuple[int, int], ReadOnlyCell] = {}
         with _opened(self.path, with_results=True) as book, _explained(self.path):
             for number, filled in _filled_cells(self.path, book, self.name):
                 results |= {(number, cell.column): cell for cell in filled if (number, cell.column) in self._formulas}
