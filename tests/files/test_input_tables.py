@@ -15,8 +15,10 @@ from torch import nn
 from extract.options import Options
 from extract.sources import open_source
 from skprobe.files.tables import read_table
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import FunctionTokenizer
 from tests.files.test_score_formats import FORMATS, save
 
 REVIEWS = [["text", "label"], ["très bon", 1], ["007", 0]]
@@ -38,7 +40,7 @@ def cells(**options):
 
 
 def texts(name, **options):
-    source = open_source(name, LoadedModel(nn.Identity(), tokenize=dict), Options(**options))
+    source = open_source(name, LoadedModel(nn.Identity(), preprocessor=FunctionTokenizer(dict)), Options(**options))
     return list(zip(source._texts, map(str, source.labels), strict=True))
 
 
@@ -48,7 +50,9 @@ def test_every_table_format_holds_texts_or_image_paths(suffix):
     assert texts(f"t.{suffix}") == [("très bon", "1"), ("007", "0")]
     Image.new("RGB", (4, 4)).save("a.png")
     save(pd.DataFrame({"path": ["a.png"], "label": ["cat"]}), f"i.{suffix}")
-    source = open_source(f"i.{suffix}", LoadedModel(nn.Identity(), prepare_image=id), Options())
+    source = open_source(
+        f"i.{suffix}", LoadedModel(nn.Identity(), preprocessor=ImagePreprocessor(id, {"kind": "none"})), Options()
+    )
     assert (source.row_ids.tolist(), source.labels.tolist()) == (["a.png"], ["cat"])
 
 

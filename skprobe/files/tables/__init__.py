@@ -20,8 +20,6 @@ from skprobe.labels.matching import normalised
 
 __all__ = ["Table", "always_has_header", "is_parquet", "is_workbook", "read_table"]
 
-folded = normalised  # FORWARDER
-
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MAX_KEPT_BYTES = 256_000_000
 

@@ -81,9 +81,6 @@ def is_class_label(feature: object) -> bool:
     return isinstance(getattr(feature, "names", None), list)
 
 
-is_named = is_class_label  # FORWARDER
-
-
 def as_text(value: object) -> str:
     """Return a stored value as a cell. None and NaN become an empty cell, and lists become JSON."""
     if hasattr(value, "tolist"):
