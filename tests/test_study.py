@@ -33,6 +33,7 @@ def write_images(folder, per_class, seed, size=8):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The network's own logits contribute only")  # Its networks are barely trained.
 def test_smoke_scale_runs_then_resumes_and_redoes(tmp_path, monkeypatch, capsys):
     command = ["smoke", "--out", str(tmp_path), "--device", "cpu"]
     main(command)

@@ -8,7 +8,6 @@ import numpy as np
 
 from skprobe.files.tables import is_parquet, is_workbook, read_table
 from skprobe.files.tables.text_file import TextFile
-from skprobe.labels.matching import label_key as label_key  # FORWARDER
 from skprobe.labels.matching import normalised
 from skprobe.labels.order import Label, check_class_names
 from skprobe.messages import listing, option

@@ -414,9 +414,7 @@ def test_a_bad_cell_is_found_by_its_line_in_a_long_table(read, cell, cause):
 
 
 @pytest.mark.parametrize("options", [{}, {"sep": ";", "decimal": ","}, {"quoting": QUOTE_NONNUMERIC}, {"sep": " "}])
-@pytest.mark.parametrize("has_arrow", [True, False])
-def test_a_long_table_gives_exactly_the_numbers_that_were_saved(read, options, has_arrow, monkeypatch):
-    monkeypatch.setattr("skprobe.files.tables.delimited._HAS_ARROW", has_arrow)
+def test_a_long_table_gives_exactly_the_numbers_that_were_saved(read, options, monkeypatch):
     monkeypatch.setattr("skprobe.files.tables._MAX_KEPT_BYTES", 50_000)
     scores = np.random.default_rng(0).normal(size=(1800, 3)) + 2 * np.tile(np.eye(3), (600, 1))
     table = frame(scores, label=np.tile(NAMES, 600), id=range(1800))

@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder
 class WithoutExtras(PathFinder):
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        extras = "datasets keras onnx onnxruntime onnxscript pandas pyarrow timm torchvision transformers".split()
+        extras = "datasets keras onnx onnxruntime onnxscript pandas timm torchvision transformers".split()
         return None if name in extras else super().find_spec(name, path, target)
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutExtras

@@ -71,14 +71,6 @@ class ScoreFile:
     # A second column of labels is compared like predictions, but it may also hold the true labels again.
     has_certain_predictions: bool = False
 
-    @property
-    def titles(self) -> list[str] | None:  # FORWARDER
-        return self.column_names
-
-    @property
-    def titles_are_classes(self) -> bool:  # FORWARDER
-        return self.names_are_classes
-
     def column(self, role: str) -> np.ndarray | None:  # FORWARDER
         if not getattr(self.use, f"{role}s"):
             return None

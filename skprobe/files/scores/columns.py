@@ -6,7 +6,6 @@ files, so the messages here name flags.
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from skprobe.files.labels import read_classes
 from skprobe.files.scores.base import ScoreFile
-from skprobe.files.scores.titles import class_titles
+from skprobe.files.scores.column_names import class_names_in
 from skprobe.files.tables.savetxt import COMMENT
 from skprobe.labels.matching import ClassIndex, label_key, normalised, refuse_unlabelled, truth_value, whole_number
 from skprobe.labels.order import ClassOrder, Evidence, OrderSource, find_class_order
@@ -41,13 +40,6 @@ class ScoreColumns:
         """The name of each class, or None if the classes are only numbered."""
         return self.classes.names
 
-    @property
-    def titles(self) -> list[str] | None:  # FORWARDER
-        return self.column_names
-
-
-Columns = ScoreColumns  # FORWARDER
-
 
 def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> ScoreColumns:
     """Return the classes of a score file, and the column that scores each.
@@ -56,9 +48,9 @@ def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like
     set, if these rows must agree with one.
     """
     evidence = _evidence(file, classes, labels, like)
-    names = file.titles
-    if names is not None and not file.titles_are_classes:
-        names = class_titles(names)
+    names = file.column_names
+    if names is not None and not file.names_are_classes:
+        names = class_names_in(names)
     if names is None:
         return ScoreColumns(list(range(evidence.n_classes)), find_class_order(evidence))
     if len(names) == 1:
@@ -68,7 +60,7 @@ def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like
 
     order = list(range(evidence.n_classes))
     numbers = [whole_number(name) for name in names]
-    if None not in numbers and len(set(numbers)) == len(numbers) and not file.titles_are_classes:
+    if None not in numbers and len(set(numbers)) == len(numbers) and not file.names_are_classes:
         order = np.argsort(np.array(numbers)).tolist()
     if [numbers[column] for column in order] == list(range(evidence.n_classes)):
         return _arrange_numbered_columns(file, order, evidence, labels or [])
@@ -105,13 +97,9 @@ def match_labels(
 def class_index(file: ScoreFile, columns: ScoreColumns) -> ClassIndex:
     """Return an index of the classes, in which the full name of each score column is an alias of its class."""
     aliases = []
-    if file.titles is not None and len(file.titles) > 1:
-        aliases = [[file.titles[column]] for column in columns.order]
+    if file.column_names is not None and len(file.column_names) > 1:
+        aliases = [[file.column_names[column]] for column in columns.order]
     return ClassIndex(columns.names or [], len(columns.order), aliases)
-
-
-def spelled(labels: Sequence[str], index: ClassIndex, n_classes: int) -> list[str]:  # FORWARDER
-    return index.truths_as_numbers(labels)
 
 
 def _evidence(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> Evidence:
@@ -154,8 +142,8 @@ def _arrange_single_column(file: ScoreFile, column_name: str, evidence: Evidence
         )
     scores_first_class = key == keys[0]
     if key == 0:
-        assert file.titles is not None
-        scores_first_class = _NAMES_A_CLASS.match(file.titles[0]) is not None
+        assert file.column_names is not None
+        scores_first_class = _NAMES_A_CLASS.match(file.column_names[0]) is not None
         if scores_first_class:
             warn(f"{file.path}: the one score column is read as the first class's. If it is not, rename it 'score'.")
     return ScoreColumns([1, 0] if scores_first_class else [0, 1], classes)
@@ -166,8 +154,8 @@ def _arrange_numbered_columns(file: ScoreFile, order: list[int], evidence: Evide
 
     If the labels use the columns' full names, those name the classes. Sorting would put "LABEL_10" before "LABEL_2".
     """
-    assert file.titles is not None
-    full_names = [file.titles[column] for column in order]
+    assert file.column_names is not None
+    full_names = [file.column_names[column] for column in order]
     keys = {normalised(name) for name in full_names}
     if any(normalised(label) in keys and whole_number(label) is None for label in labels):
         evidence = replace(evidence, column_names=full_names)
@@ -209,7 +197,7 @@ def _indices_of(wanted: list[str] | None, names: list[str]) -> list[int] | None:
     if not wanted:
         return None
     # Older calibrators stored the names with prefixes such as ".pred_" and "# ".
-    without_prefixes = class_titles([name.removeprefix(COMMENT) for name in wanted])
+    without_prefixes = class_names_in([name.removeprefix(COMMENT) for name in wanted])
     for key, spellings in ((str, wanted), (label_key, wanted), (label_key, without_prefixes)):
         indices = {key(name): index for index, name in enumerate(names)}
         keys = [key(name) for name in spellings]

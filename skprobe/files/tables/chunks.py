@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    import pyarrow
+from pyarrow import compute, csv
 
 # The number of the line on which a row starts, and the row's cells.
 Row = tuple[int, list[str]]
@@ -90,8 +88,6 @@ class PlainChunk(RowChunk):
     @classmethod
     def split(cls, block: str, lines: Sequence[int], delimiter: str) -> PlainChunk | None:
         """Split a block of text. Return None if a line is blank, or if the lines differ in their numbers of cells."""
-        import pyarrow
-        from pyarrow import csv
 
         width = block.count(delimiter, 0, block.find("\n")) + 1
         names = list(map(str, range(width)))
@@ -118,7 +114,6 @@ class PlainChunk(RowChunk):
         return PlainChunk(lines, self._cells.take(np.array(indices, np.int64)))
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
-        import pyarrow
 
         cells = pyarrow.chunked_array([part for column in columns for part in self._cells.column(column).chunks])
         by_column = cells.cast(pyarrow.float64()).to_numpy().reshape(len(columns), len(self))
@@ -126,8 +121,6 @@ class PlainChunk(RowChunk):
 
     def find_first_cells(self, texts: list[str]) -> list[int]:
         """Return the indices of the rows whose first cell is one of these texts."""
-        import pyarrow
-        from pyarrow import compute
 
         first_cells = compute.utf8_trim_whitespace(self._cells.column(0))
         is_found = compute.is_in(first_cells, value_set=pyarrow.array(texts))

@@ -4,7 +4,6 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from skprobe.files.compression import inner_suffix
@@ -19,7 +18,6 @@ _DELIMITERS = "\t;|,"  # If two fit equally well, the earlier wins, since it is 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _TAB_SUFFIXES = (".tsv", ".tab", ".txt")
 _SEP_LINE = re.compile(r'"?sep=(.)"?\1* *\n?', re.IGNORECASE)  # Excel names the delimiter so, on the first line.
-_HAS_ARROW = find_spec("pyarrow") is not None  # Without it the csv module splits every line, which is slower.
 
 
 class _BadQuote(ValueError):
@@ -85,7 +83,7 @@ class _DelimitedGrid(Grid):
         may_have_comments = self._numeric and "#" in block
         may_have_fence = "`" in block
         is_at_either_end = line == 1 or not block.endswith("\n")
-        if not _HAS_ARROW or is_at_either_end or may_have_comments or may_have_fence or len(block) > MAX_CELL_LENGTH:
+        if is_at_either_end or may_have_comments or may_have_fence or len(block) > MAX_CELL_LENGTH:
             return None
         if self._has_quoting and '"' in block:
             if not _has_only_needless_quotes(block, self._delimiter):

@@ -12,20 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
 from numpy.typing import NDArray
 
-from skprobe.common.extras import require
 from skprobe.files import compression
 from skprobe.files.tables.chunks import RowChunk, rows_per_chunk
 from skprobe.files.tables.survey import Survey
 from skprobe.files.tables.typed import TypedTable, as_text
-
-if TYPE_CHECKING:
-    import pyarrow
-    import pyarrow.parquet
 
 _SUFFIXES = (".parquet", ".pq")
 _UNNAMED_INDEX = "__index_level_"
@@ -64,7 +62,7 @@ class _ArrowChunk(RowChunk):
         return _ArrowChunk([self.lines[index] for index in indices], arrays, self._count_bytes)
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
-        types = require("pyarrow").types
+        types = pyarrow.types
         arrays = [self._arrays[column] for column in columns]
         if not all(types.is_floating(array.type) or types.is_integer(array.type) for array in arrays):
             return super().numbers(columns)
@@ -194,11 +192,11 @@ def _owner_of(leaf_path: str, columns_by_name: dict[str, int]) -> int | None:
 
 def _expanded_size(array: pyarrow.Array) -> int:
     """Return about how many bytes an array takes once each row has its own copy of its texts."""
-    types = require("pyarrow").types
+    types = pyarrow.types
     if types.is_dictionary(array.type):
         if array.dictionary.type not in ("string", "large_string", "binary", "large_binary"):
             return 8 * len(array)
-        lengths = require("pyarrow.compute").binary_length(array.dictionary)
+        lengths = pyarrow.compute.binary_length(array.dictionary)
         return lengths.take(array.indices).sum().as_py() or 0
     if types.is_struct(array.type):
         return sum(map(_expanded_size, array.flatten()))
@@ -235,10 +233,9 @@ def _find_parts(path: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path, dictionary_leaves: Sequence[str] = ()) -> Iterator[pyarrow.parquet.ParquetFile]:
-    arrow = require("pyarrow")
-    open_file = require("pyarrow.parquet").ParquetFile
+    open_file = pyarrow.parquet.ParquetFile
     try:
         with open_file(path, read_dictionary=list(dictionary_leaves), page_checksum_verification=True) as file:
             yield file
-    except (arrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error} Write it again, or as CSV.") from error
