@@ -1,0 +1,142 @@
+"""What the header of a table says: which class each column of scores stands for, and whether two headers agree.
+
+The header of a score file and the column names of a DataFrame are read by the same rules.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from skprobe.labels.matching import label_key, label_text, whole_number
+
+_SCORE_WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|\.?pred|class|p)"
+# Each pattern splits a column's name into the name of a class and an affix: "P(cat)", "p_cat", "cat_logit" and "z3".
+_AFFIX_PATTERNS = (
+    re.compile(rf"(?P<affix>{_SCORE_WORD}) ?[(\[](?:y ?= ?)?(?P<name>.+)[)\]]", re.IGNORECASE),
+    re.compile(rf"(?P<affix>{_SCORE_WORD})[ _.:]+(?P<name>.+)", re.IGNORECASE),
+    re.compile(rf"(?P<name>.+?)(?<![ _.:])[ _.:]++(?P<affix>{_SCORE_WORD})", re.IGNORECASE),
+    re.compile(r"(?P<affix>\D*?)(?P<name>(?:(?<![^\W_])-)?\d{1,9})"),
+)
+_MAX_AFFIXED_LENGTH = 256  # A longer name is taken whole, which bounds the time that the patterns can take.
+# "p_0" and "class_0" name the class 0, but "0", "pred_0" and "logit_0" may be the first column of any table.
+NAMES_A_CLASS = re.compile(r"p(?!red)|class|\.pred", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Family:
+    """Columns whose names share an affix, as "logit_cat" and "logit_dog" do."""
+
+    affix: str  # In lower case.
+    classes: dict[int, str]  # The index of each member among the names, and the rest of its name.
+
+    @property
+    def is_certainly_scores(self) -> bool:
+        """Whether the affix says that these are logits or probabilities. "z0, z1" and "f1_score" may be anything."""
+        return "logit" in self.affix or re.search(r"prob(?!e|l)", self.affix) is not None
+
+
+def class_names_in(names: list[str]) -> list[str]:
+    """Return the names of score columns without the affixes that they all share.
+
+    >>> class_names_in(["p_cat", "p_dog"]), class_names_in(["logit3", "logit4"]), class_names_in(["p_cat", "dog"])
+    (['cat', 'dog'], ['3', '4'], ['p_cat', 'dog'])
+    """
+    for pattern in _AFFIX_PATTERNS:
+        families = _families_by(pattern, names)
+        if len(families) == 1 and len(families[0].classes) == len(names):
+            classes = list(families[0].classes.values())
+            return classes if classes == names else class_names_in(classes)
+    return names
+
+
+def find_families(names: list[str]) -> list[Family]:
+    """Return the families of two or more among some names, the largest first. No name is in two of them."""
+    families = [family for pattern in _AFFIX_PATTERNS for family in _families_by(pattern, names)]
+    families.sort(key=lambda family: -len(family.classes))
+    found = []
+    taken: set[int] = set()
+    for family in families:
+        if len(family.classes) > 1 and taken.isdisjoint(family.classes):
+            found.append(family)
+            taken.update(family.classes)
+    return found
+
+
+def header_of(table: object) -> list[str] | None:
+    """Return the column names of a pandas or polars DataFrame, or the name of a Series. Other values have none."""
+    shape = getattr(table, "shape", ())
+    if len(shape) == 2 and hasattr(table, "columns"):
+        # The columns of a pivot table are tuples, whose last part tells them apart.
+        return [label_text(name[-1] if isinstance(name, tuple) else name) for name in table.columns]
+    if len(shape) == 1 and hasattr(table, "to_frame") and getattr(table, "name", None) is not None:
+        return header_of(table.to_frame())
+    return None
+
+
+def header_classes(header: Sequence[str] | None) -> list[str] | None:
+    """Return the class that each column names, or None if there is no header, or it only counts the columns from 0.
+
+    >>> header_classes(["p_owl", "p_cat"]), header_classes(["z1", "z0"]), header_classes(["col0", "col1"])
+    (['owl', 'cat'], ['1', '0'], None)
+    """
+    if header is None:
+        return None
+    names = class_names_in(list(header))
+    if len(set(names)) < len(names):
+        return None
+    is_one_named_class = len(header) == 1 and NAMES_A_CLASS.match(header[0]) is not None
+    if counts_from(names, 0) and not is_one_named_class:
+        return None
+    return names
+
+
+def counts_from(names: Sequence[str], start: int) -> bool:
+    """Tell whether the names are consecutive whole numbers from `start`."""
+    return all(whole_number(name) == number for number, name in enumerate(names, start))
+
+
+def are_numbers(names: Sequence[str]) -> bool:
+    """Tell whether every name is a whole number."""
+    return all(whole_number(name) is not None for name in names)
+
+
+def indices_of(wanted: Sequence[object], names: Sequence[str]) -> list[int] | None:
+    """Return the index in `names` of each wanted class, or None unless both lists name the same classes."""
+    texts = [label_text(name) for name in wanted]
+    for key, spellings in ((str, texts), (label_key, texts), (label_key, class_names_in(texts))):
+        indices = {key(name): index for index, name in enumerate(names)}
+        keys = [key(name) for name in spellings]
+        if len(indices) == len(names) == len(keys) and set(indices) == set(keys):
+            return [indices[each] for each in keys]
+    return None
+
+
+def moved_classes(expected: Sequence[object], found: Sequence[object]) -> list[str]:
+    """Return the classes that both lists name, but in different columns.
+
+    Numbers count only if both lists have the same ones, since one list may count the columns from 0 and one from 1.
+    """
+    before = [label_text(name) for name in expected]
+    after = [label_text(name) for name in found]
+    indices = indices_of(before, after)
+    if indices is not None:
+        return [name for column, name in enumerate(before) if indices[column] != column]
+    if are_numbers(before) or are_numbers(after):
+        return []
+    return moved_names(before, after)
+
+
+def moved_names(expected: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Return the names that both lists have, but in different places."""
+    present = set(found)
+    return [name for name, other in zip(expected, found, strict=False) if name != other and name in present]
+
+
+def _families_by(pattern: re.Pattern[str], names: list[str]) -> list[Family]:
+    members: dict[str, dict[int, str]] = defaultdict(dict)
+    for index, name in enumerate(names):
+        match = pattern.fullmatch(name) if len(name) <= _MAX_AFFIXED_LENGTH else None
+        if match:
+            members[match["affix"].casefold()][index] = match["name"]
+    return [Family(affix, classes) for affix, classes in members.items()]
