@@ -152,6 +152,7 @@ class Job:
             text_reference=None,  # The logits of both references differ by rounding between machines.
             noise_reference=None,
             images=None,  # This only spells out `preprocessing`, or what the digests of the inputs cover.
+            input_header=None,  # The digests of the inputs cover the order of their columns.
             weights_key=None,  # The fingerprint covers this field and the next.
             plain_fingerprint=None,
         )
@@ -201,6 +202,7 @@ class Job:
             max_features=options.max_features,
             mc_dropout={"passes": options.mc_dropout, "seed": options.seed} if options.mc_dropout else None,
             inputs=inputs,
+            input_header=self.source.input_header,
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,

@@ -95,6 +95,8 @@ class Provenance:
     noise_reference: ReferenceOutput | None = None  # For fixed noise, if all inputs are floats.
     kept_classes: KeptClassesRecord | None = None
     score_columns: list[str] | None = None  # The headers of a score file's class columns.
+    logit_header: list[str] | None = None  # The column names of a DataFrame of logits or probabilities.
+    input_header: list[str] | None = None  # The column names of a DataFrame of numbers that the model was given.
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 

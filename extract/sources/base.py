@@ -65,6 +65,7 @@ class Source(ABC):
     row_ids: NDArray[Any] | None = None
     groups: NDArray[Any] | None = None
     table_columns: TableColumns | None = None  # This is None unless the data is a table.
+    input_header: list[str] | None = None  # The column names, if the inputs are a DataFrame of numbers.
     batch_size: int | None = None  # The batch size of the user's own loader.
     preprocessing: JSON | None = None  # The record of the model's preprocessor, or None if the data is tensors.
     # A digest that changes whenever an input does. Without one, a resumed run reads its finished rows again to compare.

@@ -5,7 +5,6 @@ header, and reorders the columns where the header shows that they are in another
 files, so the messages here name flags.
 """
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 
 from skprobe.files.labels import read_classes
 from skprobe.files.scores.base import ScoreFile
-from skprobe.files.scores.column_names import class_names_in
 from skprobe.files.tables.savetxt import COMMENT
+from skprobe.labels.headers import NAMES_A_CLASS, class_names_in, header_classes, indices_of
 from skprobe.labels.matching import ClassIndex, label_key, normalised, refuse_unlabelled, truth_value, whole_number
 from skprobe.labels.order import ClassOrder, Evidence, OrderSource, find_class_order
 from skprobe.messages import listing, warn
@@ -22,8 +21,6 @@ from skprobe.schema import Schema
 
 # Everyone expects a single score to be that of the second class of these pairs.
 _USUAL_PAIRS = (["no", "yes"], ["negative", "positive"], ["neg", "pos"])
-# "p_0" and "class_0" name the class 0, but "0", "pred_0" and "logit_0" may be the first column of any table.
-_NAMES_A_CLASS = re.compile(r"p(?!red)|class|\.pred", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,8 @@ def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like
     numbers = [whole_number(name) for name in names]
     if None not in numbers and len(set(numbers)) == len(numbers) and not file.names_are_classes:
         order = np.argsort(np.array(numbers)).tolist()
-    if [numbers[column] for column in order] == list(range(evidence.n_classes)):
+    is_numbered = [numbers[column] for column in order] == list(range(evidence.n_classes))
+    if is_numbered and not _indices_of(_earlier_columns(like), names):
         return _arrange_numbered_columns(file, order, evidence, labels or [])
     return _arrange_named_columns(file, order, [names[column] for column in order], evidence, like)
 
@@ -143,7 +141,7 @@ def _arrange_single_column(file: ScoreFile, column_name: str, evidence: Evidence
     scores_first_class = key == keys[0]
     if key == 0:
         assert file.column_names is not None
-        scores_first_class = _NAMES_A_CLASS.match(file.column_names[0]) is not None
+        scores_first_class = NAMES_A_CLASS.match(file.column_names[0]) is not None
         if scores_first_class:
             warn(f"{file.path}: the one score column is read as the first class's. If it is not, rename it 'score'.")
     return ScoreColumns([1, 0] if scores_first_class else [0, 1], classes)
@@ -170,7 +168,7 @@ def _arrange_named_columns(
     `names` are the classes that the header gives to the file's columns `order`. If the option has other names than
     these, it renames the columns where they stand.
     """
-    earlier_columns = None if like is None else like.provenance.score_columns
+    earlier_columns = _earlier_columns(like)
     indices = _indices_of(earlier_columns, names) or _indices_of(evidence.earlier_rows, names)
     if indices:
         # The columns are now in the hold-out set's order, so its classes hold whatever the option says.
@@ -192,15 +190,16 @@ def _arrange_named_columns(
     return ScoreColumns(order, find_class_order(replace(evidence, column_names=names)), names)
 
 
+def _earlier_columns(like: Schema | None) -> list[str] | None:
+    """Return the classes that the hold-out set's header named, whether that set was a file or a DataFrame."""
+    if like is None:
+        return None
+    return like.provenance.score_columns or header_classes(like.provenance.logit_header)
+
+
 def _indices_of(wanted: list[str] | None, names: list[str]) -> list[int] | None:
     """Return the index in `names` of each wanted name, or None unless both lists name the same classes."""
     if not wanted:
         return None
     # Older calibrators stored the names with prefixes such as ".pred_" and "# ".
-    without_prefixes = class_names_in([name.removeprefix(COMMENT) for name in wanted])
-    for key, spellings in ((str, wanted), (label_key, wanted), (label_key, without_prefixes)):
-        indices = {key(name): index for index, name in enumerate(names)}
-        keys = [key(name) for name in spellings]
-        if len(indices) == len(names) and set(indices) == set(keys):
-            return [indices[each] for each in keys]
-    return None
+    return indices_of(wanted, names) or indices_of([name.removeprefix(COMMENT) for name in wanted], names)

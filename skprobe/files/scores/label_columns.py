@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from skprobe.common.numbers import parse_number
 from skprobe.files.scores.cells import filled_array, list_items, split_lists
-from skprobe.files.scores.column_names import class_names_in
 from skprobe.files.tables import Table
 from skprobe.files.tables.chunks import RowChunk
+from skprobe.labels.headers import class_names_in
 from skprobe.labels.matching import label_key, truth_value
 from skprobe.messages import listing
 

@@ -20,8 +20,9 @@ from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import column_names
 from skprobe.files.scores.base import NAME_THE_SCORES
 from skprobe.files.scores.cells import parse_numbers
-from skprobe.files.scores.column_names import Family, class_names_in, find_families, of_other_kind
+from skprobe.files.scores.column_names import of_other_kind
 from skprobe.files.tables import Table
+from skprobe.labels.headers import Family, class_names_in, find_families
 from skprobe.labels.matching import label_key, normalised, whole_number
 from skprobe.messages import listing, warn
 
