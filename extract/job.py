@@ -27,6 +27,7 @@ from skprobe.common.devices import resolve_device
 from skprobe.messages import option
 from skprobe.network import identity
 from skprobe.network.copies import working_copy
+from skprobe.network.input_ranges import InputSurvey
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.logits import ClassCounts
@@ -34,6 +35,7 @@ from skprobe.network.padding import check_padding
 from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
 from skprobe.network.tap import with_kept_columns
 from skprobe.network.verbalizer import Verbalizer
+from skprobe.preprocessing.names import tokenizer_name
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import TransformersTokenizer
 from skprobe.provenance import JSON, InputRecord, Provenance, ReferenceOutput
@@ -95,6 +97,9 @@ class Job:
         # Choose the blocks and find the logits, on two rows of the data.
         self._network.to(self.device)
         first_inputs = self._reader.read_first_inputs()
+        self._survey = InputSurvey()
+        self._survey.add(first_inputs)
+        self._n_surveyed = sum(map(len, self._reader.read_ahead))
         example = first_inputs.take([0, len(first_inputs) - 1]).suited_to(self._network, self.device)
         self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model))
         if options.output is not None:
@@ -127,6 +132,10 @@ class Job:
         """Yield the batches of the rows from `start` up to `stop`, each with the number of its first row."""
         first_row = start
         for batch in self._reader.batches(start, stop):
+            # For texts and images that skprobe prepares, the first batch has shown all that export needs.
+            if self.source.preprocessing is None and first_row >= self._n_surveyed and batch.inputs is not None:
+                self._survey.add(batch.inputs)
+                self._n_surveyed = first_row + len(batch)
             yield first_row, batch
             first_row += len(batch)
 
@@ -135,6 +144,10 @@ class Job:
         indices = batch.indices
         outputs = self._forward.launch(batch.passes, advance) if len(indices) else None
         return PendingBatch(first_row, len(batch), indices, outputs)
+
+    def final_schema(self) -> Schema:
+        """Return `schema` with what the batches after the first have shown of the inputs, such as other lengths."""
+        return replace(self.schema, provenance=replace(self.schema.provenance, input_ranges=self._survey.record()))
 
     def header(self, n_rows: int) -> JSON:
         """Return the header of a cache with room for `n_rows` of this job's rows."""
@@ -155,6 +168,8 @@ class Job:
             input_header=None,  # The digests of the inputs cover the order of their columns.
             weights_key=None,  # The fingerprint covers this field and the next.
             plain_fingerprint=None,
+            input_ranges=None,  # This field and the next only serve export.
+            tokenizer=None,
         )
         parts = [
             schema_to_json(replace(self.schema, provenance=provenance)),
@@ -203,6 +218,8 @@ class Job:
             mc_dropout={"passes": options.mc_dropout, "seed": options.seed} if options.mc_dropout else None,
             inputs=inputs,
             input_header=self.source.input_header,
+            input_ranges=self._survey.record(),
+            tokenizer=None if self.source.preprocessing is None else tokenizer_name(self.preprocessor),
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,

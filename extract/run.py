@@ -131,7 +131,7 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None, list[str]]:
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}  # Each list is freed as soon as it is joined.
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
     columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
-    X = Activations.from_store(ArrayStore(job.schema, len(whole["logits"]), arrays, columns))
+    X = Activations.from_store(ArrayStore(job.final_schema(), len(whole["logits"]), arrays, columns))
     return X, whole.get("labels"), unreadable
 
 

@@ -18,7 +18,7 @@ from extract.job import Job
 from extract.resuming import holds_job, resumed_writer
 from extract.run import input_ids, run
 from extract.summary import tell
-from skprobe.common.atomic import write_error, writing
+from skprobe.common.atomic import NO_ROOM, write_error, writing
 from skprobe.common.ranks import current_ranks
 from skprobe.messages import option, warn
 from skprobe.storage.cache.layout import schema_to_json
@@ -88,12 +88,21 @@ def _write(job: Job, path: Path, start: int, stop: int | None, **header_entries:
 
 def _finish(job: Job, writer: CacheWriter) -> None:
     """Finish a file. Rows that were skipped as unreadable are dropped, and the header lists their ids."""
+    origin = job.final_schema().origin
     if "skipped" in job.datasets:
         is_skipped = writer.read("skipped", 0, writer.done) != 0
         if is_skipped.any():
             skipped_ids = writer.read("row_ids", 0, writer.done)[is_skipped]
-            writer.finish(np.flatnonzero(~is_skipped), left_out=input_ids(job, skipped_ids))
+            writer.finish(np.flatnonzero(~is_skipped), left_out=input_ids(job, skipped_ids), origin=origin)
             return
+    if origin != job.schema.origin:
+        # A new header means a copy of the file. Export can do without it, so it is dropped if the disk has no room.
+        try:
+            writer.finish(origin=origin)
+            return
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
     writer.finish()
 
 
@@ -149,7 +158,7 @@ def _write_shards(job: Job, path: Path) -> None:
     own_shard = _write_own_shard(job, path, job.source.n_rows)
     shards = [shard for shard in ranks.gather(own_shard) if shard is not None]
     if ranks.rank == 0:
-        header = schema_to_json(job.schema) | {
+        header = schema_to_json(job.final_schema()) | {
             "n_rows": sum(shard.n_rows for shard in shards),
             "shards": [(shard.path, shard.id) for shard in shards],
             "job": job.digest,

@@ -97,6 +97,9 @@ class Provenance:
     score_columns: list[str] | None = None  # The headers of a score file's class columns.
     logit_header: list[str] | None = None  # The column names of a DataFrame of logits or probabilities.
     input_header: list[str] | None = None  # The column names of a DataFrame of numbers that the model was given.
+    # The next two are for export alone, and are never compared. `InputSurvey` makes an entry for each of `inputs`.
+    input_ranges: list[JSON] | None = field(default=None, compare=False)
+    tokenizer: str | None = field(default=None, compare=False)  # The name that the tokenizer was loaded by.
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 
