@@ -8,7 +8,8 @@ Are these the same weights?
 Do the same weights compute the same function?
     A stride, an activation or a prompt is in no weight, but it changes the logits. So caches and calibrators also
     record a *reference output*, which is the logits for fixed inputs: `text_reference` for two texts, and
-    `noise_reference` for random numbers.
+    `noise_reference` for random numbers. Version 0.2 took a model's first output for its logits, so that output is
+    still recorded as "logits". If the logits are another output, they are recorded beside it as "chosen".
 
 May an interrupted extraction go on with this model?
     Only if nothing has changed. Besides the fingerprint, the digest of a job covers `structure`, which lists the
@@ -24,7 +25,8 @@ Files hold the answers to the first three questions, so the way in which they ar
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import GeneratorType
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +38,9 @@ from skprobe.common.arrays import raw_bytes
 from skprobe.common.extras import is_instance
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
+from skprobe.network.logits import logits_in
 from skprobe.network.padding import rounding_of
+from skprobe.network.placement import device_of, offloaded_weight, places_itself
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
@@ -60,15 +64,14 @@ _FILE_ARGUMENTS = {"model", "weights", "tokenizer", "transform", "like", "prompt
 
 def fingerprint(model: nn.Module) -> str:
     """Return a digest of a model's weights and running statistics, whatever their names or device."""
-    return _digest(_contents(list(model.state_dict().values())))
+    return _digest(_contents(_state_values(model)))
 
 
 def weights_provenance(model: nn.Module) -> Provenance:
     """Return a provenance that holds only the model's fingerprint, and its plain fingerprint if that differs."""
-    values = list(model.state_dict().values())
-    plain_tensors = [value for value in values if _is_plain_tensor(value)]
-    if len(plain_tensors) == len(values):
+    if all(map(_is_plain_tensor, model.state_dict().values())):
         return Provenance(fingerprint=fingerprint(model))
+    plain_tensors = (value for value in _state_values(model) if isinstance(value, Tensor) and _is_plain_tensor(value))
     return Provenance(fingerprint=fingerprint(model), plain_fingerprint=_digest(plain_tensors))
 
 
@@ -76,6 +79,15 @@ def has_fingerprint(model: nn.Module, recorded: str) -> bool:
     """Tell whether `recorded` is either of the model's fingerprints."""
     found = weights_provenance(model)
     return recorded in (found.fingerprint, found.plain_fingerprint)
+
+
+def _state_values(model: nn.Module) -> Iterator[object]:
+    """Yield the entries of a model's state dict. Offloaded weights are read one at a time, from where they are kept."""
+    for name, value in model.state_dict().items():
+        if isinstance(value, Tensor) and value.is_meta:
+            yield offloaded_weight(model, name)
+        else:
+            yield value
 
 
 def _digest(contents: Iterable[Tensor | bytes]) -> str:
@@ -109,7 +121,7 @@ def _contents(value: object) -> Iterator[Tensor | bytes]:
         yield from _contents(value.__getstate__())
     elif isinstance(value, Mapping):
         yield from _contents(list(value.values()))
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list | GeneratorType):
         for member in value:
             yield from _contents(member)
     elif isinstance(value, np.ndarray | np.generic):
@@ -143,7 +155,7 @@ class _Loaded(Protocol):
     preprocessor: Preprocessor | None
 
 
-def text_reference(model: _Loaded) -> ReferenceOutput | None:
+def text_reference(model: _Loaded, logits_at: Sequence[str] | None = None) -> ReferenceOutput | None:
     """Return the tokens and logits for two fixed texts, if the user's code builds the model and tokenises its texts.
 
     Other models give None, because their tokenizer and prompt are recorded as they are.
@@ -155,28 +167,30 @@ def text_reference(model: _Loaded) -> ReferenceOutput | None:
     network = working_copy(model.module)
     try:
         inputs = Inputs(*model.preprocessor.prepare(_TEXTS))
-        logits = _logits_of(network, inputs)
+        outputs = _outputs_of(network, inputs, logits_at)
     except Exception:  # The user's code may take only pairs of texts, or only the words that it knows.
-        return None
-    if logits is None:
         return None
     token_lists = [tensor.tolist() for tensor in inputs.tensors()]
     tokens = xxhash.xxh3_64_hexdigest(repr(token_lists).encode())
-    return {"tokens": tokens, "logits": logits.flatten().tolist(), "rounding": rounding_of(network)}
+    return {"tokens": tokens, **_reference(outputs, rounding_of(network))}
 
 
-def noise_reference(model: nn.Module, inputs: list[InputRecord]) -> ReferenceOutput | None:
+def noise_reference(
+    model: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None = None
+) -> ReferenceOutput | None:
     """Return `response_to_noise` if it is fit to be recorded, or None if the model gives other logits on each run."""
-    first = response_to_noise(model, inputs)
+    first = response_to_noise(model, inputs, logits_at)
     if first is None:
         return None
-    second = response_to_noise(model, inputs)
+    second = response_to_noise(model, inputs, logits_at)
     if second is None or not references_agree(first, second, _REPEAT_ROUNDING):
         return None
     return first
 
 
-def response_to_noise(model: nn.Module, inputs: list[InputRecord]) -> ReferenceOutput | None:
+def response_to_noise(
+    model: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None = None
+) -> ReferenceOutput | None:
     """Return the model's first few logits for fixed noise that has the shapes of the recorded `inputs`.
 
     The result is None unless all the inputs are floats and the model gives finite logits for the noise.
@@ -189,20 +203,33 @@ def response_to_noise(model: nn.Module, inputs: list[InputRecord]) -> ReferenceO
         # them, so tests/network/test_private_apis.py watches this attribute.
         module._forward_hooks.clear()
     try:
-        logits = _logits_of(network, _noise(inputs))
-        if logits is None or not logits.isfinite().all():
+        outputs = _outputs_of(network, _noise(inputs), logits_at)
+        if not all(output.isfinite().all() for output in outputs):
             return None
-        first_columns = logits.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS]
+        first_columns = [output.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS] for output in outputs]
     except Exception:  # The user's code may check the range of its inputs.
         return None
-    return {"logits": first_columns.flatten().tolist(), "rounding": max(_NOISE_ROUNDING, rounding_of(network))}
+    return _reference(first_columns, max(_NOISE_ROUNDING, rounding_of(network)))
 
 
-def _logits_of(network: nn.Module, inputs: Inputs) -> Tensor | None:
-    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
-    suited = inputs.suited_to(network, device)
+def _outputs_of(network: nn.Module, inputs: Inputs, logits_at: Sequence[str] | None) -> list[Tensor]:
+    """Return the network's first output, and after it the logits if they are another one."""
+    suited = inputs.suited_to(network, device_of(network))
     with torch.no_grad():
-        return main_tensor(network(*suited.args, **suited.kwargs))
+        result = network(*suited.args, **suited.kwargs)
+    logits = logits_in(result, None if logits_at is None else tuple(logits_at))
+    first = main_tensor(result)
+    if first is None or first is logits:
+        return [logits]
+    return [first, logits]
+
+
+def _reference(outputs: list[Tensor], rounding: float) -> ReferenceOutput:
+    """Return the record of what `_outputs_of` gave."""
+    reference: ReferenceOutput = {"logits": outputs[0].flatten().tolist(), "rounding": rounding}
+    if len(outputs) > 1:
+        reference["chosen"] = outputs[1].flatten().tolist()
+    return reference
 
 
 def _noise(inputs: list[InputRecord]) -> Inputs:
@@ -259,7 +286,12 @@ def fingerprints_in(model: object) -> list[str]:
 
     This reads every weight, so it sees even a write through `.data`, which `cache_key` cannot.
     """
-    return [fingerprint(module) for module in _modules_in(model)]
+    fingerprints = []
+    for module in _modules_in(model):
+        # A quantizer may repack its weights when it is asked for a state dict, so only a copy is asked.
+        readable = working_copy(module, "shared") if places_itself(module) else module
+        fingerprints.append(fingerprint(readable))
+    return fingerprints
 
 
 def _value_key(value: object) -> object:
@@ -286,7 +318,7 @@ def _module_key(model: nn.Module) -> list[object]:
         settings = [value for name, value in vars(module).items() if type(value) in _SCALARS and name != "training"]
         key.append((id(module), settings))
     for _, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
-        address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+        address = tensor.data_ptr() if _is_plain_tensor(tensor) else id(tensor)
         # torch counts the writes to a tensor, unless it was made in inference mode. The count has no public name, so
         # tests/network/test_private_apis.py watches it.
         n_writes = 0 if tensor.is_inference() else tensor._version
