@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from skprobe.common.extras import require
 from skprobe.images.preprocessor import pixels_keyword
 from skprobe.messages import listing, option
+from skprobe.network.identity import has_fingerprint
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_transformers import (
     ModelClass,
@@ -40,10 +41,31 @@ def is_adapter(name: str) -> bool:
     return has_file(name, "adapter_config.json")
 
 
-def from_adapter(name: str, checkpoint: Checkpoint | None, language_model: Precision | None) -> LoadedModel:
-    """Load an adapter on a classifier or, if `language_model` gives a precision, on a language model."""
+def from_adapter(
+    name: str, checkpoint: Checkpoint | None, language_model: Precision | None, fingerprint: str | None = None
+) -> LoadedModel:
+    """Load an adapter on a classifier or, if `language_model` gives a precision, on a language model.
+
+    Merging rounds the weights to the precision of the base model. So if an earlier extraction recorded a
+    `fingerprint`, the adapter is merged in the precision that gives those weights again.
+    """
     if checkpoint is not None:
         raise ValueError(f"{name} is an adapter, which brings its own weights. Drop {option('weights')}.")
+    if language_model is None or fingerprint is None:
+        return _merged(name, language_model)
+    others: list[Precision] = [each for each in ("stored", "float32") if each != language_model]
+    for precision in [language_model, *others]:
+        loaded = _merged(name, precision)
+        if has_fingerprint(loaded.module, fingerprint):
+            if language_model == "float32":
+                loaded.module.float()
+            return loaded
+        del loaded  # The model may not fit in memory twice.
+    return _merged(name, language_model)
+
+
+def _merged(name: str, language_model: Precision | None) -> LoadedModel:
+    """Load the base model, and merge the adapter into its weights."""
     repository, revision = split_revision(name)
     with quietly():
         peft = require("peft")
