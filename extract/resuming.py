@@ -40,9 +40,8 @@ def holds_job(job: Job, path: Path, start: int) -> bool:
     for key, (shape, _) in store.parts()[0].header["datasets"].items():
         for rows in row_chunks(store.n_rows, math.prod(shape)):
             read(key, rows.start, rows.stop)
-    if any(part.header.get("left_out") for part in store.parts()):
-        return True  # The stored rows do not line up with the source's. The digest covers every image file, though.
-    return _count_reusable_rows(job, read, start, store.n_rows, is_finished=True) == store.n_rows
+    n_left_out = sum(len(part.header.get("left_out", [])) for part in store.parts()) * job.source.rows_per_input
+    return _count_reusable_rows(job, read, start, store.n_rows, n_left_out, is_finished=True) == store.n_rows
 
 
 def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
@@ -56,7 +55,7 @@ def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
         return None
     n_reusable = None
     if writer.header["job"] == job.digest:
-        n_reusable = _count_reusable_rows(job, writer.read, start, writer.done, is_finished=False)
+        n_reusable = _count_reusable_rows(job, writer.read, start, writer.done, n_left_out=0, is_finished=False)
     if n_reusable is None:
         writer.close()
         tell(job, "The model, data or options have changed since the unfinished run. Starting again.")
@@ -66,36 +65,47 @@ def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
     return writer
 
 
-def _count_reusable_rows(job: Job, read: _ReadRows, start: int, n_stored: int, is_finished: bool) -> int | None:
+def _count_reusable_rows(
+    job: Job, read: _ReadRows, start: int, n_stored: int, n_left_out: int, is_finished: bool
+) -> int | None:
     """Return how many of the stored rows the job would give again, or None if it gives other rows.
 
-    `start` is the job's number for the file's first row. Of an unfinished file only whole batches count.
+    `start` is the job's number for the file's first row. Of an unfinished file only whole batches count, and it still
+    has a place for each unreadable row. A finished file has dropped those, and `n_left_out` is their number.
     """
     stop = job.source.n_rows
     if stop is not None:
-        n_batches = math.ceil(n_stored / job.batch_size)
+        n_batches = math.ceil((n_stored + n_left_out) / job.batch_size)
         stop = min(stop, start + n_batches * job.batch_size)
     n_checked = 0
     for first_row, batch in job.batches(start, stop):
-        if n_checked + len(batch) > n_stored:
+        dropped = list(batch.skipped) if is_finished else []
+        n_rows = len(batch) - len(dropped)
+        if n_rows == 0:
+            continue
+        if n_checked + n_rows > n_stored:
             return None if is_finished else n_checked
-        if not _is_stored(job, first_row, batch, read, offset=n_checked):
+        if not _is_stored(job, first_row, batch, dropped, read, offset=n_checked):
             return None
-        n_checked += len(batch)
+        n_checked += n_rows
         if job.source.has_identity:  # The digest covers the inputs of all later batches.
             return n_stored if is_finished else n_stored - n_stored % job.batch_size
     return n_checked
 
 
-def _is_stored(job: Job, first_row: int, batch: Batch, read: _ReadRows, offset: int) -> bool:
-    """Tell whether the file has this batch at the row `offset`. The network runs only for the file's first batch."""
+def _is_stored(job: Job, first_row: int, batch: Batch, dropped: list[int], read: _ReadRows, offset: int) -> bool:
+    """Tell whether the file has this batch, without the rows `dropped`, at the row `offset`.
+
+    The network runs only for the file's first batch.
+    """
     batch = replace(batch, later=[])  # The first forward pass shows as much as all of them would.
     rows = metadata_rows(job, first_row, batch)
     if offset == 0:
         rows |= network_rows(job, job.launch(first_row, batch), job.source.row_ids)
     compared = slice(None) if batch.order is None else batch.indices
-    for key, fresh in rows.items():
-        stored = read(key, offset, offset + len(batch))
+    for key, values in rows.items():
+        fresh = np.delete(values, dropped, axis=0)
+        stored = read(key, offset, offset + len(fresh))
         if not _are_close(fresh[compared], stored[compared]):
             return False
     return True
