@@ -23,22 +23,22 @@ from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.sources import open_source
 from extract.sources.base import Batch, Source
-from skprobe.common.devices import resolve_device
 from skprobe.messages import option
 from skprobe.network import identity
-from skprobe.network.copies import working_copy
+from skprobe.network.copies import Snapshot, working_copy
 from skprobe.network.input_ranges import InputSurvey
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.logits import ClassCounts
 from skprobe.network.padding import check_padding
+from skprobe.network.placement import choose_device, move
 from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
 from skprobe.network.tap import with_kept_columns
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing.names import tokenizer_name
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import TransformersTokenizer
-from skprobe.provenance import JSON, InputRecord, Provenance, ReferenceOutput
+from skprobe.provenance import JSON, InputRecord, Provenance
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
 
@@ -74,9 +74,10 @@ class Job:
         class_counts: ClassCounts | None = None,
     ) -> None:
         self.options = options
-        self.device = resolve_device(options.device)
+        snapshot = Snapshot(model.module)
         # `model` itself is not kept, so that its weights on the host can be freed once the copy is on the device.
         self._network = working_copy(model.module)
+        self.device = choose_device(self._network, options.device)
         self.preprocessor = model.preprocessor
 
         # Open the data. A batch holds the rows of one forward pass, or of several if the source regroups its rows.
@@ -92,10 +93,9 @@ class Job:
             options.earlier.check_model(fingerprints)
         self._structure = identity.structure(self._network)
         self._source_digest = model.source_digest
-        text_reference = identity.text_reference(model)
 
         # Choose the blocks and find the logits, on two rows of the data.
-        self._network.to(self.device)
+        move(self._network, self.device)
         first_inputs = self._reader.read_first_inputs()
         self._survey = InputSurvey()
         self._survey.add(first_inputs)
@@ -106,7 +106,7 @@ class Job:
             check_output(self._network, example, self.plan, options.output)
         self.prompt_lines: list[str] = []  # A dry run shows these.
         self._check_texts(first_inputs)
-        provenance = self._provenance(model, fingerprints, example, text_reference)
+        provenance = self._provenance(model, fingerprints, example)
 
         # Tap the network, and measure its outputs. Augmented rows must not make a pass larger than the user asked for.
         max_rows = sys.maxsize if options.augment is None else inputs_per_pass
@@ -127,6 +127,7 @@ class Job:
             options.earlier.check(self.schema)
         self.known_columns = self._known_columns()
         self.datasets = self._datasets(self._reader.read_ahead[-1])
+        snapshot.warn_if_changed()
 
     def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
         """Yield the batches of the rows from `start` up to `stop`, each with the number of its first row."""
@@ -204,9 +205,7 @@ class Job:
             warn_of_unlikely_answers(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
             self.prompt_lines = describe_prompt(preprocessor, self.source.preprocessing, first_inputs)
 
-    def _provenance(
-        self, model: LoadedModel, fingerprints: Provenance, example: Inputs, text_reference: ReferenceOutput | None
-    ) -> Provenance:
+    def _provenance(self, model: LoadedModel, fingerprints: Provenance, example: Inputs) -> Provenance:
         """Return the record of how the features are made, in the form that it has when it is read from a cache."""
         options = self.options
         inputs = _input_records(example)
@@ -224,8 +223,8 @@ class Job:
             transform_input=model.transform_input,
             weights_key=model.weights_key,
             images=record_images(self.source, model, options, example),
-            text_reference=text_reference,
-            noise_reference=identity.noise_reference(self._network, inputs),
+            text_reference=identity.text_reference(model, self.plan.logits_at),
+            noise_reference=identity.noise_reference(self._network, inputs, self.plan.logits_at),
         )
         return self.plan.recorded_in(provenance)
 

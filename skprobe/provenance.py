@@ -61,11 +61,13 @@ class ReferenceOutput(TypedDict):
     """The logits that a model gave for fixed inputs, which show changes to its code that its weights do not.
 
     `rounding` is how far they may move by rounding alone, as a share of the largest. For texts, `tokens` is a digest
-    of the tokenizer's output.
+    of the tokenizer's output. If the logits are not the model's first output, `logits` holds that first output, as in
+    version 0.2, and `chosen` holds the logits.
     """
 
     tokens: NotRequired[str]
     logits: list[float]
+    chosen: NotRequired[list[float]]
     rounding: float
 
 
@@ -277,12 +279,15 @@ class Provenance:
 
 def references_agree(first: ReferenceOutput, second: ReferenceOutput, rounding: float | None = None) -> bool:
     """Tell whether two reference outputs have the same logits, within `rounding` or else the larger of their own."""
-    if len(first["logits"]) != len(second["logits"]):
+    expected, found = first["logits"], second["logits"]
+    if "chosen" in first and "chosen" in second:
+        expected, found = first["chosen"], second["chosen"]
+    if len(expected) != len(found):
         return False
     if rounding is None:
         rounding = max(first["rounding"], second["rounding"])
-    largest = np.abs(np.nan_to_num(first["logits"], neginf=0)).max()
-    return np.allclose(first["logits"], second["logits"], rtol=0, atol=rounding * largest)
+    largest = np.abs(np.nan_to_num(expected, neginf=0)).max()
+    return np.allclose(expected, found, rtol=0, atol=rounding * largest)
 
 
 def _stored_keys() -> dict[str, str]:

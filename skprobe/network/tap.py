@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from skprobe.network.inputs import tensors_in
 from skprobe.network.logits import Route, logits_in
+from skprobe.network.placement import device_of
 from skprobe.network.pooling import Pooling, TokenMask, block_tensor, full_precision
 from skprobe.network.trace import ACTIVATIONS
 from skprobe.provenance import JSON, Provenance
@@ -227,8 +228,7 @@ class KeptColumns(nn.Module):
         super().__init__()
         self.network = network
         self.n_classes = n_classes
-        device = next((parameter.device for parameter in network.parameters()), None)
-        self.register_buffer("columns", torch.tensor(columns, device=device))
+        self.register_buffer("columns", torch.tensor(columns, device=device_of(network)))
 
     def forward(self, *args: object, **kwargs: object) -> tuple[list[Tensor], Tensor]:
         features, logits = self.network(*args, **kwargs)

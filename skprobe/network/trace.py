@@ -117,6 +117,8 @@ def trace(model: nn.Module, inputs: Inputs) -> Trace:
 
     def leave(module: nn.Module, args: object, output: object) -> None:
         call = running.pop()
+        if isinstance(module, nn.Linear) and not any(step.is_layer for step in flow.operations[call.start :]):
+            flow.record("linear", list(tensors_in(args)), output)  # A quantizer's own kernel did the work.
         call.stop = len(flow.operations)
         _record_output(call, output, flow.signal)
         running[-1].children.append(call)
@@ -131,7 +133,8 @@ def trace(model: nn.Module, inputs: Inputs) -> Trace:
         for handle in handles:
             handle.remove()
     own_parameters = {id(parameter) for parameter in model.parameters()}
-    if flow.used_parameters - own_parameters:
+    is_offloaded = any(parameter.is_meta for parameter in model.parameters())  # Such weights are new in each call.
+    if flow.used_parameters - own_parameters and not is_offloaded:
         raise ValueError(
             "The model uses weights that it does not own, perhaps through a lambda or a global. Make every "
             "layer an attribute, a Sequential or a ModuleList of the model, and call it from forward."
@@ -179,10 +182,10 @@ class _SignalFlow(TorchFunctionMode):
         is_idle_cast = name in ("to", "float") and result is args[0]
         if not is_idle_cast:
             written = args[0] if name == "setitem" else result
-            self._record(name, _tensors_read(name, (args, kwargs)), written)
+            self.record(name, _tensors_read(name, (args, kwargs)), written)
         return result
 
-    def _record(self, name: str, arguments: list[Tensor], written: object) -> None:
+    def record(self, name: str, arguments: list[Tensor], written: object) -> None:
         """Add an operation if the function passed the signal on, or started it."""
         in_signal = [tensor for tensor in arguments if tensor in self.signal]
         outputs = [tensor for tensor in tensors_in(written) if tensor.is_floating_point() or tensor.is_quantized]

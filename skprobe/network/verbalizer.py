@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from skprobe.network.copies import working_copy
+from skprobe.network.copies import Weights, working_copy
 from skprobe.network.inputs import Inputs
 from skprobe.network.pooling import TokenMask, full_precision
 from skprobe.provenance import Provenance
@@ -20,20 +20,24 @@ if TYPE_CHECKING:
 class Verbalizer(nn.Module):
     """A classifier whose logits are a language model's next-token logits for `tokens`, one token for each class.
 
-    It takes complete prompts, padded on the right. It shares the language model's weights and does not change the
-    model. `decoder_start` is the tokens that the decoder of an encoder-decoder model reads before the answer.
+    It takes complete prompts, padded on the right. It runs a working copy of the language model, with those
+    `weights`. `decoder_start` is the tokens that the decoder of an encoder-decoder model reads before the answer.
     """
 
-    def __init__(self, model: nn.Module, tokens: list[int], decoder_start: list[int] | None) -> None:
+    def __init__(
+        self, model: nn.Module, tokens: list[int], decoder_start: list[int] | None, weights: Weights = "by size"
+    ) -> None:
         super().__init__()
         check_language_model(model)
         self.tokens = tokens
         self.decoder_start = decoder_start
-        lm = working_copy(model)
+        lm = working_copy(model, weights)
         head = _output_layer(lm)
         # The output layer is narrowed to the answers' rows where that is possible. BART and similar models add a bias
         # for the whole vocabulary afterwards, so they keep the whole layer, which sees only the decoder's few tokens.
         self._is_narrowed = type(head) is nn.Linear and not hasattr(lm, "final_logits_bias")
+        if self._is_narrowed and cast(nn.Linear, head).weight.is_meta:  # It is offloaded, and loads only when called.
+            self._is_narrowed = False
         if self._is_narrowed:
             _replace_output_layer(lm, _AnswerHead(cast(nn.Linear, head), tokens))
         self.lm = lm
@@ -50,7 +54,7 @@ class Verbalizer(nn.Module):
 
         Each prompt runs alone and without padding, so that the output layer needs to see only the last position.
         """
-        lm = working_copy(self.lm)
+        lm = working_copy(self.lm, "shared")
         head = _output_layer(lm)
         if isinstance(head, _AnswerHead):
             _replace_output_layer(lm, head.whole)
@@ -109,7 +113,7 @@ def as_recorded(model: nn.Module, provenance: Provenance) -> nn.Module:
     if record is None:
         return model
     if not isinstance(model, Verbalizer):
-        return Verbalizer(model, record["answer_tokens"], record["decoder_start"])
+        return Verbalizer(model, record["answer_tokens"], record["decoder_start"], "shared")
     if model.tokens != record["answer_tokens"]:
         raise ValueError("The model has other answers than the ones that were calibrated. Give the same answers.")
     return model

@@ -15,12 +15,13 @@ from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
 from skprobe.messages import advice, option
-from skprobe.network.copies import working_copy
+from skprobe.network.copies import Weights, working_copy
 from skprobe.network.identity import has_fingerprint, response_to_noise
 from skprobe.network.loading.from_object import from_object, is_composite
+from skprobe.network.placement import device_of
 from skprobe.network.plan import tapped_network
 from skprobe.network.pooling import full_precision
-from skprobe.network.verbalizer import Verbalizer, as_recorded
+from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance, ReferenceOutput
 from skprobe.serving import migration
 from skprobe.serving.agreement import check_head
@@ -111,7 +112,7 @@ class CalibratedModel(nn.Module):
                 "them. Fit it on what extract_activations returns."
             )
 
-        device = next((parameter.device for parameter in classifier.parameters()), torch.device("cpu"))
+        device = device_of(classifier)
         self._blocks = [name for name in final.schema_.block_sizes if name in needed_blocks]
         self.network = tapped_network(classifier, provenance, self._blocks)
         self.head = head.to(device)
@@ -158,7 +159,7 @@ def noise_output(model: nn.Module, provenance: Provenance) -> ReferenceOutput | 
     """Return the model's logits for the fixed noise, if the extraction recorded some to compare them with."""
     if provenance.noise_reference is None:
         return None
-    return response_to_noise(model, provenance.inputs or [])
+    return response_to_noise(model, provenance.inputs or [], provenance.logits_at)
 
 
 def named_outputs(result: ServedOutput) -> dict[str, Tensor]:
@@ -187,11 +188,9 @@ def _own_classifier(model: Any, provenance: Provenance) -> nn.Module:
     """Return a copy of the user's model, as the module that was extracted from."""
     if is_composite(model):
         model = from_object(model).module
-    classifier = as_recorded(working_copy(model), provenance)
-    if not isinstance(classifier, Verbalizer):  # A language model is too large to hold twice, so it shares its weights.
-        for parameter in classifier.parameters():
-            parameter.data = parameter.data.clone()
-    return classifier
+    # A language model is too large to hold twice, so it shares its weights.
+    weights: Weights = "copied" if provenance.prompt is None else "shared"
+    return as_recorded(working_copy(model, weights), provenance)
 
 
 def _check_same_model(classifier: nn.Module, provenance: Provenance) -> None:

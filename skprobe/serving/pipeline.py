@@ -85,6 +85,9 @@ def _check_same_preprocessing(loaded: LoadedModel, recorded: Provenance) -> None
         return
     steps = preprocessor.steps if isinstance(preprocessor, ImagePreprocessor) else None
     found = dataclasses.replace(
-        recorded, preprocessing=preprocessor.record, images={"steps": steps}, text_reference=text_reference(loaded)
+        recorded,
+        preprocessing=preprocessor.record,
+        images={"steps": steps},
+        text_reference=text_reference(loaded, recorded.logits_at),
     )
     recorded.check_same_extraction(found)

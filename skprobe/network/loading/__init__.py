@@ -88,7 +88,7 @@ def _load_by_name(
     size = _expected_image_size(images, earlier)
     library, _, name = spec.partition(":")
     if library == "hf" and name:
-        return _from_hugging_face(name, checkpoint, language_model, size)
+        return _from_hugging_face(name, checkpoint, language_model, size, earlier)
     if library == "timm" and name:
         return from_timm(name, checkpoint, size)
     if library == "torchvision" and name:
@@ -96,7 +96,7 @@ def _load_by_name(
     if library == "keras" and name:
         return from_keras(name, None if checkpoint is None else checkpoint.path)
     if spec and os.path.isdir(os.path.expanduser(spec)):
-        return _from_hugging_face(spec, checkpoint, language_model, size)
+        return _from_hugging_face(spec, checkpoint, language_model, size, earlier)
     if ".py:" in spec or spec.endswith(".py"):
         return from_factory(spec, checkpoint)
     message = f"{spec!r} does not name a model. Write {_FORMS}."
@@ -108,11 +108,15 @@ def _load_by_name(
 
 
 def _from_hugging_face(
-    name: str, checkpoint: Checkpoint | None, language_model: Precision | None, size: tuple[int, int] | None
+    name: str,
+    checkpoint: Checkpoint | None,
+    language_model: Precision | None,
+    size: tuple[int, int] | None,
+    earlier: Provenance,
 ) -> LoadedModel:
     name = os.path.expanduser(name)
     if is_adapter(name):
-        return from_adapter(name, checkpoint, language_model)
+        return from_adapter(name, checkpoint, language_model, earlier.fingerprint)
     return from_transformers(name, checkpoint, language_model, size)
 
 
