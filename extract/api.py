@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from extract.job import Job
 from extract.options import MAX_FEATURES, FilePath, Options
 from extract.prompting import with_prompt
 from extract.run import run_in_memory
-from extract.summary import warn_of_outcome
+from extract.summary import tell_reading, warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.common.devices import resolve_device
@@ -39,6 +40,7 @@ def extract_activations(
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
+    groups: ArrayLike | os.PathLike[str] | None = None,
     augment: str | None = None,
     prompt: str | os.PathLike[str] | None = None,
     answers: Sequence[str] | Mapping[Any, str] | str | None = None,
@@ -97,6 +99,9 @@ def extract_activations(
         The label of each logit column, in the network's order.
     keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
         Keep only these logit columns, in the network's order. "present" means the classes in the data.
+    groups : array of shape (n_inputs,), or the path of a file with one group a line, optional
+        The group of each input, such as its patient, in the data's order. The rows of a group stay in one fold.
+        These replace any groups that the data has.
     augment : "mirror", optional
         Follow each image with its left-right mirror, as a row in the same group. This is for training caches.
     prompt : str, or the path of a file that holds it, optional
@@ -139,13 +144,14 @@ def extract_activations(
     no_labels : bool
         Read the data as unlabelled.
     text_column, pair_column, image_column, label_column, group_column, id_column : str, optional
-        The names of a table's columns, if they do not have the usual names.
+        The names of a table's columns, if they do not have the usual names. `group_column` may also be a key of a
+        Dataset's items.
     delimiter, encoding, sheet : str, optional
         How to read a table, if that is not detected correctly or a workbook has several sheets.
     force : bool
         Overwrite whatever is at `out`.
     progress : bool
-        Show a progress bar and notes on standard error.
+        Show what is read, a progress bar and notes on standard error.
 
     Returns
     -------
@@ -189,6 +195,7 @@ def load_for_extraction(model: object, options: Options) -> LoadedModel:
 
 def execute(job: Job, out: FilePath | None) -> tuple[Activations, np.ndarray | None]:
     """Run a job into the cache `out`, or into memory if that is None, and return its activations and labels."""
+    tell_reading(job)
     with usual_torch(job.device):
         if out is None:
             X, y, unreadable = run_in_memory(job)

@@ -101,11 +101,12 @@ def main(
         _check_destination(out, flags["output"], dry_run)
         options = _parsed(flags)
         from extract.api import execute, plan_job
-        from extract.summary import describe_outcome, describe_plan
+        from extract.summary import describe_outcome, describe_plan, tell_reading
 
         with sharing_work(flags["device"]) as ranks:
             job = plan_job(model, data, options)
             if dry_run:
+                tell_reading(job)
                 text = describe_plan(job)
             else:
                 X, y = execute(job, out)

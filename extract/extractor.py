@@ -16,6 +16,7 @@ from extract.sources.workers import IndexedSource
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.messages import listing
+from skprobe.reading import reading_lines
 from skprobe.schema import Schema
 
 # A step of a Pipeline is called many times, so it shows no progress unless it is asked to.
@@ -28,7 +29,8 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
     X is a sequence of texts, image paths or PIL images, a DataFrame or Dataset of those, or the model's inputs as
     arrays. The model is loaded at the first call. Clones share it, and the rows that it has computed.
 
-    `transform` works without `fit`. Fitting matches the labels to the model's classes, as extraction does.
+    `transform` works without `fit`. Fitting matches the labels to the model's classes, as extraction does. It also
+    prints what it read on standard error, unless a clone has printed the same.
 
     Parameters
     ----------
@@ -63,6 +65,7 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         job = cache.job(X, source)
         self.naming_ = name_columns(source, cache.model, cache.options, job.schema)
         self.plan_ = job.plan
+        cache.tell_once(reading_lines(self.naming_.applied_to(job.schema)))
         self._is_serving = False
         return self
 

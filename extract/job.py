@@ -21,6 +21,7 @@ from extract.labels import LabelMap, possible_class_counts
 from extract.options import BATCH_SIZE, Options
 from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
+from extract.reading import reading_of
 from extract.sources import open_source
 from extract.sources.base import Batch, Source
 from skprobe.messages import option
@@ -122,11 +123,16 @@ class Job:
         self._forward.network = with_kept_columns(tapped, provenance)
 
         # Describe the cache.
-        self.schema = Schema(block_sizes, self.kept_classes.n_classes, self.kept_classes.class_names, provenance)
+        schema = Schema(block_sizes, self.kept_classes.n_classes, self.kept_classes.class_names, provenance)
+        self.schema = reading_of(self.source, self.preprocessor, self.label_map.order).recorded_in(schema)
         if options.earlier is not None:
             options.earlier.check(self.schema)
         self.known_columns = self._known_columns()
-        self.datasets = self._datasets(self._reader.read_ahead[-1])
+        example_batch = self._reader.read_ahead[-1]
+        self._digested_datasets = self._datasets(example_batch)
+        self.datasets = dict(self._digested_datasets)
+        if example_batch.groups is not None:  # Version 0.2 dropped the groups of items, so the digest leaves them out.
+            self.datasets["groups"] = ([], example_batch.groups.dtype.str)
         snapshot.warn_if_changed()
 
     def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
@@ -169,12 +175,14 @@ class Job:
             input_header=None,  # The digests of the inputs cover the order of their columns.
             weights_key=None,  # The fingerprint covers this field and the next.
             plain_fingerprint=None,
+            text_pairs=None,  # The digest of the inputs covers this.
+            reading=None,
             input_ranges=None,  # This field and the next only serve export.
             tokenizer=None,
         )
         parts = [
             schema_to_json(replace(self.schema, provenance=provenance)),
-            self.datasets,
+            self._digested_datasets,
             self._structure,
             self._source_digest,
             self.source.identity,
@@ -203,7 +211,7 @@ class Job:
             check_padding(self._network, self.plan, preprocessor.tokenize, self.device)
         if isinstance(preprocessor, PromptPreprocessor) and isinstance(self._network, Verbalizer):
             warn_of_unlikely_answers(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
-            self.prompt_lines = describe_prompt(preprocessor, self.source.preprocessing, first_inputs)
+            self.prompt_lines = describe_prompt(preprocessor, first_inputs)
 
     def _provenance(self, model: LoadedModel, fingerprints: Provenance, example: Inputs) -> Provenance:
         """Return the record of how the features are made, in the form that it has when it is read from a cache."""
@@ -219,6 +227,7 @@ class Job:
             input_header=self.source.input_header,
             input_ranges=self._survey.record(),
             tokenizer=None if self.source.preprocessing is None else tokenizer_name(self.preprocessor),
+            text_pairs=self.source.text_pairs,
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,

@@ -27,8 +27,6 @@ from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.network.verbalizer import Verbalizer
 
-# These orders are assumptions about how the model was trained, so each run mentions them.
-_ASSUMED_ORDERS = {OrderSource.DATASET: "in the data's own order", OrderSource.SORTED_LABELS: "in sorted order"}
 _NLI_WORDS = ("entail", "contradict", "neutral")  # These mark the labels of natural language inference (NLI).
 
 
@@ -88,15 +86,6 @@ class LabelMap:
         if self.class_names is None:
             return f"The model has no class names, and its columns are 0 to {self.n_classes - 1}."
         return f"The classes are {listing(self.class_names)}."
-
-    def describe_assumed_order(self) -> list[str]:
-        """Return a line for the user if it was the data that named the columns, and otherwise no lines."""
-        if self.class_names is None or self.order.source not in _ASSUMED_ORDERS:
-            return []
-        return [
-            f"Classes: {listing(self.class_names)}, {_ASSUMED_ORDERS[self.order.source]}, because the model names "
-            f"none. If training numbered them otherwise, {how_to_name_classes()}."
-        ]
 
     def _dataset_has_other_names(self) -> bool:
         """Tell whether the data names every class, but none as the model does, as with "neg" and "NEGATIVE"."""

@@ -15,12 +15,13 @@ from extract.like import fitted_schemas
 from extract.options import Options
 from extract.run import network_rows
 from extract.sources import open_pair
+from extract.sources.base import Source
 from extract.sources.workers import IndexedSource
 from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import usual_torch
 from skprobe.network.identity import cache_key, fingerprints_in
 from skprobe.network.plan import Plan
-from skprobe.terminal.progress import progress_bar
+from skprobe.terminal.progress import progress_bar, say
 
 MEMORY_BYTES = 2**30  # The rows that were used longest ago are dropped when all of them take more than this.
 _ARRAY_OVERHEAD_BYTES = 128  # numpy needs about this much for an array, beside its values.
@@ -46,6 +47,7 @@ class ModelCache:
         self._rows: OrderedDict[bytes, Row] = OrderedDict()  # By a digest of the input. The last used comes last.
         self._n_bytes = 0
         self._lock = threading.Lock()
+        self._told: list[str] = []
 
     def is_current(self, arguments: Mapping[str, object], read_weights: bool) -> bool:
         """Tell whether the arguments still describe this model. `read_weights` is slower, and notices every change."""
@@ -55,15 +57,23 @@ class ModelCache:
 
     def open(self, inputs: object, labels: object = None) -> IndexedSource:
         """Return the X and y of an Extractor as a source of rows."""
-        source = open_pair(inputs, labels, self.model, self.options)
+        source = open_pair(inputs, labels, self.model, self.options, is_repeated=self._job is not None)
         if source.n_rows == 0:
             raise ValueError("X is empty: it has 0 rows. Pass at least one.")
         return source
 
+    def tell_once(self, lines: list[str]) -> None:
+        """Print lines on standard error, unless they were the last to be printed, as in the folds of a search."""
+        with self._lock:
+            if lines != self._told:
+                self._told = lines
+                for line in lines:
+                    say(line)
+
     def job(self, inputs: object, source: IndexedSource, plan: Plan | None = None) -> Job:
         """Return the job that runs the model on inputs of this kind. `plan` is that of a fitted Extractor."""
         with self._lock, usual_torch(self._device):
-            if self._job is None or self._job.source.preprocessing != source.preprocessing:
+            if self._job is None or _input_kind(self._job.source) != _input_kind(source):
                 self._job = self._new_job(inputs, source, plan)
                 self._rows.clear()
                 self._n_bytes = 0
@@ -128,6 +138,11 @@ class ModelCacheSlot:
 def _key(arguments: Mapping[str, object]) -> list[object]:
     """Return the arguments' cache key, with the schemas of `like`, which change if that estimator is fitted again."""
     return [*cache_key(arguments), fitted_schemas(arguments["like"])]
+
+
+def _input_kind(source: Source) -> tuple[object, ...]:
+    """Return what a job's schema records about the form of its inputs."""
+    return source.preprocessing, source.text_pairs
 
 
 def _size(row: Row) -> int:

@@ -4,27 +4,29 @@ A transformer cannot change `y`. So where extraction to a cache rewrites the lab
 spells each class as `y` does.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from extract.kept import KeptClasses
 from extract.labels import LabelMap
 from extract.options import Options
+from extract.reading import reading_of
 from extract.sources.base import Source
 from skprobe.labels.order import Label
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
-from skprobe.provenance import KeptClassesRecord
+from skprobe.provenance import JSON, KeptClassesRecord
 from skprobe.schema import Schema
 
 
 @dataclass(frozen=True)
 class Naming:
-    """The logit columns that a fitted Extractor keeps, and their names. joblib files hold both fields."""
+    """The logit columns that a fitted Extractor keeps, and their names. joblib files hold the fields."""
 
     class_names: list[Label] | None
     record: dict[str, KeptClassesRecord]  # It has the entry "keep_classes" if only some columns are kept.
+    reading: JSON | None = field(default=None, compare=False)  # What the fit read. Version 0.2 did not record it.
 
     @property
     def columns(self) -> list[int] | slice:
@@ -36,7 +38,8 @@ class Naming:
         """Return the schema of the kept columns, from the schema of all the network's columns."""
         kept = self.record.get("keep_classes")
         n_logits = whole.n_logits if kept is None else len(kept["columns"])
-        return Schema(whole.block_sizes, n_logits, self.class_names, replace(whole.provenance, kept_classes=kept))
+        provenance = replace(whole.provenance, kept_classes=kept, reading=self.reading)
+        return Schema(whole.block_sizes, n_logits, self.class_names, provenance)
 
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
@@ -44,7 +47,8 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     label_map = LabelMap(source, model, options, whole.n_logits or 0)
     kept = KeptClasses(label_map, options.keep_classes, [source.labels])
     record = kept.record()
-    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record})
+    reading = reading_of(source, model.preprocessor, label_map.order)
+    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record}, reading.to_json())
     if options.earlier is not None:
         options.earlier.check(naming.applied_to(whole))
     if source.labels is None:

@@ -99,6 +99,9 @@ class Options:
     keep_classes: Annotated[
         LabelList | None, Spec(str, "Keep only these classes: 'present' in the data, a,b,c or a file with one a line.")
     ] = None
+    groups: Annotated[
+        object, Spec(Path, "A file with each input's group, one a line, in the data's order.", in_extractor=False)
+    ] = None
     augment: Annotated[
         str | None,
         Spec(str, "'mirror' adds each image's mirror as a row, for training.", choices=("mirror",), in_extractor=False),
@@ -197,6 +200,8 @@ class Options:
             raise ValueError(f"A prompted model needs both {option('prompt')} and {option('answers')}. Give both.")
         if self.no_labels and self.label_column is not None:
             raise ValueError(f"{option('no_labels', True)} and {option('label_column')} contradict. Drop one of them.")
+        if self.groups is not None and self.group_column is not None:
+            raise ValueError(f"{option('groups')} and {option('group_column')} contradict. Drop one of them.")
         if self.image_column is not None and (self.text_column is not None or self.pair_column is not None):
             raise ValueError(
                 f"A table gives images or texts, but not both. Drop {option('image_column')}, or the text columns."

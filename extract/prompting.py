@@ -11,7 +11,6 @@ from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.prompts import prompted
 from skprobe.network.verbalizer import Verbalizer
-from skprobe.preprocessing import JSON
 from skprobe.preprocessing.prompts import PromptPreprocessor
 
 _MIN_ANSWER_PROBABILITY = 0.05  # There is a warning if all the answers together are less likely than this.
@@ -85,16 +84,13 @@ def warn_of_unlikely_answers(network: Verbalizer, preprocessor: PromptPreprocess
         )
 
 
-def describe_prompt(preprocessor: PromptPreprocessor, record: JSON, prompts: Inputs) -> list[str]:
-    """Return lines that show the first prompt as the model reads it, and each answer's token."""
+def describe_prompt(preprocessor: PromptPreprocessor, prompts: Inputs) -> list[str]:
+    """Return lines that show the first prompt as the model reads it."""
     is_real = prompts.kwargs["attention_mask"][0] != 0
     tokens = prompts.kwargs["input_ids"][0][is_real].tolist()
     text = str(preprocessor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
     lines = [f"One finished prompt, of {len(tokens):,} tokens:"]
     lines += [f"  | {_printable(line)}" for line in text.split("\n")]
-    lines.append("The answers' tokens:")
-    for name, token in zip(record["answers"], record["answer_tokens"], strict=True):
-        lines.append(f"  {_printable(name)}: {preprocessor.tokenizer.decode([token])!r} ({token})")
     return [*lines, ""]
 
 

@@ -16,12 +16,14 @@ from extract.run import metadata_rows, network_rows
 from extract.sources.base import Batch
 from extract.summary import tell
 from skprobe.common.arrays import row_chunks
+from skprobe.messages import option, warn
 from skprobe.storage.cache.layout import partial_path
 from skprobe.storage.cache.reader import CacheStore, open_file
 from skprobe.storage.cache.writer import CacheWriter
 
-# A function that reads one dataset of a cache, given its key and the rows to start and stop at.
-_ReadRows = Callable[[str, int, int], np.ndarray]
+# A function that reads one dataset of a cache, given its key and the rows to start and stop at. It returns None
+# for a dataset that is not to be compared.
+_ReadRows = Callable[[str, int, int], np.ndarray | None]
 
 
 def holds_job(job: Job, path: Path, start: int) -> bool:
@@ -31,17 +33,28 @@ def holds_job(job: Job, path: Path, start: int) -> bool:
         return False
     store = CacheStore(path, header["id"])
 
-    def read(key: str, first: int, stop: int) -> np.ndarray:
-        values = store.dataset(key, slice(first, stop))
-        assert values is not None
-        return values
+    # The digest leaves out the groups that items name. A cache without a reading is from before they were recorded.
+    lacks_item_groups = job.source.has_item_groups and store.schema.provenance.reading is None
+    if not lacks_item_groups and store.parts()[0].header["datasets"].keys() != job.datasets.keys():
+        return False
+
+    def read(key: str, first: int, stop: int) -> np.ndarray | None:
+        if key == "groups" and lacks_item_groups:
+            return None
+        return store.dataset(key, slice(first, stop))
 
     # Reading every row verifies every checksum.
     for key, (shape, _) in store.parts()[0].header["datasets"].items():
         for rows in row_chunks(store.n_rows, math.prod(shape)):
             read(key, rows.start, rows.stop)
     n_left_out = sum(len(part.header.get("left_out", [])) for part in store.parts()) * job.source.rows_per_input
-    return _count_reusable_rows(job, read, start, store.n_rows, n_left_out, is_finished=True) == store.n_rows
+    is_same = _count_reusable_rows(job, read, start, store.n_rows, n_left_out, is_finished=True) == store.n_rows
+    if is_same and lacks_item_groups:
+        warn(
+            f"{path} is from an earlier version, which did not record the groups of the Dataset's items. To record "
+            f"them, extract again with {option('force', True)}."
+        )
+    return is_same
 
 
 def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
@@ -54,7 +67,7 @@ def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
         tell(job, "The unfinished cache is damaged. Starting again.")
         return None
     n_reusable = None
-    if writer.header["job"] == job.digest:
+    if writer.header["job"] == job.digest and writer.header["datasets"].keys() == job.datasets.keys():
         n_reusable = _count_reusable_rows(job, writer.read, start, writer.done, n_left_out=0, is_finished=False)
     if n_reusable is None:
         writer.close()
@@ -106,7 +119,7 @@ def _is_stored(job: Job, first_row: int, batch: Batch, dropped: list[int], read:
     for key, values in rows.items():
         fresh = np.delete(values, dropped, axis=0)
         stored = read(key, offset, offset + len(fresh))
-        if not _are_close(fresh[compared], stored[compared]):
+        if stored is not None and not _are_close(fresh[compared], stored[compared]):
             return False
     return True
 

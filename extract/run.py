@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from extract.forward import HostOutput
 from extract.job import Job, PendingBatch, Rows
 from extract.sources.base import Batch
-from extract.summary import describe_preprocessing, tell
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.arrays import decoded
 from skprobe.common.ranks import current_ranks
@@ -39,7 +38,6 @@ _BYTES_AHEAD = 2**26
 
 def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, n_done: int = 0) -> None:
     """Extract the rows from `start` up to `stop`, except the first `n_done`, and pass them to `store` in order."""
-    tell(job, describe_preprocessing(job), *job.label_map.describe_assumed_order())
     shows_progress = job.options.progress and current_ranks().rank == 0
     n_rows = None if stop is None else stop - start
     max_ahead = max(_MIN_BATCHES_AHEAD, _BYTES_AHEAD // cache_bytes(job.batch_size, job.datasets))
@@ -78,6 +76,8 @@ def metadata_rows(job: Job, first_row: int, batch: Batch) -> Rows:
     """Return what a cache stores of a batch apart from the network's outputs. Call it before the next batch is read."""
     rows = {key: column[first_row : first_row + len(batch)] for key, column in job.known_columns.items()}
     rows |= batch.columns
+    if batch.groups is not None:
+        rows["groups"] = batch.groups
     if "labels" in job.datasets and "labels" not in rows:
         if batch.labels is None:
             raise ValueError(f"Row {first_row} has no label, though the first rows have. Label all rows, or none.")

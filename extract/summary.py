@@ -9,8 +9,8 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
-from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import advice, counted, option, size_text, warn
+from skprobe.reading import reading_lines
 from skprobe.storage.cache.writer import cache_bytes
 from skprobe.terminal.progress import say
 
@@ -22,22 +22,14 @@ def tell(job: Job, *lines: str) -> None:
             say(line)
 
 
-def describe_preprocessing(job: Job) -> str:
-    """Return a line that says how the inputs are prepared, and which options or records decided that."""
-    line = f"Preprocessing: {job.schema.provenance.describe_preprocessing()}."
-    preprocessor = job.preprocessor
-    if job.source.preprocessing is not None and isinstance(preprocessor, ImagePreprocessor) and preprocessor.set_by:
-        line += f" Set by {', '.join(preprocessor.set_by)}."
-    return line
+def tell_reading(job: Job) -> None:
+    """Print the block that says what the job reads."""
+    tell(job, *reading_lines(job.schema))
 
 
 def describe_plan(job: Job) -> str:
-    """Return what a dry run prints: how the inputs are read, the blocks, and the size of the cache."""
-    lines = []
-    if job.source.preprocessing is not None:
-        lines.append(describe_preprocessing(job))
-    lines += job.label_map.describe_assumed_order()
-    lines += job.prompt_lines
+    """Return what a dry run prints on standard output: any first prompt, the blocks, and the size of the cache."""
+    lines = list(job.prompt_lines)
     lines += _table_of_blocks(job)
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")

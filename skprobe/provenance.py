@@ -102,6 +102,8 @@ class Provenance:
     # The next two are for export alone, and are never compared. `InputSurvey` makes an entry for each of `inputs`.
     input_ranges: list[JSON] | None = field(default=None, compare=False)
     tokenizer: str | None = field(default=None, compare=False)  # The name that the tokenizer was loaded by.
+    text_pairs: bool | None = None  # Whether each row was two texts. None if the rows were not raw texts, or in 0.2.
+    reading: JSON | None = field(default=None, compare=False)  # A stored `skprobe.reading.Reading`. It is only shown.
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 
@@ -200,9 +202,24 @@ class Provenance:
         if _settings(self.mc_dropout) != _settings(other.mc_dropout):
             raise _mismatch("MC dropout settings", self.mc_dropout, other.mc_dropout)
         self._check_preprocessing(other)
+        self.check_text_pairs(other.text_pairs)
         self.check_text_reference(other.text_reference)
         if self.inputs == other.inputs:  # Inputs of other shapes were given other noise.
             self.warn_if_built_otherwise(other.noise_reference)
+
+    def check_text_pairs(self, are_pairs: bool | None) -> None:
+        """Refuse single texts where pairs of texts were recorded, and the reverse. None means that it is not known."""
+        if self.text_pairs is None or are_pairs is None or self.text_pairs == are_pairs:
+            return
+        if self.text_pairs:
+            raise ValueError(
+                "The rows fitted on were pairs of texts, but these are single texts. Give both texts of each row: in "
+                f"a table, name them with {option('text_column')} and {option('pair_column')}."
+            )
+        raise ValueError(
+            "The rows fitted on were single texts, but these are pairs of texts. Give one text for each row (in a "
+            f"table, name it with {option('text_column')}), or calibrate again on pairs."
+        )
 
     def check_text_reference(self, found: ReferenceOutput | None) -> None:
         """Refuse a model whose factory treats the two fixed texts otherwise than was recorded."""

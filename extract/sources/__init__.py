@@ -14,25 +14,29 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from extract.options import Options, refuse_table_options
+from extract.options import TABLE_OPTIONS, Options, refuse_table_options
 from extract.sources.arrays import ArraySource, as_column, read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
+from extract.sources.groups import read_groups
 from extract.sources.images import (
     ImageFileSource,
     ImageObjectSource,
     are_image_paths,
     is_raw_image_array,
+    list_files,
     open_image_folder,
 )
 from extract.sources.mirrored import MirroredSource
-from extract.sources.tables import as_table, label_names_of, read_table_source, table_source
+from extract.sources.tables import as_table, label_names_of, read_parquet_folder, read_table_source, table_source
 from extract.sources.texts import TextSource
 from extract.sources.workers import IndexedSource
+from skprobe.files.tables import is_parquet
 from skprobe.images.decoding import has_image_suffix, is_image_in_memory
 from skprobe.messages import option
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
+from skprobe.reading import Parts
 
 _UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file is tried as a table.
 
@@ -40,18 +44,23 @@ _UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file
 def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     """Return the source for `data`, in any form that `extract_activations` takes."""
     source = _open_data(data, model, options)
+    if options.groups is not None:
+        source.use_groups(*read_groups(options.groups))
     if options.augment is None:
         return source
     if isinstance(source, TextSource):
         raise ValueError(f"{option('augment', 'mirror')} is for images, and the data is texts. Drop it.")
-    mirrored = MirroredSource(source, model)
-    mirrored.table_columns = source.table_columns
-    return mirrored
+    return MirroredSource(source, model)
 
 
-def open_pair(inputs: object, labels: object, model: LoadedModel, options: Options) -> IndexedSource:
-    """Return the source for inputs that are given apart from their labels. `labels` may be None."""
-    source = _open_inputs(inputs, model, options)
+def open_pair(
+    inputs: object, labels: object, model: LoadedModel, options: Options, *, is_repeated: bool = False
+) -> IndexedSource:
+    """Return the source for inputs that are given apart from their labels. `labels` may be None.
+
+    `is_repeated` says that inputs of this form have been opened before, so columns that are left out need no new look.
+    """
+    source = _open_inputs(inputs, model, options, is_repeated)
     source.labels = as_column(labels, "labels")
     source.labels_from_files = False
     source.label_names = label_names_of(labels)
@@ -71,14 +80,13 @@ def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
 
 
 def _open_path(name: str, model: LoadedModel, options: Options) -> Source:
-    """Open a folder of images, one image, an .npz file, a table, or what FILE.py:FACTORY returns."""
+    """Open a folder, one image, an .npz file, a table, or what FILE.py:FACTORY returns."""
     path = Path(name).expanduser()
     suffix = path.suffix.lower()
     if path.is_dir():
-        refuse_table_options(options)
-        return open_image_folder(path, model, options)
+        return _open_folder(path, model, options)
     if suffix == ".py" or (".py:" in path.name and not path.is_file()):
-        refuse_table_options(options)
+        _refuse_options_of_tables_only(options)
         made, _ = call_factory(name)
         return _open_data(made, model, options)
     if not path.is_file():
@@ -94,12 +102,40 @@ def _open_path(name: str, model: LoadedModel, options: Options) -> Source:
     return read_table_source(path, model, options)
 
 
+def _open_folder(folder: Path, model: LoadedModel, options: Options) -> Source:
+    """Open a folder of images or of Parquet parts. One that holds both is a table only if an option names a column."""
+    is_table_asked_for = any(getattr(options, name) is not None for name in TABLE_OPTIONS)
+    if is_table_asked_for or not any(map(has_image_suffix, list_files(folder))):
+        parts = [name for name in list_files(folder) if is_parquet(Path(name))]
+        if parts:
+            return read_parquet_folder(folder, parts, model, options)
+    refuse_table_options(options)
+    source = open_image_folder(folder, model, options)
+    if source.labels is not None:
+        source.used = {"labels": Parts("subfolder", np.unique(source.labels).tolist())}
+    return source
+
+
+def _refuse_options_of_tables_only(options: Options) -> None:
+    """Refuse the options of tables, except `group_column`, which may also name a key of a Dataset's items."""
+    refuse_table_options(dataclasses.replace(options, group_column=None))
+
+
 def _open_npz(path: Path, model: LoadedModel, options: Options) -> Source:
     inputs, labels, groups = read_npz(path)
     arrays = ArraySource(inputs, labels, groups)
     source = ImageObjectSource(inputs, model, options) if _are_raw_image_arrays(inputs, model) else arrays
     source.labels = None if options.no_labels else arrays.labels
     source.groups = arrays.groups
+    source.used = {"inputs": Parts("array", ["X"])}
+    if source.labels is not None:
+        source.used = {**source.used, "labels": Parts("array", ["y"])}
+    if source.groups is not None:
+        source.used = {**source.used, "groups": Parts("array", ["groups"])}
+    with np.load(path, allow_pickle=False) as file:
+        read = [parts.names[0] for parts in source.used.values()]
+        unread = [name for name in file if name not in read]
+    source.left_out = Parts("array", unread) if unread else None
     return source
 
 
@@ -119,7 +155,7 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
         if options.no_labels:
             source.labels = None
         return source
-    refuse_table_options(options)
+    _refuse_options_of_tables_only(options)
     if isinstance(data, tuple):
         _refuse_tuple_of_arguments(data)
     if hasattr(data, "__array__"):
@@ -133,11 +169,12 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
     )
 
 
-def _open_inputs(inputs: Any, model: LoadedModel, options: Options) -> IndexedSource:
+def _open_inputs(inputs: Any, model: LoadedModel, options: Options, is_repeated: bool) -> IndexedSource:
     """Open inputs that have no labels among them: a table, images, image paths, texts or arrays."""
     table = as_table(inputs, options)
     if table is not None:
-        return table_source(table, Path(), model, dataclasses.replace(options, no_labels=True, label_column=None))
+        unlabelled = dataclasses.replace(options, no_labels=True, label_column=None)
+        return table_source(table, Path(), model, unlabelled, is_repeated=is_repeated)
     refuse_table_options(options)
     if _are_raw_image_arrays(inputs, model):
         return ImageObjectSource(inputs, model, options)

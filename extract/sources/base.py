@@ -1,15 +1,18 @@
 """`Source` and `Batch`, which are all that an extraction needs to know of any kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.preprocessing import JSON
+from skprobe.reading import Parts
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Batch:
     # others, and `order` has the index of each row of all those passes.
     later: list[Inputs] = field(default_factory=list)
     order: NDArray[np.int64] | None = None
+    groups: NDArray[Any] | None = None  # The groups that a Dataset's items name, as they are stored.
 
     def __len__(self) -> int:
         if self.order is not None:
@@ -45,15 +49,6 @@ class Batch:
         return np.array([index for index in range(len(self)) if index not in self.skipped], np.int64)
 
 
-@dataclass(frozen=True)
-class TableColumns:
-    """What a source took from each column of a table. Columns are named as in the table's header."""
-
-    # The column for each role: "text", "pair", "image", "label", "group", "id", or a prompt's field as "{name}".
-    used: dict[str, str]
-    left_out: list[str]
-
-
 class Source(ABC):
     """Rows of inputs in a fixed order, with what is known about them before they are read."""
 
@@ -64,8 +59,12 @@ class Source(ABC):
     may_ignore_label_names: bool = False  # Whether the labels may be read as logit columns if no name is a class.
     row_ids: NDArray[Any] | None = None
     groups: NDArray[Any] | None = None
-    table_columns: TableColumns | None = None  # This is None unless the data is a table.
+    # The columns, or the parts of an item, that each role is read from, and those that are not read.
+    used: Mapping[str, Parts] = MappingProxyType({})
+    left_out: Parts | None = None
+    text_pairs: bool | None = None  # Whether each row has two texts. This is None unless the rows are raw texts.
     input_header: list[str] | None = None  # The column names, if the inputs are a DataFrame of numbers.
+    has_item_groups: bool = False  # Whether each batch brings the groups of its rows, as `Batch.groups`.
     batch_size: int | None = None  # The batch size of the user's own loader.
     preprocessing: JSON | None = None  # The record of the model's preprocessor, or None if the data is tensors.
     # A digest that changes whenever an input does. Without one, a resumed run reads its finished rows again to compare.
@@ -78,6 +77,25 @@ class Source(ABC):
     def has_identity(self) -> bool:
         """Whether `identity` is not None. A source that computes it on demand overrides this, to spare that work."""
         return self.identity is not None
+
+    def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
+        """Give each input a group, in place of any that the data has. `parts` says where the groups came from."""
+        self.groups = groups
+        self.has_item_groups = False
+        if self.n_rows is not None:
+            self._check_group_count(self.n_rows)
+        replaced = self.used.get("groups")
+        self.used = {**self.used, "groups": parts}
+        if replaced is not None:
+            others = [] if self.left_out is None else self.left_out.names
+            self.left_out = Parts(replaced.kind, [*others, *replaced.names])
+
+    def _check_group_count(self, n_inputs: int) -> None:
+        if self.groups is not None and len(self.groups) != n_inputs:
+            raise ValueError(
+                f"{option('groups')} has {len(self.groups):,} entries, but the data has {n_inputs:,} inputs. Give one "
+                "group for each input, in the data's order and with no header. Inputs that cannot be read count too."
+            )
 
     def paths_of(self, row_ids: list[str]) -> list[str]:
         """Return what a message should call the inputs of these rows."""

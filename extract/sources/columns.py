@@ -3,6 +3,9 @@
 A role is "text", "pair", "image", "label", "group", "id", or a field of the prompt, which is written as "{name}".
 """
 
+import re
+from itertools import islice
+
 from extract.options import Options
 from skprobe.common.numbers import parse_number
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
@@ -10,7 +13,7 @@ from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
 from skprobe.images.decoding import has_image_suffix
 from skprobe.labels.matching import normalised
-from skprobe.messages import listing, option
+from skprobe.messages import listing, option, warn
 
 Roles = dict[str, int]  # The index of the column that has each role.
 
@@ -24,6 +27,14 @@ _USUAL_PAIRS: Tiers = [
     ("text_a", "text_b"),
     ("text", "text_pair"),
 ]
+
+# A column of one of these names is half of a pair even if its texts are short.
+_HALVES_OF_PAIRS = {*names_in(_USUAL_PAIRS), "query", "answer", "claim", "context", "passage", "prompt", "response"}
+_MIN_WORDS = 3  # Names, dates and categories are usually shorter than this.
+# A word has two or more letters. In Chinese, Japanese and Thai, which have no spaces, two characters count as one.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s.,;:!?']|$)")
+_SAMPLE_ROWS = 64
+_SAMPLE_COLUMNS = 32
 
 
 def field_role(field: str) -> str:
@@ -80,6 +91,50 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
             f"Name one with {column_option('label')}, or pass {option('no_labels', True)}."
         )
     return roles
+
+
+def warn_of_second_text(table: Table, roles: Roles, left_out: list[int]) -> None:
+    """Warn if a column that is left out seems to hold the other text of a pair, judging by the first rows."""
+    candidates = left_out[:_SAMPLE_COLUMNS]
+    label_columns = [roles["label"]] if "label" in roles else []
+    try:
+        rows = [cells for _, cells in islice(table.rows([*candidates, *label_columns]), _SAMPLE_ROWS)]
+    except Exception:  # A column that is not needed may be of any type or size, and must not stop the run.
+        return
+    labels = [cells[-1] for cells in rows] if label_columns else None
+    found = []
+    for position, index in enumerate(candidates):
+        if _looks_like_texts(table.header[index], [cells[position] for cells in rows], labels):
+            found.append(index)
+    if not found:
+        return
+    text = table.header[roles["text"]]
+    first, second = table.names(sorted([roles["text"], found[0]]))
+    warn(
+        f"The model reads only the column {text!r}, and the texts in {listing(table.names(found))} are left out. If "
+        f"it takes pairs of texts, name both in its order, as in {option('text_column', first)} and "
+        f"{option('pair_column', second)}. If it takes one text, {option('text_column', text)} ends this warning."
+    )
+
+
+def _looks_like_texts(name: str, cells: list[str], labels: list[str] | None) -> bool:
+    """Tell whether most cells hold running text. A column that only spells out the labels does not count."""
+    if labels is not None and _spells_labels(name, cells, labels):
+        return False
+    min_words = 1 if normalised(name) in map(normalised, _HALVES_OF_PAIRS) else _MIN_WORDS
+    n_texts = 0
+    for cell in cells:
+        is_nested = cell.startswith(("{", "["))  # A table shows lists and dicts as JSON.
+        if not is_nested and len(_WORD.findall(cell[:200])) >= min_words:
+            n_texts += 1
+    return n_texts > len(cells) / 2
+
+
+def _spells_labels(name: str, cells: list[str], labels: list[str]) -> bool:
+    """Tell whether a column has one text for each label. Rows that all differ or all agree show that only by name."""
+    n_labels = len(set(labels))
+    is_one_to_one = len(set(cells)) == n_labels == len(set(zip(cells, labels, strict=True)))
+    return is_one_to_one and (1 < n_labels < len(labels) or "label" in name.lower())
 
 
 def _named_by_options(options: Options) -> dict[str, str]:

@@ -1,23 +1,31 @@
 """Sources that read a torch Dataset or DataLoader. They get the inputs and the labels in the same pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils import data
 
 from extract.options import Options
 from extract.sources.base import Batch, Source
+from extract.sources.item_layout import FirstRows
 from extract.sources.items import BatchReader, ItemReader
 from extract.sources.tables import label_names_of
 from extract.sources.workers import IndexedSource, count_workers
+from skprobe.messages import option
 from skprobe.network.inputs import mapped, tensors_in
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.reading import Parts
 
 # These samplers shuffle, repeat or divide the rows for training. They are ignored, as calibration needs each row once.
 _TRAINING_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 _LAYOUT_ROWS = 16  # This many rows are read first, to tell the label from the other parts of an item.
+_MORE_LAYOUT_ROWS = 256  # If those leave a doubt, this many more are read.
 
 
 def from_torch(dataset_or_loader: Any, model: LoadedModel, options: Options) -> Source:
@@ -25,14 +33,14 @@ def from_torch(dataset_or_loader: Any, model: LoadedModel, options: Options) -> 
     if isinstance(dataset_or_loader, data.DataLoader):
         return _from_loader(dataset_or_loader, model, options)
     if isinstance(dataset_or_loader, data.IterableDataset):
-        return StreamSource(dataset_or_loader, model, options.no_labels)
+        return StreamSource(dataset_or_loader, model, options)
     return DatasetSource(dataset_or_loader, model, options)
 
 
 def _from_loader(loader: data.DataLoader[object], model: LoadedModel, options: Options) -> Source:
     """Return a source of the rows that a DataLoader would give, in a repeatable order wherever that is possible."""
     if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
-        return StreamSource(loader, model, options.no_labels)
+        return StreamSource(loader, model, options)
     indices = None
     batch_size = loader.batch_size
     if batch_size is None:  # The user gave a batch sampler of their own.
@@ -48,7 +56,33 @@ def _from_loader(loader: data.DataLoader[object], model: LoadedModel, options: O
     return source
 
 
-class DatasetSource(IndexedSource):
+class _ItemSource(Source):
+    """The base of both sources, whose reader takes the inputs, the labels and the groups from items."""
+
+    _reader: ItemReader | BatchReader
+
+    def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
+        if self.has_item_groups:
+            self._reader.layout = replace(self._reader.layout, group_path=None)
+        super().use_groups(groups, parts)
+
+    def _learn_layout(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
+        """Make the reader, and note which parts of an item it reads."""
+        reader = BatchReader(first, model, options) if first.is_collated else ItemReader(first, model, options)
+        self._reader = reader
+        self.has_item_groups = reader.layout.group_path is not None
+        if reader.preprocessor is not None:
+            self.preprocessing = reader.preprocessor.record
+        if isinstance(reader.preprocessor, TextPreprocessor):
+            self.text_pairs = len(reader.layout.input_keys) == 2
+
+        layout = replace(reader.layout, label_key=None) if options.no_labels else reader.layout
+        used, left_out = layout.describe(first.elements[0])
+        self.used = {role: Parts(None, names) for role, names in used.items()}
+        self.left_out = Parts(None, left_out) if left_out else None
+
+
+class DatasetSource(_ItemSource, IndexedSource):
     """The items of a Dataset at `indices`, or all of them.
 
     If the Dataset came in a `loader`, that loader's `collate_fn` and number of workers are used.
@@ -70,9 +104,7 @@ class DatasetSource(IndexedSource):
             self._collate = loader.collate_fn
 
         if self.n_rows:
-            self._reader = self._make_reader(model, options.no_labels)
-            if self._reader.preprocessor is not None:
-                self.preprocessing = self._reader.preprocessor.record
+            self._learn_layout(self._first_rows(), model, options)
 
         whole = dataset
         while isinstance(whole, data.Subset):
@@ -91,6 +123,18 @@ class DatasetSource(IndexedSource):
         """Whether the user's own `collate_fn` makes the batches."""
         return self._collate is not None
 
+    def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
+        """Give each item of the Dataset a group. A sampler picks and orders the groups as it does the items."""
+        are_numbered = all(isinstance(index, SupportsIndex) for index in self._indices)
+        if are_numbered and not isinstance(self._indices, range):
+            if len(groups) != len(self.dataset):
+                raise ValueError(
+                    f"{option('groups')} has {len(groups):,} entries, but the loader's Dataset has "
+                    f"{len(self.dataset):,} items. Give a group for each of those, whichever the sampler picks."
+                )
+            groups = groups[np.array(self._indices, np.int64)]
+        super().use_groups(groups, parts)
+
     def _read(self, rows: Sequence[int]) -> Batch:
         return self._reader(self._fetch(rows))
 
@@ -101,13 +145,16 @@ class DatasetSource(IndexedSource):
         items = get_items(indices) if get_items else [self.dataset[index] for index in indices]
         return items if self._collate is None else self._collate(items)
 
-    def _make_reader(self, model: LoadedModel, no_labels: bool) -> ItemReader | BatchReader:
-        """Return a reader that has learnt the layout of the items from the first rows."""
-        rows = range(min(len(self._indices), _LAYOUT_ROWS))
+    def _first_rows(self) -> FirstRows:
+        """Return the rows that show the layout of the items. Any more are taken from all over the Dataset."""
+
+        def elements(rows: Sequence[int]) -> Sequence[object]:
+            return [self._fetch(rows)] if self.has_own_collate else self._fetch(rows)
+
+        rows = range(min(self.n_rows, _LAYOUT_ROWS))
         row_indices = _indices_at_every_level(self.dataset, [self._indices[row] for row in rows])
-        if self.has_own_collate:
-            return BatchReader([self._fetch(rows)], row_indices, model, no_labels)
-        return ItemReader(self._fetch(rows), row_indices, model, no_labels)
+        spread = np.unique(np.linspace(0, self.n_rows - 1, _MORE_LAYOUT_ROWS, dtype=int)).tolist()
+        return FirstRows(elements(rows), row_indices, self.has_own_collate, read_more=lambda: elements(spread))
 
 
 def _count_workers(dataset: object, loader: data.DataLoader[object] | None, options: Options) -> int:
@@ -133,24 +180,37 @@ def _indices_at_every_level(dataset: object, indices: list[Any]) -> list[list[in
     return [[int(index) for index in level if isinstance(index, SupportsIndex)] for level in levels]
 
 
-class StreamSource(Source):
+class StreamSource(_ItemSource):
     """Rows that can only be read in order from the start: an IterableDataset's items, or a DataLoader's batches."""
 
     may_ignore_label_names = True
 
-    def __init__(self, stream: Iterable[object], model: LoadedModel, no_labels: bool) -> None:
+    def __init__(self, stream: Iterable[object], model: LoadedModel, options: Options) -> None:
         self._stream = stream
         self._is_collated = isinstance(stream, data.DataLoader)
         # A stream may give its rows only once, so the rows that show the layout are kept for the first reading.
         rest = iter(stream)
-        first, n_rows = _take_first_rows(rest, self._is_collated)
-        self._first_reading: Iterator[object] | None = chain(first, rest)
+        first, n_rows = _take_rows(rest, self._is_collated, _LAYOUT_ROWS)
+        later: list[object] = []
+
+        def read_more() -> list[object]:
+            later.extend(_take_rows(rest, self._is_collated, _MORE_LAYOUT_ROWS)[0])
+            return later
+
         if first:
-            reader_class = BatchReader if self._is_collated else ItemReader
-            self._reader = reader_class(first, [range(n_rows)], model, no_labels)
-            if self._reader.preprocessor is not None:
-                self.preprocessing = self._reader.preprocessor.record
+            self._learn_layout(FirstRows(first, [range(n_rows)], self._is_collated, read_more), model, options)
+        self._first_reading: Iterator[object] | None = chain(first, later, rest)
         self.label_names = label_names_of(stream.dataset if isinstance(stream, data.DataLoader) else stream)
+
+    def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
+        """Give each row a group, in the stream's order. Their number is checked while the stream is read."""
+        loader = self._stream
+        if isinstance(loader, data.DataLoader) and _reorders_rows(loader):
+            raise ValueError(
+                f"{option('groups')} cannot follow a loader that shuffles its batches, or takes them from several "
+                "workers in turn. Give its Dataset, or give each item a key 'group'."
+            )
+        super().use_groups(groups, parts)
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         """Yield the batches from row `start` to the end. Earlier rows are read and dropped, and `stop` is ignored."""
@@ -161,9 +221,21 @@ class StreamSource(Source):
         n_read = 0
         for rows in stream:
             batch = self._reader(rows)
+            if self.groups is not None and n_read + len(batch) > len(self.groups):
+                raise ValueError(
+                    f"{option('groups')} has {len(self.groups):,} entries, but the data has more inputs. Give one "
+                    "group for each input."
+                )
             if n_read >= start:
                 yield batch
             n_read += len(batch)
+        self._check_group_count(n_read)
+
+
+def _reorders_rows(loader: data.DataLoader[object]) -> bool:
+    if isinstance(loader.dataset, data.IterableDataset):
+        return loader.num_workers > 1
+    return isinstance(loader.sampler, (*_TRAINING_SAMPLERS, data.SubsetRandomSampler))
 
 
 def _in_lists(items: Iterator[object], size: int) -> Iterator[list[object]]:
@@ -172,18 +244,18 @@ def _in_lists(items: Iterator[object], size: int) -> Iterator[list[object]]:
         yield chunk
 
 
-def _take_first_rows(stream: Iterator[object], is_collated: bool) -> tuple[list[object], int]:
-    """Take enough items or batches from a stream to show their layout. Return them, and their number of rows."""
+def _take_rows(stream: Iterator[object], is_collated: bool, n_wanted: int) -> tuple[list[object], int]:
+    """Take items or batches from a stream until they hold `n_wanted` rows. Return them, and their number of rows."""
     first = []
     n_rows = 0
     for element in stream:
         if is_collated:
             first.append(mapped(element, torch.clone))  # A loader may reuse its buffer for the next batch.
             sizes = (len(tensor) for tensor in tensors_in(element) if tensor.ndim)
-            n_rows += next(sizes, _LAYOUT_ROWS)  # A batch without tensors has no known size, so it counts as enough.
+            n_rows += next(sizes, n_wanted)  # A batch without tensors has no known size, so it counts as enough.
         else:
             first.append(element)
             n_rows += 1
-        if n_rows >= _LAYOUT_ROWS:
+        if n_rows >= n_wanted:
             break
     return first, n_rows

@@ -158,7 +158,7 @@ def is_raw_image_array(row: object, model: LoadedModel) -> bool:
 
 def open_image_folder(folder: Path, model: LoadedModel, options: Options) -> ImageFileSource:
     """Open a folder that has one subfolder of images for each class, or that holds unlabelled images itself."""
-    names = sorted(_list_files(folder))
+    names = sorted(list_files(folder))
     images = [name for name in names if has_image_suffix(name)]
     others = [name for name in names if not has_image_suffix(name)]
     if not images:
@@ -174,7 +174,7 @@ def open_image_folder(folder: Path, model: LoadedModel, options: Options) -> Ima
     return source
 
 
-def _list_files(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+def list_files(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Yield the path from `folder` of every file below it, apart from hidden files and clutter. Links are followed."""
     real_path = folder.resolve()
     if real_path in ancestors:
@@ -183,7 +183,7 @@ def _list_files(folder: Path, prefix: str = "", ancestors: frozenset[Path] = fro
         entries = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER]
     for entry in entries:
         if entry.is_dir():
-            yield from _list_files(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_path})
+            yield from list_files(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_path})
         else:
             yield prefix + entry.name
 

@@ -1,4 +1,4 @@
-"""Decide which parts of a Dataset's items are the model's inputs, and which part is the label.
+"""Decide which parts of a Dataset's items are the model's inputs, which is the label, and which is the group.
 
 An *item* is what a Dataset returns for one row: a tuple, a list, a dict or a single value. Its *parts* are its members.
 The decision is made once, from the parts of the first few rows and from the arguments of the model's `forward`. Start
@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
 import torch
 
+from extract.options import Options
+from skprobe.files.roles import INPUT_ROLES, names_in
 from skprobe.images.decoding import SUFFIXES
+from skprobe.labels.matching import normalised
 from skprobe.messages import counted, listing, option, warn
 from skprobe.network.copies import unwrapped
 from skprobe.network.keras_network import KerasNetwork
@@ -24,12 +27,25 @@ from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import TextPreprocessor
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
+_GROUP_KEYS = {normalised(name) for name in names_in(INPUT_ROLES["group"])}
 _ID_WORDS = {"id", "idx", "index", "uid", "guid", "path", "file", "filename", "filepath"}
 _MIN_ROWS_TO_WARN = 8  # Fewer labels than this may count up from 0 by chance.
 _USUAL_FORM = "Make each item (input, label), or a dict of the model's arguments and 'label'."
 
 # The indices of the first rows in the Dataset, and in each Dataset that it is a subset of.
 RowIndices = Sequence[Sequence[int]]
+# The keys that lead to a value in an item: that of a part, and then a key inside the part if it is a dict.
+KeyPath = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class FirstRows:
+    """The first items of a Dataset, or its first batches if `is_collated`."""
+
+    elements: Sequence[object]
+    row_indices: RowIndices
+    is_collated: bool
+    read_more: Callable[[], Sequence[object]]  # It returns some later elements, for when the first leave a doubt.
 
 
 class PartKind(Enum):
@@ -53,6 +69,7 @@ class ItemPart:
     example: object  # Its value in the first row.
     is_unique: bool = False  # Whether each row has a different value.
     is_row_index: bool = False  # Whether the values are the rows' own indices.
+    is_all_ones: bool = False
 
     @property
     def may_be_label(self) -> bool:
@@ -88,6 +105,7 @@ class ItemLayout:
     label_key: Hashable | None
     argument_names: tuple[Hashable, ...] | None = None  # The keyword of each input, unless they go by position.
     inner_label_key: str | None = None  # If the label's part is a dict, the label's key inside that dict.
+    group_path: KeyPath | None = None
 
     def split(self, item: object) -> tuple[list[object], object]:
         """Return the model's arguments and the label. Keyword arguments come as a single dict in the list."""
@@ -101,23 +119,103 @@ class ItemLayout:
             label = _member(label, self.inner_label_key)
         return arguments, label
 
+    def group(self, item: object) -> object:
+        """Return the group of an item or the groups of a batch. A lone group comes as a plain value."""
+        assert self.group_path is not None
+        return _as_scalar(_value_at(item, self.group_path))
 
-def choose_layout(
-    first: Sequence[object], row_indices: RowIndices, model: LoadedModel, *, is_collated: bool, no_labels: bool
-) -> ItemLayout:
-    """Return the layout of a Dataset, given its first items, or its first batches if `is_collated`.
+    def describe(self, item: object) -> tuple[dict[str, list[str]], list[str]]:
+        """Return the parts of an item for each role, and the parts that have none, in Python's notation."""
+        if not isinstance(item, Mapping | tuple | list):
+            return {"inputs": ["item"]}, []
+        paths: dict[str, list[KeyPath]] = {"inputs": [(key,) for key in self.input_keys]}
+        if self.label_key is not None:
+            inner = () if self.inner_label_key is None else (self.inner_label_key,)
+            paths["labels"] = [(self.label_key, *inner)]
+        if self.group_path is not None:
+            paths["groups"] = [self.group_path]
+        used = [path for of_role in paths.values() for path in of_role]
+        left_out = [path for path in _key_paths(item) if path not in used and path[:1] not in used]
+        names = {role: [_notation(path) for path in of_role] for role, of_role in paths.items()}
+        return names, [_notation(path) for path in left_out]
+
+
+def choose_layout(first: FirstRows, model: LoadedModel, options: Options) -> ItemLayout:
+    """Return the layout of a Dataset.
 
     Warn if the layout may be wrong, and raise an error if the items cannot be read in one clear way.
     """
-    parts = _describe_parts(first, is_collated, row_indices)
+    example = first.elements[0]
+    parts = _describe_parts(first.elements, first.is_collated, first.row_indices)
     if not parts:
         raise ValueError(f"The Dataset's items are empty. {_USUAL_FORM}")
     forward = _ForwardSignature.from_model(model)
     takes_texts = isinstance(model.preprocessor, TextPreprocessor)
-    if isinstance(first[0], Mapping):
-        return _dict_layout(parts, forward, takes_texts, no_labels)
-    n_rows = len(row_indices[0]) if is_collated else len(first)
-    return _tuple_layout(first[0], parts, forward, takes_texts, no_labels, n_rows)
+    group_path = _find_group(first, forward, options)
+    if isinstance(example, Mapping):
+        layout = _dict_layout(parts, forward, takes_texts, options.no_labels, group_path)
+    else:
+        n_rows = len(first.row_indices[0]) if first.is_collated else len(first.elements)
+        parts = _with_weights_found(parts, first)
+        layout = _tuple_layout(example, parts, forward, takes_texts, options.no_labels, n_rows)
+    return replace(layout, group_path=group_path)
+
+
+def _find_group(first: FirstRows, forward: _ForwardSignature, options: Options) -> KeyPath | None:
+    """Return where an item has its group: under the key that `group_column` gives, or else under a usual name.
+
+    A usual name does not count if the model has an argument of that name, or unless each row has a single value there.
+    """
+    given = options.group_column
+    paths = [path for path in _key_paths(first.elements[0]) if isinstance(path[-1], str)]
+    if given is None:
+        named = [path for path in paths if normalised(str(path[-1])) in _GROUP_KEYS and path[-1] not in forward.names]
+        found = [path for path in named if _holds_single_values(first, path)]
+    else:
+        found = [path for path in paths if path[-1] == given]
+    if len(found) == 1:
+        return found[0]
+    if given is not None:
+        raise ValueError(
+            f"{option('group_column', given)} must name one key of the Dataset's items, whose keys are "
+            f"{listing((path[-1] for path in paths), 20)}. Correct it, or give the groups with {option('groups')}."
+        )
+    if found and options.groups is None:
+        warn(
+            f"No groups are recorded, because {' and '.join(map(_notation, found))} may each hold them. Choose one "
+            f"with {option('group_column')}."
+        )
+    return None
+
+
+def _holds_single_values(first: FirstRows, path: KeyPath) -> bool:
+    """Tell whether the first row has a number or a text at this path."""
+    value = _value_at(first.elements[0], path)
+    if first.is_collated:
+        value = _rows_of(value)[0]
+    return isinstance(_as_scalar(value), int | float | str | bytes | os.PathLike)
+
+
+def _value_at(item: object, path: KeyPath) -> object:
+    for key in path:
+        item = _member(item, key)
+    return item
+
+
+def _key_paths(item: object) -> list[KeyPath]:
+    """Return the path of each part of an item. For a part that is a dict, return the path of each of its entries."""
+    paths: list[KeyPath] = []
+    for key, value in _members(item).items():
+        if isinstance(value, Mapping):
+            paths += [(key, inner_key) for inner_key in value]
+        else:
+            paths.append((key,))
+    return paths
+
+
+def _notation(path: KeyPath) -> str:
+    """Write a path as Python would index an item, as in "item[1]['label']"."""
+    return "item" + "".join(f"[{key!r}]" for key in path)
 
 
 # What each part holds.
@@ -155,8 +253,28 @@ def _describe_parts(first: Sequence[object], is_collated: bool, row_indices: Row
             distinct = set(scalars)
             is_unique = len(distinct) == len(scalars)
             is_row_index = is_unique and any(distinct == set(indices[: len(scalars)]) for indices in row_indices)
-        parts.append(ItemPart(key, index, kind, values[0], is_unique, is_row_index))
+        is_all_ones = kind is PartKind.INTEGER and set(scalars) == {1}
+        parts.append(ItemPart(key, index, kind, values[0], is_unique, is_row_index, is_all_ones))
     return parts
+
+
+def _with_weights_found(parts: list[ItemPart], first: FirstRows) -> list[ItemPart]:
+    """Return the parts, having looked at later rows if floats that are whole so far are one of several possible labels.
+
+    Floats that have a fraction in any row are weights or inputs, and not labels.
+    """
+    candidates = [part for part in parts if part.may_be_label and not part.is_row_index]
+    whole_floats = [part for part in candidates if isinstance(_as_scalar(part.example), float)]
+    if len(candidates) < 2 or not whole_floats:
+        return parts
+    later = first.read_more()
+    if not later:
+        return parts
+    fractional = {part.key for part in _describe_parts(later, first.is_collated, []) if part.kind is PartKind.FLOAT}
+    return [
+        replace(part, kind=PartKind.FLOAT) if part in whole_floats and part.key in fractional else part
+        for part in parts
+    ]
 
 
 def _rows_of(column: object) -> list[object]:
@@ -250,7 +368,9 @@ class _ForwardSignature:
 # Items that are dicts.
 
 
-def _dict_layout(parts: list[ItemPart], forward: _ForwardSignature, takes_texts: bool, no_labels: bool) -> ItemLayout:
+def _dict_layout(
+    parts: list[ItemPart], forward: _ForwardSignature, takes_texts: bool, no_labels: bool, group_path: KeyPath | None
+) -> ItemLayout:
     """Return the layout of dicts, whose keys name the label and the model's arguments. Other keys are left out."""
     keys = [part.key for part in parts]
     label_key = next((key for key in LABEL_KEYS if key in keys), None)
@@ -269,14 +389,15 @@ def _dict_layout(parts: list[ItemPart], forward: _ForwardSignature, takes_texts:
         layout = ItemLayout(input_keys, label_key, argument_names=input_keys)
     else:
         # The main input may lie under a key of another name, as in {"image": x, "label": y}.
-        found = _main_input_candidates([part for part in candidates if part not in matched], takes_texts)
+        free = [part for part in candidates if part not in matched and (part.key,) != group_path]
+        found = _main_input_candidates(free, takes_texts)
         if len(found) != 1 or (len(missing) > 1 and found[0].kind is PartKind.ARRAY):
             raise _keys_do_not_match(candidates, forward)
         argument_names = (missing[0], *matched_keys) if matched else None
         layout = ItemLayout((found[0].key, *matched_keys), label_key, argument_names)
 
     # Leaving out a mask or a second label would give wrong results in silence.
-    left_out = [part for part in unmatched if part.key not in layout.input_keys]
+    left_out = [part for part in unmatched if part.key not in layout.input_keys and (part.key,) != group_path]
     model_lacks_mask = any("mask" in name and name not in keys for name in forward.names)
     if model_lacks_mask and any("mask" in str(part.key) for part in left_out):
         raise _keys_do_not_match(parts, forward)
@@ -453,20 +574,23 @@ def _is_probability_vector(value: object) -> bool:
 def _choose_label(labels: list[ItemPart], parts: list[ItemPart]) -> ItemPart:
     """Return the label among the parts that may be one.
 
-    Of several, it is the first that does not begin the item, provided that it repeats and all others look like ids.
+    Of several, it is the first that does not begin the item, provided that it repeats and all others look like ids,
+    or like weights that are all 1.
     """
     if len(labels) == 1:
         return labels[0]
     label = next(part for part in labels if part.index > 0)
-    repeating = [part for part in labels if not part.is_unique]
+    weights = [part for part in labels if part.is_all_ones and part.index > label.index]
+    repeating = [part for part in labels if not part.is_unique and part not in weights]
     if repeating != [label]:
         indices = listing(part.index for part in labels)
         raise ValueError(
             f"The Dataset's items are {_format(parts)}, and any of the parts {indices} may be the label. {_USUAL_FORM}"
         )
+    reason = f"part {weights[0].index} is 1 in all the first rows, like a weight" if weights else "its values repeat"
     warn(
         f"The Dataset's items are {_format(parts)}. Part {label.index}, counting from 0, is taken as the label, "
-        "because its values repeat. If that is wrong, make each item (input, label)."
+        f"because {reason}. If that is wrong, make each item (input, label)."
     )
     return label
 

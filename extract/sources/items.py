@@ -14,10 +14,12 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
+from extract.options import Options
 from extract.sources.arrays import as_column
 from extract.sources.base import Batch
+from extract.sources.groups import stored_item_groups
 from extract.sources.images import are_image_paths
-from extract.sources.item_layout import LABEL_KEYS, RowIndices, choose_layout
+from extract.sources.item_layout import LABEL_KEYS, FirstRows, choose_layout
 from skprobe.images.preprocessor import ImagePreprocessor, require_image_preprocessor
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
@@ -29,46 +31,55 @@ ArgumentList = list[Any]
 
 
 class ItemReader:
-    """Turns lists of items into batches. It learns the layout of the items from the `first` ones.
+    """Turns lists of items into batches. It learns the `layout` of the items from the `first` ones.
 
     `preprocessor` is the model's preprocessor if the inputs are raw, and otherwise None.
     """
 
-    def __init__(self, first: Sequence[object], row_indices: RowIndices, model: LoadedModel, no_labels: bool) -> None:
-        self._no_labels = no_labels
-        self._layout = choose_layout(first, row_indices, model, is_collated=False, no_labels=no_labels)
+    def __init__(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
+        self._no_labels = options.no_labels
+        self.layout = choose_layout(first, model, options)
         self.preprocessor: Preprocessor | None = None
 
         # A preprocessor takes its inputs by position. So it cannot take several inputs that go to the model by name.
-        if self._layout.argument_names is None or len(self._layout.input_keys) == 1:
-            by_position = replace(self._layout, argument_names=None)
-            arguments, _ = by_position.split(first[0])
+        if self.layout.argument_names is None or len(self.layout.input_keys) == 1:
+            by_position = replace(self.layout, argument_names=None)
+            arguments, _ = by_position.split(first.elements[0])
             self.preprocessor = _preprocessor_for(arguments[0], model)
             if self.preprocessor is not None:
-                self._layout = by_position
+                self.layout = by_position
 
     def __call__(self, items: Sequence[object]) -> Batch:
-        split_items = [self._layout.split(item) for item in items]
+        split_items = [self.layout.split(item) for item in items]
         rows = [arguments for arguments, _ in split_items]
         arguments = _stack_arguments(rows) if self.preprocessor is None else _preprocess(rows, self.preprocessor)
         labels = None
-        if self._layout.label_key is not None and not self._no_labels:
+        if self.layout.label_key is not None and not self._no_labels:
             labels = _stack([label for _, label in split_items])
-        return _make_batch(arguments, labels, self._no_labels)
+        batch = _make_batch(arguments, labels, self._no_labels)
+        if self.layout.group_path is not None:
+            batch.groups = stored_item_groups([self.layout.group(item) for item in items])
+        return batch
 
 
 class BatchReader:
-    """Reads batches that are already collated. It learns their layout from the `first` ones."""
+    """Reads batches that are already collated. It learns their `layout` from the `first` ones."""
 
     preprocessor: Preprocessor | None = None  # A collated batch goes to the model as it is.
 
-    def __init__(self, first: Sequence[object], row_indices: RowIndices, model: LoadedModel, no_labels: bool) -> None:
-        self._no_labels = no_labels
-        self._layout = choose_layout(first, row_indices, model, is_collated=True, no_labels=no_labels)
+    def __init__(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
+        self._no_labels = options.no_labels
+        self.layout = choose_layout(first, model, options)
 
-    def __call__(self, batch: object) -> Batch:
-        arguments, labels = self._layout.split(batch)
-        return _make_batch(arguments, labels, self._no_labels)
+    def __call__(self, collated: object) -> Batch:
+        arguments, labels = self.layout.split(collated)
+        batch = _make_batch(arguments, labels, self._no_labels)
+        if self.layout.group_path is not None:
+            groups = self.layout.group(collated)
+            batch.groups = stored_item_groups([groups] if np.isscalar(groups) else groups)
+            if len(batch.groups) != len(batch):
+                raise ValueError(f"A batch has {len(batch)} inputs but {len(batch.groups)} groups. Give one for each.")
+        return batch
 
 
 def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool) -> Batch:

@@ -11,6 +11,7 @@ from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading import LoadedModel
+from skprobe.reading import Parts
 
 _SUFFIX = "#mirror"  # The row id of a mirrored image is its original's, with this added.
 _USUAL_CHANNELS = (1, 2, 3, 4)  # An image is grey or RGB, with or without alpha.
@@ -35,14 +36,18 @@ class MirroredSource(Source):
         self.preprocessing = originals.preprocessing
         self.identity = originals.identity
         self.may_skip = originals.may_skip
+        self.used = {"groups": Parts(None, ["each image with its mirror"]), **originals.used}
+        self.has_item_groups = originals.has_item_groups
+        self.left_out = originals.left_out
+        self.groups = None if originals.groups is None else originals.groups.repeat(2)
         self.labels = None if originals.labels is None else originals.labels.repeat(2)
         if originals.n_rows is not None:
             indices = np.arange(originals.n_rows)
             row_ids = indices if originals.row_ids is None else originals.row_ids
-            groups = indices if originals.groups is None else originals.groups
             self.n_rows = 2 * originals.n_rows
             self.row_ids = _paired_ids(row_ids)
-            self.groups = groups.repeat(2)
+            if self.groups is None:
+                self.groups = indices.repeat(2)  # Groups that the items name take the place of these.
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         """Yield the originals' batches, with every image followed by its mirror."""
@@ -53,7 +58,9 @@ class MirroredSource(Source):
             if self.n_rows is None:  # The ids and groups of a stream are not known ahead, so each batch carries them.
                 indices = np.arange(first, first + len(batch))
                 row_ids = _paired_ids(indices).astype(_STREAM_ID_DTYPE)
-                paired.columns = {"row_ids": row_ids, "groups": indices.repeat(2)}
+                paired.columns = {"row_ids": row_ids}
+                if self.groups is None:
+                    paired.columns["groups"] = indices.repeat(2)
             yield paired
             first += len(batch)
 
@@ -63,12 +70,13 @@ class MirroredSource(Source):
     def _paired(self, batch: Batch) -> Batch:
         """Return the batch with its mirrored images added. If an image was skipped, so is its mirror."""
         labels = None if batch.labels is None else batch.labels.repeat(2)
+        groups = None if batch.groups is None else batch.groups.repeat(2)
         skipped = {2 * index + offset: reason for index, reason in batch.skipped.items() for offset in (0, 1)}
         if batch.inputs is None:
-            return Batch(None, labels, skipped)
+            return Batch(None, labels, skipped, groups=groups)
         axis = _width_axis(_image_shape(batch.inputs), self._model)
         inputs = batch.inputs.map(lambda images: torch.stack([images, images.flip(axis)], dim=1).flatten(0, 1))
-        return Batch(inputs, labels, skipped)
+        return Batch(inputs, labels, skipped, groups=groups)
 
 
 def _paired_ids(ids: np.ndarray) -> np.ndarray:

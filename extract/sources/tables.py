@@ -3,6 +3,7 @@
 The table may be a file, a DataFrame, or a Dataset of Hugging Face. Only the columns that have a role are read.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from extract.options import TABLE_OPTIONS, Options
-from extract.sources.base import TableColumns
-from extract.sources.columns import Roles, assign_columns, column_option, expected_names, field_role, is_text_role
+from extract.sources.columns import (
+    Roles,
+    assign_columns,
+    column_option,
+    expected_names,
+    field_role,
+    is_text_role,
+    warn_of_second_text,
+)
 from extract.sources.images import ImageFileSource, ImageObjectSource
 from extract.sources.item_layout import LABEL_KEYS
 from extract.sources.texts import PromptFieldSource, TextSource
@@ -26,11 +34,14 @@ from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.reading import Parts
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _PREPARED_COLUMNS = {"input_ids", "pixel_values"}  # A Dataset that has one of these holds the model's own arguments.
+_ROLE_NAMES = {"pair": "second text", "image": "images", "label": "labels", "group": "groups", "id": "row ids"}
+_SPLIT_NAME = re.compile(r"(train|test|val|dev)[a-z]*(?![a-z])")  # As in "validation-00000-of-00001.parquet".
 
 
 def read_table_source(path: Path, model: LoadedModel, options: Options) -> IndexedSource:
@@ -42,6 +53,24 @@ def read_table_source(path: Path, model: LoadedModel, options: Options) -> Index
     if not isinstance(table, TypedTable):
         table = without_summary(table)
     return table_source(table, path.parent, model, options)
+
+
+def read_parquet_folder(folder: Path, parts: list[str], model: LoadedModel, options: Options) -> IndexedSource:
+    """Return the source for a table that is stored in several Parquet files. `parts` are their paths from `folder`."""
+    nested = sorted(name for name in parts if "/" in name)
+    if nested:
+        raise ValueError(
+            f"{folder} has Parquet files in subfolders, such as {nested[0]!r}. Give one file, or a folder that holds "
+            "the parts of one table directly. If the subfolders are named after the values of a column, save the "
+            "table as one file, as in pandas.read_parquet(FOLDER).to_parquet(FILE)."
+        )
+    splits = {match[0] for match in map(_SPLIT_NAME.match, parts) if match}
+    if len(splits) > 1:
+        raise ValueError(
+            f"The Parquet files in {folder} belong to the splits {listing(sorted(splits))}. Give a file or a folder "
+            "of one split that the model was not trained on."
+        )
+    return read_table_source(folder, model, options)
 
 
 def as_table(data: Any, options: Options) -> TypedTable | None:
@@ -72,8 +101,13 @@ def label_names_of(data: Any) -> list[str] | None:
     return list(feature.names)
 
 
-def table_source(table: Table, folder: Path, model: LoadedModel, options: Options) -> IndexedSource:
-    """Return the source for a table's inputs, with its labels, groups and ids. Paths of images start from `folder`."""
+def table_source(
+    table: Table, folder: Path, model: LoadedModel, options: Options, *, is_repeated: bool = False
+) -> IndexedSource:
+    """Return the source for a table's inputs, with its labels, groups and ids. Paths of images start from `folder`.
+
+    `is_repeated` is as for `open_pair`.
+    """
     kind = _input_kind(table, model, options)
     fields = _prompt_fields(model)
     roles = assign_columns(table, kind, options, fields)
@@ -94,10 +128,13 @@ def table_source(table: Table, folder: Path, model: LoadedModel, options: Option
         source = ImageFileSource(folder, [_portable_path(folder, name) for name in cells["image"]], model, options)
 
     source.labels_from_files = True
-    source.table_columns = TableColumns(
-        used={role: table.header[index] for role, index in roles.items()},
-        left_out=[name for index, name in enumerate(table.header) if index not in roles.values()],
-    )
+    source.used = {_ROLE_NAMES.get(role, role): Parts("column", [table.header[index]]) for role, index in roles.items()}
+    left_out = [index for index in range(len(table.header)) if index not in roles.values()]
+    if left_out:
+        source.left_out = Parts("column", table.names(left_out))
+    is_text_a_guess = kind == "text" and not fields and options.text_column is None and "pair" not in roles
+    if left_out and is_text_a_guess and not is_repeated:
+        warn_of_second_text(table, roles, left_out)
     if "label" in roles:
         source.labels = np.array(cells["label"])
         if isinstance(table, TypedTable):

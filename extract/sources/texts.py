@@ -34,6 +34,7 @@ class TextSource(IndexedSource):
         if options.workers is None:
             self._workers = min(self._workers, _DEFAULT_MAX_WORKERS)
         self.n_rows = len(texts)
+        self.text_pairs = pairs is not None
         self.preprocessing = self._preprocessor.record
         digest = xxhash.xxh3_128()
         for text in (*texts, *(pairs or ())):

@@ -52,8 +52,13 @@ class _CalibratedPipelineMixin:
 class TextPipeline(_CalibratedPipelineMixin, transformers.TextClassificationPipeline):
     """A pipeline that classifies texts. It tokenizes them only once they are in a batch, to pad as the model needs."""
 
-    def __init__(self, served: CalibratedModel, preprocessor: TextPreprocessor, **options: Any) -> None:
+    _text_pairs: bool | None = None  # Whether the calibrator was fitted on pairs of texts, if it records that.
+
+    def __init__(
+        self, served: CalibratedModel, preprocessor: TextPreprocessor, text_pairs: bool | None = None, **options: Any
+    ) -> None:
         self._tokenize = preprocessor
+        self._text_pairs = text_pairs
         # transformers batches texts only for a pipeline that has a tokenizer, though this one never calls it.
         tokenizer = preprocessor.tokenizer
         if isinstance(preprocessor, FunctionTokenizer):
@@ -73,6 +78,11 @@ class TextPipeline(_CalibratedPipelineMixin, transformers.TextClassificationPipe
             raise TypeError(f"Texts are tokenised as they were for the calibration. Drop {listing(unsupported)}.")
         if not isinstance(inputs, str | Mapping):
             raise TypeError('Give each input as a text, as {"text": ..., "text_pair": ...} or as a prompt\'s fields.')
+        if not isinstance(self._tokenize, PromptPreprocessor):
+            is_pair = isinstance(inputs, Mapping) and inputs.get("text_pair") is not None
+            if self._text_pairs not in (None, is_pair):
+                form = 'pairs of texts, as {"text": ..., "text_pair": ...}' if self._text_pairs else "single texts"
+                raise ValueError(f"The calibrator was fitted on {form}. Give each input so, or calibrate again.")
         return {"row": inputs}
 
     def _forward(self, model_inputs: dict[str, Any]) -> dict[str, torch.Tensor]:  # type: ignore[override]

@@ -74,7 +74,7 @@ def calibrated_pipeline(
         )
     _check_same_preprocessing(loaded, provenance)
     if isinstance(preprocessor, TextPreprocessor):
-        return TextPipeline(served, preprocessor, **options)
+        return TextPipeline(served, preprocessor, provenance.text_pairs, **options)
     return ImagePipeline(served, preprocessor, **options)
 
 

@@ -60,5 +60,7 @@ def test_a_dry_run_writes_nothing(tmp_path):
 def test_an_error_is_one_line(arguments, cause):
     result = extract(*arguments)
     assert result.exit_code == 1
-    assert result.stderr.count("\n") == 1
-    assert cause in result.stderr
+    *earlier, last = result.stderr.splitlines()
+    assert all(line.startswith(("What was read:", "  ")) for line in earlier)
+    assert last.startswith("error: ")
+    assert cause in last

@@ -199,14 +199,6 @@ def test_an_unclear_item_is_refused_with_the_cause(kind, form, cause):
         extracted(kind(), items(form))
 
 
-def test_a_class_order_that_is_assumed_is_printed(capsys):
-    data = (ROWS, ["owl", "cat"] * 10)
-    extract_activations(nn.Linear(4, 2), data, device="cpu")
-    assert "Classes: 'cat', 'owl', in sorted order" in capsys.readouterr().err
-    extract_activations(nn.Linear(4, 2), data, device="cpu", classes=["owl", "cat"])
-    assert "Classes:" not in capsys.readouterr().err
-
-
 def test_three_arrays_are_not_three_items():
     with pytest.raises(TypeError, match="tuple of 3 arrays"):
         extracted(One(), (ROWS, np.array(LABELS), np.arange(20)))

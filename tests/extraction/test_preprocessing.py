@@ -294,10 +294,10 @@ def test_the_command_says_what_it_used(model, folder, tmp_path):
     torch.save({"model": model.state_dict(), "mean": 0.5, "std": [0.1, 0.2, 0.3]}, tmp_path / "w.pt")
     command = [TIMM, str(folder), "--weights", str(tmp_path / "w.pt"), "--image-size", "32x40", "--workers", "0"]
     line = (
-        "Preprocessing: images are resized whole to 32 x 40 px (bilinear), divided by 255, normalised with mean 0.5 "
-        "and std 0.1,0.2,0.3. Set by the checkpoint, --image-size.\n"
+        "preprocessing  images are resized whole to 32 x 40 px (bilinear), divided by 255, normalised with mean 0.5 "
+        "and std 0.1,0.2,0.3. Set by the checkpoint, --image-size\n"
     )
-    assert line in CliRunner().invoke(app, [*command, "--dry-run"]).stdout
+    assert line in CliRunner().invoke(app, [*command, "--dry-run"]).stderr
     assert line in CliRunner().invoke(app, [*command, "-o", str(tmp_path / "cache.h5")]).stderr
 
 

@@ -198,7 +198,8 @@ def test_a_dry_run_shows_one_prompt_and_the_answers_tokens(tmp_path, from_file):
     prompt = str(tmp_path / "prompt.txt") if from_file else r"Review: {text}\nSentiment:"
     flags = ["--prompt", prompt, "--answers", "down=negative,up=positive", "--dry-run"]
     result = CliRunner().invoke(app, [saved(tmp_path / "model", MODEL), str(data), *flags])
-    assert "  | <s>Review: a joy\\x1b[2J\n  | Sentiment:\nThe answers' tokens:\n  down: ' negative' (" in result.stdout
+    assert "  | <s>Review: a joy\\x1b[2J\n  | Sentiment:\n" in result.stdout
+    assert "'down' is scored by the token ' negative'" in result.stderr
     assert "lm.model.layers.1:last" in result.stdout
 
 

@@ -6,7 +6,6 @@ from torch import nn
 from extract.api import execute
 from extract.job import Job
 from extract.options import Options
-from extract.sources.base import TableColumns
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import FunctionTokenizer
@@ -77,12 +76,6 @@ def test_pairs_ids_and_groups(header, options, table, tmp_path):
 def test_unlabelled_tables(content, options, table):
     X, y = execute(job(table(content), **options), None)
     assert (len(X), y, X.class_names) == (2, None, ["None", "Good"])
-
-
-def test_a_source_says_which_columns_it_used(table):
-    source = job(table("ID,stars,Review,label,date\n1,5,a,1,May\n2,1,b,0,June\n")).source
-    assert source.table_columns == TableColumns({"text": "Review", "label": "label", "id": "ID"}, ["stars", "date"])
-    assert job(["a", "b"]).source.table_columns is None
 
 
 def test_an_empty_text_is_kept_and_told(table):
