@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
+from skprobe.messages import CalibrationWarning
 from skprobe.network.copies import working_copy
 from skprobe.network.loading import load_model
 
@@ -41,6 +42,20 @@ def test_a_published_text_classifier(capfd):
     assert [loaded.class_names[column] for column in logits.argmax(1)] == ["POSITIVE", "NEGATIVE"]
     assert loaded.preprocessor.record["max_length"] == 512
     assert capfd.readouterr() == ("", "")
+
+
+def test_names_that_are_only_in_label2id_are_used(tmp_path):
+    model = text_model(num_labels=3)
+    model.config.label2id = {"owl": 0, "dog": 2, "cat": 1}
+    assert load_model(model).class_names == load_model(saved(tmp_path, model)).class_names == ["owl", "cat", "dog"]
+    model.config.label2id = {"owl": 0, "cat": 1}
+    assert load_model(model).class_names is None
+
+
+def test_two_orders_of_the_same_names_are_warned_of():
+    model = text_model(id2label={0: "no", 1: "yes"}, label2id={"yes": 0, "no": 1})
+    with pytest.warns(CalibrationWarning, match="another in label2id"):
+        assert load_model(model).class_names == ["no", "yes"]
 
 
 def test_a_trainers_output_folder_is_answered_with_its_checkpoints(tmp_path):

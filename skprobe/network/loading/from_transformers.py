@@ -13,7 +13,7 @@ from torch import nn
 from skprobe.common.extras import require
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.labels.model_names import own_names
-from skprobe.messages import listing, option
+from skprobe.messages import listing, option, warn
 from skprobe.network.loading.checkpoint import Checkpoint
 from skprobe.network.loading.from_timm import from_timm
 from skprobe.network.loading.hub import explaining_failure, first_sentence, located, quietly
@@ -77,7 +77,7 @@ def from_transformers(
 
 def described_by_transformers(model: PreTrainedModel) -> LoadedModel:
     """Return a model with the class names of its config, and no preprocessor."""
-    labels = {int(column): str(label) for column, label in (model.config.id2label or {}).items()}
+    labels = _labels_of(model.config)
     columns = list(range(len(labels)))
     if len(labels) < 2 or sorted(labels) != columns:  # A single logit stands for two classes, so one name is too few.
         return LoadedModel(model)
@@ -85,10 +85,29 @@ def described_by_transformers(model: PreTrainedModel) -> LoadedModel:
     return LoadedModel(model, class_names=names, class_aliases=aliases)
 
 
+def _labels_of(config: PretrainedConfig) -> dict[int, str]:
+    """Map each column to its name in `id2label`, or in `label2id` if only that has real names for those columns."""
+    labels = {int(column): str(label) for column, label in (config.id2label or {}).items()}
+    entries = (config.label2id or {}).items()
+    inverse = {int(column): str(label) for label, column in entries if str(column).isdecimal()}
+    if inverse.keys() != labels.keys() or inverse == labels:
+        return labels
+    if all(label == f"LABEL_{column}" for column, label in labels.items()):
+        return inverse
+    if sorted(inverse.values()) == sorted(labels.values()):
+        warn(
+            "The model's config gives its classes one order in id2label and another in label2id. That of id2label is "
+            f"used: {listing(label for _, label in sorted(labels.items()))}. If training used the other, correct the "
+            f"config or give {option('classes')}."
+        )
+    return labels
+
+
 def check_problem(name: str, config: PretrainedConfig) -> None:
-    """Refuse a model that was trained for regression, or for several labels a row."""
-    if getattr(config, "problem_type", None) in ("multi_label_classification", "regression"):
-        raise ValueError(f"{name} was trained for {config.problem_type}. skprobe calibrates one label a row.")
+    """Refuse a model that was trained for regression, or for several labels a row. One label is a binary classifier."""
+    problem = getattr(config, "problem_type", None)
+    if problem == "regression" or (problem == "multi_label_classification" and n_labels_of(config) > 1):
+        raise ValueError(f"{name} was trained for {problem}. skprobe calibrates one label a row.")
 
 
 def n_labels_of(config: PretrainedConfig) -> int:
@@ -242,8 +261,12 @@ def _language_model_class(config: PretrainedConfig) -> ModelClass | None:
     if config.is_encoder_decoder:
         is_known = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         return transformers.AutoModelForSeq2SeqLM if is_known else None
-    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if is_known else None
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    # A language model that can also read images is given texts alone. Early versions of transformers lack this class.
+    if type(config) in getattr(transformers, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", ()):
+        return transformers.AutoModelForImageTextToText
+    return None
 
 
 def _load_language_model(
@@ -275,6 +298,7 @@ def _load_classifier(
     if n_classes != n_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
+        check_problem(name, config)
     return _load_state(type(skeleton), config, state, checkpoint.path, as_stored=False)
 
 
