@@ -1,7 +1,8 @@
 """Sources of texts, of pairs of texts, and of the fields of a prompt. The model's `TextPreprocessor` tokenizes them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -44,6 +45,9 @@ class TextSource(IndexedSource):
     def row_key(self, row: int) -> bytes:
         return xxhash.xxh3_128_digest(ascii(self._raw_input(row)).encode())
 
+    def raw_inputs(self) -> Sequence[object]:
+        return [self._raw_input(row) for row in range(self.n_rows)]
+
     def _raw_input(self, row: int) -> object:
         """Return a row in the form that the preprocessor takes."""
         if self._pairs is None:
@@ -79,6 +83,31 @@ class PromptFieldSource(TextSource):
 
     def _raw_input(self, row: int) -> dict[str, str]:
         return dict(zip(self._fields, json.loads(self._texts[row]), strict=True))
+
+
+def are_text_pairs(values: Any) -> bool:
+    """Tell whether this is a sequence or an array with two texts in each row. Only its first row is looked at."""
+    is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+    if not is_sequence and getattr(values, "ndim", 0) not in (1, 2):
+        return False
+    return _is_text_pair(next(iter(values), None))
+
+
+def open_text_pairs(pairs: Iterable[Any], model: LoadedModel, options: Options) -> TextSource:
+    """Return the source for rows that are each two texts."""
+    texts = []
+    second_texts = []
+    for row, pair in enumerate(pairs):
+        if not _is_text_pair(pair):
+            raise ValueError(f"Row {row} holds {pair!r:.40}, not two texts. Fill it in, or drop the row.")
+        texts.append(str(pair[0]))
+        second_texts.append(str(pair[1]))
+    return TextSource(texts, second_texts, model, options)
+
+
+def _is_text_pair(row: Any) -> bool:
+    is_sequence = isinstance(row, tuple | list) or (isinstance(row, np.ndarray) and row.ndim == 1)
+    return is_sequence and len(row) == 2 and all(isinstance(text, str) for text in row)
 
 
 def _token_counts(inputs: Inputs) -> NDArray[np.int64]:

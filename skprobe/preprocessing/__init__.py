@@ -64,8 +64,12 @@ def describe_record(record: JSON | None) -> str:
         return "none is known; the inputs go to the model as the data gives them"
     if record["kind"] == "transform":
         return f"images go through {record['transform']}, which is opaque: its steps are not known"
-    if record.get("max_length"):
+    if record["kind"] in ("tokenizer", "prompt"):
         action = "put in the prompt and tokenised" if record.get("prompt") else "tokenised"
+        if record.get("own_tokens"):
+            action += " as the model object does it"
+        if not record.get("max_length"):
+            return f"texts are {action}, with no length limit"
         return f"texts are {action}, to at most {record['max_length']:,} tokens"
     return f"the model's own ({record['kind']}), whose steps are not known"
 

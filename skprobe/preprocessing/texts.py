@@ -5,7 +5,7 @@ import inspect
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
@@ -29,6 +29,9 @@ class TextPreprocessor(Preprocessor):
     """
 
     tokenizer: Any
+    max_length: int | None  # Longer texts are cut to this many tokens. It is None if no limit is known.
+    max_positions: int | None = None  # The model cannot take more tokens than this.
+    takes_pairs = True
 
     @abstractmethod
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
@@ -41,6 +44,13 @@ class TextPreprocessor(Preprocessor):
         texts = [text for text, _ in rows]
         pairs = [pair for _, pair in rows]
         return Arguments((), self.tokenize(texts, pairs))
+
+    def limited_to(self, max_length: int | None) -> Self:
+        """Return a copy that cuts texts to `max_length` tokens, or that cuts none if that is None."""
+        raise ValueError(
+            f"{option('max_length')} needs a tokenizer of transformers. Give one, or drop that option and cut the "
+            "texts in your own function."
+        )
 
 
 def require_text_preprocessor(preprocessor: Preprocessor | None) -> TextPreprocessor:
@@ -59,8 +69,9 @@ class TransformersTokenizer(TextPreprocessor):
     """A tokenizer of transformers, set up for one model. Make it with `for_model`."""
 
     tokenizer: "PreTrainedTokenizerBase"
-    max_length: int | None  # Longer texts are cut to this many tokens.
+    max_length: int | None
     arguments: tuple[str, ...] | None  # The names of the model's arguments, or None to pass all that it makes.
+    max_positions: int | None = None
     record: JSON = field(init=False)
 
     def __post_init__(self) -> None:
@@ -76,15 +87,20 @@ class TransformersTokenizer(TextPreprocessor):
             self.record["padding_side"] = "left"
 
     @classmethod
-    def for_model(cls, tokenizer: "PreTrainedTokenizerBase", model: nn.Module) -> Self:
+    def for_model(cls, tokenizer: "PreTrainedTokenizerBase", model: nn.Module, padding_side: str | None = None) -> Self:
         """Set up a copy of `tokenizer` with the padding, the length limit and the arguments that `model` needs."""
         tokenizer = copy.deepcopy(tokenizer)
         config = getattr(model, "config", None)
-        tokenizer.padding_side = _padding_side(config)
+        tokenizer.padding_side = padding_side or _padding_side(config)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = _token_to_pad_with(tokenizer, config)
         arguments = tuple(inspect.signature(model.forward).parameters)
-        return cls(tokenizer, _token_limit(tokenizer, model), arguments if "input_ids" in arguments else None)
+        max_positions = _position_limit(model)
+        max_length = _smallest_limit([tokenizer.model_max_length, max_positions])
+        return cls(tokenizer, max_length, arguments if "input_ids" in arguments else None, max_positions)
+
+    def limited_to(self, max_length: int | None) -> Self:
+        return replace(self, max_length=max_length)
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
         batch = self.tokenizer(
@@ -110,6 +126,7 @@ class FunctionTokenizer(TextPreprocessor):
     record: JSON | None = None
     first_argument: str = "input"
     tokenizer = None
+    max_length = None
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
         batch = self.own(texts) if pairs is None else self.own(texts, pairs)
@@ -125,6 +142,10 @@ class MissingTokenizer(TextPreprocessor):
     message: str
     record = None
     tokenizer = None
+    max_length = None
+
+    def limited_to(self, max_length: int | None) -> Self:
+        return self
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> NoReturn:
         raise ValueError(self.message)
@@ -152,12 +173,18 @@ def _token_to_pad_with(tokenizer: "PreTrainedTokenizerBase", config: "Pretrained
     return str(token)
 
 
-def _token_limit(tokenizer: "PreTrainedTokenizerBase", model: nn.Module) -> int | None:
-    """Return the most tokens that both the tokenizer and the model allow, or None if neither has a limit."""
+def _position_limit(model: nn.Module) -> int | None:
+    """Return the most tokens that the model has positions for, or None if it states no limit."""
     config = getattr(model, "config", None)
-    limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
+    # A model that also takes images or sound keeps the settings of its language model in a config of their own.
+    configs = [config, getattr(config, "text_config", None)]
+    limits = [getattr(part, "max_position_embeddings", None) for part in configs]
     for name, table in model.named_modules():
         # RoBERTa and related models count positions from after the padding id.
         if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None:
             limits.append(table.num_embeddings - table.padding_idx - 1)
+    return _smallest_limit(limits)
+
+
+def _smallest_limit(limits: Sequence[int | None]) -> int | None:
     return min((int(limit) for limit in limits if limit is not None and 0 < limit < _NO_LIMIT), default=None)

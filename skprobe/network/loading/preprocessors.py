@@ -16,10 +16,12 @@ from torch import nn
 from skprobe.common.extras import is_instance, require
 from skprobe.images.preprocessor import ImagePreprocessor, pixels_keyword
 from skprobe.images.transforms import UserTransform
+from skprobe.messages import option
 from skprobe.network.loading.factories import call_factory, defined_in_file
 from skprobe.network.loading.hub import check_revision, located
 from skprobe.preprocessing import JSON, Preprocessor
-from skprobe.preprocessing.texts import FunctionTokenizer, TransformersTokenizer
+from skprobe.preprocessing.object_tokenizer import ObjectTokenizer
+from skprobe.preprocessing.texts import FunctionTokenizer, TextPreprocessor, TransformersTokenizer
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -74,6 +76,28 @@ def user_transform(given: Any) -> UserTransform:
     if not callable(given):
         raise TypeError(f"transform must be a function of a PIL image, or FILE.py:NAME; got {type(given).__name__}.")
     return UserTransform(given)
+
+
+def with_text_settings(own: Preprocessor | None, max_length: int | None, recorded: JSON | None) -> Preprocessor | None:
+    """Return the model's preprocessor with the option `max_length`, or as an earlier extraction `recorded` it."""
+    if recorded is not None and "max_length" in recorded:
+        if isinstance(own, ObjectTokenizer) and "own_tokens" not in recorded:
+            own = own.plain
+        if isinstance(own, TextPreprocessor) and own.tokenizer is not None:
+            return own.limited_to(recorded["max_length"])
+        return own  # The caller refuses this when it compares the records.
+    if max_length is None:
+        return own
+    if not isinstance(own, TextPreprocessor):
+        raise ValueError(f"{option('max_length')} is for texts, and the model has no tokenizer. Drop it.")
+    if own.max_positions is not None and max_length > own.max_positions:
+        raise ValueError(
+            f"{option('max_length', max_length)} is more than the {own.max_positions:,} tokens that the model takes. "
+            "Lower it, or drop it."
+        )
+    if own.tokenizer is not None and max_length <= own.tokenizer.num_special_tokens_to_add():
+        raise ValueError(f"{option('max_length', max_length)} leaves no room beside the special tokens. Raise it.")
+    return own.limited_to(max_length)
 
 
 def check_adapter(config: "PeftConfig") -> None:
