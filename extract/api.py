@@ -47,6 +47,7 @@ def extract_activations(
     chat: bool = False,
     like: object = None,
     tokenizer: object = None,
+    max_length: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     weights_key: str | None = None,
     transform: Callable[..., object] | str | None = None,
@@ -79,9 +80,9 @@ def extract_activations(
 
     Parameters
     ----------
-    model : torch.nn.Module, transformers pipeline, (sentence encoder, head), or a name as on the command line
+    model : nn.Module, transformers pipeline, CrossEncoder, (sentence encoder, head), or a name as on the command line
     data : (inputs, labels) arrays, Dataset, DataLoader, DataFrame, or a path as on the command line
-        `inputs` may be a dict of the model's keyword arguments, or texts or images, and `labels` may be None.
+        `inputs` may be a dict of the model's keyword arguments, or texts, pairs or images, and `labels` may be None.
     out : path, optional
         The cache to write. With None the activations stay in memory.
     blocks : "auto" or None, or module names and patterns such as ``"layer*.*"``
@@ -115,6 +116,8 @@ def extract_activations(
         Extract as its rows were extracted. Another model, or an option that contradicts its record, is refused.
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
         Use this for a model that brings none.
+    max_length : int, optional
+        The most tokens in a text, a pair or a finished prompt. The default is the model's own limit.
     weights : path, optional
         A checkpoint for a named model: a file or folder as its trainer saved it. If it records how images were
         prepared, they are prepared so again.
@@ -184,6 +187,7 @@ def load_for_extraction(model: object, options: Options) -> LoadedModel:
         options.weights,
         weights_key=options.weights_key,
         tokenizer=options.tokenizer,
+        max_length=options.max_length,
         images=options.images,
         earlier=None if options.earlier is None else options.earlier.schema.provenance,
     )

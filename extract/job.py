@@ -19,6 +19,7 @@ from extract.forward import Forward, PendingOutputs
 from extract.kept import KeptClasses
 from extract.labels import LabelMap, possible_class_counts
 from extract.options import BATCH_SIZE, Options
+from extract.own_logits import check_own_logits
 from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.reading import reading_of
@@ -107,6 +108,7 @@ class Job:
             check_output(self._network, example, self.plan, options.output)
         self.prompt_lines: list[str] = []  # A dry run shows these.
         self._check_texts(first_inputs)
+        check_own_logits(model, self._network, self.source, self.device)
         provenance = self._provenance(model, fingerprints, example)
 
         # Tap the network, and measure its outputs. Augmented rows must not make a pass larger than the user asked for.

@@ -34,6 +34,8 @@ class EarlierExtraction:
         recorded: dict[str, Any] = {"max_features": provenance.max_features, "keep_classes": self.schema.keep_classes}
         if provenance.logits_at is not None:
             recorded["output"] = ".".join(provenance.logits_at)
+        if provenance.preprocessing is not None and "max_length" in provenance.preprocessing:
+            recorded["max_length"] = provenance.preprocessing["max_length"]
         if provenance.prompt is not None:
             recorded["prompt"] = provenance.prompt["prompt"]
             recorded["answers"] = dict(provenance.prompt["answers"])

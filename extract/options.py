@@ -65,6 +65,9 @@ class Options:
     ] = None
     like: Annotated[object, Spec(Path, "Extract as the rows of this calibrator or cache were extracted.")] = None
     tokenizer: Annotated[object, Spec(str, "A tokenizer's name or folder, for a model that has none.")] = None
+    max_length: Annotated[
+        int | None, Spec(int, "Cut each text to this many tokens. The default is the model's own limit.", minimum=1)
+    ] = None
 
     # What is kept of the network, and how it runs.
     output: Annotated[str | None, Spec(str, "The key or index of the logits, if the model has several outputs.")] = None

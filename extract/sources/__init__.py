@@ -29,11 +29,11 @@ from extract.sources.images import (
 )
 from extract.sources.mirrored import MirroredSource
 from extract.sources.tables import as_table, label_names_of, read_parquet_folder, read_table_source, table_source
-from extract.sources.texts import TextSource
+from extract.sources.texts import TextSource, are_text_pairs, open_text_pairs
 from extract.sources.workers import IndexedSource
 from skprobe.files.tables import is_parquet
 from skprobe.images.decoding import has_image_suffix, is_image_in_memory
-from skprobe.messages import option
+from skprobe.messages import option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
 from skprobe.reading import Parts
@@ -46,6 +46,8 @@ def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     source = _open_data(data, model, options)
     if options.groups is not None:
         source.use_groups(*read_groups(options.groups))
+    if options.max_length is not None and source.preprocessing is None:
+        warn(f"{option('max_length')} has no effect, because the data is tokens already. Cut them yourself.")
     if options.augment is None:
         return source
     if isinstance(source, TextSource):
@@ -148,6 +150,9 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
         return table_source(table, Path(), model, options)
     if is_image_in_memory(data):
         data = [data]
+    # For other models than a cross-encoder, two texts in a row may be a text and its label.
+    if model.original is not None and model.original.needs_pairs and are_text_pairs(data):
+        return open_pair(data, None, model, options)
     if _are_raw_inputs(data) or _is_list_of_image_arrays(data, model):
         return open_pair(data, None, model, options)
     if _is_inputs_and_labels(data):
@@ -178,6 +183,8 @@ def _open_inputs(inputs: Any, model: LoadedModel, options: Options, is_repeated:
     refuse_table_options(options)
     if _are_raw_image_arrays(inputs, model):
         return ImageObjectSource(inputs, model, options)
+    if are_text_pairs(inputs):
+        return open_text_pairs(inputs, model, options)
     if isinstance(inputs, Mapping) or not _are_raw_inputs(inputs):
         return ArraySource(inputs)
     if any(map(is_image_in_memory, inputs)):

@@ -97,6 +97,10 @@ class Source(ABC):
                 "group for each input, in the data's order and with no header. Inputs that cannot be read count too."
             )
 
+    def raw_inputs(self) -> Sequence[Any]:
+        """Return the first raw inputs, as the preprocessor takes them: as many as are at hand without reading."""
+        return []
+
     def paths_of(self, row_ids: list[str]) -> list[str]:
         """Return what a message should call the inputs of these rows."""
         return row_ids

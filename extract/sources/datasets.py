@@ -66,6 +66,9 @@ class _ItemSource(Source):
             self._reader.layout = replace(self._reader.layout, group_path=None)
         super().use_groups(groups, parts)
 
+    def raw_inputs(self) -> Sequence[object]:
+        return self._reader.first_raw_inputs
+
     def _learn_layout(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
         """Make the reader, and note which parts of an item it reads."""
         reader = BatchReader(first, model, options) if first.is_collated else ItemReader(first, model, options)

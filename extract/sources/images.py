@@ -35,6 +35,9 @@ class ImageSource(IndexedSource):
         self.n_rows = len(images)
         self.preprocessing = self._preprocessor.record
 
+    def raw_inputs(self) -> Any:
+        return self._images
+
     def _read(self, rows: Sequence[int]) -> Batch:
         arguments, unreadable = self._preprocessor.prepare_readable(self._images, rows)
         if unreadable and not self._skip_bad:

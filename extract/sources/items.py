@@ -40,6 +40,7 @@ class ItemReader:
         self._no_labels = options.no_labels
         self.layout = choose_layout(first, model, options)
         self.preprocessor: Preprocessor | None = None
+        self.first_raw_inputs: list[object] = []
 
         # A preprocessor takes its inputs by position. So it cannot take several inputs that go to the model by name.
         if self.layout.argument_names is None or len(self.layout.input_keys) == 1:
@@ -48,6 +49,8 @@ class ItemReader:
             self.preprocessor = _preprocessor_for(arguments[0], model)
             if self.preprocessor is not None:
                 self.layout = by_position
+                rows = [by_position.split(item)[0] for item in first.elements]
+                self.first_raw_inputs = [row[0] if len(row) == 1 else tuple(row) for row in rows]
 
     def __call__(self, items: Sequence[object]) -> Batch:
         split_items = [self.layout.split(item) for item in items]
@@ -66,6 +69,7 @@ class BatchReader:
     """Reads batches that are already collated. It learns their `layout` from the `first` ones."""
 
     preprocessor: Preprocessor | None = None  # A collated batch goes to the model as it is.
+    first_raw_inputs: Sequence[object] = ()
 
     def __init__(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
         self._no_labels = options.no_labels

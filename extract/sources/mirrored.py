@@ -1,6 +1,6 @@
 """The source for augment="mirror", in which each image is followed by its left-right mirror, in the same group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -48,6 +48,9 @@ class MirroredSource(Source):
             self.row_ids = _paired_ids(row_ids)
             if self.groups is None:
                 self.groups = indices.repeat(2)  # Groups that the items name take the place of these.
+
+    def raw_inputs(self) -> Sequence[object]:
+        return self.originals.raw_inputs()
 
     def batches(self, start: int, stop: int | None, size: int) -> Iterator[Batch]:
         """Yield the originals' batches, with every image followed by its mirror."""

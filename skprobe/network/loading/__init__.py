@@ -18,7 +18,12 @@ from skprobe.network.loading.from_timm import from_timm
 from skprobe.network.loading.from_torchvision import from_torchvision
 from skprobe.network.loading.from_transformers import Precision, from_transformers
 from skprobe.network.loading.loaded import LoadedModel
-from skprobe.network.loading.preprocessors import from_tokenizer_option, from_transform_option, user_transform
+from skprobe.network.loading.preprocessors import (
+    from_tokenizer_option,
+    from_transform_option,
+    user_transform,
+    with_text_settings,
+)
 from skprobe.network.loading.record import Record
 from skprobe.preprocessing import Preprocessor
 from skprobe.provenance import Provenance
@@ -33,11 +38,12 @@ def load_model(
     *,
     weights_key: str | None = None,
     tokenizer: object = None,
+    max_length: int | None = None,
     images: ImageOptions | None = None,
     earlier: Provenance | None = None,
     language_model: Precision | None = None,
 ) -> LoadedModel:
-    """Return the model that `spec` names or is. `weights`, `tokenizer` and `images` replace the model's own.
+    """Return the model that `spec` names or is. `weights`, `tokenizer`, `max_length` and `images` replace its own.
 
     `earlier` is the provenance of an extraction whose choice of weights and whose preprocessing are to be repeated.
     If `language_model` is given, a name of transformers means the model that predicts tokens, in that precision.
@@ -52,6 +58,12 @@ def load_model(
         loaded = from_object(spec)
     if tokenizer is not None:
         loaded.preprocessor = from_tokenizer_option(tokenizer, loaded.module)
+    recorded = None if earlier is None else earlier.preprocessing
+    loaded.preprocessor = with_text_settings(loaded.preprocessor, max_length, recorded)
+    if earlier is not None:
+        loaded.earlier_prompt = earlier.prompt
+    elif loaded.original is not None:
+        loaded.original.check_one_label()
 
     record = None
     if checkpoint is not None and not isinstance(loaded.module, KerasNetwork):

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from skprobe.preprocessing import Preprocessor
+from skprobe.network.loading.original import Original
+from skprobe.preprocessing import JSON, Preprocessor
 
 
 @dataclass
@@ -20,3 +21,5 @@ class LoadedModel:
     recorded_classes: list[str] | None = None  # The checkpoint's names for the logit columns.
     weights_key: str | None = None  # Which weights were taken, if the checkpoint had several.
     transform_input: bool | None = None  # False if a named GoogLeNet or Inception has this option off.
+    original: Original | None = None  # The user's own object, if it can be called on raw inputs.
+    earlier_prompt: JSON | None = None  # The record of a prompt that was calibrated, whose tokens are to be repeated.
