@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _BRACES_ADVICE = "Write a field as {column}, and a brace that is only text as {{ or }}."
 _FIELD_MARK = "\ue000"  # This private-use character stands for a field while a chat template is applied.
+_REPLY_MARK = "\ue001"  # This one stands for the assistant's reply.
 _FIXED_DAY = datetime(2025, 1, 1)  # Some chat templates state today's date, which would change the prompt daily.
 _OPENING_MARKS = "([{<‘“«"  # No space follows these.
 
@@ -76,24 +77,34 @@ class PromptTemplate:
         """Return the template without the spaces at its end."""
         return PromptTemplate((*self.pieces[:-1], self.pieces[-1].rstrip(" ")), self.slots)
 
-    def in_chat(self, tokenizer: "PreTrainedTokenizerBase") -> "PromptTemplate":
-        """Return a chat that has this template as the user's message, and ends where the assistant's reply begins."""
+    def extended(self, text: str) -> "PromptTemplate":
+        """Return the template with `text` added at its end."""
+        return PromptTemplate((*self.pieces[:-1], self.pieces[-1] + text), self.slots)
+
+    def example(self) -> str:
+        """Return the text with one letter in each field."""
+        return self.fill(dict.fromkeys(self.slots, "a"))
+
+    def in_chat(self, tokenizer: "PreTrainedTokenizerBase") -> tuple["PromptTemplate", str | None]:
+        """Return a chat that has this template as the user's message, and ends where the assistant's turn begins.
+
+        Also return what the chat template puts between that end and the text of a reply, or None if it does not show.
+        """
         if not tokenizer.chat_template:
             raise ValueError(f"The model's tokenizer has no chat template. Drop {option('chat', True)}.")
-        text = tokenizer.apply_chat_template(
-            [{"role": "user", "content": _FIELD_MARK.join(self.pieces)}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,  # Otherwise a reasoning model's next token opens its thoughts.
-            strftime_now=_FIXED_DAY.strftime,
-        )
-        pieces = tuple(str(text).split(_FIELD_MARK))
+        message = _FIELD_MARK.join(self.pieces)
+        text = _render_chat(tokenizer, [message])
+        start = tokenizer.bos_token
+        if start and message.startswith(start) and text.startswith(start):  # The prompt repeats the start token.
+            message = message.removeprefix(start)
+            text = _render_chat(tokenizer, [message])
+        pieces = tuple(text.split(_FIELD_MARK))
         if len(pieces) != len(self.pieces):
             raise ValueError(
                 "The model's chat template does not hold the user's message exactly once. Write the whole chat out "
                 f"in the prompt, and drop {option('chat', True)}."
             )
-        return PromptTemplate(pieces, self.slots)
+        return PromptTemplate(pieces, self.slots), _text_before_reply(tokenizer, message, pieces[-1])
 
 
 @dataclass
@@ -109,39 +120,26 @@ class PromptPreprocessor(TextPreprocessor):
 
     @classmethod
     def for_model(
-        cls, model: "PreTrainedModel", plain: TransformersTokenizer, prompt: str, answers: Mapping[str, str], chat: bool
+        cls,
+        model: "PreTrainedModel",
+        plain: TransformersTokenizer,
+        prompt: str,
+        answers: Mapping[str, str],
+        chat: bool,
+        earlier: JSON | None = None,
     ) -> Self:
-        """Set up a prompt for a language model whose own tokenizer is `plain`. `answers` maps each class to a word."""
-        tokenizer = plain.tokenizer
-        template = PromptTemplate.parse(prompt)
-        if chat:
-            template = template.in_chat(tokenizer)
-        start_tokens, end_tokens = _special_tokens(tokenizer)
-        decoder_start = _decoder_start(model, start_tokens)
-        words = list(answers.values())
-        word_tokens: list[list[int] | None]
-        if decoder_start:  # The answer is the start of the decoder's output.
-            word_tokens = [_encode(tokenizer, word) for word in words]
+        """Set up a prompt for a language model whose own tokenizer is `plain`. `answers` maps each class to a word.
+
+        If the `earlier` record is of the same prompt and tokenizer, its tokens are used, since they were calibrated.
+        """
+        given = {"kind": "prompt", "prompt": prompt, "answers": dict(answers), "chat": chat}
+        of_tokenizer = {"max_length": plain.max_length, "vocabulary": plain.record["vocabulary"]}
+        if earlier is not None and all(earlier.get(key) == value for key, value in (given | of_tokenizer).items()):
+            record = dict(earlier)
         else:
-            template, word_tokens = _answers_after_template(tokenizer, template, words)
-            end_tokens = []  # An end-of-text token would stand between the prompt and its answer.
-        if chat:  # A chat template holds the special tokens itself.
-            start_tokens = []
-            end_tokens = []
-        record = {
-            "kind": "prompt",
-            "prompt": prompt,
-            "answers": dict(answers),
-            "chat": chat,
-            "template": template.to_text(),
-            "start_tokens": start_tokens,
-            "end_tokens": end_tokens,
-            "answer_tokens": _first_tokens(tokenizer, words, word_tokens),
-            "decoder_start": decoder_start,
-            "max_length": plain.max_length,
-            "vocabulary": plain.record["vocabulary"],
-        }
-        return cls(tokenizer, template, start_tokens, end_tokens, plain.max_length, record)
+            record = given | _prompt_tokens(model, plain.tokenizer, prompt, list(answers.values()), chat) | of_tokenizer
+        template = PromptTemplate.parse(record["template"])
+        return cls(plain.tokenizer, template, record["start_tokens"], record["end_tokens"], plain.max_length, record)
 
     def prepare(self, rows: Sequence[Any]) -> Arguments:
         """Return the model's arguments for rows that map each field to its value, or for plain texts."""
@@ -196,6 +194,70 @@ class PromptPreprocessor(TextPreprocessor):
         return re.compile(f"(?=(?:{any_special})).")
 
 
+def _prompt_tokens(
+    model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", prompt: str, words: list[str], chat: bool
+) -> JSON:
+    """Return the entries of a prompt's record that say which tokens the model reads, and which of them are scored."""
+    template = PromptTemplate.parse(prompt)
+    before_reply = None
+    if chat:
+        template, before_reply = template.in_chat(tokenizer)
+    start_tokens, end_tokens = _special_tokens(tokenizer)
+    decoder_start = _decoder_start(model, start_tokens)
+    word_tokens: list[list[int] | None]
+    if decoder_start:  # The answer is the start of the decoder's output.
+        word_tokens = [_encode(tokenizer, word) for word in words]
+    else:
+        template, word_tokens = _answers_after_template(tokenizer, template, words, before_reply)
+        end_tokens = []  # An end-of-text token would stand between the prompt and its answer.
+
+    # A chat template holds the special tokens itself, and a prompt may write them out.
+    if chat or _encode(tokenizer, template.pieces[0])[: len(start_tokens)] == start_tokens:
+        start_tokens = []
+    if chat or _encode(tokenizer, template.pieces[-1])[-len(end_tokens) :] == end_tokens:
+        end_tokens = []
+    return {
+        "template": template.to_text(),
+        "start_tokens": start_tokens,
+        "end_tokens": end_tokens,
+        "answer_tokens": _first_tokens(tokenizer, words, word_tokens),
+        "decoder_start": decoder_start,
+    }
+
+
+def _render_chat(tokenizer: "PreTrainedTokenizerBase", messages: list[str]) -> str:
+    """Return the text of a chat: the user's message, and then the assistant's reply or else the opening of its turn."""
+
+    def render(contents: Sequence[Any]) -> str:
+        turns = zip(("user", "assistant"), contents, strict=False)
+        text = tokenizer.apply_chat_template(
+            [{"role": role, "content": content} for role, content in turns],
+            tokenize=False,
+            add_generation_prompt=len(contents) == 1,
+            enable_thinking=False,  # Otherwise a reasoning model's next token opens its thoughts.
+            strftime_now=_FIXED_DAY.strftime,
+        )
+        return str(text)
+
+    text = render(messages)
+    if _FIELD_MARK in text:
+        return text
+    # The template of a model that also reads images may take a message only as a list of parts.
+    return render([[{"type": "text", "text": message}] for message in messages])
+
+
+def _text_before_reply(tokenizer: "PreTrainedTokenizerBase", message: str, prompt_end: str) -> str | None:
+    """Return what stands between `prompt_end` and the reply in a finished chat, or None if it does not go on so."""
+    try:
+        finished = _render_chat(tokenizer, [message, _REPLY_MARK])
+    except Exception:  # A template is a program, and may refuse a chat that ends with a reply.
+        return None
+    before_reply, mark, _ = finished.rpartition(_FIELD_MARK)[2].partition(_REPLY_MARK)
+    if not mark or not before_reply.startswith(prompt_end):
+        return None
+    return before_reply.removeprefix(prompt_end)
+
+
 def _encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
@@ -223,23 +285,40 @@ def _decoder_start(model: "PreTrainedModel", start_tokens: list[int]) -> list[in
 
 
 def _answers_after_template(
-    tokenizer: "PreTrainedTokenizerBase", template: PromptTemplate, words: list[str]
+    tokenizer: "PreTrainedTokenizerBase", template: PromptTemplate, words: list[str], separator: str | None
 ) -> tuple[PromptTemplate, list[list[int] | None]]:
     """Return the template to use, and the tokens of each word when it follows that template.
 
-    Many tokenizers make a space part of the word after it. The template then loses the spaces at its end.
+    `separator` is the text between the two. If it is None, each word follows as a writer would put it.
     """
-    example = template.fill(dict.fromkeys(template.fields, "a"))
-    word_tokens = [_tokens_after(tokenizer, example, word) for word in words]
+    example = template.example()
+    word_tokens = [_tokens_after(tokenizer, example, word, separator) for word in words]
+    if separator and not _start_differently(word_tokens):
+        # The separator has tokens of its own, which the model must read before it answers.
+        return _answers_after_template(tokenizer, template.extended(separator), words, "")
     if None in word_tokens and example.endswith(" "):
-        return _answers_after_template(tokenizer, template.without_final_spaces(), words)
+        # Many tokenizers make a space part of the word after it. The template then loses the spaces at its end.
+        shorter = template.without_final_spaces()
+        space = None if separator is None else " "
+        return shorter, [_tokens_after(tokenizer, shorter.example(), word, space) for word in words]
     return template, word_tokens
 
 
-def _tokens_after(tokenizer: "PreTrainedTokenizerBase", prompt: str, word: str) -> list[int] | None:
-    """Return a word's tokens when it follows `prompt`, or None if the word changes the prompt's own tokens."""
+def _start_differently(word_tokens: list[list[int] | None]) -> bool:
+    first_tokens = {tokens[0] for tokens in word_tokens if tokens}
+    return len(first_tokens) == len(word_tokens)
+
+
+def _tokens_after(
+    tokenizer: "PreTrainedTokenizerBase", prompt: str, word: str, separator: str | None
+) -> list[int] | None:
+    """Return the tokens that the word adds to the prompt, or None if it changes the prompt's own tokens."""
+    if separator is None:
+        separator = _separator(prompt, word)
+    elif word[0].isspace():  # The user wrote the word's space out.
+        separator = separator.rstrip(" ")
     before = _encode(tokenizer, prompt)
-    after = _encode(tokenizer, prompt + _separator(prompt, word) + word)
+    after = _encode(tokenizer, prompt + separator + word)
     if after[: len(before)] != before:
         return None
     return after[len(before) :]

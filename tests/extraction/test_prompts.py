@@ -19,7 +19,16 @@ from extract.options import Options
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
 from skprobe.serving.export import export_verified
-from tests.language_models import ANSWERS, PROMPT, TEXTS, classifier, language_model, saved, tiny_tokenizer
+from tests.language_models import (
+    ANSWERS,
+    PROMPT,
+    TEXTS,
+    classifier,
+    language_model,
+    saved,
+    tiny_tokenizer,
+    transformers,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
@@ -95,6 +104,89 @@ def test_chat_is_the_models_own_template_and_its_answers_take_no_space():
     expected = TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     assert loaded.preprocessor.tokenize(["bad"])["input_ids"].tolist() == [expected]
     assert loaded.preprocessor.record["answer_tokens"] == TOKENIZER.convert_tokens_to_ids(ANSWERS)
+
+
+def chat_tokenizer(opening, before_reply):
+    """Return a tokenizer whose chat template opens the assistant's turn so, and puts that before a reply's text."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<s><user>{{ m.content }}</s>{% else %}"
+        + before_reply
+        + "{{ m.content }}</s>{% endif %}{% endfor %}{% if add_generation_prompt %}"
+        + opening
+        + "{% endif %}"
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("opening", "before_reply", "answers"),
+    [
+        ("<bot>", "<bot>", ANSWERS),
+        ("<bot>", "<bot> ", ANSWERS),
+        ("<bot> ", "<bot> ", ANSWERS),
+        ("<bot>", "<bot>\n", ANSWERS),
+        ("", "<bot>: ", ANSWERS),
+        ("<bot>", "<bot> ", ["1", "2"]),
+    ],
+)
+def test_the_prompt_and_an_answers_token_are_how_the_template_starts_that_reply(opening, before_reply, answers):
+    tokenizer = chat_tokenizer(opening, before_reply)
+    preprocessor = opened(chat=True, tokenizer=tokenizer, answers=answers).preprocessor
+    prompt = preprocessor.tokenize(["bad"])["input_ids"][0].tolist()
+    for word, token in zip(answers, preprocessor.record["answer_tokens"], strict=True):
+        chat = [{"role": "user", "content": PROMPT.format(text="bad")}, {"role": "assistant", "content": word}]
+        assert tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"] == [*prompt, token, 2]
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_special_tokens_that_the_prompt_writes_out_are_not_added_again(kind):
+    end = "</s>" if kind == "t5" else ""
+    model = language_model(kind)
+    assert finished("bad", model=model, prompt="<s>{text}:" + end) == "<s>bad:" + end
+    assert finished("bad", model=model, prompt="{text}:") == "<s>bad:" + end
+    options = {"chat": True, "tokenizer": chat_tokenizer("<bot>", "<bot>")}
+    assert finished("bad", model=model, prompt="<s>{text}", **options) == "<s><user>bad</s><bot>"
+
+
+def test_the_tokens_that_were_calibrated_are_used_again(monkeypatch):
+    options = {"chat": True, "tokenizer": chat_tokenizer("<bot>", "<bot>")}
+    with monkeypatch.context() as patch:  # Version 0.2 did not ask the template how a reply starts.
+        patch.setattr("skprobe.preprocessing.prompts._text_before_reply", lambda *arguments: None)
+        old, y = extracted(**options)
+    assert not np.allclose(extracted(**options)[0].logits, old.logits)
+    assert_allclose(extracted(like=old, **options)[0].logits, old.logits)
+    calibrator = skprobe.TemperatureCalibrator().fit(old, y)
+    (best,) = skprobe.calibrated_pipeline((MODEL, options["tokenizer"]), calibrator)(TEXTS[0])
+    assert best["score"] == pytest.approx(calibrator.predict_proba(old)[0].max(), abs=1e-5)
+
+
+def test_max_length_cuts_the_field_and_keeps_the_prompt():
+    assert finished("good " * 50, max_length=12).endswith("\nSentiment:")
+    assert opened(max_length=12).preprocessor.tokenize(["good " * 50])["input_ids"].shape[1] in (11, 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "text", "vision"),
+    [("gemma3", "gemma3_text", None), ("llava", "llama", "clip_vision_model"), ("mistral3", "mistral", "pixtral")],
+)
+def test_a_folder_of_a_model_that_also_reads_images(kind, text, vision, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    text_config = sizes | {"model_type": text, "vocab_size": 400, "max_position_embeddings": 24, "head_dim": 8}
+    vision_config = sizes | {"image_size": 8, "patch_size": 4} | ({"model_type": vision} if vision else {})
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text_config | {"num_key_value_heads": 1}, vision_config=vision_config
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    X, _ = extracted(model=saved(tmp_path, model), tokenizer=None)
+    record = X.schema.provenance.prompt
+    ids = [0, *TOKENIZER.encode(PROMPT.format(text=TEXTS[1]), add_special_tokens=False)]
+    expected = model(input_ids=torch.tensor([ids])).logits[0, -1, record["answer_tokens"]]
+    assert_allclose(X.logits[1], expected.detach(), atol=1e-5)
+    assert record["max_length"] == 24
+    assert len(X.block_names) == 4
 
 
 def test_a_space_at_the_end_goes_to_the_answers():

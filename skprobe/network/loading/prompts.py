@@ -21,7 +21,9 @@ def prompted(loaded: LoadedModel, prompt: str, answers: Mapping[str, str], chat:
             f"A prompt needs the model's tokenizer from transformers. {by_option} it from the factory beside the "
             "model, or save it in the model's folder."
         )
-    preprocessor = PromptPreprocessor.for_model(model, loaded.preprocessor, prompt, answers, chat)
+    preprocessor = PromptPreprocessor.for_model(
+        model, loaded.preprocessor, prompt, answers, chat, loaded.earlier_prompt
+    )
     classifier = Verbalizer(model, preprocessor.record["answer_tokens"], preprocessor.record["decoder_start"])
     return dataclasses.replace(
         loaded, module=classifier, class_names=list(answers), class_aliases=None, preprocessor=preprocessor
