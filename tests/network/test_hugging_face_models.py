@@ -186,7 +186,11 @@ def test_back_to_a_text_pipeline(tmp_path):
 
     short = hf.tokenizer()
     short.model_max_length = 4
-    for model, cause in [((hf.bert(seed=1), hf.tokenizer()), "other weights"), ((hf.bert(), short), "preprocessing")]:
+    as_fitted = skprobe.calibrated_pipeline((hf.bert(), short), calibrator)
+    assert_allclose(scores(as_fitted, new, ["POSITIVE", "NEGATIVE"]), expected, atol=1e-4)
+    other = hf.tokenizer()
+    other.add_tokens(["superb"])
+    for model, cause in [((hf.bert(seed=1), hf.tokenizer()), "other weights"), ((hf.bert(), other), "preprocessing")]:
         with pytest.raises(ValueError, match=cause):
             skprobe.calibrated_pipeline(model, calibrator)
 

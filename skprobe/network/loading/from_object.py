@@ -3,48 +3,39 @@
 import dataclasses
 import sys
 from collections.abc import Mapping, Set
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from skprobe.common.extras import is_instance
-from skprobe.images.preprocessor import ImagePreprocessor, pixels_keyword
+from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.images.transforms import PlainTransform
 from skprobe.labels.model_names import own_names
-from skprobe.messages import option
 from skprobe.network.copies import unwrapped
 from skprobe.network.keras_network import is_keras
-from skprobe.network.loading.from_encoder import from_encoder, is_encoder
+from skprobe.network.loading.from_encoder import from_cross_encoder, from_encoder, is_cross_encoder, is_encoder
 from skprobe.network.loading.from_keras import described_by_keras
+from skprobe.network.loading.from_pipeline import check_task, described_by_pipeline, is_pipeline
 from skprobe.network.loading.from_timm import described_by_timm
 from skprobe.network.loading.from_transformers import check_problem, described_by_transformers
 from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.preprocessors import from_tokenizer_option
 
-if TYPE_CHECKING:
-    from transformers import Pipeline
-
-_PIPELINE_TASKS = (
-    "text-classification",
-    "sentiment-analysis",
-    "image-classification",
-    "text-generation",
-    "text2text-generation",
-    "",  # A pipeline that was built directly from its class has no task.
-)
-
 
 def from_object(model: Any) -> LoadedModel:
-    """Describe a torch module, a Keras model, a pipeline, (model, tokenizer) or (sentence encoder, head).
+    """Describe a torch or Keras model, a pipeline, a CrossEncoder, (model, tokenizer) or (sentence encoder, head).
 
     The model itself is never changed.
     """
-    if _is_pipeline(model):
-        return _from_pipeline(model)
+    if is_pipeline(model):
+        check_task(model)
+        return described_by_pipeline(model, from_object(model.model))
     if is_encoder(model):
         raise ValueError("A sentence encoder gives embeddings, not logits. Pass it with its head, as (encoder, head).")
     if _is_encoder_with_head(model):
         loaded = from_encoder(*model)
+    elif is_cross_encoder(model):
+        loaded = from_cross_encoder(model, _from_module(model.model))
     elif isinstance(model, tuple | list) and len(model) == 2:
         loaded = from_object(model[0])
         loaded.preprocessor = from_tokenizer_option(model[1], loaded.module)
@@ -71,35 +62,11 @@ def from_object(model: Any) -> LoadedModel:
 
 def is_composite(model: object) -> bool:
     """Tell whether an object holds a classifier with its preprocessing, and is not itself the module to be tapped."""
-    return _is_pipeline(model) or _is_encoder_with_head(model)
-
-
-def _is_pipeline(model: object) -> bool:
-    return is_instance(model, "transformers.pipelines", "Pipeline")
+    return is_pipeline(model) or is_cross_encoder(model) or _is_encoder_with_head(model)
 
 
 def _is_encoder_with_head(model: object) -> bool:
     return isinstance(model, tuple | list | nn.Sequential) and len(model) == 2 and is_encoder(model[0])
-
-
-def _from_pipeline(pipeline: "Pipeline") -> LoadedModel:
-    if pipeline.task.startswith("zero-shot"):
-        raise ValueError(
-            f"The pipeline's task is {pipeline.task!r}, which gives no fixed set of classes. Zero-shot pipelines are "
-            f"not supported: use a language model with {option('prompt')} and {option('answers')}, or build a head "
-            "for your classes as docs/recipes.md shows."
-        )
-    if pipeline.task not in _PIPELINE_TASKS:
-        raise ValueError(
-            f"The pipeline's task is {pipeline.task!r}, and skprobe takes only pipelines that classify a whole text "
-            "or a whole image. For another kind of classifier, give the pipeline's model and a Dataset of its input "
-            "tensors, as docs/recipes.md shows."
-        )
-    loaded = from_object(pipeline.model)
-    takes_images = pixels_keyword(loaded.module) is not None
-    given = pipeline.image_processor if takes_images else pipeline.tokenizer
-    loaded.preprocessor = from_tokenizer_option(given, loaded.module)
-    return loaded
 
 
 def _from_module(model: Any) -> LoadedModel:
