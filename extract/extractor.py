@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from extract.options import DEFAULTS, SPECS
 from extract.sources.workers import IndexedSource
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.own_output import OwnOutputTransformer
+from skprobe.labels.headers import check_same_inputs
 from skprobe.messages import listing
 from skprobe.reading import reading_lines
 from skprobe.schema import Schema
@@ -44,6 +46,8 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         The logit columns that are kept, and their names.
     plan_ : object
         The blocks and their pooling, so that a reloaded Extractor gives the same features.
+    feature_names_in_ : array of str
+        The column names, if X was a DataFrame of numbers. A later DataFrame with them in another order is refused.
     """
 
     def __init__(self, model: object, **options: Any) -> None:
@@ -63,8 +67,11 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         _refuse_single_input(X)
         source = cache.open(X, y)
         job = cache.job(X, source)
-        self.naming_ = name_columns(source, cache.model, cache.options, job.schema)
+        self.naming_ = name_columns(source, cache.model, cache.options, _schema_of(source, job.schema))
         self.plan_ = job.plan
+        self.__dict__.pop("feature_names_in_", None)
+        if source.input_header is not None:
+            self.feature_names_in_ = np.array(source.input_header, object)
         cache.tell_once(reading_lines(self.naming_.applied_to(job.schema)))
         self._is_serving = False
         return self
@@ -74,16 +81,19 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         cache = self._model_cache(read_weights=False)
         _refuse_single_input(X)
         source = cache.open(X)
+        if hasattr(self, "feature_names_in_"):
+            check_same_inputs(self.feature_names_in_.tolist(), source.input_header)
         # Cached rows are safe to use only after every weight has been read, which costs as much as running one row.
         # So while single rows are served one after another, each goes through the network.
         uses_cached_rows = source.n_rows > 1 or not self._is_serving
         if uses_cached_rows:
             cache = self._model_cache(read_weights=True)
         job = cache.job(X, source, getattr(self, "plan_", None))
-        naming = getattr(self, "naming_", None) or name_columns(source, cache.model, cache.options, job.schema)
+        schema = _schema_of(source, job.schema)
+        naming = getattr(self, "naming_", None) or name_columns(source, cache.model, cache.options, schema)
         rows = cache.cached_rows(job, source) if uses_cached_rows else cache.compute_rows(job, source, [0])
         self._is_serving = source.n_rows == 1
-        return _as_activations(rows, source, job.schema, naming)
+        return _as_activations(rows, source, schema, naming)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the model and the options."""
@@ -92,8 +102,8 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
     def set_params(self, **params: Any) -> Self:
         """Set the model or options. This undoes the fit, unless they leave the columns the same, as `device` does."""
         if not all(name in SPECS and SPECS[name].keeps_fit for name in params):
-            self.__dict__.pop("naming_", None)
-            self.__dict__.pop("plan_", None)
+            for fitted in ("naming_", "plan_", "feature_names_in_"):
+                self.__dict__.pop(fitted, None)
         self._transform = params.pop("transform", self._transform)
         return super().set_params(**params)
 
@@ -145,6 +155,11 @@ def _refuse_single_input(X: object) -> None:
     is_image = hasattr(X, "getpixel")
     if isinstance(X, str | os.PathLike) or is_image:
         raise TypeError("X must hold one input for each row, but it is a single input. Put it in a list: [x].")
+
+
+def _schema_of(source: IndexedSource, of_job: Schema) -> Schema:
+    """Return a job's schema with the column names of this source. The job may have been planned on other data."""
+    return replace(of_job, provenance=replace(of_job.provenance, input_header=source.input_header))
 
 
 def _as_activations(rows: list[Row], source: IndexedSource, schema: Schema, naming: Naming) -> Activations:

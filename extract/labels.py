@@ -18,6 +18,7 @@ from skprobe.labels.matching import (
     how_to_name_classes,
     label_text,
     normalised,
+    note_on_several_classes,
     refuse_unlabelled,
     whole_number,
 )
@@ -79,7 +80,7 @@ class LabelMap:
 
     def find(self, names: Sequence[Label]) -> list[int]:
         """Return the column that each name, alias or number means, or -1 where it means none."""
-        return [int(self._index.columns([label_text(name)])[0]) for name in names]
+        return [self._index.column(label_text(name)) for name in names]
 
     def describe_classes(self) -> str:
         """Return a sentence that lists the classes, for the errors about labels that match none."""
@@ -120,8 +121,9 @@ class LabelMap:
         if self._is_prompted:
             answers = advice(shell="--answers CLASS=WORD,...", python="answers={class: word, ...}")
             fix = f"give each class its word, with {answers}"
+        several = note_on_several_classes(labels, map(label_text, self.class_names or range(self.n_classes)))
         return ValueError(
-            f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}. "
+            f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}.{several} "
             f"{self.describe_classes()} Correct the labels, or {fix}."
         )
 
@@ -195,9 +197,9 @@ def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None
 def _names_in_data(source: Source) -> list[str]:
     """Return a Dataset's list of classes, or else the source's distinct labels if they are texts."""
     if source.label_names is not None:
-        return [str(name).strip() for name in source.label_names]
-    if source.labels is not None and source.labels.dtype.kind in "UO":
-        return [str(label).strip() for label in set(source.labels.tolist())]
+        return [label_text(name) for name in source.label_names]
+    if source.labels is not None and source.labels.dtype.kind in "USO":
+        return list(_distinct_texts(source.labels))
     return []
 
 

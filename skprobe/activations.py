@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import as_numpy, row_max
+from skprobe.labels.headers import counts_from, header_classes, header_of, header_order
 from skprobe.messages import counted, listing
 from skprobe.schema import Schema
 
@@ -20,6 +21,7 @@ RowKey = int | Rows | Sequence[Any]
 LOG_OF_ZERO = float(np.log(1e-12))
 # A logit of -inf becomes this. It is finite, exact in float32, and so low that no temperature brings its class back.
 MASKED = -(2.0**100)
+NOT_AN_ARRAY = "Activations do not convert to an array implicitly"
 
 
 class Store(Protocol):
@@ -64,10 +66,11 @@ class Activations:
     ----------
     blocks : dict of name to array of shape (n_rows, n_features), optional
         The features of each hidden layer or block of the network, in order of depth.
-    logits : array of shape (n_rows, n_classes), optional
-        A single column z stands for the two logits (0, z). For probabilities, see `from_probabilities`.
+    logits : array or DataFrame of shape (n_rows, n_classes), optional
+        A single column z stands for the two logits (0, z). For probabilities, see `from_probabilities`. The columns
+        of a DataFrame name the classes, as "cat" and "logit_cat" do.
     class_names : sequence of length n_classes, optional
-        The name of each logit column.
+        The name of each logit column. If a DataFrame names the same classes, its columns are put in this order.
 
     Examples
     --------
@@ -103,7 +106,7 @@ class Activations:
             raise ValueError(
                 f"class_names has {len(names)} names for {schema.n_classes} classes; give one for each column."
             )
-        self._store: Store = ArrayStore(schema, lengths.pop(), arrays)
+        self._store: Store = _with_header(ArrayStore(schema, lengths.pop(), arrays), header_of(logits))
         self._rows: np.ndarray | None = None
 
     @classmethod
@@ -113,13 +116,15 @@ class Activations:
         """Return Activations with no blocks, whose logits are the logarithms of `probabilities`.
 
         The shape is (n_rows, n_classes). A single column is the probability of the second of two classes. A zero
-        counts as 1e-12, or as less where its row holds smaller values.
+        counts as 1e-12, or as less where its row holds smaller values. The columns of a DataFrame name the classes.
         """
-        given = np.asarray(probabilities)
+        given = as_numpy(probabilities)
         if given.ndim == 1:
             given = given[:, None]
         distributions = as_distributions(_as_matrix(given, "probabilities"))
-        return cls(logits=_finite_logarithms(distributions), class_names=class_names)
+        return cls(logits=_finite_logarithms(distributions), class_names=class_names).with_header(
+            header_of(probabilities)
+        )
 
     @classmethod
     def from_store(cls, store: Store, rows: np.ndarray | None = None) -> Activations:
@@ -194,7 +199,7 @@ class Activations:
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "Activations do not convert to an array implicitly, as that would lose the blocks. Wrap a "
+            f"{NOT_AN_ARRAY}, as that would lose the blocks. Wrap a "
             "transformer in Blockwise(...), or take .logits or .to_numpy()."
         )
 
@@ -246,6 +251,18 @@ class Activations:
         if (groups := self.groups) is not None:
             store.columns["groups"] = groups
         return self.from_store(store)
+
+    def with_header(self, header: list[str] | None) -> Activations:
+        """Return these rows, which are in memory, as if their logits had come in a DataFrame with this header."""
+        assert isinstance(self._store, ArrayStore)
+        return self.from_store(_with_header(self._store, header), self._rows)
+
+    def without_header(self) -> Activations:
+        """Return these rows with no record of a DataFrame's header, so that every numeric label is a column number."""
+        if not isinstance(self._store, ArrayStore) or self.schema.provenance.logit_header is None:
+            return self
+        schema = replace(self.schema, provenance=replace(self.schema.provenance, logit_header=None))
+        return self.from_store(replace(self._store, schema=schema), self._rows)
 
     def refuse_non_finite(self, block: str | None, values: np.ndarray, rows: Rows) -> None:
         """Raise an error that names the first NaN or infinity in `values`, which are these `rows` of `block`."""
@@ -299,6 +316,25 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
             "Give one column for every class; independent sigmoid outputs are not supported."
         )
     return p
+
+
+def _with_header(store: ArrayStore, header: list[str] | None) -> ArrayStore:
+    """Return the store with the header of its logits recorded, or else used to put them in the order of given names."""
+    if header is None:
+        return store
+    schema = store.schema
+    if schema.class_names is not None:
+        order = header_order(schema.class_names, header)
+        if order == sorted(order):
+            return store
+        logits = store.arrays[None]
+        reordered = -logits if schema.n_logits == 1 else logits[:, np.argsort(order)]
+        return replace(store, arrays=store.arrays | {None: reordered})
+    names = header_classes(header)
+    if names is not None and (len(names) == 1 or counts_from(names, 1)):
+        names = None  # Only the labels can show what such a header means.
+    provenance = replace(schema.provenance, logit_header=header)
+    return replace(store, schema=replace(schema, class_names=names, provenance=provenance))
 
 
 def _finite_logarithms(probabilities: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Metrics of predicted probabilities, and scikit-learn scorers for them.
 
 Every metric takes `y_true` of shape (n_rows,) and `y_proba` of shape (n_rows, n_classes). If `y_proba` has only
-one column, it is the probability of the second of two classes. `labels` gives the label of each column. Without it,
-integer labels are column indices, and any other labels are matched to the columns in sorted order. All sums are
-computed in float64.
+one column, it is the probability of the second of two classes. The columns of a DataFrame name their classes.
+Otherwise `labels` gives the label of each column. With neither, integer labels are column indices, and any other labels
+are matched to the columns in sorted order. All sums are computed in float64.
 """
 
 import inspect

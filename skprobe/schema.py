@@ -1,8 +1,14 @@
 """Schema: what the columns of some activations are, and whether those of other activations mean the same."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from skprobe.labels.headers import check_header, check_same_inputs, check_same_scores
+from skprobe.labels.targets import resolve_classes
 from skprobe.messages import listing, option
 from skprobe.provenance import JSON, Provenance
 
@@ -43,13 +49,23 @@ class Schema:
         state["provenance"] = Provenance.from_json(state.pop("origin"))
         vars(self).update(state)
 
-    def check(self, other: "Schema", *, blocks: bool = True) -> None:
-        """Refuse `other` unless its columns mean the same as these. `blocks=False` looks at the logits only."""
+    def resolve_classes(self, y: np.ndarray, classes: ArrayLike | None = None) -> tuple[np.ndarray, NDArray[np.intp]]:
+        """Return the label of each logit column, and the column of each label in y. `classes` is the user's option."""
+        return resolve_classes(y, self.n_classes, self.class_names, classes, self.provenance.logit_header)
+
+    def check(self, other: "Schema", *, blocks: bool = True, labels: Sequence[Any] | np.ndarray | None = None) -> None:
+        """Refuse `other` unless its columns mean the same as these. `blocks=False` looks at the logits only.
+
+        `labels` are what a fit on this schema calls the logit columns.
+        """
         self.provenance.check_same_logits_source(other.provenance)
         self._check_kept_columns(other)
         if blocks:
             self._check_blocks(other)
         self._check_classes(other)
+        if other.provenance.logit_header != self.provenance.logit_header:
+            self._check_headers(other, labels)
+        check_same_inputs(self.provenance.input_header, other.provenance.input_header)
         self.provenance.check_same_extraction(other.provenance, blocks=blocks)
 
     def _check_blocks(self, other: "Schema") -> None:
@@ -77,9 +93,23 @@ class Schema:
                 "same classes, in the same order."
             )
 
+    def _check_headers(self, other: "Schema", labels: Sequence[Any] | np.ndarray | None) -> None:
+        """Refuse `other` if the header of a DataFrame, on either side, shows that a class has changed its column."""
+        expected = self.provenance.logit_header
+        found = other.provenance.logit_header
+        if labels is not None:
+            check_header(found, list(labels))
+        if expected is not None and found is not None:
+            check_same_scores(expected, found)
+        else:
+            check_header(found, self.class_names)
+            check_header(expected, other.class_names)
+
     def _comparable_names(self) -> list[Any] | None:
-        """Return the class names, unless they are only the numbers that the kept columns have in the network."""
-        return None if self.class_names == self._kept_columns() else self.class_names
+        """Return the class names, unless they are only a header, or the numbers of the network's kept columns."""
+        if self.provenance.logit_header is not None or self.class_names == self._kept_columns():
+            return None
+        return self.class_names
 
     def _kept_columns(self) -> list[int] | None:
         kept = self.provenance.kept_classes

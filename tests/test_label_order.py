@@ -48,6 +48,16 @@ def test_the_user_hears_why_a_checkpoint_did_not_name_the_classes(evidence, sour
         assert find_class_order(replace(evidence, checkpoint=ModelNames(["owl", "cat"]))).source is source
 
 
+@pytest.mark.parametrize("field", ["factory", "model_config"])
+def test_renaming_the_outputs_that_a_model_names_gets_a_warning(field):
+    evidence = Evidence(2, **{field: ModelNames(["ENTAILMENT", "neutral"], [["yes"], []])})
+    for same in (["entailment", "Neutral"], ["yes", "neutral"]):
+        assert find_class_order(replace(evidence, option=same)).names == same
+    for other in (["sports", "tech"], ["neutral", "entailment"]):
+        with pytest.warns(CalibrationWarning, match="calls its outputs 'ENTAILMENT', 'neutral'.*renames them"):
+            assert find_class_order(replace(evidence, option=other)).names == other
+
+
 def test_an_estimator_knows_where_its_order_came_from():
     y = np.array(["owl", "Cat"])
     assert class_order_of(y, 2) == ClassOrder(["Cat", "owl"], OrderSource.SORTED_LABELS)

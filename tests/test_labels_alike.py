@@ -7,6 +7,7 @@ from extract.labels import LabelMap
 from extract.options import Options
 from extract.sources.tables import read_table_source
 from skprobe.files.scores import ScoreOptions, read_scores
+from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import FunctionTokenizer
 
@@ -36,11 +37,13 @@ def read(request, tmp_path):
     ("cells", "setting", "columns"),
     [
         (["1.000000000000000000e+01", "0.000000000000000000e+00", "10"], {"n_classes": 11}, [10, 0, 10]),
-        (["1,0", "2.00", "+1", "'2", "０"], {}, [1, 2, 1, 2, 0]),
+        (["2.00", "+1", "'2", "０"], {}, [2, 1, 2, 0]),
+        (["1,0", "2,0", "0,0"], {}, [1, 2, 0]),
+        (["Lyon, France", "Nice, France", "Rome"], {}, [0, 1, 2]),
         (["02", "01", "00"], {}, [2, 1, 0]),
         (["−1", "1.0", "0"], {"classes": "-1,0,1"}, [0, 2, 1]),
         (["01", "1"], {"classes": "1,01,2"}, [1, 0]),
-        (["Great_Dane", "CAT", "2"], {"classes": "cat,great dane,owl"}, [1, 0, 2]),
+        (["Great_Dane", "CAT"], {"classes": "cat,great dane,owl"}, [1, 0]),
         (["owl", "cat", "Cat", "dog"], {}, [2, 0, 0, 1]),
         (["TRUE", "FALSE"], {"n_classes": 2}, [1, 0]),
         *((["2", "0"], {"header": name}, [2, 0]) for name in ("y_true", "True Label", "ground_truth", "y", "class")),
@@ -61,6 +64,7 @@ def test_labels_find_the_same_columns(read, cells, setting, columns):
         (["90071992547409931"], {"classes": "1,2,90071992547409930"}, "'90071992547409931'.*with (--classes|classes=)"),
         (["cat", "Cat", "dog"], {}, "2 distinct labels"),
         (["Zebra", "ant", "cat"], {}, "another order"),
+        (["joy", "love", "joy,love", "anger"], {}, "'joy,love' seems to list several classes"),
         (["cat"], {"classes": "cat,dog"}, "each of the 3"),
         (["0;1"], {"header": "label;target"}, "'label', 'target'.*(--label-column|label_column=)"),
     ],
@@ -68,6 +72,21 @@ def test_labels_find_the_same_columns(read, cells, setting, columns):
 def test_the_same_labels_are_refused(read, cells, setting, cause):
     with pytest.raises(ValueError, match=cause):
         read(cells, **setting)
+
+
+@pytest.mark.parametrize(
+    ("cells", "setting", "columns", "cause"),
+    [
+        (["A", "C", "1"], {"classes": "A,B,C"}, [0, 2, 1], "others are numbers.*'1' is read as 'B'"),
+        (["1", "2,0", "0"], {}, [1, 2, 0], "'2,0' is read as the number 2.*several classes"),
+        (["joy", "joy,love", "anger"], {}, [1, 2, 0], "'joy,love' seems to list several classes"),
+        (["joy", "joy|love", "love"], {}, [0, 1, 2], "seems to list several classes"),
+        (["fear", "joy,love", "anger"], {}, [1, 2, 0], "seems to list several classes"),
+    ],
+)
+def test_labels_that_may_mean_something_else_get_a_warning(read, cells, setting, columns, cause):
+    with pytest.warns(CalibrationWarning, match=cause):
+        assert read(cells, **setting) == columns
 
 
 def test_a_file_of_classes_may_be_utf16(read, tmp_path):

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from extract.sources.base import Batch
 from extract.sources.workers import IndexedSource
-from skprobe.common.arrays import raw_bytes, row_chunks
+from skprobe.common.arrays import as_numpy, raw_bytes, row_chunks
 from skprobe.common.devices import as_tensor
+from skprobe.labels.headers import counts_from, header_of
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 
@@ -39,6 +40,7 @@ class ArraySource(IndexedSource):
             self._arrays = {name: _as_numeric_array(values) for name, values in inputs.items()}
         else:
             self._arrays = {None: _as_numeric_array(inputs)}
+        self.input_header = _input_header(inputs)
         self.labels = as_column(labels, "labels")
         self.groups = as_column(groups, "groups")
 
@@ -83,18 +85,24 @@ class ArraySource(IndexedSource):
         return Batch(Inputs((), {str(name): as_tensor(values[index]) for name, values in self._arrays.items()}))
 
 
+def _input_header(inputs: object) -> list[str] | None:
+    """Return the column names of a DataFrame, or those of each one in a dict, after its key.
+
+    The result is None if nothing has names, apart from the numbers that pandas gives to columns by default.
+    """
+    if isinstance(inputs, Mapping):
+        return [f"{key}: {name}" for key in sorted(inputs) for name in _input_header(inputs[key]) or ()] or None
+    header = header_of(inputs)
+    return None if header is None or counts_from(header, 0) else header
+
+
 def _hash_array(values: np.ndarray) -> bytes:
     return xxhash.xxh3_128_digest(raw_bytes(values))
 
 
 def _as_numeric_array(values: ArrayLike) -> np.ndarray:
     """Return inputs as a numpy array, and refuse anything but numbers with an axis of rows."""
-    if isinstance(values, torch.Tensor):
-        tensor = values.detach().cpu()
-        if tensor.dtype == torch.bfloat16:  # numpy has no such dtype.
-            tensor = tensor.float()
-        values = tensor.numpy()
-    array = np.asarray(values)
+    array = as_numpy(values)
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
             f"The inputs have the dtype {array.dtype} and the shape {array.shape}. Give an array of numbers with one "
@@ -107,7 +115,7 @@ def as_column(values: object, name: str) -> np.ndarray | None:
     """Return labels or groups as a one-dimensional array, or None if there are none. `name` says which they are."""
     if values is None:
         return None
-    column = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    column = as_numpy(values)
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
     if column.ndim != 1:

@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 from skprobe.activations import MASKED, Activations
 from skprobe.calibrators.diagnostics import Diagnostics
 from skprobe.calibrators.pipelines import Probes
-from skprobe.common.arrays import log_softmax, row_chunks, spread_over
+from skprobe.common.arrays import as_numpy, log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
-from skprobe.labels.targets import check_numbering, resolve_classes
+from skprobe.labels.targets import check_numbering, in_header_order, resolve_classes
 from skprobe.messages import advice, counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
@@ -83,6 +83,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         Parameters
         ----------
         X : Activations, or logits of shape (n_rows, n_classes)
+            The columns of a DataFrame name the classes.
         y : array of shape (n_rows,)
             Each row's label, as the number of a logit column or as a class name. A name must match `classes` exactly,
             or else the class names of X. With neither, the sorted labels name the columns.
@@ -189,13 +190,13 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
         """Set `column_labels_`, and return the logit column of each row's label."""
         schema = source_of(X).schema
+        header = schema.provenance.logit_header
+        classes: ArrayLike | None = None if self.classes is None else in_header_order(as_numpy(self.classes), header)
+        n_classes = schema.n_classes or 0
         if isinstance(X, ProbeLogits):
             n_classes = len(X.column_labels)
-            classes = X.agreed_classes(self.classes)
-        else:
-            n_classes = schema.n_classes or 0
-            classes = self.classes
-        self.column_labels_, targets = resolve_classes(y, n_classes, schema.class_names, classes)
+            classes = X.agreed_classes(classes)
+        self.column_labels_, targets = resolve_classes(y, n_classes, schema.class_names, classes, header)
         return targets
 
     def _remember_rows(self, logits: np.ndarray) -> None:

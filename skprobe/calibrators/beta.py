@@ -67,6 +67,7 @@ class Objective:
         self.normalised_weights = holdout.weights / holdout.weights.sum()
         self.loss = loss
         self.priors = priors
+        self.bounds_network_weight = holdout.bounds_network_weight
         self._kept_chunks: list[_Chunk] = []
         if self.R.shape[0] * self.R.shape[1] <= _KEPT_VALUES:
             self._kept_chunks = list(self._read_chunks())
@@ -142,14 +143,19 @@ def newton(objective: Objective, start: Point, alpha: float, tolerance: float = 
     """Minimise the penalised objective over beta >= 0 by projected Newton steps, and return the optimum.
 
     If `alpha` is infinite, only the weight with the index `only` moves, which by default is the network's.
+    The network's weight stays where it starts if its only errors are ties, since it then has no finite optimum.
     """
     depth = len(start.beta)
     if np.isfinite(alpha):
         free = np.arange(depth)
         ridge = penalties(alpha, depth)
     else:
-        free = np.array([only])
+        free = np.array([only % depth])
         ridge = np.zeros(depth)
+    if not objective.bounds_network_weight:
+        free = free[free != depth - 1]
+    if not len(free):
+        return start
 
     point = start
     for _ in range(_MAX_STEPS):

@@ -22,7 +22,7 @@ from scipy.optimize import minimize
 from skprobe.activations import MASKED
 from skprobe.calibrators.probing import HoldOut
 from skprobe.calibrators.temperature_solver import inverse_temperature
-from skprobe.common.arrays import log_softmax, row_chunks
+from skprobe.common.arrays import as_numpy, log_softmax, row_chunks
 from skprobe.messages import advice, listing
 from skprobe.probes.logits import ProbeLogits
 
@@ -56,9 +56,9 @@ def resolve_prior(class_prior: ClassPrior, labels: np.ndarray, names: Sequence[H
 def _in_column_order(
     frequencies: Mapping[Any, float], labels: list[Hashable], names: Sequence[Hashable] | None
 ) -> list[float]:
-    """Return the frequency of each column. The keys are read as class names if none of them is a label."""
+    """Return the frequency of each column. The keys are read as class names if more of them are names than labels."""
     keys = labels
-    if names is not None and frequencies.keys().isdisjoint(labels):
+    if names is not None and len(frequencies.keys() & names) > len(frequencies.keys() & labels):
         keys = list(names)
     unknown = [key for key in frequencies if key not in keys]
     if unknown:
@@ -66,7 +66,7 @@ def _in_column_order(
     missing = [key for key in keys if key not in frequencies]
     if missing:
         raise ValueError(f"{_option_name()} lacks {listing(missing)}. Give every class a frequency, which may be 0.")
-    return [frequencies[key] for key in keys]
+    return [as_numpy(frequencies[key]).tolist() for key in keys]
 
 
 def _checked_frequencies(values: object, n_classes: int, class_prior: ClassPrior) -> np.ndarray:
@@ -77,7 +77,7 @@ def _checked_frequencies(values: object, n_classes: int, class_prior: ClassPrior
     )
     message = f"{_option_name()} must be {forms}, with none negative and not all zero. Got {class_prior!r:.200}."
     try:
-        frequencies = np.array(values, np.float64)
+        frequencies = as_numpy(values).astype(np.float64)
     except (TypeError, ValueError):
         raise ValueError(message) from None
     is_valid = np.isfinite(frequencies) & (frequencies >= 0)
@@ -184,7 +184,7 @@ class InterceptModels:
             self._logits = logits[:, self.seen] - logits[:, self.seen].max(axis=1, keepdims=True)
         self.frequencies = np.bincount(self._targets, self._normalised_weights)
         self._log_frequencies = np.log(self.frequencies) - self.frequencies @ np.log(self.frequencies)
-        self._has_errors = bool(self._logits[np.arange(len(targets)), self._targets].any())
+        self._has_errors = bool((self._logits.argmax(axis=1) != self._targets).any())
 
         inverse = 1.0
         if self.seen.sum() > 1:

@@ -166,7 +166,7 @@ class Diagnostics:
 
     @cached_property
     def _is_correct(self) -> np.ndarray:
-        return self.logits[np.arange(len(self.targets)), self.targets] == 0
+        return self.logits.argmax(axis=1) == self.targets
 
     @cached_property
     def _models(self) -> InterceptModels:

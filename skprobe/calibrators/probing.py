@@ -21,7 +21,6 @@ from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import Probes, listed, unfrozen
 from skprobe.common.reuse import reusable, reusing
 from skprobe.common.statistics import effective_sample_size
-from skprobe.labels.targets import resolve_classes
 from skprobe.messages import advice, warn
 from skprobe.probes.logits import ProbeLogits, concatenated
 from skprobe.rows.folds import find_clusters
@@ -59,7 +58,7 @@ def fit_probes(
     joined_groups = _join_near_copies(X, weights, check_groups(groups, X))
     has_frozen_probes = any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes))
     if not X.block_names and not has_frozen_probes:
-        labels, _ = resolve_classes(y, X.schema.n_classes, X.class_names, calibrator.classes)
+        labels, _ = X.schema.resolve_classes(y, calibrator.classes)
         return None, replace(logits_alone(X, labels), groups=joined_groups)
 
     fitted = []
@@ -122,7 +121,12 @@ class HoldOut:
 
     @property
     def has_errors(self) -> bool:
-        """Whether the network is wrong on any row."""
+        """Whether the network's prediction is wrong on any row. Of tied classes, it predicts the first."""
+        return bool((self.logits.argmax(axis=1) != self.targets).any())
+
+    @property
+    def bounds_network_weight(self) -> bool:
+        """Whether some label's logit is below the largest. If none is, the loss falls as the network's weight grows."""
         return bool(self.logits[np.arange(len(self.targets)), self.targets].any())
 
     @property

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 
-def as_numpy(values: ArrayLike) -> np.ndarray:
+def as_numpy(values: object) -> np.ndarray:
     """Return a numpy array of the values, which may also be a torch tensor on any device."""
     if hasattr(values, "detach"):
         tensor = values.detach().cpu()

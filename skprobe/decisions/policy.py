@@ -16,6 +16,7 @@ from skprobe.activations import Activations
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import last_step, steps_of, unfrozen
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.common.arrays import as_numpy
 from skprobe.common.state import StoredEstimator
 from skprobe.decisions.acceptance import acceptance_thresholds, accepted
 from skprobe.decisions.drift import DriftCheck, check_drift
@@ -33,7 +34,7 @@ from skprobe.decisions.threshold_rows import (
     take_rows,
     unseen_probabilities,
 )
-from skprobe.labels.targets import resolve_classes
+from skprobe.labels.headers import header_of
 from skprobe.messages import advice, check_choice, option, warn
 from skprobe.rows.validation import check_labels, check_switch, source_of
 
@@ -307,7 +308,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
             if lacks_a_class:
                 _set_all_classes(step, X, y)
             if groups is not None and has_fit_parameter(step, "groups"):
-                fit_options[f"{prefix}groups"] = np.asarray(groups)[rows]
+                fit_options[f"{prefix}groups"] = as_numpy(groups)[rows]
         return calibrator.fit(take_rows(X, rows), y[rows], **fit_options)
 
     def _fit_thresholds(self, proba: np.ndarray, targets: np.ndarray) -> None:
@@ -377,8 +378,10 @@ def _set_all_classes(step: BaseEstimator, X: IndexableRows, y: np.ndarray) -> No
     if "classes" not in options or options["classes"] is not None:
         return
     source = source_of(X)
+    if header_of(X) is not None and isinstance(step, BaseCalibrator) and not isinstance(step, ProbeScalingCalibrator):
+        source = Activations(logits=X)
     if isinstance(source, Activations):
-        classes, _ = resolve_classes(y, source.schema.n_classes, source.class_names)
+        classes, _ = source.schema.resolve_classes(y)
         step.set_params(classes=classes)
         return
     has_label_for_each_column = len(np.unique(y)) == max(X.shape[1], 2)  # One logit stands for two classes.

@@ -11,6 +11,7 @@ from sklearn.utils import check_array, check_random_state
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.statistics import first_row_per_cluster
+from skprobe.labels.headers import header_of
 from skprobe.labels.targets import columns_of
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import find_clusters
@@ -50,7 +51,7 @@ def indexable_rows(X: Activations | ArrayLike) -> IndexableRows:
     if hasattr(X, "detach"):  # A torch tensor.
         X = X.detach().cpu().double().numpy()
     array = check_array(X, ensure_all_finite=False)
-    return X if hasattr(X, "iloc") else array  # A DataFrame keeps its column names.
+    return array if header_of(X) is None else X  # A DataFrame keeps its column names.
 
 
 def take_rows(X: IndexableRows, rows: np.ndarray) -> IndexableRows:

@@ -65,7 +65,8 @@ def compare(
     methods : list of names or estimators, or a dict of names to estimators, optional
         The default is "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer", "probe"
         and "memory". Temperature scaling is always included, and so is probe scaling if X has hidden layers. The
-        verdict is about the method named "probe", or else about the first ProbeScalingCalibrator.
+        verdict is about the method named "probe", or else about the first ProbeScalingCalibrator. Any classifier with
+        `predict_proba` will do. One that takes only arrays is given the logits.
     groups : array of shape (n_rows,), optional
         A name for each hold-out row's group, such as its patient. The default is the groups that extraction recorded.
     n_jobs : int, optional

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from sklearn import config_context
 from sklearn.base import BaseEstimator, clone
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from skprobe.activations import Activations
+from skprobe.activations import NOT_AN_ARRAY, Activations
+from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.pipelines import last_step
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.calibrators.probing import ready_probes, with_trained_probes
 from skprobe.calibrators.temperature import TemperatureCalibrator
@@ -22,7 +25,7 @@ from skprobe.evaluation.methods import Method, is_probe_scaling
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet, Subset
 from skprobe.labels.targets import columns_of
 from skprobe.rows.notes import skipping_diagnostics
-from skprobe.scoring.predictions import LabelledPredictions
+from skprobe.scoring.predictions import LabelledPredictions, log_probabilities
 
 
 class MethodFits(NamedTuple):
@@ -158,11 +161,31 @@ def _timed_fit(method: Method, data: Subset, wants_out_of_fold: bool, clock: Cal
         label_proba = proba[np.arange(len(y)), calibrator.classes_.searchsorted(y)]
         out_of_fold = TopPredictions(predicted, proba.max(axis=1), label_proba)
     else:
-        _fit_with_groups(calibrator, data.X, y, data.groups)
+        calibrator = _fit_any_estimator(calibrator, data, y)
     return _SingleFit(calibrator, clock() - started, out_of_fold)
 
 
-def _fit_with_groups(estimator: BaseEstimator, X: Activations, y: np.ndarray, groups: np.ndarray | None) -> None:
+def _fit_any_estimator(estimator: BaseEstimator, data: Subset, y: np.ndarray) -> BaseEstimator:
+    """Return the estimator fitted on the rows. One that takes only arrays is given the logits."""
+    try:
+        _fit_with_groups(estimator, data.X, y, data.groups)
+    except (TypeError, ValueError) as error:  # A search quotes the errors of its fits in a ValueError.
+        if NOT_AN_ARRAY not in str(error) or isinstance(last_step(estimator), BaseCalibrator):
+            raise
+    else:
+        return estimator
+    on_logits = clone(estimator)
+    _fit_with_groups(on_logits, _logits_of(data.X), y, data.groups)
+    return make_pipeline(FunctionTransformer(_logits_of), on_logits)
+
+
+def _logits_of(X: Activations) -> np.ndarray:
+    return np.asarray(X.logits)
+
+
+def _fit_with_groups(
+    estimator: BaseEstimator, X: Activations | np.ndarray, y: np.ndarray, groups: np.ndarray | None
+) -> None:
     """Fit the estimator, and pass the groups to it, or to each step of a Pipeline, if it takes them."""
     if not isinstance(estimator, Pipeline) or groups is None:
         estimator.fit(X, y, **_groups_argument(estimator, groups))
@@ -182,7 +205,7 @@ def _groups_argument(estimator: BaseEstimator, groups: np.ndarray | None) -> dic
 
 def _log_proba_in_network_order(calibrator: BaseEstimator, X: Activations, labels: np.ndarray) -> np.ndarray:
     """Return log-probabilities with a column for each of `labels`. A class that the fit never saw gets -inf."""
-    log_proba = np.asarray(calibrator.predict_log_proba(X))
+    log_proba = log_probabilities(calibrator, X)
     if np.array_equal(calibrator.classes_, labels):
         return log_proba
     reordered = np.full((len(log_proba), len(labels)), -np.inf)

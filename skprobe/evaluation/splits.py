@@ -15,9 +15,8 @@ from skprobe.activations import Activations
 from skprobe.calibrators.base import without_masked_labels
 from skprobe.calibrators.class_prior import ClassPrior, resolve_prior
 from skprobe.calibrators.uncalibrated import Uncalibrated
-from skprobe.common.arrays import row_chunks
-from skprobe.labels.targets import resolve_classes
-from skprobe.messages import listing, option, warn
+from skprobe.common.arrays import as_numpy, row_chunks
+from skprobe.messages import option, warn
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
 from skprobe.rows.near_copies import (
@@ -54,8 +53,7 @@ class LabelledSet:
     columns: np.ndarray  # The logit column of each row's label.
     groups: np.ndarray | None  # Each row's group number. After `ready_to_score`, near copies share one too.
     group_names: np.ndarray | None  # Each row's group as the user gave it, or as extraction recorded it.
-    labels: np.ndarray | None  # The label of each logit column, if y or `classes` named the columns.
-    headers: list[str]  # The column names, if X came as a DataFrame of logits.
+    labels: np.ndarray | None  # The label of each logit column, unless the labels are column numbers.
     near_copies_note: Note | None = None
 
     @classmethod
@@ -73,16 +71,15 @@ class LabelledSet:
                 f"The {description} must be a pair (X, y), as load_cache returns, not {type(data).__name__}."
             )
         try:
-            checker = Uncalibrated()  # The check records the column names of a DataFrame on an estimator.
-            X = check_activations(checker, data[0], reset=True, plain="logits")
-            headers = list(getattr(checker, "feature_names_in_", []))
+            X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
             y = check_labels(data[1], len(X))
             has_text_labels = y.dtype.kind in "USO"
             if like is not None:
-                like._check_same_columns(X, headers)
-                if classes is None and has_text_labels:
+                like.X.schema.check(X.schema, labels=like.labels)
+                if classes is None and like.labels is not None and has_text_labels == (like.labels.dtype.kind in "USO"):
                     classes = like.labels
-            labels, columns = resolve_classes(y, X.schema.n_classes, X.class_names, classes)
+            labels, columns = X.schema.resolve_classes(y, classes)
+            are_column_numbers = classes is None and labels.tolist() == list(range(len(labels)))
             group_numbers = check_groups(groups, X)
         except ValueError as error:
             raise ValueError(f"In the {description}: {error}") from None
@@ -91,9 +88,8 @@ class LabelledSet:
             X,
             columns,
             groups=group_numbers,
-            group_names=X.groups if groups is None else np.asarray(groups),
-            labels=labels if classes is not None or has_text_labels else None,
-            headers=headers,
+            group_names=X.groups if groups is None else as_numpy(groups),
+            labels=None if are_column_numbers else labels,
         )
 
     def ready_to_score(self) -> LabelledSet:
@@ -107,7 +103,7 @@ class LabelledSet:
         groups, note = with_near_copies(X, np.ones(len(X)), _select(self.groups, is_kept), self.description)
         return replace(
             self,
-            X=X,
+            X=X.without_header(),  # The methods are given column numbers as labels.
             columns=self.columns[is_kept],
             groups=groups,
             group_names=_select(self.group_names, is_kept),
@@ -174,14 +170,6 @@ class LabelledSet:
             )
         return overlap_note(overlap, self.description, "probes' training set")
 
-    def _check_same_columns(self, X: Activations, headers: list[str]) -> None:
-        self.X.schema.check(X.schema)
-        if headers and self.headers and headers != self.headers:
-            raise ValueError(
-                f"X has the columns {listing(headers)}, but the {self.description} has {listing(self.headers)}. "
-                "Give both the same columns, in the same order."
-            )
-
     def _most_matches_by_chance(self, other: LabelledSet) -> float:
         """Return how many rows may match one of `other` by chance: the mean plus four standard deviations.
 
@@ -245,6 +233,7 @@ class ComparisonSets:
         training = None
         if train is not None:
             training = LabelledSet.checked("training set", train, classes, like=holdout)
+            training = replace(training, X=training.X.without_header())
         return cls(holdout.ready_to_score(), {name: each.ready_to_score() for name, each in tests.items()}, training)
 
     @property

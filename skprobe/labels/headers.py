@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skprobe.labels.matching import label_key, label_text, whole_number
+from skprobe.labels.matching import label_key, label_text, normalised, truth_value, whole_number
+from skprobe.messages import listing, warn
 
 _SCORE_WORD = r"(?:log[ _]?)?(?:logits?|probabilit(?:y|ies)|prob[as]?|scores?|\.?pred|class|p)"
 # Each pattern splits a column's name into the name of a class and an affix: "P(cat)", "p_cat", "cat_logit" and "z3".
@@ -104,7 +105,7 @@ def are_numbers(names: Sequence[str]) -> bool:
 def indices_of(wanted: Sequence[object], names: Sequence[str]) -> list[int] | None:
     """Return the index in `names` of each wanted class, or None unless both lists name the same classes."""
     texts = [label_text(name) for name in wanted]
-    for key, spellings in ((str, texts), (label_key, texts), (label_key, class_names_in(texts))):
+    for key, spellings in ((str, texts), (_class_key, texts), (_class_key, class_names_in(texts))):
         indices = {key(name): index for index, name in enumerate(names)}
         keys = [key(name) for name in spellings]
         if len(indices) == len(names) == len(keys) and set(indices) == set(keys):
@@ -112,25 +113,96 @@ def indices_of(wanted: Sequence[object], names: Sequence[str]) -> list[int] | No
     return None
 
 
-def moved_classes(expected: Sequence[object], found: Sequence[object]) -> list[str]:
-    """Return the classes that both lists name, but in different columns.
+def header_order(classes: Sequence[object], header: Sequence[str] | None) -> list[int]:
+    """Return, for each column, the index of its class in `classes`.
 
-    Numbers count only if both lists have the same ones, since one list may count the columns from 0 and one from 1.
+    If the header does not name these classes, or only counts the columns, the classes are taken as they stand. A single
+    score stands for two columns, of which it is the second.
+
+    >>> header_order(["cat", "owl"], ["p_owl", "p_cat"]), header_order(["cat", "owl"], ["left", "right"])
+    ([1, 0], [0, 1])
     """
-    before = [label_text(name) for name in expected]
-    after = [label_text(name) for name in found]
+    unchanged = list(range(len(classes)))
+    names = header_classes(header)
+    if names is None or counts_from(names, 1):
+        return unchanged
+    texts = [label_text(name) for name in classes]
+    if len(names) == 1:
+        scores_first_class = len(texts) == 2 and _class_key(names[0]) == _class_key(texts[0])
+        return [1, 0] if scores_first_class else unchanged
+    columns = indices_of(texts, names)
+    if columns is None:
+        return unchanged
+    return sorted(unchanged, key=columns.__getitem__)
+
+
+def check_header(header: Sequence[str] | None, classes: Sequence[object] | None) -> None:
+    """Refuse a header that puts one of the `classes` of a fit in another column than the fit had it in."""
+    if header is None or classes is None:
+        return
+    texts = [label_text(name) for name in classes]
+    names = class_names_in(list(header))
+    is_reordered = header_order(texts, header) != list(range(len(texts)))
+    if is_reordered or (len(names) > 1 and _has_moved_class(texts, names)):
+        raise ValueError(
+            f"The columns {listing(header)} and the classes {listing(classes)} are in different orders. Give X the "
+            "same order of columns as in the fit."
+        )
+
+
+def check_same_scores(expected: Sequence[str], found: Sequence[str]) -> None:
+    """Refuse two headers of scores that put a class in different columns, and warn if they name other classes."""
+    before = class_names_in(list(expected))
+    after = class_names_in(list(found))
     indices = indices_of(before, after)
-    if indices is not None:
-        return [name for column, name in enumerate(before) if indices[column] != column]
-    if are_numbers(before) or are_numbers(after):
-        return []
-    return moved_names(before, after)
+    if indices == list(range(len(before))):
+        return
+    if indices is not None or _has_moved_class(before, after):
+        raise _reordered(expected, found)
+    if not are_numbers(before) and not are_numbers(after):
+        _warn_of_other_names(expected, found)
 
 
-def moved_names(expected: Sequence[str], found: Sequence[str]) -> list[str]:
-    """Return the names that both lists have, but in different places."""
+def check_same_inputs(expected: Sequence[str] | None, found: Sequence[str] | None) -> None:
+    """Refuse two headers of a model's inputs that have a name in different columns, and warn if they differ at all."""
+    if expected is None or found is None or list(expected) == list(found):
+        return
+    if _has_moved_name(expected, found):
+        raise _reordered(expected, found)
+    _warn_of_other_names(expected, found)
+
+
+def _reordered(expected: Sequence[str], found: Sequence[str]) -> ValueError:
+    # The last sentence is scikit-learn's for the same mistake.
+    return ValueError(
+        f"X has the columns {listing(found)}, but the fit had {listing(expected)}. Feature names must be in the same "
+        "order as they were in fit."
+    )
+
+
+def _warn_of_other_names(expected: Sequence[str], found: Sequence[str]) -> None:
+    warn(
+        f"X has the columns {listing(found)}, but the fit had {listing(expected)}. They are matched by position. "
+        "If that is right, name them alike to end this warning."
+    )
+
+
+def _class_key(name: str) -> str | int:
+    """Return what all spellings of a class have in common. True counts as 1, and false as 0."""
+    truth = truth_value(name)
+    return label_key(name) if truth is None else truth
+
+
+def _has_moved_class(expected: Sequence[str], found: Sequence[str]) -> bool:
+    """Tell whether a class has different columns. Numbers do not count, as one list may start at 0 and one at 1."""
+    if are_numbers(expected) or are_numbers(found):
+        return False
+    return _has_moved_name([normalised(name) for name in expected], [normalised(name) for name in found])
+
+
+def _has_moved_name(expected: Sequence[str], found: Sequence[str]) -> bool:
     present = set(found)
-    return [name for name, other in zip(expected, found, strict=False) if name != other and name in present]
+    return any(name != other and name in present for name, other in zip(expected, found, strict=False))
 
 
 def _families_by(pattern: re.Pattern[str], names: list[str]) -> list[Family]:

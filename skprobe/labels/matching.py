@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skprobe.common.numbers import parse_number
-from skprobe.messages import listing, option
+from skprobe.messages import listing, option, warn
 
 # `parse_number` accepts "100%", "1_0" and "1,000", but as labels these are names.
 _NOT_A_PLAIN_NUMBER = re.compile(r"[%_]|^[1-9]\d*,\d{3}$")
 _DIGITS = re.compile(r"[+-]?[0-9]{1,18}")
 _LEADING_ZEROS = re.compile(r"^[+-]?(0+)\d")
+_LIST_SEPARATOR = re.compile(r"[,;|+&/]")
 _TRUTH_VALUES = {"false": 0, "true": 1}
 
 
@@ -51,9 +52,33 @@ def label_key(text: str) -> str | int:
     return normalised(text) if number is None else number
 
 
-def how_to_name_classes() -> str:
+def how_to_name_classes(option_name: str = "classes") -> str:
     """Return the fix that most errors about labels end with."""
-    return f"name the class of every column, in order, with {option('classes')}"
+    return f"name the class of every column, in order, with {option(option_name)}"
+
+
+def note_on_several_classes(labels: Sequence[str], classes: Iterable[str]) -> str:
+    """Return two sentences, after a space, if a label seems to list several classes. Otherwise the text is empty."""
+    known = {label_key(name) for name in classes}
+    listed = [label for label in labels if _lists_classes(label, known)]
+    if not listed:
+        return ""
+    return (
+        f" The label {listed[0]!r} seems to list several classes. Give each row its one true class, or drop the rows "
+        "that have several."
+    )
+
+
+def _lists_classes(label: str, known: set[str | int]) -> bool:
+    """Tell whether a label is a list, as "joy,love" is, or joins known classes, as "joy + love" does."""
+    parts = [part.strip(" '\"") for part in _LIST_SEPARATOR.split(label.strip("[](){}"))]
+    if len(parts) < 2 or "" in parts:
+        return False
+    is_known = [label_key(part) in known for part in parts]
+    if "," not in label:
+        return all(is_known)
+    # In a name, a comma has a space after it, or stands between digits.
+    return any(is_known) or re.search(r"[^\W\d],[^\W\d]|^\[.*\]$", label) is not None
 
 
 class ClassIndex:
@@ -72,6 +97,7 @@ class ClassIndex:
         self._by_key = by_alias | by_name
         # Where classes are named by other numbers, as 1 to 5 stars are, a number is a name and never a column.
         self.accepts_column_numbers = all(whole_number(name) in (None, column) for column, name in enumerate(names))
+        self._first_label_by_form: dict[str, str] = {}  # One example of each way in which labels have been written.
 
     @property
     def is_numbered(self) -> bool:  # FORWARDER
@@ -93,9 +119,14 @@ class ClassIndex:
         return []
 
     def columns(self, labels: Sequence[str]) -> NDArray[np.intp]:
-        """Return the column of each of some distinct labels, or -1 if it has none. Refuse an ambiguous label."""
-        columns = {label: self._only_column(label) for label in labels}
+        """Return the column of each of some distinct labels, or -1 if it has none. Refuse an ambiguous label.
+
+        The labels of all calls are taken to be those of one set of data, which should write them in one form.
+        """
+        columns = {label: self.column(label) for label in labels}
         _check_leading_zeros(columns)
+        if -1 not in columns.values():
+            self._warn_of_mixed_forms(labels)
         return np.array([columns[label] for label in labels], np.intp)
 
     def truths_as_numbers(self, labels: Sequence[str]) -> list[str]:
@@ -108,13 +139,44 @@ class ClassIndex:
             replaced.append(label if number is None or self.is_name(label) else str(number))
         return replaced
 
-    def _only_column(self, label: str) -> int:
+    def column(self, label: str) -> int:
+        """Return the column of one label, or -1 if it has none. Refuse an ambiguous label."""
         columns = self.candidates(label)
         if len(columns) > 1:
             names = self._names or range(self._n_classes)
             choices = " or ".join(f"{names[column]!r} (column {column})" for column in columns)
             raise ValueError(f"The label {label!r} is ambiguous: it may be {choices}. Use one such name or number.")
         return columns[0] if columns else -1
+
+    def _warn_of_mixed_forms(self, labels: Sequence[str]) -> None:
+        """Warn, once for each form, if labels are written in several. The rarer ones often mean something else."""
+        examples = self._first_label_by_form
+        n_forms = len(examples)
+        for label in labels:
+            examples.setdefault(self._form_of(label), label)
+        if len(examples) == n_forms or len(examples) == 1:
+            return
+        if "decimal comma" in examples:
+            label = examples["decimal comma"]
+            warn(
+                f"The label {label!r} is read as the number {whole_number(label)}, but other labels have no decimal "
+                "comma. If it lists several classes, give each row its one true class, or drop such rows."
+            )
+        if "name" in examples and "column number" in examples:
+            number = examples["column number"]
+            column = self.column(number)
+            meaning = repr(self._names[column]) if self._names else f"column {column}"
+            warn(
+                f"Some labels are class names, such as {examples['name']!r}, and others are numbers. A number counts "
+                f"the columns from 0, so {number!r} is read as {meaning}. If that is wrong, write all labels as names."
+            )
+
+    def _form_of(self, label: str) -> str:
+        if label in self._by_exact_name:
+            return "name"
+        if "," in label and whole_number(label) is not None:
+            return "decimal comma"
+        return "name" if self.is_name(label) else "column number"
 
 
 def refuse_unlabelled(unmatched: Iterable[str], owner: str) -> None:

@@ -14,6 +14,7 @@ from skprobe.labels.matching import (
     how_to_name_classes,
     label_text,
     normalised,
+    note_on_several_classes,
     refuse_unlabelled,
     whole_number,
 )
@@ -58,11 +59,12 @@ class Evidence:
     checkpoint: ModelNames | None = None
     names_in_data: Sequence[str] = ()  # What the data calls its classes, in any order. They test the checkpoint.
     model_config: ModelNames | None = None
-    column_names: list[str] | None = None  # What the header of a score file calls the classes.
+    column_names: list[str] | None = None  # What the header of a score file or a DataFrame calls the classes.
     dataset: list[str] | None = None  # What a Dataset calls its labels 0, 1, ...
     labels: list[Label] | None = None  # The distinct labels, unless they are numbers of columns.
     labels_are_exact: bool = False  # If this is false, "Cat" and "cat" are one class.
     owner: str = "The data"  # What messages call the holder of the labels.
+    option_name: str = "classes"  # What messages call the option that names the classes.
 
 
 def _from_option(evidence: Evidence) -> ClassOrder | None:
@@ -113,7 +115,7 @@ def _from_model_config(evidence: Evidence) -> ClassOrder | None:
 
 
 def _from_column_names(evidence: Evidence) -> ClassOrder | None:
-    """Use the names in the header of a score file."""
+    """Use the names in the header of a score file or a DataFrame."""
     if evidence.column_names is None:
         return None
     return ClassOrder(evidence.column_names, OrderSource.COLUMN_NAMES)
@@ -147,16 +149,21 @@ def _from_sorted_labels(evidence: Evidence) -> ClassOrder | None:
     else:
         refuse_unlabelled(labels, evidence.owner)
         names = _sorted_ignoring_spelling(labels)
+    texts = [label_text(name) for name in names]
+    several = note_on_several_classes(texts, texts)
+    fix = how_to_name_classes(evidence.option_name)
     if len(names) != evidence.n_classes:
         raise ValueError(
             f"{evidence.owner} has {len(names):,} distinct labels ({listing(names, 50)}) for {evidence.n_classes:,} "
-            f"logit columns, and nothing else names the classes. Correct the labels, or {how_to_name_classes()}."
+            f"logit columns, and nothing else names the classes.{several} Correct the labels, or {fix}."
         )
     if len(labels) == evidence.n_classes and names != sorted(names):
         raise ValueError(
             f"{evidence.owner} has the labels {listing(names)}, which sort in another order with their capitals and "
-            f"underscores than without. To say which order the columns have, {how_to_name_classes()}."
+            f"underscores than without. To say which order the columns have, {fix}."
         )
+    if several:
+        warn(f"The sorted labels name the columns.{several} If it is one class, {fix}.")
     return ClassOrder(names, OrderSource.SORTED_LABELS)
 
 
@@ -175,6 +182,7 @@ _RULES: list[Callable[[Evidence], ClassOrder | None]] = [
 def find_class_order(evidence: Evidence) -> ClassOrder:
     """Return the order of the classes by the first rule that applies. If none does, the columns have no names."""
     _warn_if_checkpoint_is_unused(evidence)
+    _warn_if_outputs_are_renamed(evidence)
     for rule in _RULES:
         order = rule(evidence)
         if order is not None:
@@ -182,12 +190,12 @@ def find_class_order(evidence: Evidence) -> ClassOrder:
     return ClassOrder(None, OrderSource.COLUMN_NUMBERS)
 
 
-def check_class_names(names: Sequence[Label], n_classes: int) -> None:
+def check_class_names(names: Sequence[Label], n_classes: int, option_name: str = "classes") -> None:
     """Refuse a value of the option `classes` that does not give each column a name of its own."""
     n_distinct = len(set(names))
     if not len(names) == n_distinct == n_classes:
         raise ValueError(
-            f"{option('classes')} must name each of the {n_classes:,} logit columns once, but it has {n_distinct:,} "
+            f"{option(option_name)} must name each of the {n_classes:,} logit columns once, but it has {n_distinct:,} "
             f"different names among {len(names):,}: {listing(names)}."
         )
 
@@ -221,6 +229,26 @@ def _warn_if_checkpoint_is_unused(evidence: Evidence) -> None:
             warn(f"{recorded}. Those that you gave are used: {listing(given)}.")
     elif _from_checkpoint(evidence) is None:
         warn(f"{recorded}, and no label is among them. They are not used: check the order, or {how_to_name_classes()}.")
+
+
+def _warn_if_outputs_are_renamed(evidence: Evidence) -> None:
+    """Warn if the option `classes` calls a column by another name than the model itself does."""
+    own = evidence.factory or evidence.model_config
+    if evidence.option is None or own is None or len(own.names) != evidence.n_classes:
+        return
+    if evidence.checkpoint is not None and len(evidence.checkpoint.names) == evidence.n_classes:
+        return  # The option has been compared with the checkpoint, whose weights replace those of the named model.
+    index = ClassIndex(own.names, evidence.n_classes, own.aliases)
+    renamed = [
+        column for column, name in enumerate(evidence.option) if column not in index.candidates(label_text(name))
+    ]
+    if renamed:
+        warn(
+            f"The model calls its outputs {listing(own.names[column] for column in renamed)}, and {option('classes')} "
+            f"renames them to {listing(evidence.option[column] for column in renamed)}. A new name does not change "
+            f"what an output means. Unless each pair is the same class, drop {option('classes')}, and use a model "
+            "that was trained on your classes."
+        )
 
 
 def _are_same_classes(given: Sequence[Label], recorded: Sequence[str]) -> bool:

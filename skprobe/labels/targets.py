@@ -1,13 +1,18 @@
 """Turn the `y` of an estimator into column numbers.
 
 As in scikit-learn, labels are compared exactly: "Cat" is not "cat", and the text "1" is a name and not a number.
+Only the header of a DataFrame may spell a class otherwise than `y` does, as that of a score file may.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from skprobe.common.arrays import as_numpy
+from skprobe.labels.headers import are_numbers, header_classes, header_order
+from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_text, whole_number
 from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, check_class_names, find_class_order
 from skprobe.labels.permutations import misnumbered_class
 from skprobe.messages import advice, listing, option, warn
@@ -15,22 +20,38 @@ from skprobe.messages import advice, listing, option, warn
 _IGNORE_LABEL = 255  # Segmentation data sets mark unlabelled rows with this number.
 
 
+class ArgumentNames(NamedTuple):
+    """What messages call the arguments that hold the scores, the labels and the label of each column."""
+
+    X: str = "X"
+    y: str = "y"
+    classes: str = "classes"
+
+
+OF_ESTIMATOR = ArgumentNames()
+
+
 def resolve_classes(
     y: np.ndarray,
     n_classes: int | None,
     class_names: Sequence[Label] | None = None,
     classes: ArrayLike | None = None,
+    header: Sequence[str] | None = None,
+    arguments: ArgumentNames = OF_ESTIMATOR,
 ) -> tuple[np.ndarray, NDArray[np.intp]]:
     """Return the label of each logit column, and the column of each label in y.
 
     For the columns ["dog", "cat"] and y = ["cat", "cat"], these are ["dog", "cat"] and [1, 1].
     `n_classes` is None if there are no logits. `class_names` are those of the activations, and `classes` is the
-    estimator's option.
+    estimator's option. `header` holds the column names, if the logits came as a DataFrame.
     """
-    order = class_order_of(y, n_classes, class_names, classes)
+    if header is not None and classes is None and n_classes is not None:
+        labels = _labels_by_header(y, n_classes, header, arguments)
+        return labels, columns_of(y, labels, "classes", "Correct the label.")
+    order = class_order_of(y, n_classes, class_names, classes, arguments)
     if order.source is OrderSource.OPTION:
-        labels = np.asarray(classes)
-        fix = f"Correct the label, or {option('classes')}."
+        labels = in_header_order(as_numpy(classes), header)
+        fix = f"Correct the label, or {option(arguments.classes)}."
         if _is_numeric(y) and not _is_numeric(labels):
             fix += _renumbering_advice()
         return labels, columns_of(y, labels, "classes", fix)
@@ -38,12 +59,12 @@ def resolve_classes(
         labels = np.asarray(class_names)
         if len(np.unique(labels)) != len(labels):
             raise ValueError("Two columns share a class name, so labels cannot be matched. Pass column numbers.")
-        fix = f"Correct the label, or name the columns with {option('classes')}."
+        fix = f"Correct the label, or name the columns with {option(arguments.classes)}."
         return labels, columns_of(y, labels, "class names", fix)
     if order.source is OrderSource.SORTED_LABELS:
         return np.unique(y, return_inverse=True)
     assert n_classes is not None  # Without logits, the labels are always sorted.
-    return _as_column_numbers(y, n_classes)
+    return _as_column_numbers(y, n_classes, arguments)
 
 
 def class_order_of(
@@ -51,14 +72,17 @@ def class_order_of(
     n_classes: int | None,
     class_names: Sequence[Label] | None = None,
     classes: ArrayLike | None = None,
+    arguments: ArgumentNames = OF_ESTIMATOR,
 ) -> ClassOrder:
-    """Return the order of the classes that `resolve_classes` uses for the same arguments, and where it came from."""
+    """Return the order of the classes that `resolve_classes` uses without a header, and where it came from."""
     if classes is not None:
-        given = np.asarray(classes)
+        given = as_numpy(classes)
         if given.ndim != 1:
-            raise ValueError(f"classes must name each of the logit columns once, in a flat list; got {classes!r}.")
+            raise ValueError(
+                f"{arguments.classes} must name each of the logit columns once, in a flat list; got {classes!r}."
+            )
         n_classes = len(given) if n_classes is None else n_classes
-        check_class_names(given.tolist(), n_classes)
+        check_class_names(given.tolist(), n_classes, arguments.classes)
         return find_class_order(Evidence(n_classes, option=given.tolist()))
     if n_classes is None:
         return ClassOrder(np.unique(y).tolist(), OrderSource.SORTED_LABELS)
@@ -67,7 +91,89 @@ def class_order_of(
         return find_class_order(Evidence(n_classes))  # The labels are column numbers, whatever the classes are called.
     if class_names is not None and not is_boolean:
         return find_class_order(Evidence(n_classes, earlier_rows=list(class_names)))
-    return find_class_order(Evidence(n_classes, labels=np.unique(y).tolist(), labels_are_exact=True, owner="y"))
+    labels = np.unique(y).tolist()
+    return find_class_order(
+        Evidence(n_classes, labels=labels, labels_are_exact=True, owner=arguments.y, option_name=arguments.classes)
+    )
+
+
+def in_header_order(classes: np.ndarray, header: Sequence[str] | None) -> np.ndarray:
+    """Return the classes in the order in which the header names them, or as they are if it does not."""
+    if header is None or classes.ndim != 1:
+        return classes
+    return classes[header_order(classes.tolist(), header)]
+
+
+def _labels_by_header(y: np.ndarray, n_classes: int, header: Sequence[str], arguments: ArgumentNames) -> np.ndarray:
+    """Return the label of each column of a DataFrame. If its header does not name the labels, the other rules apply."""
+    distinct = np.unique(y)
+    names = header_classes(header)
+    if len(header) > 1 and y.dtype != bool:
+        if _is_numeric(y):
+            named = _numbers_in_header(distinct, names, arguments)
+        else:
+            named = _texts_in_header(distinct, names, header, arguments)
+        if named is not None:
+            return named
+    labels, _ = resolve_classes(y, n_classes, arguments=arguments)
+    ordered = in_header_order(labels, header)
+    if len(header) == 1 and names is not None and whole_number(names[0]) == 0 and ordered[0] != labels[0]:
+        warn(f"The one column, {header[0]!r}, is read as the first class's score. If it is not, rename it 'score'.")
+    if len(header) > 1 and names is not None and are_numbers(names) and y.dtype.kind in "UO" and not _is_numeric(y):
+        # The header numbers the classes, and the sorted labels name them in the order of those numbers.
+        return labels[np.argsort(np.argsort([whole_number(name) for name in names]))]
+    return ordered
+
+
+def _numbers_in_header(distinct: np.ndarray, names: list[str] | None, arguments: ArgumentNames) -> np.ndarray | None:
+    """Return the header's numbers if they are the classes of these numeric labels, as 1 to 5 stars are, or None."""
+    if names is None or not are_numbers(names):
+        return None
+    numbers = np.array([whole_number(name) for name in names], distinct.dtype if distinct.dtype.kind == "f" else None)
+    if len(np.unique(numbers)) < len(numbers) or not np.isin(distinct, numbers).all():
+        return None
+    columns = np.arange(len(numbers))
+    if np.array_equal(np.sort(numbers), columns) or not np.isin(distinct, columns).all():
+        return numbers
+    if not np.array_equal(numbers[distinct.astype(np.intp)], distinct):
+        warn(
+            f"The labels {listing(distinct)} are read as column numbers, counted from 0, but they are also among the "
+            f"names of the columns. If they are names, pass {option(arguments.classes, numbers.tolist())}."
+        )
+    return None
+
+
+def _texts_in_header(
+    distinct: np.ndarray, names: list[str] | None, header: Sequence[str], arguments: ArgumentNames
+) -> np.ndarray | None:
+    """Return the header's classes, spelled as the labels are, or None if the labels must be sorted instead.
+
+    Sorting is refused if it contradicts the part of the header that does name labels.
+    """
+    if names is None and are_numbers(header):
+        return None
+    spellings = list(names or header)
+    index = ClassIndex(spellings, len(header), [[name] for name in header])
+    columns: dict[int, Label] = {}
+    unmatched = []
+    for label in distinct.tolist():
+        text = label_text(label)
+        candidates = index.candidates(text) if index.is_name(text) else []
+        if len(candidates) == 1 and candidates[0] not in columns:
+            columns[candidates[0]] = label
+        else:
+            unmatched.append(label)
+    if not unmatched:
+        labels = [columns.get(column, name) for column, name in enumerate(spellings)]
+        return np.array(labels, object if distinct.dtype == object else None)
+    if names is None or are_numbers(names):
+        return None
+    cause = f"{arguments.X} has the columns {listing(header)}, and none of them names the labels {listing(unmatched)}."
+    fix = f"Name the columns as the labels are named, or {how_to_name_classes(arguments.classes)}."
+    if len(distinct) != len(header) or any(distinct[column] != label for column, label in columns.items()):
+        raise ValueError(f"{cause} {fix}")
+    warn(f"{cause} The columns are taken to be {listing(distinct)}, in sorted order. {fix}")
+    return None
 
 
 def columns_of(y: np.ndarray, labels: np.ndarray, description: str, fix: str) -> NDArray[np.intp]:
@@ -122,30 +228,30 @@ def _refuse_sorted_numbering(
         )
 
 
-def _as_column_numbers(y: np.ndarray, n_classes: int) -> tuple[np.ndarray, NDArray[np.intp]]:
+def _as_column_numbers(y: np.ndarray, n_classes: int, arguments: ArgumentNames) -> tuple[np.ndarray, NDArray[np.intp]]:
     """Return the labels 0 to `n_classes` - 1 in the type of `y`, and `y` as column numbers."""
     if y.dtype == bool:
         return np.array([False, True]), y.astype(np.intp)
     numbers = y.astype(np.float64) if y.dtype == object else y
     is_column = (numbers >= 0) & (numbers < n_classes) & (numbers % 1 == 0)
     if not is_column.all():
-        raise _not_a_column(y, int(np.argmin(is_column)), n_classes)
+        raise _not_a_column(y, int(np.argmin(is_column)), n_classes, arguments.classes)
     dtype = y.dtype if y.dtype.kind == "f" else np.int64
     return np.arange(n_classes, dtype=dtype), numbers.astype(np.intp)
 
 
-def _not_a_column(y: np.ndarray, row: int, n_classes: int) -> ValueError:
+def _not_a_column(y: np.ndarray, row: int, n_classes: int, option_name: str) -> ValueError:
     distinct = np.unique(y)
     cause = f"The label {y[row]} in row {row} is not one of the logit columns 0 to {n_classes - 1}."
     # If one label only marks unlabelled rows, then a list of the sorted labels would shift all the others.
     if y[row] < 0 or y[row] == _IGNORE_LABEL or len(distinct) != n_classes:
         return ValueError(
             f"{cause} If it marks unlabelled rows, drop those rows. If your labels are not column numbers, name "
-            f"every column, in the network's order, with {option('classes')}."
+            f"every column, in the network's order, with {option(option_name)}."
         )
     return ValueError(
         f"{cause} Integer labels are column numbers; if yours are not, name the columns in the network's order, "
-        f"as in classes=[{listing(distinct)}]."
+        f"as in {option_name}=[{listing(distinct)}]."
     )
 
 

@@ -10,6 +10,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from skprobe.activations import Activations
+from skprobe.common.arrays import as_numpy
+from skprobe.labels.headers import header_of
+from skprobe.labels.targets import OF_ESTIMATOR, ArgumentNames
 from skprobe.messages import advice, option, warn
 from skprobe.schema import Schema
 
@@ -65,7 +68,7 @@ def check_activations(
     if reset:
         estimator.schema_ = X.schema
     else:
-        estimator.schema_.check(X.schema, blocks=plain == "block")
+        estimator.schema_.check(X.schema, blocks=plain == "block", labels=getattr(estimator, "column_labels_", None))
     return X
 
 
@@ -107,12 +110,12 @@ def _array_as_logits(estimator: BaseEstimator, X: object, reset: bool) -> Activa
     """Return a plain array as logits."""
     if not reset and estimator.schema_.block_sizes:
         # The estimator's `n_features_in_` counts the blocks of its fit too, so a blank estimator checks the array.
-        return Activations(logits=_float_array(BaseEstimator(), X, reset=True))
+        return Activations(logits=_float_array(BaseEstimator(), X, reset=True)).with_header(header_of(X))
     array = _float_array(estimator, X, reset)
     if reset and _look_like_probabilities(array):
         remedy = advice(shell="use --probabilities", python="pass Activations.from_probabilities(X)")
         warn(f"The rows of X look like probabilities, but are read as logits. If they are probabilities, {remedy}.")
-    return Activations(logits=array)
+    return Activations(logits=array).with_header(header_of(X))
 
 
 def _float_array(estimator: BaseEstimator, X: object, reset: bool) -> np.ndarray:
@@ -130,15 +133,15 @@ def _look_like_probabilities(values: np.ndarray) -> bool:
     return first_rows.shape[1] == 1 or bool(np.allclose(first_rows.sum(axis=1), 1, atol=1e-2))
 
 
-def check_labels(y: object, n_rows: int) -> np.ndarray:
+def check_labels(y: object, n_rows: int, arguments: ArgumentNames = OF_ESTIMATOR) -> np.ndarray:
     """Return y as an array with one class label for each row. Refuse missing labels and continuous values."""
     if y is None:
         # scikit-learn's estimator checks look for the words of the first sentence.
         raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
     if hasattr(y, "detach"):  # y is a tensor.
-        y = y.detach().cpu().numpy()
+        y = as_numpy(y)
     labels = column_or_1d(y, warn=True)
-    _check_length("y", labels, n_rows)
+    _check_length(arguments.y, labels, n_rows, arguments.X)
     if labels.dtype.kind in "biuU":
         return labels
     if labels.dtype == object:
@@ -167,14 +170,14 @@ def _refuse_missing_labels(values: list[object]) -> None:
             raise ValueError(f"y holds {value!r} in row {row}. Label that row, or drop it.")
 
 
-def check_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
+def check_weights(sample_weight: ArrayLike | None, n_rows: int, arguments: ArgumentNames = OF_ESTIMATOR) -> np.ndarray:
     """Return a new float64 array with a weight for each row. None gives every row a weight of one."""
     if sample_weight is None:
         return np.ones(n_rows)
-    weights = np.asarray(sample_weight).astype(np.float64)
+    weights = as_numpy(sample_weight).astype(np.float64)
     if weights.ndim == 0:
         weights = np.full(n_rows, weights)
-    _check_length("sample_weight", weights, n_rows)
+    _check_length("sample_weight", weights, n_rows, arguments.X)
     is_valid = np.isfinite(weights) & (weights >= 0)
     if not is_valid.all():
         row = int(np.argmin(is_valid))
@@ -186,7 +189,7 @@ def check_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
 
 def check_groups(groups: ArrayLike | None, X: Activations) -> np.ndarray | None:
     """Return each row's group as a number from zero. If `groups` is None, use any groups that extraction recorded."""
-    names = X.groups if groups is None else np.asarray(groups)
+    names = X.groups if groups is None else as_numpy(groups)
     if names is None:
         return None
     _check_length("groups", names, len(X))
@@ -214,12 +217,12 @@ def check_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
 
 
-def _check_length(name: str, values: np.ndarray, n_rows: int) -> None:
+def _check_length(name: str, values: np.ndarray, n_rows: int, rows_name: str = "X") -> None:
     """Refuse the argument `name` unless it has exactly one value for each row."""
     if values.shape == (n_rows,):
         return
     found = f"{len(values)} rows" if values.ndim == 1 else f"the shape {values.shape}"
     raise ValueError(
-        f"X and {name} have inconsistent lengths: X has {n_rows} rows and {name} has {found}. "
+        f"{rows_name} and {name} have inconsistent lengths: {rows_name} has {n_rows} rows and {name} has {found}. "
         "Give one value for each row."
     )

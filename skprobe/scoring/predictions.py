@@ -10,19 +10,22 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations, as_distributions
-from skprobe.common.arrays import row_chunks
-from skprobe.labels.targets import resolve_classes
+from skprobe.common.arrays import as_numpy, row_chunks
+from skprobe.labels.headers import header_of
+from skprobe.labels.targets import ArgumentNames, resolve_classes
 from skprobe.messages import listing
 from skprobe.rows.validation import check_labels, check_weights
 from skprobe.scoring import calibration_error, ranking
 
-# The checks of labels word their errors for an estimator's arguments. The metrics have other names for those.
-_METRIC_ARGUMENTS = {
-    "classes=": "labels=",
-    "classes must": "labels must",
-    "X and y ": "y_proba and y_true ",
-    "X has": "y_proba has",
-}
+_ARGUMENTS = ArgumentNames(X="y_proba", y="y_true", classes="labels")
+
+
+def log_probabilities(estimator: BaseEstimator, X: Activations | ArrayLike) -> np.ndarray:
+    """Return a classifier's `predict_log_proba`, or the logarithm of its `predict_proba` if it has only that."""
+    with np.errstate(divide="ignore"):
+        if hasattr(estimator, "predict_log_proba"):
+            return np.asarray(estimator.predict_log_proba(X))
+        return np.log(np.asarray(estimator.predict_proba(X)))
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,17 @@ class LabelledPredictions:
         cls, y_true: ArrayLike, y_proba: ArrayLike, labels: ArrayLike | None, sample_weight: ArrayLike | None
     ) -> Self:
         """Validate the arguments of a function in `skprobe.metrics`."""
-        if hasattr(y_proba, "detach"):  # A torch tensor.
-            y_proba = y_proba.detach().cpu().double()
-        given = np.asarray(y_proba)
+        given = as_numpy(y_proba)
         if given.ndim == 1:
             given = given[:, None]
         if given.ndim != 2 or given.size == 0:
             raise ValueError(f"y_proba is empty or not of shape (n_rows, n_classes); its shape is {given.shape}.")
         proba = as_distributions(given)
-        try:
-            _, columns = resolve_classes(check_labels(y_true, len(proba)), proba.shape[1], classes=labels)
-        except ValueError as error:
-            message = str(error)
-            for estimator_wording, metric_wording in _METRIC_ARGUMENTS.items():
-                message = message.replace(estimator_wording, metric_wording)
-            raise ValueError(message) from None
+        y = check_labels(y_true, len(proba), _ARGUMENTS)
+        _, columns = resolve_classes(y, proba.shape[1], None, labels, header_of(y_proba), _ARGUMENTS)
         with np.errstate(divide="ignore"):
             log_losses = -np.log(proba[np.arange(len(proba)), columns])
-        return cls(proba, columns, check_weights(sample_weight, len(proba)), log_losses)
+        return cls(proba, columns, check_weights(sample_weight, len(proba), _ARGUMENTS), log_losses)
 
     @classmethod
     def from_log_proba(cls, columns: np.ndarray, log_proba: np.ndarray, sample_weight: ArrayLike | None = None) -> Self:
@@ -70,11 +66,7 @@ class LabelledPredictions:
         cls, estimator: BaseEstimator, X: Activations | ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Ask any fitted classifier for its predictions. A label outside its `classes_` gets the probability zero."""
-        with np.errstate(divide="ignore"):
-            if hasattr(estimator, "predict_log_proba"):
-                log_proba = estimator.predict_log_proba(X)
-            else:
-                log_proba = np.log(estimator.predict_proba(X))
+        log_proba = log_probabilities(estimator, X)
         labels = check_labels(y, len(log_proba))
         log_proba = np.require(log_proba, np.float64, ["WRITEABLE"])
         column_of = {label: column for column, label in enumerate(np.asarray(estimator.classes_).tolist())}

@@ -199,5 +199,5 @@ def test_tables_of_logits_must_have_their_columns_in_one_order():
     pandas = pytest.importorskip("pandas")
     sets = (network_activations(100, seed=seed) for seed in range(2))
     holdout, (table, y) = ((pandas.DataFrame(X.logits, columns=list("dcba")), y) for X, y in sets)
-    with pytest.raises(ValueError, match="X has the columns 'a', 'b', 'c', 'd', but the hold-out set has 'd'"):
+    with pytest.raises(ValueError, match="X has the columns 'a', 'b', 'c', 'd', but the fit had 'd'"):
         compare(*holdout, test=(table[list("abcd")], y))
