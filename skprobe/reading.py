@@ -19,6 +19,7 @@ from skprobe.schema import Schema
 
 NAME_WIDTH = 14  # The values of a block start in the same column, whichever lines it has.
 
+_TITLE = "What was read:"
 _MAX_LISTED = 8
 _MAX_NAME_LENGTH = 60
 # These orders are assumptions about how the model was trained, so their line says how to correct them.
@@ -103,9 +104,14 @@ def count_groups(groups: np.ndarray | None) -> int | None:
     return None if groups is None else len(set(groups.tolist()))
 
 
-def reading_lines(schema: Schema, title: str = "What was read:") -> list[str]:
-    """Return the block that a run prints. Control characters in the user's names are spelled out."""
-    lines = text_table(reading_rows(schema), "<<", least=[NAME_WIDTH], gap=" ")
+def reading_lines(schema: Schema, title: str = _TITLE) -> list[str]:
+    """Return the block that a run prints."""
+    return block_lines(reading_rows(schema), title)
+
+
+def block_lines(rows: Sequence[Sequence[str]], title: str = _TITLE) -> list[str]:
+    """Line up the result of `reading_rows` under a title. Control characters in the user's names are spelled out."""
+    lines = text_table(rows, "<<", least=[NAME_WIDTH], gap=" ")
     return [title, *(f"  {line}" for line in lines)]
 
 

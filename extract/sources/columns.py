@@ -125,7 +125,9 @@ def _looks_like_texts(name: str, cells: list[str], labels: list[str] | None) -> 
     n_texts = 0
     for cell in cells:
         is_nested = cell.startswith(("{", "["))  # A table shows lists and dicts as JSON.
-        if not is_nested and len(_WORD.findall(cell[:200])) >= min_words:
+        start = cell[:200]
+        n_words = len(_WORD.findall(start))
+        if not is_nested and n_words >= min_words and n_words > len(start.split()) / 2:
             n_texts += 1
     return n_texts > len(cells) / 2
 
