@@ -17,7 +17,6 @@ from skprobe.activations import Activations
 from skprobe.common.devices import probe_device
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.common.state import State, StoredEstimator
-from skprobe.labels.targets import resolve_classes
 from skprobe.messages import warn
 from skprobe.probes.applying import Parameters, ProbeOutput, TrainedProbe, apply_probe
 from skprobe.probes.logits import ProbeLogits
@@ -228,7 +227,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         weights = check_weights(sample_weight, len(X))
         row_groups = check_groups(groups, X)
 
-        self.column_labels_, targets = resolve_classes(labels, X.schema.n_classes, X.class_names, self.classes)
+        self.column_labels_, targets = X.schema.resolve_classes(labels, self.classes)
         if len(self.column_labels_) < 2:
             raise ValueError(
                 "The labels hold only one class, and the data has no logits that show other classes. Give rows of "

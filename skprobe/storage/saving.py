@@ -19,6 +19,7 @@ import skprobe
 from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common import atomic
+from skprobe.common.arrays import as_numpy
 from skprobe.common.state import StoredEstimator, known_class, restored, state_versions, stored_names
 from skprobe.messages import listing, warn
 from skprobe.schema import Schema
@@ -122,7 +123,7 @@ class _Encoder:
         if isinstance(value, StoredEstimator):
             return self._encode_estimator(value)
         if hasattr(value, "__array__"):
-            array = np.asarray(value)
+            array = as_numpy(value)
             if array.dtype.kind == "U":
                 return {"text": self.encode(array.tolist())}
             if array.dtype.kind == "O":
