@@ -102,38 +102,14 @@ def _read_rows(
 ) -> "tuple[Activations, np.ndarray | None]":
     """Read a cache or a score file. Return its rows, and its labels as the calibrator names them, if it has any."""
     from skprobe.calibrators.pipelines import last_step
-    from skprobe.cli.inputs import check_options_apply, is_cache
+    from skprobe.cli.inputs import check_options_apply, is_cache, read_for_calibrator
     from skprobe.storage.cache.reader import load_cache
 
     check_options_apply([path], ScoreOptions(), [labels] if labels else [])
-    X, columns = load_cache(path) if is_cache(path) else _read_scores(path, options, labels, fitted)
+    X, columns = load_cache(path) if is_cache(path) else read_for_calibrator(path, options, fitted, labels)
     if columns is None:
         return X, None
     return X, last_step(fitted).column_labels_[columns]
-
-
-def _read_scores(
-    path: Path, options: ScoreOptions, labels: Path | None, fitted: "BaseEstimator"
-) -> "tuple[Activations, np.ndarray | None]":
-    """Read a score file. Return its logits with their groups, and the column of each label if it has labels."""
-    import numpy as np
-
-    from skprobe.activations import Activations, ArrayStore
-    from skprobe.cli.streams import open_for
-    from skprobe.files.scores import labels_beside, logit_chunks
-    from skprobe.files.scores.columns import match_labels
-    from skprobe.files.scores.labels import read_labels
-    from skprobe.schema import Schema
-
-    file, columns = open_for(path, options, fitted, labels)
-    scores = np.concatenate(list(logit_chunks(file, columns, options)))
-    groups = file.column("group")
-    recorded = {} if groups is None else {"groups": groups.ravel()}
-    X = Activations.from_store(ArrayStore(Schema({}, scores.shape[1]), len(scores), {None: scores}, recorded))
-    has_labels = labels or labels_beside(path) or file.column("label") is not None
-    if not has_labels:
-        return X, None
-    return X, match_labels(file, columns, read_labels(file, labels, options), scores.argmax(axis=1))
 
 
 def _frequencies_text(result: "DriftCheck", names: list[object], frequencies: list[float]) -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
 from skprobe.decisions.policy import DecisionPolicy
+from skprobe.labels.order import Label
 from skprobe.messages import counted, escaped, listing, size_text
 from skprobe.provenance import JSON
+from skprobe.reading import NAME_WIDTH, Reading, block_lines, count_groups, reading_rows
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
@@ -25,7 +28,6 @@ from skprobe.terminal.progress import progress_bar
 
 _PROGRESS_BAR_BYTES = 2**28  # A smaller cache is verified too quickly to need a progress bar.
 _CHUNK_BYTES = 2**25
-_NAME_WIDTH = 14
 
 
 def describe_cache(path: Path) -> JSON:
@@ -38,6 +40,7 @@ def describe_cache(path: Path) -> JSON:
         "kind": "cache",
         "n_rows": store.n_rows,
         **_describe_schema(store.schema),
+        **_describe_reading(store.schema, count_groups(store.column("groups", slice(None)))),
         "accuracy": accuracy,
         "left_out": left_out(Activations.from_store(store)),
         "n_bytes": n_bytes,
@@ -69,6 +72,7 @@ def describe_calibrator(calibrator: BaseEstimator, path: Path) -> JSON:
     facts: JSON = {"kind": "calibrator", "method": method_name(step), **_describe_schema(step.schema_)}
     facts["n_classes"] = len(names)
     facts["class_names"] = None if are_column_numbers else names
+    facts |= _describe_reading(_with_class_names(step.schema_, facts["class_names"]))
     if hasattr(step, "temperature_"):
         facts["temperature"] = float(step.temperature_) if math.isfinite(step.temperature_) else None
     if hasattr(step, "probe_names_"):
@@ -94,6 +98,23 @@ def _describe_schema(schema: Schema) -> JSON:
         "augment": provenance.augment,
         "keep_classes": schema.keep_classes,
     }
+
+
+def _describe_reading(schema: Schema, n_groups: int | None = None) -> JSON:
+    """Return what the run read, as its record and as the names and texts of the lines that show it."""
+    return {
+        "reading": schema.provenance.reading,
+        "reading_text": [list(row) for row in reading_rows(schema, n_groups)],
+        "text_pairs": schema.provenance.text_pairs,
+    }
+
+
+def _with_class_names(schema: Schema, names: list[Label] | None) -> Schema:
+    """Return the schema with a calibrator's names for its columns, which the fit may have found for itself."""
+    reading = Reading.from_provenance(schema.provenance)
+    if reading is not None and names != schema.class_names:
+        schema = replace(reading, class_order=None).recorded_in(schema)
+    return replace(schema, class_names=names)
 
 
 def _describe_probe_scaling(calibrator: BaseEstimator) -> JSON:
@@ -127,9 +148,11 @@ def _describe_policy(policy: DecisionPolicy) -> JSON:
     }
 
 
-def as_text(path: Path, facts: JSON) -> str:
-    """Write the facts of a cache or a calibrator for a terminal."""
+def as_text(path: Path, facts: JSON, *, with_reading: bool = True) -> str:
+    """Write the facts of a cache or a calibrator for a terminal. A run that has said what it read may omit that."""
     lines = _name_value_lines(_summary(facts))
+    if with_reading:
+        lines += ["", *block_lines(facts["reading_text"])]
     if facts["kind"] == "cache":
         header = ("block", "features")
         rows = [(name, f"{size:,}") for name, size in facts["blocks"].items()]
@@ -137,7 +160,7 @@ def as_text(path: Path, facts: JSON) -> str:
         header = ("probe", "weight")
         rows = [(name, f"{weight:.4g}") for name, weight in facts.get("weights", {}).items()]
     if rows:
-        lines += ["", *text_table([header, *rows], "<>", least=[_NAME_WIDTH, 9], gap=" ")]
+        lines += ["", *text_table([header, *rows], "<>", least=[NAME_WIDTH, 9], gap=" ")]
     if "policy" in facts:
         lines += _policy_lines(facts["policy"])
     return f"{escaped(path)}: a {facts['kind']}\n" + textwrap.indent("\n".join(lines), "  ")
@@ -148,14 +171,10 @@ def _summary(facts: JSON) -> dict[str, str | None]:
     lines = {"method": facts.get("method")}
     if "n_rows" in facts:
         lines["rows"] = f"{facts['n_rows']:,}"
-    lines["classes"] = f"{facts['n_classes']:,}"
-    if facts["class_names"]:
-        lines["classes"] = f"{facts['n_classes']:,}: {listing(facts['class_names'])}"
     if facts["keep_classes"]:
         lines["kept classes"] = ",".join(map(str, facts["keep_classes"]))
     lines["model"] = facts["model"]
     lines["fingerprint"] = facts["fingerprint"]
-    lines["preprocessing"] = facts["preprocessing_text"]
     lines["augment"] = facts["augment"]
     if facts["mc_dropout"]:
         lines["MC dropout"] = json.dumps(facts["mc_dropout"])
@@ -168,7 +187,7 @@ def _summary(facts: JSON) -> dict[str, str | None]:
     if facts.get("remembered_rows"):
         lines["your rows"] = f"the file holds projections of {facts['remembered_rows']:,}, with their labels"
     if facts.get("left_out"):
-        lines["left out"] = f"{len(facts['left_out']):,}: {listing(facts['left_out'])}"
+        lines["unreadable"] = f"{len(facts['left_out']):,} left out: {listing(facts['left_out'])}"
     lines["size"] = size_text(facts["n_bytes"])
     if facts["kind"] == "cache":
         lines["accuracy"] = "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
@@ -195,4 +214,4 @@ def _policy_lines(facts: JSON) -> list[str]:
 
 def _name_value_lines(values: dict[str, str | None]) -> list[str]:
     rows = [(name, value) for name, value in values.items() if value]
-    return text_table(rows, "<<", least=[_NAME_WIDTH], gap=" ")
+    return text_table(rows, "<<", least=[NAME_WIDTH], gap=" ")

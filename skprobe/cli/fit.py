@@ -82,7 +82,7 @@ def fit(
     )
     from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
-    from skprobe.cli.inputs import read_labelled, read_training
+    from skprobe.cli.inputs import is_cache, read_labelled, read_training
     from skprobe.files.scores import labels_beside
 
     check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
@@ -123,7 +123,8 @@ def fit(
             advance(1)
         if is_first:
             skprobe.save(calibrator, out)
-            print(as_text(out, describe_calibrator(calibrator, out) | {"n_rows": len(X)}))
+            facts = describe_calibrator(calibrator, out) | {"n_rows": len(X)}
+            print(as_text(out, facts, with_reading=is_cache(holdout)))
 
 
 def _policy(**flags: Any) -> "DecisionPolicy | None":

@@ -17,13 +17,15 @@ from skprobe.files.scores import (
     arrange,
     labels_beside,
     open_scores,
-    read_rows,
+    read_scores,
     stream_logits,
 )
 from skprobe.files.scores.base import ScoreRows
 from skprobe.files.scores.columns import match_labels
 from skprobe.files.scores.labels import labels_of
+from skprobe.files.scores.reading import schema_of
 from skprobe.messages import listing
+from skprobe.reading import reading_lines
 from skprobe.schema import Schema
 from skprobe.storage.cache.reader import load_cache
 from skprobe.terminal.progress import say
@@ -64,11 +66,9 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
             continue
         labels_path = next(remaining_labels, None)
         like = sets[0][0].schema if sets else None
-        file = open_scores(path, options, labels_path, like, keep_rows=True)
-        _name_left_out_columns(file, options)
-        sets.append(read_rows(file, options, labels_path, like))
-        if not labels and labels_beside(path):
-            say(f"The labels of {path} are read from {labels_beside(path)}.")
+        X, y = read_scores(path, options, labels_path, like)
+        tell_reading(path, X.schema)
+        sets.append((X, y))
     return sets
 
 
@@ -98,7 +98,6 @@ def open_for_calibrator(
     are_numbers = names == list(range(len(names)))
     like = replace(step.schema_, class_names=None if are_numbers else names)
     file = open_scores(path, options, labels_path, like)
-    _name_left_out_columns(file, options)
     columns = arrange(file, options.classes, None, like)
     if not are_numbers and columns.names != [str(name) for name in names]:
         raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
@@ -115,6 +114,7 @@ def read_for_calibrator(
     chunks = list(stream_logits(file, columns, options, wanted))
     logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
     rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
+    tell_reading(path, schema_of(file, columns, options, labels_path, rows.groups))
     recorded = {} if rows.groups is None else {"groups": rows.groups}
     X = Activations.from_store(ArrayStore(Schema({}, logits.shape[1]), len(logits), {None: logits}, recorded))
     if labels_path is None and rows.labels is None:
@@ -123,11 +123,10 @@ def read_for_calibrator(
     return X, match_labels(file, columns, labels, logits.argmax(axis=1))
 
 
-def _name_left_out_columns(file: ScoreFile, options: ScoreOptions) -> None:
-    """Say which columns of a score file are not used, unless the user has chosen the score columns."""
-    if file.use.left_out and not options.score_columns:
-        scores = listing(file.use.scores)
-        say(f"The scores of {file.path} are read from {scores}. These are left out: {listing(file.use.left_out, 20)}.")
+def tell_reading(path: Path, schema: Schema) -> None:
+    """Print what was read from a score file."""
+    for line in reading_lines(schema, f"What was read from {path}:"):
+        say(line)
 
 
 def _read_labelled_cache(path: Path) -> Labelled:

@@ -36,5 +36,5 @@ def predict(
     fitted = skprobe.load(calibrator)
     stream = open_stream(new, options, fitted)
     with progress_bar("Predicting", stream.n_rows) as advance:
-        write_predictions(out, class_names(fitted), stream.ids, stream.predicted(fitted, advance))
+        write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
     print(f"{escaped(out)}: {counted(stream.n_rows)}, {len(fitted.classes_):,} classes")

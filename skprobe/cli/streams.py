@@ -9,13 +9,12 @@ from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import network_order, policy_of
-from skprobe.cli.inputs import check_options_apply, is_cache, open_for_calibrator
+from skprobe.cli.inputs import check_options_apply, is_cache, open_for_calibrator, tell_reading
 from skprobe.files.predictions import PredictedRows
 from skprobe.files.scores import ScoreColumns, ScoreFile, ScoreOptions, stream_logits
+from skprobe.files.scores.reading import schema_of
 from skprobe.files.tables.chunks import rows_per_chunk
 from skprobe.storage.cache.reader import CacheStore
-
-open_for = open_for_calibrator  # FORWARDER
 
 # A chunk of rows, and their ids if the file has any.
 _Chunk = tuple[Activations, np.ndarray | None]
@@ -28,10 +27,6 @@ class Stream:
     path: Path
     n_rows: int
     chunks: Iterator[_Chunk]
-
-    @property
-    def ids(self) -> int:  # FORWARDER: write_predictions takes n_rows where it took ids.
-        return self.n_rows
 
     def predicted(self, calibrator: BaseEstimator, advance: Callable[[int], None]) -> Iterator[PredictedRows]:
         """Yield the results for each chunk, with the classes in the network's order. Rows without ids are numbered."""
@@ -60,6 +55,7 @@ def open_stream(path: Path, options: ScoreOptions, calibrator: BaseEstimator) ->
         store = CacheStore(path)
         return Stream(path, store.n_rows, _cache_chunks(store))
     file, columns = open_for_calibrator(path, options, calibrator)
+    tell_reading(path, schema_of(file, columns, options, is_labelled=False))
     return Stream(path, file.n_rows, _score_chunks(file, columns, options))
 
 

@@ -193,7 +193,7 @@ def test_the_commands_take_the_flags_and_predict_checks_the_columns(run, scores)
         table[:150].to_excel(book, sheet_name="val", index=False)
         table[150:].to_excel(book, sheet_name="new", index=False)
     run("fit s.xlsx --sheet val --logits --score-columns logit --method temperature -o c.h5")
-    assert "left out: 'weight'" in run("predict c.h5 s.xlsx --sheet new --logits -o p.npz").stderr
+    assert "left out       the column 'weight'" in run("predict c.h5 s.xlsx --sheet new --logits -o p.npz").stderr
     assert "50 rows" in run("predict c.h5 s.xlsx --sheet new --logits --score-columns logit -o p.npz").stdout
     np.savetxt("p.csv", [[0, 1], [0.5, 0.5]], "%g", ",")
     assert "2 rows" in run("predict c.h5 p.csv --probabilities --no-header -o p.npz").stdout
@@ -218,8 +218,8 @@ def test_predict_leaves_out_the_same_columns_as_fit_even_in_one_row(run, scores)
     rows = pd.DataFrame(scores[0], columns=NAMES).assign(label=scores[1], age=40, income=1000.5)
     rows.to_csv("s.csv", index=False)
     rows[:1].drop(columns="label").to_csv("new.csv", index=False)
-    assert "left out: 'age', 'income'" in run("fit s.csv --logits --method temperature -o c.h5").stderr
-    assert "left out: 'age', 'income'" in run("predict c.h5 new.csv --logits -o p.npz").stderr
+    assert "left out       the columns 'age', 'income'" in run("fit s.csv --logits --method temperature -o c.h5").stderr
+    assert "left out       the columns 'age', 'income'" in run("predict c.h5 new.csv --logits -o p.npz").stderr
     assert np.load("p.npz")["predicted"].tolist() == [NAMES[scores[0][0].argmax()]]
 
 

@@ -18,11 +18,11 @@ from skprobe.files.scores.arrays import holds_arrays, open_arrays
 from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows
 from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels
 from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
+from skprobe.files.scores.reading import schema_of
 from skprobe.files.scores.selection import SUM_TOLERANCE
 from skprobe.files.scores.tables import open_table
 from skprobe.files.tables import is_parquet
 from skprobe.messages import warn
-from skprobe.provenance import Provenance
 from skprobe.schema import Schema
 
 __all__ = [
@@ -108,7 +108,7 @@ def read_rows(
         # Probabilities confirm their columns by summing to 1, unless a column is all zeros.
         checks.check_unconfirmed_classes(file, columns, options, distinct, y)
 
-    schema = Schema({}, logits.shape[1], columns.names, Provenance(score_columns=columns.column_names))
+    schema = schema_of(file, columns, options, labels_path, rows.groups)
     recorded = {"groups": rows.groups, "row_ids": rows.ids}
     recorded_arrays = {name: values for name, values in recorded.items() if values is not None}
     return Activations.from_store(ArrayStore(schema, len(y), {None: logits}, recorded_arrays)), y
@@ -123,10 +123,6 @@ def stream_logits(
         yield converter.convert(rows), rows
     converter.finish()
     checks.check_predictions(file, columns, converter.sample, options)
-
-
-def logit_chunks(file: ScoreFile, columns: ScoreColumns, options: ScoreOptions) -> Iterator[np.ndarray]:  # FORWARDER
-    return (logits for logits, _ in stream_logits(file, columns, options, ()))
 
 
 class _LogitConverter:

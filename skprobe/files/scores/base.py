@@ -71,11 +71,6 @@ class ScoreFile:
     # A second column of labels is compared like predictions, but it may also hold the true labels again.
     has_certain_predictions: bool = False
 
-    def column(self, role: str) -> np.ndarray | None:  # FORWARDER
-        if not getattr(self.use, f"{role}s"):
-            return None
-        return getattr(ScoreRows.joined(list(self.chunks([f"{role}s"]))), f"{role}s")
-
 
 def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Collection[int] = ()) -> int | None:
     """Return the column of the "label", "id" or "group": the one that the options name, or one with a usual name."""

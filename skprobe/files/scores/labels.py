@@ -46,11 +46,6 @@ def labels_of(file: ScoreFile, rows: ScoreRows, path: Path | None, options: Scor
     return np.char.strip(labels.astype(str))
 
 
-def read_labels(file: ScoreFile, path: Path | None, options: ScoreOptions) -> NDArray[np.str_]:  # FORWARDER
-    path = path or labels_beside(file.path)
-    return labels_of(file, ScoreRows.joined(list(file.chunks(["ids"] if path else ["labels"]))), path, options)
-
-
 def read_label_file(
     path: Path, scores_path: Path, options: ScoreOptions, file: ScoreFile | None = None, ids: np.ndarray | None = None
 ) -> np.ndarray:
