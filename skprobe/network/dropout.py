@@ -55,6 +55,17 @@ class MCDropout(nn.Module):
         return [total / self.passes for total in totals], log_mean
 
 
+class WithoutDropout(TorchFunctionMode):
+    """A context in which the dropout functions that `MCDropout` replaces do nothing, even if a model leaves them on."""
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple[Any, ...] = (), kwargs: dict | None = None
+    ) -> object:
+        if func is functional.dropout or func in _CHANNEL_DROPOUTS:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
 class _SeededDropout(TorchFunctionMode):
     """A context that replaces torch's dropout functions. nn.Dropout calls those, so no module leaves eval mode."""
 

@@ -4,7 +4,7 @@
 module that follows such a record.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -39,6 +39,11 @@ class Plan:
     logits_block: str | None
     logits_at: Route | None = None
 
+    def without(self, blocks: Collection[str]) -> Self:
+        """Return the plan without the blocks of these names."""
+        kept = [index for index, tap in enumerate(self.taps) if tap.name not in blocks]
+        return replace(self, taps=[self.taps[index] for index in kept], shapes=[self.shapes[index] for index in kept])
+
     def recorded_in(self, provenance: Provenance) -> Provenance:
         """Return `provenance` with this plan recorded in it."""
         return replace(
@@ -48,6 +53,10 @@ class Plan:
             logits_block=self.logits_block,
             logits_at=None if self.logits_at is None else list(self.logits_at),
         )
+
+    def is_recorded_in(self, provenance: Provenance | None) -> bool:
+        """Tell whether `provenance` records the same blocks as this plan, pooled in the same way."""
+        return provenance is not None and self.from_provenance(provenance).taps == self.taps
 
     @classmethod
     def from_provenance(cls, provenance: Provenance) -> Self:
@@ -109,7 +118,7 @@ def make_plan(
         pooling = _pooling(call, row_shape, batch_axis, mask, budget, adds_padding)
         new_taps = [Tap(call.label, pooling, activation)]
         if isinstance(model, Verbalizer) and len(row_shape) == 2 and pooling.channels_last:
-            new_taps = _mean_and_last_token(new_taps[0])
+            new_taps = mean_and_last_token(Tap(call.label, replace(pooling, grid=(1,), prefix=None), activation))
         taps += new_taps
         shapes += [row_shape] * len(new_taps)
     output_kind, logits_block = _output_kind(trace_of_two, scores)
@@ -250,11 +259,9 @@ def _pooling(
     return replace(Pooling.fitting(row_shape, batch_axis, channels_last, masked, budget), overpadded=overpadded)
 
 
-def _mean_and_last_token(tap: Tap) -> list[Tap]:
+def mean_and_last_token(tap: Tap) -> list[Tap]:
     """Split a layer of a prompted model into two blocks: the mean of its tokens, and its last token."""
-    mean = replace(tap.pooling, grid=(1,), prefix=None)
-    last = replace(mean, last=True)
-    return [replace(tap, pooling=mean), replace(tap, name=tap.name + LAST_TOKEN, pooling=last)]
+    return [tap, replace(tap, name=tap.name + LAST_TOKEN, pooling=replace(tap.pooling, last=True))]
 
 
 def _output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from skprobe.network.inputs import main_tensor
+from skprobe.network.lengths import Padding, Spans
 
 _MOST_PREFIX_TOKENS = 8  # A class token, a distillation token and registers may come before an image's patches.
 _FEWEST_PATCH_CELLS = 5  # A grid of 2 x 2 cells, and one cell for the class token.
@@ -69,11 +70,35 @@ class TokenMask:
         n_real = is_real.sum(1, keepdim=True).clamp(min=1)
         self.mean_weights = (is_real.float() / n_real).unsqueeze(1)  # (n_rows, 1, n_tokens)
 
+    def mean_of(self, x: Tensor) -> Tensor:
+        """Return the mean of each row's real tokens in `x`, which has the shape (n_rows, n_tokens, n_channels)."""
+        real = torch.where(self.as_column, x.float(), 0.0)  # A weight of zero would not remove a NaN in the padding.
+        return self.mean_weights.bmm(real).flatten(1)
+
     def last_of(self, x: Tensor) -> Tensor:
         """Return each row's last real token from `x`, which has the shape (n_rows, n_tokens, n_channels)."""
         indices = torch.arange(self.is_real.shape[1], device=x.device)
         last = (self.is_real * indices).argmax(1)
         return x.gather(1, last[:, None, None].expand(-1, 1, x.shape[2]))[:, 0]
+
+
+@dataclass(frozen=True)
+class Frames:
+    """How a block follows the length of the input: n real positions give (n + offset) // stride real frames."""
+
+    padding: Padding
+    axis: int  # The axis of the frames in one row of the block.
+    stride: int
+    offset: int
+
+    def mask(self, spans: Spans, x: Tensor) -> TokenMask:
+        """Return the mask of a block's output `x`, which has the rows on its first axis. Every row keeps a frame."""
+        starts = spans.starts.to(x.device)[:, None]
+        lengths = spans.stops.to(x.device)[:, None] - starts
+        frames = _arange(x.shape[self.axis + 1], x)
+        first = torch.minimum(starts // self.stride, frames[-1:])
+        n_real = (lengths + self.offset).clamp(min=self.stride) // self.stride
+        return TokenMask((frames >= first) & (frames < first + n_real))
 
 
 @dataclass(frozen=True)
@@ -87,6 +112,7 @@ class Pooling:
     prefix: int | None = None  # If the tokens are a square of patches, this many other tokens come first.
     last: bool = False  # Only the last token is taken.
     overpadded: bool = False  # The model adds padding of its own, after the tokens that the mask covers.
+    frames: Frames | None = None  # This is set if the mask must first be brought to the block's length or axes.
 
     @classmethod
     def fitting(cls, shape: Shape, batch_axis: int, channels_last: bool, masked: bool, budget: int | None) -> Self:
@@ -103,13 +129,18 @@ class Pooling:
                 return cls(batch_axis, channels_last, masked, _finest_grid((side, side), n_patch_cells), prefix)
         return cls(batch_axis, channels_last, masked, _finest_grid(space, n_cells))
 
-    def __call__(self, output: Tensor, mask: TokenMask | None) -> Tensor:
-        """Return features of shape (n_rows, n_features) in float32. They never share memory with `output`."""
+    def __call__(self, output: Tensor, mask: TokenMask | None, spans: Spans | None = None) -> Tensor:
+        """Return features of shape (n_rows, n_features) in float32. They never share memory with `output`.
+
+        A pooling with `frames` reads the input's `spans`, and any other reads `mask`. Without them nothing is padding.
+        """
         if output.is_nested:  # nn.TransformerEncoder has dropped the padding itself.
             output = torch.nested.to_padded_tensor(output, 0.0)
             if mask is not None:
                 mask = TokenMask(mask.is_real[:, : output.shape[1]])
         x = output if self.batch_axis == 0 else output.movedim(self.batch_axis, 0)
+        if self.frames is not None:
+            return self._pool_real_frames(x, self.frames, spans)
         if self.overpadded and mask is not None:
             x = x[:, : mask.is_real.shape[1]]
         if self.masked and mask is not None:
@@ -120,15 +151,27 @@ class Pooling:
             return x.reshape(x.shape[0], -1).to(torch.float32, copy=True)
         return average(x, self.channels_last, self.grid, self.prefix)
 
+    def _pool_real_frames(self, x: Tensor, frames: Frames, spans: Spans | None) -> Tensor:
+        """Reduce the axis of the frames to one frame, and then pool the other axes to the grid."""
+        by_frame = x.movedim(frames.axis + 1, 1)
+        tokens = by_frame.flatten(2).float()
+        if spans is None:
+            pooled = tokens[:, -1] if self.last else tokens.mean(1)
+        else:
+            mask = frames.mask(spans, x)
+            pooled = mask.last_of(tokens) if self.last else mask.mean_of(tokens)
+        one_frame = pooled.unflatten(1, (1, *by_frame.shape[2:])).movedim(1, frames.axis + 1)
+        if self.grid is None:
+            return one_frame.flatten(1).clone()
+        return average(one_frame, self.channels_last, self.grid, None)
+
     def _pool_real_tokens(self, x: Tensor, mask: TokenMask) -> Tensor:
         if self.last:
             return mask.last_of(x).to(torch.float32, copy=True)
-        is_real = mask.as_column if self.channels_last else mask.as_column.mT
-        x = torch.where(is_real, x.float(), 0.0)  # A weight of zero would not remove a NaN in the padding.
         if self.grid is None:
-            return x.flatten(1)
-        tokens = x if self.channels_last else x.mT
-        return mask.mean_weights.bmm(tokens).flatten(1)
+            is_real = mask.as_column if self.channels_last else mask.as_column.mT
+            return torch.where(is_real, x.float(), 0.0).flatten(1)
+        return mask.mean_of(x if self.channels_last else x.mT)
 
 
 def _channels_and_space(shape: Shape, channels_last: bool) -> tuple[int, Shape]:

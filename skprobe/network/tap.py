@@ -3,7 +3,6 @@
 Extraction and serving both use this code, so they compute the same features.
 """
 
-import inspect
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from skprobe.network.inputs import tensors_in
+from skprobe.network.inputs import Inputs, tensors_in
+from skprobe.network.lengths import Padding, Spans, by_name, parameter_names
 from skprobe.network.logits import Route, logits_in
 from skprobe.network.placement import device_of
-from skprobe.network.pooling import Pooling, TokenMask, block_tensor, full_precision
+from skprobe.network.pooling import Frames, Pooling, TokenMask, block_tensor, full_precision
 from skprobe.network.trace import ACTIVATIONS
 from skprobe.provenance import JSON, Provenance
 
@@ -31,8 +31,14 @@ _MASK_ARGUMENTS = {
     "padding_mask": False,
     "pad_mask": False,
 }
-_TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
-_STORED_ONLY_IF_TRUE = ("last", "overpadded")  # Version 0.1 does not have these fields of a Pooling.
+TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_STORED_ONLY_IF_SET = ("last", "overpadded", "frames")  # Version 0.1 does not have these fields of a Pooling.
+
+
+def is_usual_mask(padding: Padding) -> bool:
+    """Tell whether the padding is shown by a mask that pooling finds by its name, and that means what the name says."""
+    is_true_on_real_tokens = _MASK_ARGUMENTS.get(padding.argument)
+    return is_true_on_real_tokens is not None and padding.axis == 1 and padding.value == int(not is_true_on_real_tokens)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Tap:
         entry = {"name": self.name, "activation": self.activation, **asdict(self.pooling)}
         if self.pooling.grid is not None:
             entry["grid"] = list(self.pooling.grid)
-        for key in _STORED_ONLY_IF_TRUE:
+        for key in _STORED_ONLY_IF_SET:
             if not entry[key]:
                 del entry[key]
         return entry
@@ -66,6 +72,9 @@ class Tap:
         activation = options.pop("activation", None)
         if "grid" in options:
             options["grid"] = tuple(options["grid"])
+        if "frames" in options:
+            frames = options["frames"]
+            options["frames"] = Frames(Padding(**frames["padding"]), frames["axis"], frames["stride"], frames["offset"])
         unknown = sorted(options.keys() - {known.name for known in fields(Pooling)})
         if unknown:
             raise ValueError(f"The block {name!r} is pooled by {unknown[0]!r}, which is not known. Upgrade skprobe.")
@@ -81,6 +90,7 @@ class _Pass:
     """What the hooks have collected so far in one forward pass."""
 
     taps: dict[str, list[Tap]]  # These are listed under the label of the call that they read.
+    spans: dict[Padding, Spans | None]  # The real positions of the inputs, for the blocks that are pooled by frames.
     mask: TokenMask | None = None
     mask_is_certain: bool = False
     n_calls: dict[str, int] = field(default_factory=dict)  # How often each tapped module has run.
@@ -113,7 +123,9 @@ class _PoolHook:
         with full_precision(tensor):
             for tap in taps:
                 activated = tensor if tap.activation is None else getattr(functional, tap.activation)(tensor)
-                current.features[tap.name] = tap.pooling(activated, current.mask)
+                frames = tap.pooling.frames
+                spans = None if frames is None else current.spans[frames.padding]
+                current.features[tap.name] = tap.pooling(activated, current.mask, spans)
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,7 @@ class _MaskHook:
                 current.mask = TokenMask(mask != 0 if is_true_on_real_tokens else mask == 0)
                 # A model's own "mask" may mark the padding instead, or omit a class token. The mask that reaches one
                 # of torch's encoders has a fixed meaning, so it replaces the model's.
-                current.mask_is_certain = isinstance(module, _TORCH_ENCODERS)
+                current.mask_is_certain = isinstance(module, TORCH_ENCODERS)
                 return
 
 
@@ -147,6 +159,10 @@ class TappedNetwork(nn.Module):
     "softmax" or "sigmoid". For the last two, `logits_block` names the call that gives the logits before that function,
     if there is one. `logits_at` leads to the logits among several outputs.
     """
+
+    # A network that an earlier version pickled has neither of these, and needs neither.
+    _paddings: tuple[Padding, ...] = ()
+    _parameter_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -168,6 +184,8 @@ class TappedNetwork(nn.Module):
         self._by_call: dict[str, list[Tap]] = {}
         for tap in self._taps.values():
             self._by_call.setdefault(tap.call, []).append(tap)
+        self._paddings = tuple({tap.pooling.frames.padding for tap in taps if tap.pooling.frames is not None})
+        self._parameter_names = parameter_names(model)
 
         modules = dict(model.named_modules())
         self._handles = []
@@ -176,8 +194,8 @@ class TappedNetwork(nn.Module):
                 raise ValueError(f"The model has no block {name!r}. Use the model that was calibrated.")
             self._handles.append(modules[name].register_forward_hook(_PoolHook(name)))
         for module in modules.values():
-            if module is model or isinstance(module, _TORCH_ENCODERS):
-                hook = _MaskHook(tuple(inspect.signature(module.forward).parameters))
+            if module is model or isinstance(module, TORCH_ENCODERS):
+                hook = _MaskHook(parameter_names(module))
                 self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def release(self) -> None:
@@ -206,7 +224,10 @@ class TappedNetwork(nn.Module):
     def run(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[_Pass, Tensor]:
         """Call the model. Return what the hooks collected, and the model's scores with one row for each input."""
         outer_pass = getattr(_thread, "current", None)  # This network may be running inside another tapped one.
-        collected = _Pass(self._by_call)
+        spans = {}
+        for padding in self._paddings:
+            spans[padding] = padding.spans(by_name(Inputs(args, dict(kwargs)), self._parameter_names))
+        collected = _Pass(self._by_call, spans)
         _thread.current = collected
         try:
             result = self.model(*args, **kwargs)
