@@ -52,16 +52,13 @@ class Forward:
         self.network = network
         self._device = device
         self._dtype: torch.dtype = getattr(torch, np.dtype(dtype).name)
-        self._amp = amp
         self._max_rows = max_rows
         self._link = DeviceLink(device)
-        # float16 keeps three more bits than bfloat16, and the logits need them. But a CPU is only quick in bfloat16.
-        is_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in network.parameters())
-        self._amp_dtype = torch.float16 if device.type == "cuda" and not is_bfloat16 else torch.bfloat16
+        self._amp_dtype = _autocast_dtype(network, device) if amp else None
 
     def __call__(self, inputs: Inputs) -> list[Tensor]:
         """Return the features of each block and then the logits, for inputs that are already on the device."""
-        precision = torch.autocast(self._device.type, self._amp_dtype) if self._amp else nullcontext()
+        precision = nullcontext() if self._amp_dtype is None else torch.autocast(self._device.type, self._amp_dtype)
         with torch.no_grad(), precision:
             features, logits = self.network(*inputs.args, **inputs.kwargs)
         return [*features, logits]
@@ -111,6 +108,13 @@ class Forward:
         for target, output in zip(targets, outputs, strict=True):
             target.copy_(output)
         return buffer
+
+
+def _autocast_dtype(network: nn.Module, device: torch.device) -> torch.dtype:
+    """Return bfloat16, or float16 for a GPU that has no bfloat16. Models such as T5 overflow in float16."""
+    if device.type != "cuda" or any(weight.dtype == torch.bfloat16 for weight in network.parameters()):
+        return torch.bfloat16
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def _concatenated(results: list[list[Tensor]]) -> list[Tensor]:
