@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.base import BaseCalibrator, Probes
 from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.rows.identity import effective_labelled_rows, logit_keys
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from skprobe.network.head import Constants
+    from skprobe.network.head import Constants, Head
+
+# Two log-odds this close may be one value, rounded twice: float32 has steps of 4e-6 between logits of 32 and 64.
+_LOG_ODDS_ROUNDING = 1e-5
+_SCORE_ROUNDING = 1e-13  # Near 1, a probability's own rounding in float64 is the larger.
+_MAX_TIE_WIDTH = 4  # A run of close scores that spans more roundings than this is dense data, and not one value.
 
 
 class CurveCalibrator(BaseCalibrator, ABC):
@@ -51,7 +56,7 @@ class CurveCalibrator(BaseCalibrator, ABC):
         for column in range(n_classes):
             is_positive = targets == column
             if is_positive.any():
-                curve = self._fit_curve(scores[column], is_positive.astype(np.float64), weights)
+                curve = self._fit_curve(_with_ties_merged(scores[column]), is_positive.astype(np.float64), weights)
             else:
                 curve = np.array([[0.0, 1.0], [0.0, 1.0]])  # This is the identity.
             self.curves_.append(curve)
@@ -70,6 +75,14 @@ class CurveCalibrator(BaseCalibrator, ABC):
         calibrated = state["first"] + (ramps * state["rises"]).sum(dim=2)
         return calibrated.float().clamp(self.floor_, 1.0).log()
 
+    def head(self, probes: Probes = None) -> Head:
+        """Return the torch form. It shifts the logits in float64, since rounding could cross a narrow step."""
+        from skprobe.network.head import shifted_exactly
+
+        head = super().head(probes)
+        head.centre = shifted_exactly
+        return head
+
     def _constants(self) -> Constants:
         """Return the ramps of all curves. They stay in float64, because a segment near 1 can be very narrow."""
         from skprobe.network.head import Constants
@@ -79,3 +92,22 @@ class CurveCalibrator(BaseCalibrator, ABC):
         x, y = np.stack(padded, axis=1)
         widths = np.where(np.diff(x) > 0, np.diff(x), 1)
         return Constants({"starts": x[:, :-1], "widths": widths, "rises": np.diff(y), "first": y[:, 0]}, np.float64)
+
+
+def _with_ties_merged(scores: np.ndarray) -> np.ndarray:
+    """Give one value to the scores that differ only by the rounding of their logits to float32.
+
+    Logits of 0.3 and 0.1 give another score than logits of 0.5 and 0.3. A curve with a step between the two would have
+    fitted noise, and a served model, which rounds otherwise, would land on either side of it.
+    """
+    order = scores.argsort()
+    ascending = scores[order]
+    rounding = ascending * (_LOG_ODDS_ROUNDING * (1 - ascending) + _SCORE_ROUNDING)
+    is_first = np.r_[True, np.diff(ascending) > rounding[1:]]
+    firsts = np.flatnonzero(is_first)
+    lasts = np.r_[firsts[1:], len(scores)] - 1
+    is_tie = ascending[lasts] - ascending[firsts] <= _MAX_TIE_WIDTH * rounding[firsts]
+    run_of_row = is_first.cumsum() - 1
+    merged = np.empty_like(scores)
+    merged[order] = np.where(is_tie[run_of_row], ascending[firsts][run_of_row], ascending)
+    return merged

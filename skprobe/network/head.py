@@ -65,6 +65,13 @@ def normalised(logits: Tensor) -> Tensor:
     return logits.log_softmax(dim=1).clamp(min=MASKED)
 
 
+def shifted_exactly(logits: Tensor) -> Tensor:
+    """Return `shifted` in float64, as numpy computes it, so that the subtraction rounds nothing."""
+    if logits.device.type == "mps":  # Apple's MPS has no float64.
+        return shifted(logits)
+    return shifted(logits.double())
+
+
 class Head(nn.Module):
     """Compute calibrated logits as `formula(centre(logits), constants, *outputs)`.
 
@@ -78,7 +85,7 @@ class Head(nn.Module):
         The modules that read the features, such as probes. Each takes the features and the centred logits, and has
         an attribute `blocks` with the names of the blocks that it reads.
     centre : function
-        It removes each row's arbitrary offset from the logits: `shifted` or `normalised`.
+        It removes each row's arbitrary offset from the logits: `shifted`, `shifted_exactly` or `normalised`.
     """
 
     def __init__(
