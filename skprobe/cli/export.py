@@ -5,10 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
-from skprobe.messages import size_text
 from skprobe.terminal.progress import say
 
 
@@ -24,30 +22,42 @@ def export(
     allow_other_weights: Annotated[
         bool, Option("--allow-other-weights", help="Accept other weights than those that were calibrated.")
     ] = False,
+    example: Annotated[
+        str | None, Option(help="Real inputs to check the file on, in any form that python -m extract takes.")
+    ] = None,
+    tokenizer: Annotated[str | None, Option(help="A tokenizer's name or folder, for a model that has none.")] = None,
+    transform: Annotated[str | None, Option(help="The transform that prepared the images: FILE.py:NAME.")] = None,
+    text_column: Annotated[str | None, Option(help="The example's column of texts.")] = None,
+    pair_column: Annotated[str | None, Option(help="The example's column of second texts, for pairs.")] = None,
+    image_column: Annotated[str | None, Option(help="The example's column of image paths.")] = None,
     force: flags.Force = False,
 ) -> None:
     """Export the calibrated network as one checked file.
 
-    The file is run, and kept only if it agrees with the calibrator's predict_proba.
+    The file is run, and kept only if it agrees with the calibrator's predict_proba, on the --example or else on
+    made-up inputs.
 
     \b
     Examples:
       skprobe export calibrator.h5 timm:resnet18.a1_in1k -o calibrated.onnx
-      skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2
+      skprobe export calibrator.h5 mynet.py:build --weights best.pt -o calibrated.pt2 --example holdout.npz
     """
     check_output(out, [calibrator, weights], suffixes=(".onnx", ".pt2"), overwrite=force)
-    from skprobe.calibrators.pipelines import last_step
-    from skprobe.network.loading import load_model
-    from skprobe.network.loading.factories import defined_in_file
-    from skprobe.network.loading.from_transformers import Precision
-    from skprobe.serving.export import export_verified
+    from skprobe import exporting
 
-    if ".py:" in model:  # The factory's file may register the class of a user's own calibrator.
-        defined_in_file(model)
-    fitted = skprobe.load(calibrator)
-    provenance = last_step(fitted).schema_.provenance
-    precision: Precision | None = None if provenance.prompt is None else "float32"
-    loaded = load_model(model, weights, weights_key=weights_key, earlier=provenance, language_model=precision)
     say(f"Exporting {model}, then running the exported file.")
-    difference = export_verified(fitted, loaded, out, allow_other_weights=allow_other_weights)
-    print(f"{out}: {size_text(out.stat().st_size)}; its probabilities are within {difference:.1e} of predict_proba")
+    report = exporting.export(
+        model,
+        calibrator,
+        out,
+        example=example,
+        weights=weights,
+        weights_key=weights_key,
+        allow_other_weights=allow_other_weights,
+        tokenizer=tokenizer,
+        transform=transform,
+        text_column=text_column,
+        pair_column=pair_column,
+        image_column=image_column,
+    )
+    print(report)

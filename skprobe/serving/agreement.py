@@ -19,6 +19,7 @@ _PROBABILITY_TOLERANCE = 1e-3
 _LOG_PROBABILITY_TOLERANCE = 0.02  # This is absolute. A relative 1e-3 is allowed on top of it.
 _DECISION_TOLERANCE = 0.02  # This is for a policy's outputs that are numbers, such as a p-value.
 _LOGIT_ROUNDING = 1e-3  # Rounding may move a served logit this far.
+_FLOAT32_ROUNDING = 1e-6  # Another order of arithmetic moves a logit by about this share of itself.
 
 # Each made-up row has its logits multiplied by one of these, so the rows range from undecided to saturated.
 _LOGIT_SCALES = np.geomspace(0.1, 30, 32)[:, None]
@@ -82,12 +83,29 @@ def check_exported(outputs: Mapping[str, np.ndarray], calibrator: BaseEstimator,
     if not (difference <= _PROBABILITY_TOLERANCE and logarithms_agree):
         raise ValueError(
             f"The exported model differs from predict_proba by {difference:.2g} in a probability, and by "
-            f"{np.abs(found - expected).max():.2g} in its logarithm. {_EXPORT_REMEDY}"
+            f"{np.abs(found - expected).max():.2g} in its logarithm. {_remedy(calibrator, X)}"
         )
     policy = policy_of(calibrator)
     if policy is not None:
         _check_decisions(outputs, policy, X)
     return difference
+
+
+def _remedy(calibrator: BaseEstimator, X: Activations) -> str:
+    """Say what to do about a file that differs. No format would help if rounding alone moves the calibrator as far."""
+    logits = X.logits.astype(np.float32)
+    is_top = logits == logits.max(axis=1, keepdims=True)
+    blocks = {name: X.block(name) for name in X.block_names}
+    results = []
+    for direction in (-1, 1):
+        nudged = np.where(is_top, logits * (1 + direction * _FLOAT32_ROUNDING), logits)
+        results.append(calibrator.predict_proba(Activations(blocks, nudged)))
+    if np.abs(results[0] - results[1]).max() <= _PROBABILITY_TOLERANCE:
+        return _EXPORT_REMEDY
+    return (
+        "No file was kept. The calibrator has steps between logits that differ only by rounding, so it cannot be "
+        "served faithfully. Fit it again, which merges such logits, or choose a smooth method such as Platt scaling."
+    )
 
 
 def _check_decisions(outputs: Mapping[str, np.ndarray], policy: BaseEstimator, X: Activations) -> None:

@@ -1,13 +1,19 @@
-"""Export a calibrated model as one file, and keep the file only if running it gives what `predict_proba` does."""
+"""Export a calibrated model, and keep the file only if running it gives what `predict_proba` does.
+
+An axis of the file is free if it has several sizes among the batches that the file is checked on. The first attempt
+has batches of every length that is known to vary. If the model does not allow that, a second attempt fixes the lengths.
+"""
 
 import logging
 import os
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from torch import nn
@@ -15,10 +21,10 @@ from torch.export import ExportedProgram
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step
-from skprobe.common.atomic import written_whole
+from skprobe.common.atomic import publish, writing
 from skprobe.common.extras import require
 from skprobe.common.torch_settings import usual_torch
-from skprobe.messages import option
+from skprobe.messages import counted, escaped, option, size_text, warn
 from skprobe.network.copies import working_copy
 from skprobe.network.identity import text_reference
 from skprobe.network.inputs import Inputs
@@ -27,24 +33,56 @@ from skprobe.network.plan import tapped_network
 from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance
 from skprobe.serving.agreement import check_exported
-from skprobe.serving.example_inputs import DynamicAxes, dynamic_axes, example_inputs
+from skprobe.serving.axes import FileInput, file_inputs, shapes_of
+from skprobe.serving.example import example_batches, warn_of_other_shapes
+from skprobe.serving.made_up import made_up_batches
 from skprobe.serving.metadata import export_metadata
-from skprobe.serving.model import CalibratedModel, named_outputs, noise_output
-from skprobe.serving.program import save_program
-
-# The file is checked on batches of these sizes. The first batch is also the one that is traced, so its size must not
-# be 1, which torch.export would take for a constant.
-_BATCH_SIZES = (3, 1, 5, 8)
-
-Runner = Callable[[Inputs], dict[str, np.ndarray]]  # Runs an exported file, and returns its outputs by name.
+from skprobe.serving.model import CalibratedModel, noise_output
+from skprobe.serving.onnx_file import load_onnx, save_onnx
+from skprobe.serving.program import load_program, save_program
 
 
-@usual_torch()
-def export_verified(
-    calibrator: BaseEstimator, model: LoadedModel, path: str | os.PathLike[str], allow_other_weights: bool = False
-) -> float:
-    """Write a .onnx or .pt2 file, and return the largest difference of its probabilities from `predict_proba`."""
-    path = Path(path)
+@dataclass(frozen=True)
+class ExportReport:
+    """What an export wrote, and how it was checked. Printing it gives the lines that the command prints.
+
+    Attributes
+    ----------
+    files : dict of path to int
+        The size in bytes of the exported file, and then of the file of its weights, if it has one.
+    inputs : list
+        The `name`, `dtype` and `shape` of each input. In a shape, a free axis has a name in place of a size.
+    difference : float
+        The largest difference of a probability from `predict_proba`.
+    n_rows : int
+        The number of rows that the file was run on.
+    had_example : bool
+        Whether those rows were the example's. If not, they were made up.
+    """
+
+    files: dict[Path, int]
+    inputs: list[FileInput]
+    difference: float
+    n_rows: int
+    had_example: bool
+
+    def __str__(self) -> str:
+        (path, size), *others = self.files.items()
+        rows = "the example" if self.had_example else counted(self.n_rows, "made-up row")
+        lines = [
+            f"{path}: {size_text(size)}; its probabilities are within {self.difference:.1e} of predict_proba on {rows}"
+        ]
+        lines += [f"{other}: {size_text(size)} of weights; keep it beside {path.name}" for other, size in others]
+        lines += [f"Input {described}" for described in self.inputs]
+        return "\n".join(map(escaped, lines))
+
+
+class _LengthError(ValueError):
+    """A failure that a file of fixed lengths might not have."""
+
+
+def check_format(path: Path) -> None:
+    """Refuse a name that gives no format, or a format whose libraries are not installed."""
     suffix = path.suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"The format of {path.name} is not known. End the name in .onnx, or in .pt2 for torch.export.")
@@ -52,38 +90,166 @@ def export_verified(
         for library in ("onnx", "onnxscript", "onnxruntime"):
             require(library)
 
+
+@usual_torch()
+def export_verified(
+    calibrator: BaseEstimator,
+    model: LoadedModel,
+    path: str | os.PathLike[str],
+    allow_other_weights: bool = False,
+    example: Sequence[Inputs] | None = None,
+) -> ExportReport:
+    """Write a .onnx or .pt2 file, and check it on the batches of `example`, or else on made-up ones."""
+    path = Path(path)
+    check_format(path)
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
-    schema = last_step(calibrator).schema_
-    provenance = schema.provenance
-    if provenance.inputs is None:
+    provenance = last_step(calibrator).schema_.provenance
+    if provenance.inputs is None and example is None:
         raise ValueError(
-            "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on a cache, or call "
-            "torch.export yourself, with a skprobe.CalibratedModel and an example input."
+            "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on a cache, or give "
+            f"a few real inputs as {option('example')}."
         )
     # The expected outputs come from a second copy of the network, so that they share no state with the served one.
     network = as_recorded(working_copy(model.module), provenance).cpu()
     if not allow_other_weights:
         _check_same_code(model, network, provenance)
 
-    with _without_warnings():
-        axes = dynamic_axes(provenance, network)
-    batches = [example_inputs(network, provenance, axes, n_rows, seed) for seed, n_rows in enumerate(_BATCH_SIZES)]
+    make_batches: Callable[[bool], list[Inputs]] = partial(made_up_batches, network, provenance)
+    if example is not None:
+        example = [batch.in_precision_of(network) for batch in example]
+        warn_of_other_shapes(example, provenance)
+        make_batches = partial(example_batches, example, provenance)
     metadata = export_metadata(served.class_names, provenance, model)
-    tapped = tapped_network(network, provenance)
+    exporter = _Exporter(served, calibrator, tapped_network(network, provenance), metadata, example)
 
-    with written_whole(path) as temporary, torch.no_grad():
+    varied = make_batches(True)
+    try:
+        return exporter.export(varied, path)
+    except _LengthError as error:
+        reason = str(error)
+    report = exporter.export(make_batches(False), path)
+    shapes = ", ".join(f"{described.name} ({', '.join(map(str, described.shape))})" for described in report.inputs)
+    warn(
+        f"The inputs vary in length, but the file fixes the length: it takes only {shapes}. Pad or cut every input to "
+        f"that, or serve the model from Python with skprobe.CalibratedModel. With a free length: {reason:.400}"
+    )
+    return report
+
+
+@dataclass(frozen=True)
+class _Exporter:
+    """What both attempts at an export share. `tapped` is the network as an extraction runs it."""
+
+    served: CalibratedModel
+    calibrator: BaseEstimator
+    tapped: nn.Module
+    metadata: dict[str, str]
+    example: Sequence[Inputs] | None
+
+    @torch.no_grad()
+    def export(self, batches: list[Inputs], path: Path) -> ExportReport:
+        """Trace the model with the first batch, check the file on all of them, and only then give it its name."""
+        has_lengths = _has_lengths(batches)
+        with _blaming_length(has_lengths):
+            cases = self._extracted(batches)
+        inputs = file_inputs([batch for batch, _ in cases])
+        traced_batch = cases[0][0]
+
+        with writing(path), tempfile.TemporaryDirectory(prefix=".export", dir=path.parent) as folder:
+            unchecked = Path(folder) / path.name
+            with _without_warnings():
+                with _blaming_length(has_lengths):
+                    program = _traced(self.served, traced_batch, inputs)
+                    if path.suffix.lower() == ".onnx":
+                        save_onnx(program, inputs, self.metadata, unchecked)
+                        run = load_onnx(unchecked)
+                    else:
+                        save_program(program, self.metadata, unchecked)
+                        run = load_program(unchecked)
+                differences = []
+                for batch, X in cases:
+                    with _blaming_length(shapes_of(batch) != shapes_of(traced_batch)):
+                        differences.append(check_exported(run(batch.map(torch.clone)), self.calibrator, X))
+            del run  # Windows cannot rename a file that is open.
+            files = _publish_all(unchecked, path)
+        n_rows = sum(len(batch) for batch, _ in cases)
+        return ExportReport(files, inputs, max(differences), n_rows, had_example=self.example is not None)
+
+    def _extracted(self, batches: list[Inputs]) -> list[tuple[Inputs, Activations]]:
+        """Return each batch with its activations. A batch that the model itself cannot run is left out.
+
+        The first batch must run. So must another length, if the batches have several.
+        """
+        cases = []
+        failure = None
+        for index, batch in enumerate(batches):
+            try:
+                cases.append((batch, self._activations(batch)))
+            except Exception as error:  # The user's model may raise anything.
+                failure = self._cannot_run(batch, error)
+                if index == 0:
+                    raise failure from error
+                if any(batch is given for given in self.example or ()):
+                    warn(f"{failure} The file is not checked on that batch.")
+        if failure is not None and _has_lengths(batches) and not _has_lengths([batch for batch, _ in cases]):
+            raise failure
+        return cases
+
+    def _activations(self, batch: Inputs) -> Activations:
+        own = batch.map(torch.clone)  # A model may change its inputs in place.
         with _without_warnings():
-            program = _traced(served, batches[0], axes)
-            if suffix == ".onnx":
-                run = _write_onnx(program, axes, metadata, temporary)
-            else:
-                run = _write_pt2(program, metadata, temporary)
-        differences = []
-        for inputs in batches:
-            features, logits = tapped(*inputs.args, **inputs.kwargs)
-            X = Activations(dict(zip(schema.block_sizes, features, strict=True)), logits)
-            differences.append(check_exported(run(inputs), calibrator, X))
-    return max(differences)
+            features, logits = self.tapped(*own.args, **own.kwargs)
+            block_names = last_step(self.calibrator).schema_.block_sizes
+            X = Activations(dict(zip(block_names, features, strict=True)), logits)
+            self.calibrator.predict_proba(X)  # This refuses NaN, and features of another width.
+        return X
+
+    def _cannot_run(self, batch: Inputs, error: Exception) -> ValueError:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in batch.tensors())
+        cause = f"{type(error).__name__}: {str(error).strip():.200}"
+        if self.example is not None:
+            return ValueError(f"The model cannot run on inputs of shape {shapes} ({cause}).")
+        return ValueError(
+            f"The model cannot run on made-up inputs of shape {shapes} ({cause}). Give a few real inputs as "
+            f"{option('example')}."
+        )
+
+
+def _has_lengths(batches: Sequence[Inputs]) -> bool:
+    """Tell whether the batches differ in more than their number of rows."""
+    return any(shapes_of(batch) != shapes_of(batches[0]) for batch in batches)
+
+
+@contextmanager
+def _blaming_length(is_suspect: bool) -> Iterator[None]:
+    """Turn a failure in this block into a `_LengthError`, if a length may be its cause."""
+    try:
+        yield
+    except Exception as error:
+        if not is_suspect or isinstance(error, OSError | MemoryError):
+            raise
+        raise _LengthError(str(error).strip()) from error
+
+
+def _publish_all(finished: Path, path: Path) -> dict[Path, int]:
+    """Move a finished file to `path`, with any other files of its folder, and return their paths and sizes.
+
+    The file that names the others comes last, and an old one goes first. So no reader meets it with other weights.
+    """
+    others = [file for file in finished.parent.iterdir() if file != finished]
+    published = []
+    try:
+        if others:
+            path.unlink(missing_ok=True)
+        for file in others:
+            publish(file, path.with_name(file.name))
+            published.append(path.with_name(file.name))
+        publish(finished, path)
+    except BaseException:
+        for file in published:
+            file.unlink()
+        raise
+    return {file: file.stat().st_size for file in (path, *published)}
 
 
 def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provenance) -> None:
@@ -97,59 +263,23 @@ def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provena
         )
 
 
-def _traced(served: CalibratedModel, example: Inputs, axes: DynamicAxes) -> ExportedProgram:
-    """Return the program that torch.export traces from the example, with `axes` left free to vary."""
+def _traced(served: CalibratedModel, batch: Inputs, inputs: Sequence[FileInput]) -> ExportedProgram:
+    """Return the program that torch.export traces from the batch, with the free axes of `inputs` left to vary.
+
+    The batch must have several rows, because torch.export takes a size of 1 for a constant.
+    """
+    batch = batch.map(torch.clone)
     shapes = torch.export.ShapesCollection()
-    for tensor, varying in zip(example.tensors(), axes.values(), strict=True):
-        shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
+    for tensor, described in zip(batch.tensors(), inputs, strict=True):
+        shapes[tensor] = dict.fromkeys(described.free_axes, torch.export.Dim.DYNAMIC)
     try:
-        return torch.export.export(served, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+        return torch.export.export(served, batch.args, batch.kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
+        free = " and ".join(dict.fromkeys(name for described in inputs for name in described.free_axes.values()))
         raise ValueError(
-            f"torch.export cannot trace this model with a varying batch size ({str(error).strip():.300}). "
+            f"torch.export cannot trace this model with a varying {free} size ({str(error).strip():.300}). "
             "Serve it from Python with skprobe.CalibratedModel."
         ) from error
-
-
-def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
-    """Write the program as a .pt2 file, and return a function that runs what was written."""
-    save_program(program, metadata, path)
-    with path.open("rb") as file:
-        module = torch.export.load(file).module()
-
-    def run(inputs: Inputs) -> dict[str, np.ndarray]:
-        outputs = named_outputs(module(*inputs.args, **inputs.kwargs))
-        return {name: tensor.numpy() for name, tensor in outputs.items()}
-
-    return run
-
-
-def _write_onnx(program: ExportedProgram, axes: DynamicAxes, metadata: dict[str, str], path: Path) -> Runner:
-    """Write the program as an ONNX file, and return a function that runs what was written."""
-    # A model with a policy returns a dict, and torch keeps the keys of that dict as the context.
-    output_names = program.call_spec.out_spec.context or ["logits"]
-    converted = torch.onnx.export(
-        program, input_names=list(axes), output_names=output_names, dynamo=True, verbose=False
-    )
-    assert converted is not None
-    proto = converted.model_proto
-    for value in (*proto.graph.input, *proto.graph.output):
-        for axis, name in axes.get(value.name, {0: "batch"}).items():
-            value.type.tensor_type.shape.dim[axis].dim_param = name
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # These are stack traces, which hold paths of this computer.
-    require("onnx").helper.set_model_props(proto, metadata)
-    path.write_bytes(proto.SerializeToString())
-
-    session = require("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    used_inputs = {entry.name for entry in session.get_inputs()}
-
-    def run(inputs: Inputs) -> dict[str, np.ndarray]:
-        named_inputs = zip(axes, inputs.tensors(), strict=True)
-        arrays = {name: tensor.numpy() for name, tensor in named_inputs if name in used_inputs}
-        return dict(zip(output_names, session.run(output_names, arrays), strict=True))
-
-    return run
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.network.loading import LoadedModel
+from skprobe.preprocessing.names import tokenizer_name
 from skprobe.provenance import Provenance
 
 _WITH_PILLOW = "Use Pillow's Image.resize with this interpolation, on each channel."
@@ -41,10 +42,15 @@ def export_metadata(class_names: Sequence[object], provenance: Provenance, model
     steps = provenance.image_steps
     if steps:
         steps = [step | {"rule": _RULES[step["step"]]} for step in [{"step": "decode"}, *steps]]
+    tokenizer = provenance.tokenizer
+    if tokenizer is None and is_as_recorded:  # Version 0.2 recorded only a digest of the tokenizer.
+        tokenizer = tokenizer_name(preprocessor)
     entries = {
         "class_names": class_names,
         "preprocessing": provenance.preprocessing,
         "preprocessing_text": provenance.describe_preprocessing(),
         "image_steps": steps,
+        "tokenizer": tokenizer,
+        "input_columns": provenance.input_header,
     }
     return {key: json.dumps(value) for key, value in entries.items()}

@@ -11,9 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+
+from skprobe.network.inputs import Inputs, mapped
+from skprobe.serving.model import named_outputs
 
 _aten = torch.ops.aten
 # For each operation that makes a tensor on a named device, the operation that makes it on another tensor's device.
@@ -27,7 +31,7 @@ _RANGES_WITHOUT_STEP = (_aten.arange.default, _aten.arange.start)
 
 
 def save_program(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
-    """Rewrite the program in place so that it names no device and no path, and save it with `metadata`."""
+    """Rewrite the program in place so that it holds no device, path or input, and save it with `metadata`."""
     signature = program.graph_signature
     constants = set(signature.inputs_to_lifted_tensor_constants)
     for module in program.graph_module.modules():
@@ -41,10 +45,24 @@ def save_program(program: ExportedProgram, metadata: dict[str, str], path: Path)
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)
         module.recompile()
+    # torch saves the inputs that it traced with, which may be the user's own rows.
+    program.example_inputs = mapped(program.example_inputs, torch.zeros_like)
     # The archive is built in memory, because torch aborts the process if its own write to a file fails.
     archive = io.BytesIO()
     torch.export.save(program, archive, extra_files=metadata)
     path.write_bytes(archive.getbuffer())
+
+
+def load_program(path: Path) -> Callable[[Inputs], dict[str, np.ndarray]]:
+    """Return a function that runs the file on a batch, and returns its outputs by name."""
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
+
+    def run(inputs: Inputs) -> dict[str, np.ndarray]:
+        outputs = named_outputs(module(*inputs.args, **inputs.kwargs))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+    return run
 
 
 def _follow_device(graph: fx.Graph, anchor: fx.Node, constants: set[str]) -> None:

@@ -27,7 +27,7 @@ def activations(model, inputs, labels=None, **options):
 
 def check_export(model, calibrator, path, batches, **options):
     """Export the model, and compare the file with `predict_proba` on each of the `batches`."""
-    assert export_verified(calibrator, LoadedModel(model), path) < 1e-4
+    assert export_verified(calibrator, LoadedModel(model), path).difference < 1e-4
     for inputs in batches:
         expected = calibrator.predict_proba(activations(model, inputs, **options)[0])
         assert_allclose(softmax(run_exported(path, inputs), axis=1), expected, atol=1e-5)
