@@ -15,9 +15,18 @@ from skprobe.common.torch_settings import usual_torch
 from skprobe.network.identity import weights_provenance
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.schema import Schema
 
 MAX_ROWS = 256  # Reading stops after this many rows, so that the whole hold-out set may be given.
 _ROWS_ALONE = 4
+
+
+class _Calibrated(EarlierExtraction):
+    """The calibrator's extraction. An example may be tensors where that had raw inputs, as the file takes tensors."""
+
+    def check(self, found: Schema) -> None:
+        if found.provenance.preprocessing is not None:
+            super().check(found)
 
 
 @usual_torch()
@@ -33,8 +42,9 @@ def read_example(
         options = replace(options, like=calibrator).following_like()
     if options.prompt is not None:
         model = with_prompt(model, options)
-    if allow_other_weights and options.earlier is not None:
-        options = replace(options, earlier=_with_weights_of(model, options.earlier))
+    if options.earlier is not None:
+        earlier = _with_weights_of(model, options.earlier) if allow_other_weights else options.earlier
+        options = replace(options, earlier=_Calibrated(**vars(earlier)))
     if isinstance(data, Mapping):  # These are the model's keyword arguments, with no labels beside them.
         data = (data, None)
     job = _plan(model, data, options)

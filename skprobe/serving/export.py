@@ -255,7 +255,7 @@ def _publish_all(finished: Path, path: Path) -> dict[Path, int]:
 def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provenance) -> None:
     """Refuse a model that gives other outputs for the fixed texts or the fixed noise than it gave at extraction."""
     if provenance.text_reference is not None:
-        provenance.check_text_reference(text_reference(model))
+        provenance.check_text_reference(text_reference(model, provenance.logits_at))
     if provenance.is_built_otherwise(noise_output(network, provenance)):
         raise ValueError(
             "The model is not built as the one that was calibrated, so no file was written. Build it as it was for the "

@@ -141,7 +141,7 @@ def test_an_older_calibrator_asks_for_an_example(tmp_path):
 def test_an_example_has_any_form(tmp_path):
     model, (x, y) = seeded(Categories), categories(300)
     calibrator = fitted(model, (x, y))
-    np.savez(tmp_path / "rows.npz", x=x, y=y)
+    np.savez(tmp_path / "rows.npz", X=x, y=y)
     dataset = TensorDataset(torch.tensor(x), torch.tensor(y))
     unlabelled = TensorDataset(torch.tensor(x))
     for example in [x, (x, y), {"x": x}, ({"x": x}, None), dataset, DataLoader(unlabelled, 32), tmp_path / "rows.npz"]:
@@ -160,6 +160,9 @@ def test_an_example_of_texts_gives_each_its_own_length_and_the_file_names_the_to
     batches = read_example(loaded, tmp_path / "texts.csv", calibrator, allow_other_weights=False)
     lengths = [len(ids) for ids in tokenizer(texts)["input_ids"]]
     assert [batch.kwargs["input_ids"].shape[1] for batch in batches] == [max(lengths), *lengths]
+    tokens = tokenizer(texts, padding=True, return_tensors="pt")
+    batches = read_example(load_model(model), tokens, calibrator, allow_other_weights=False)
+    assert torch.equal(batches[0].kwargs["input_ids"], tokens["input_ids"])
 
     metadata = export_metadata([0, 1], calibrator.schema_.provenance, load_model(model))
     assert json.loads(metadata["tokenizer"]) == "someone/tiny"
