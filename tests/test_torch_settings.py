@@ -165,7 +165,7 @@ def test_a_served_model(fitted, setting):
 @pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
 def test_export(name, fitted, tmp_path):
     """An export takes seconds, so one is made under all the settings at once."""
-    assert under(all_settings, lambda: export_verified(fitted, load_model(MODEL), tmp_path / name)) < 1e-4
+    assert under(all_settings, lambda: export_verified(fitted, load_model(MODEL), tmp_path / name)).difference < 1e-4
 
 
 def test_a_thread_that_starts_during_a_fit_keeps_all_of_torchs_threads():

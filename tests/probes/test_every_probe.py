@@ -89,7 +89,7 @@ def test_all_kinds_are_saved_served_and_exported(lacking, suffix, tmp_path):
     loaded = load(tmp_path / "calibrator.h5")
     served = CalibratedModel(model, loaded)(torch.tensor(inputs[400:])).softmax(dim=1)
     assert_allclose(served, calibrator.predict_proba(X[400:]), atol=1e-5)
-    assert export_verified(loaded, LoadedModel(model), tmp_path / f"model{suffix}") < 1e-4
+    assert export_verified(loaded, LoadedModel(model), tmp_path / f"model{suffix}").difference < 1e-4
 
 
 @pytest.mark.parametrize("probes", [MLPProbes(dropout=1), MLPProbes(hidden_units=0), NeighborProbes(n_neighbors=2.5)])
