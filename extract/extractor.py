@@ -97,10 +97,18 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the model and the options."""
-        return super().get_params(deep) | {"transform": self._transform}
+        # A model of scikit-learn is already trained, so its own parameters are not ones that a search could set.
+        params = {name: value for name, value in super().get_params(deep).items() if not name.startswith("model__")}
+        return params | {"transform": self._transform}
 
     def set_params(self, **params: Any) -> Self:
         """Set the model or options. This undoes the fit, unless they leave the columns the same, as `device` does."""
+        of_model = [name for name in params if name.startswith("model__")]
+        if of_model:
+            raise ValueError(
+                f"An Extractor never trains or changes its model, so it cannot set {listing(of_model)}. Tune the model "
+                "on its training rows first. To compare fitted models in a search, wrap each in FrozenEstimator."
+            )
         if not all(name in SPECS and SPECS[name].keeps_fit for name in params):
             for fitted in ("naming_", "plan_", "feature_names_in_"):
                 self.__dict__.pop(fitted, None)

@@ -18,6 +18,7 @@ from extract.options import TABLE_OPTIONS, Options, refuse_table_options
 from extract.sources.arrays import ArraySource, as_column, read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
+from extract.sources.features import feature_source
 from extract.sources.groups import read_groups
 from extract.sources.images import (
     ImageFileSource,
@@ -36,6 +37,7 @@ from skprobe.images.decoding import has_image_suffix, is_image_in_memory
 from skprobe.messages import option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
+from skprobe.preprocessing.features import FeaturePreprocessor
 from skprobe.reading import Parts
 
 _UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file is tried as a table.
@@ -76,9 +78,19 @@ def open_pair(
 
 
 def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
+    if isinstance(model.preprocessor, FeaturePreprocessor) and not _holds_inputs(data):
+        return feature_source(data, model.preprocessor, options)
     if isinstance(data, str | os.PathLike):
         return _open_path(os.fspath(data), model, options)
     return _open_object(data, model, options)
+
+
+def _holds_inputs(data: object) -> bool:
+    """Tell whether the data is a Source, or only holds the inputs: as (inputs, labels), an .npz file or a factory."""
+    if isinstance(data, str | os.PathLike):
+        name = Path(data).name
+        return name.lower().endswith(".npz") or ".py:" in name
+    return isinstance(data, Source) or (isinstance(data, tuple) and _is_inputs_and_labels(data))
 
 
 def _open_path(name: str, model: LoadedModel, options: Options) -> Source:
@@ -126,7 +138,7 @@ def _refuse_options_of_tables_only(options: Options) -> None:
 def _open_npz(path: Path, model: LoadedModel, options: Options) -> Source:
     inputs, labels, groups = read_npz(path)
     arrays = ArraySource(inputs, labels, groups)
-    source = ImageObjectSource(inputs, model, options) if _are_raw_image_arrays(inputs, model) else arrays
+    source = _open_inputs(inputs, model, options, is_repeated=False)
     source.labels = None if options.no_labels else arrays.labels
     source.groups = arrays.groups
     source.used = {"inputs": Parts("array", ["X"])}
@@ -176,6 +188,8 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
 
 def _open_inputs(inputs: Any, model: LoadedModel, options: Options, is_repeated: bool) -> IndexedSource:
     """Open inputs that have no labels among them: a table, images, image paths, texts or arrays."""
+    if isinstance(model.preprocessor, FeaturePreprocessor):
+        return feature_source(inputs, model.preprocessor, dataclasses.replace(options, no_labels=True))
     table = as_table(inputs, options)
     if table is not None:
         unlabelled = dataclasses.replace(options, no_labels=True, label_column=None)

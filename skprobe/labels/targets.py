@@ -86,6 +86,8 @@ def class_order_of(
         return find_class_order(Evidence(n_classes, option=given.tolist()))
     if n_classes is None:
         return ClassOrder(np.unique(y).tolist(), OrderSource.SORTED_LABELS)
+    if class_names is not None and _are_numeric_names(y, class_names):
+        return find_class_order(Evidence(n_classes, earlier_rows=list(class_names)))
     is_boolean = y.dtype == bool
     if _is_numeric(y) or (is_boolean and n_classes == 2):
         return find_class_order(Evidence(n_classes))  # The labels are column numbers, whatever the classes are called.
@@ -264,6 +266,14 @@ def _renumbering_advice() -> str:
             "column numbers, with every class present."
         ),
     )
+
+
+def _are_numeric_names(y: np.ndarray, class_names: Sequence[Label]) -> bool:
+    """Tell whether the classes are numbers, as -1 and 1 are, and the labels are among them but cannot be columns."""
+    if not _is_numeric(y) or any(isinstance(name, str) for name in class_names):
+        return False
+    labels = set(np.unique(y).tolist())
+    return labels <= set(class_names) and not labels <= set(range(len(class_names)))
 
 
 def _is_numeric(y: np.ndarray) -> bool:

@@ -32,9 +32,11 @@ from typing import Protocol
 import numpy as np
 import torch
 import xxhash
+from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
 from skprobe.common.arrays import raw_bytes
+from skprobe.common.estimator_digest import estimator_digest
 from skprobe.common.extras import is_instance
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
@@ -278,6 +280,10 @@ def cache_key(arguments: Mapping[str, object]) -> list[object]:
         key.append(_value_key(value))
         if name in _FILE_ARGUMENTS:
             key.append(_files_key(value))
+    # An estimator of scikit-learn does not count the writes to its arrays, so they are read.
+    model = arguments.get("model")
+    parts = model if isinstance(model, list | tuple) else [model]
+    key.append(estimator_digest([part for part in parts if isinstance(part, BaseEstimator)]))
     return key
 
 
@@ -306,8 +312,6 @@ def _value_key(value: object) -> object:
     modules = _modules_in(value)
     if modules:
         return [_module_key(module) for module in modules]
-    if hasattr(value, "coef_"):  # This is the LogisticRegression on top of a sentence encoder.
-        return [_value_key(getattr(value, name)) for name in ("intercept_", "classes_")], value.coef_.tobytes()
     return id(value)
 
 

@@ -10,6 +10,7 @@ A loaded model has at most one, as `LoadedModel.preprocessor`. It is None if the
 | `ImagePreprocessor` | `skprobe.images.preprocessor` | a path, encoded bytes, a PIL image or an array of uint8 |
 | `TextPreprocessor` | `skprobe.preprocessing.texts` | a text, or a tuple of two texts |
 | `PromptPreprocessor` | `skprobe.preprocessing.prompts` | a text, or a mapping from the prompt's fields to texts |
+| `FeaturePreprocessor` | `skprobe.preprocessing.features` | a row of what a scikit-learn model takes |
 
 `PromptPreprocessor` is a kind of `TextPreprocessor`. Use `isinstance` to ask which kind of input a model takes.
 """
@@ -62,6 +63,10 @@ def describe_record(record: JSON | None) -> str:
     """Say in one line what a preprocessor with this record does. For images, `describe_steps` says more."""
     if record is None:
         return "none is known; the inputs go to the model as the data gives them"
+    if record["kind"] == "scikit-learn":
+        if not record["steps"]:
+            return "none; the features go to the model as they are"
+        return f"rows go through the Pipeline's earlier steps: {', '.join(record['steps'])}"
     if record["kind"] == "transform":
         return f"images go through {record['transform']}, which is opaque: its steps are not known"
     if record["kind"] in ("tokenizer", "prompt"):

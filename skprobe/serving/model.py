@@ -25,6 +25,7 @@ from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance, ReferenceOutput
 from skprobe.serving import migration
 from skprobe.serving.agreement import check_head
+from skprobe.serving.earlier_steps import check_earlier_steps
 from skprobe.serving.image_size import ImageSize
 
 ServedOutput = Tensor | dict[str, Tensor]  # The calibrated logits or, with a policy, a dict that also has decisions.
@@ -69,7 +70,8 @@ class CalibratedModel(nn.Module):
 
     Parameters
     ----------
-    model : torch.nn.Module, a pipeline of transformers, or (sentence encoder, head)
+    model : torch.nn.Module, a pipeline of transformers, (sentence encoder, head), or an MLPClassifier
+        Of a scikit-learn Pipeline, only the MLPClassifier at its end is run. A warning says so.
     calibrator : fitted calibrator, a Pipeline of probes and a calibrator, or a DecisionPolicy around either
     allow_other_weights : bool
         Accept a model whose weights are not the ones that were calibrated, or whose code differs.
@@ -97,6 +99,7 @@ class CalibratedModel(nn.Module):
         classifier = _own_classifier(model, provenance)
         if not allow_other_weights:
             _check_same_model(classifier, provenance)
+        check_earlier_steps(model, provenance, allow_other_weights)
 
         head = final.head(probes)
         check_head(calibrator, head)

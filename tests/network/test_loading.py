@@ -101,7 +101,7 @@ def test_what_a_factory_must_not_return(factory, result, message):
 
 
 def test_an_object_of_another_library_is_refused_by_its_library():
-    with pytest.raises(TypeError, match=r"pipeline of transformers.*Pipeline from sklearn.*docs/recipes\.md"):
+    with pytest.raises(TypeError, match=r"MLPClassifier only.*a LogisticRegression.*predict_proba.*docs/recipes\.md"):
         load_model(make_pipeline(LogisticRegression()))
 
 

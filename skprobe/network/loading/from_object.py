@@ -16,6 +16,7 @@ from skprobe.network.keras_network import is_keras
 from skprobe.network.loading.from_encoder import from_cross_encoder, from_encoder, is_cross_encoder, is_encoder
 from skprobe.network.loading.from_keras import described_by_keras
 from skprobe.network.loading.from_pipeline import check_task, described_by_pipeline, is_pipeline
+from skprobe.network.loading.from_scikit_learn import from_scikit_learn, is_scikit_learn
 from skprobe.network.loading.from_timm import described_by_timm
 from skprobe.network.loading.from_transformers import check_problem, described_by_transformers
 from skprobe.network.loading.loaded import LoadedModel
@@ -30,12 +31,19 @@ def from_object(model: Any) -> LoadedModel:
     if is_pipeline(model):
         check_task(model)
         return described_by_pipeline(model, from_object(model.model))
+    if is_scikit_learn(model):
+        return from_scikit_learn(model)
     if is_encoder(model):
         raise ValueError("A sentence encoder gives embeddings, not logits. Pass it with its head, as (encoder, head).")
     if _is_encoder_with_head(model):
         loaded = from_encoder(*model)
     elif is_cross_encoder(model):
         loaded = from_cross_encoder(model, _from_module(model.model))
+    elif _is_list_of_models(model):
+        raise TypeError(
+            f"The model is a {type(model).__name__} of models. To calibrate an ensemble, put its members in one "
+            "torch.nn.Module whose forward combines their outputs, as docs/recipes.md shows."
+        )
     elif isinstance(model, tuple | list) and len(model) == 2:
         loaded = from_object(model[0])
         loaded.preprocessor = from_tokenizer_option(model[1], loaded.module)
@@ -47,8 +55,8 @@ def from_object(model: Any) -> LoadedModel:
     else:
         library = type(model).__module__.partition(".")[0]
         raise TypeError(
-            "The model must be a torch.nn.Module, a Keras model, a pipeline of transformers or a model's name, "
-            f"because skprobe reads its hidden layers. It is a {type(model).__name__} from {library}. "
+            "The model must be a torch.nn.Module, a Keras model, an MLPClassifier, a pipeline of transformers or a "
+            f"model's name, because skprobe reads its hidden layers. It is a {type(model).__name__} from {library}. "
             "docs/recipes.md shows how to bring other kinds of model."
         )
 
@@ -62,7 +70,21 @@ def from_object(model: Any) -> LoadedModel:
 
 def is_composite(model: object) -> bool:
     """Tell whether an object holds a classifier with its preprocessing, and is not itself the module to be tapped."""
-    return is_pipeline(model) or is_cross_encoder(model) or _is_encoder_with_head(model)
+    return is_scikit_learn(model) or is_pipeline(model) or is_cross_encoder(model) or _is_encoder_with_head(model)
+
+
+def _is_list_of_models(model: object) -> bool:
+    """Tell whether this only holds some models, and does not say how to combine them."""
+    if not isinstance(model, tuple | list | nn.ModuleList):
+        return False
+    if isinstance(model, nn.ModuleList) and type(model).forward is not nn.Module.forward:
+        return False
+    return len(model) > 0 and all(map(_is_model, model))
+
+
+def _is_model(member: object) -> bool:
+    """Tell whether this is an estimator or a module with weights. A transform of torchvision is a module with none."""
+    return is_scikit_learn(member) or (isinstance(member, nn.Module) and next(member.parameters(), None) is not None)
 
 
 def _is_encoder_with_head(model: object) -> bool:
