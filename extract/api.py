@@ -25,7 +25,9 @@ from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import building_model, usual_torch
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.from_transformers import Precision
-from skprobe.storage.cache.reader import left_out, load_cache
+from skprobe.provenance import Provenance
+from skprobe.storage.cache.layout import schema_from_json
+from skprobe.storage.cache.reader import left_out, load_cache, open_file
 
 
 def extract_activations(
@@ -168,14 +170,26 @@ def extract_activations(
     https://arxiv.org/abs/1506.02142
     """
     options = Options.among(locals())
-    return execute(plan_job(model, data, options), out)
+    return execute(plan_job(model, data, options, out), out)
 
 
-def plan_job(model: object, data: object, options: Options) -> Job:
-    """Load the model, open the data, and decide what the rows will hold."""
+def plan_job(model: object, data: object, options: Options, out: FilePath | None = None) -> Job:
+    """Load the model, open the data, and decide what the rows will hold. `out` is where they will be stored."""
     options = options.following_like()
     with usual_torch(resolve_device(options.device)):
-        return Job(load_for_extraction(model, options), data, options)
+        return Job(load_for_extraction(model, options), data, options, to_match=_rows_to_match(options, out))
+
+
+def _rows_to_match(options: Options, out: FilePath | None) -> Provenance | None:
+    """Return the provenance of `like`, or else of a finished cache at `out` that is not to be overwritten."""
+    if options.earlier is not None:
+        return options.earlier.schema.provenance
+    if out is None or options.force:
+        return None
+    try:
+        return schema_from_json(open_file(Path(out).expanduser()).header).provenance
+    except (ValueError, OSError):  # There is no cache yet, or `run_to_disk` will say what is wrong with the file.
+        return None
 
 
 @building_model()
@@ -207,5 +221,6 @@ def execute(job: Job, out: FilePath | None) -> tuple[Activations, np.ndarray | N
             run_to_disk(job, Path(out).expanduser())
             X, y = load_cache(out)
             unreadable = left_out(X)
+        job.check_widest_pass()
     warn_of_outcome(job, X, y, unreadable)
     return X, y

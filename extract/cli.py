@@ -104,7 +104,7 @@ def main(
         from extract.summary import describe_outcome, describe_plan, tell_reading
 
         with sharing_work(flags["device"]) as ranks:
-            job = plan_job(model, data, options)
+            job = plan_job(model, data, options, out)
             if dry_run:
                 tell_reading(job)
                 text = describe_plan(job)

@@ -23,6 +23,7 @@ from extract.own_logits import check_own_logits
 from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.reading import reading_of
+from extract.row_check import RowCheck
 from extract.sources import open_source
 from extract.sources.base import Batch, Source
 from skprobe.messages import option
@@ -30,16 +31,15 @@ from skprobe.network import identity
 from skprobe.network.copies import Snapshot, working_copy
 from skprobe.network.input_ranges import InputSurvey
 from skprobe.network.inputs import Inputs
+from skprobe.network.lengths import keep_lengths_on_cpu
 from skprobe.network.loading import LoadedModel
 from skprobe.network.logits import ClassCounts
-from skprobe.network.padding import check_padding
 from skprobe.network.placement import choose_device, move
 from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
 from skprobe.network.tap import with_kept_columns
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing.names import tokenizer_name
 from skprobe.preprocessing.prompts import PromptPreprocessor
-from skprobe.preprocessing.texts import TransformersTokenizer
 from skprobe.provenance import JSON, InputRecord, Provenance
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
@@ -65,6 +65,7 @@ class Job:
     """One planned extraction: the data as a `source`, the tapped network, and the `schema` of the rows.
 
     An Extractor passes the `plan` that it was fitted with, and `class_counts` from labels that `data` does not hold.
+    `to_match` describes rows that exist already. If their pooling is what is planned, no check may change it.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Job:
         options: Options,
         plan: Plan | None = None,
         class_counts: ClassCounts | None = None,
+        to_match: Provenance | None = None,
     ) -> None:
         self.options = options
         snapshot = Snapshot(model.module)
@@ -103,9 +105,13 @@ class Job:
         self._survey.add(first_inputs)
         self._n_surveyed = sum(map(len, self._reader.read_ahead))
         example = first_inputs.take([0, len(first_inputs) - 1]).suited_to(self._network, self.device)
+        keep_lengths_on_cpu(self._network, example)
         self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model))
         if options.output is not None:
             check_output(self._network, example, self.plan, options.output)
+        self._row_check = RowCheck(self._network, self.device, options)
+        is_fixed = plan is not None or self.plan.is_recorded_in(to_match)
+        self.plan = self._row_check.start(self.plan, self.source, first_inputs, self._rows_per_pass, not is_fixed)
         self.prompt_lines: list[str] = []  # A dry run shows these.
         self._check_texts(first_inputs)
         check_own_logits(model, self._network, self.source, self.device)
@@ -151,8 +157,13 @@ class Job:
     def launch(self, first_row: int, batch: Batch, advance: Callable[[int], None] = lambda n: None) -> PendingBatch:
         """Start a batch on the device, and return without waiting. `advance` is told how many rows each pass has."""
         indices = batch.indices
+        self._row_check.watch(batch.passes)
         outputs = self._forward.launch(batch.passes, advance) if len(indices) else None
         return PendingBatch(first_row, len(batch), indices, outputs)
+
+    def check_widest_pass(self, is_serving: bool = False) -> None:
+        """Warn if padding changed a row of the widest pass that has been launched. Call this after the last batch."""
+        self._row_check.finish(self._forward.network, is_serving)
 
     def final_schema(self) -> Schema:
         """Return `schema` with what the batches after the first have shown of the inputs, such as other lengths."""
@@ -205,12 +216,10 @@ class Job:
         return possible_class_counts(self.source, model, self.options, self._reader.labels_to_count())
 
     def _check_texts(self, first_inputs: Inputs) -> None:
-        """If the inputs are texts, check that padding changes no result, and that a prompt's answers are likely."""
+        """If the inputs are texts, check that a prompt's answers are likely."""
         if self.source.preprocessing is None:  # The data is tokens already.
             return
         preprocessor = self.preprocessor
-        if isinstance(preprocessor, TransformersTokenizer) and self._rows_per_pass > 1:
-            check_padding(self._network, self.plan, preprocessor.tokenize, self.device)
         if isinstance(preprocessor, PromptPreprocessor) and isinstance(self._network, Verbalizer):
             warn_of_unlikely_answers(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
             self.prompt_lines = describe_prompt(preprocessor, first_inputs)
