@@ -89,6 +89,7 @@ class ModelCache:
                 outputs = network_rows(job, pending, row_ids).values()
                 for index in range(len(batch)):
                     rows.append([output[index].copy() for output in outputs])
+            job.check_widest_pass(is_serving=True)
         return rows
 
     def cached_rows(self, job: Job, source: IndexedSource) -> list[Row]:
@@ -110,7 +111,8 @@ class ModelCache:
             plan = earlier.plan()
         options = replace(self.options, like=None, earlier=None, classes=None, keep_classes=None)
         class_counts = partial(possible_class_counts, source, self.model, self.options, [source.labels])
-        job = Job(self.model, self.open(inputs), options, plan, class_counts)
+        to_match = None if earlier is None else earlier.schema.provenance
+        job = Job(self.model, self.open(inputs), options, plan, class_counts, to_match)
         if earlier is not None:
             earlier.check_model(job.schema.provenance)
         return job

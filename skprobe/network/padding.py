@@ -1,28 +1,17 @@
-"""Keep a text's result independent of the padding that its batch gives it.
-
-`find_last_token_by_mask` mends the classifiers that padding can mislead, and `check_padding` refuses any that remain.
-"""
+"""Keep padding from misleading a decoder's classification head, and say how far rounding may move a model's results."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
-
-from skprobe.messages import advice
-from skprobe.network.inputs import Inputs
-from skprobe.network.logits import Route
-from skprobe.network.tap import Tap, TappedNetwork
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _NO_TOKEN = -1  # This is the padding id of a model whose config has none.
-_SHORT_TEXT = "A good film."
-_LONG_TEXT = "A good film, and a much longer text than the other one is."
 
 
 def find_last_token_by_mask(module: nn.Module) -> None:
@@ -74,45 +63,3 @@ def rounding_of(model: nn.Module) -> float:
     if is_half or is_quantized:
         return 0.1
     return 2e-3  # A GPU may multiply float32 numbers in fewer bits.
-
-
-class _Plan(Protocol):
-    """The fields of a `Plan` that are read here. Its module depends on this one, so it cannot be imported."""
-
-    @property
-    def taps(self) -> Sequence[Tap]: ...
-
-    @property
-    def logits_at(self) -> Route | None: ...
-
-
-def check_padding(
-    model: nn.Module, plan: _Plan, tokenize: Callable[..., dict[str, Tensor]], device: torch.device
-) -> None:
-    """Refuse a model whose blocks or logits for a text are not the same alone as beside a longer text."""
-    pooled = [tap for tap in plan.taps if tap.pooling.grid is not None]
-    network = TappedNetwork(model, pooled, logits_at=plan.logits_at)
-    try:
-        alone = _first_row(network, Inputs((), tokenize([_SHORT_TEXT])).suited_to(model, device))
-        padded = _first_row(network, Inputs((), tokenize([_SHORT_TEXT, _LONG_TEXT])).suited_to(model, device))
-    finally:
-        network.release()
-    rounding = rounding_of(model)
-    for description, expected in alone.items():
-        found = padded[description]
-        if found.shape != expected.shape or (found - expected).norm() > rounding * expected.norm():
-            options = advice(shell="--batch-size 1 --max-features 1", python="batch_size=1, max_features=1")
-            raise ValueError(
-                f"The model mixes padding into a text, so {description} would depend on the other texts of its batch. "
-                f"Run each text alone and keep one mean for each channel, with {options}. Serve texts one at a time."
-            )
-
-
-def _first_row(network: TappedNetwork, inputs: Inputs) -> dict[str, Tensor]:
-    """Return the features and probabilities of the first text, each under the words that a message uses for it."""
-    with torch.no_grad():
-        features, logits = network(**inputs.kwargs)
-    row = {f"the block {tap.name!r}": block[0] for tap, block in zip(network.taps, features, strict=True)}
-    if "attention_mask" in inputs.kwargs:  # A model that takes no mask was trained with its padding.
-        row["its probabilities"] = logits[0].softmax(dim=0)
-    return row

@@ -8,12 +8,16 @@ from scipy.special import softmax
 
 import skprobe
 from extract import extract_activations
+from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
 from skprobe.serving.export import export_verified
 from tests.exported import run_exported
 from tests.language_models import ANSWERS, PROMPT, TEXTS, classifier, language_model, tiny_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+# The models are untrained, so some warnings are due. One about a row's result would be a false alarm.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::skprobe.messages.CalibrationWarning", "error:(A row's result|The features of|The model is random)"
+)
 
 LAYERS = {
     "bert": ["bert.encoder.layer"],
@@ -104,16 +108,24 @@ def test_a_decoder_under_an_adapter_classifies_its_last_token():
     assert_allclose(extracted(model, tokenizer).logits, own_logits(model, tokenizer), atol=1e-4)
 
 
-def test_a_head_that_reads_the_padding_is_refused():
-    with pytest.raises(ValueError, match="mixes padding.*its probabilities"):
+def test_a_head_that_reads_the_padding_gets_a_warning():
+    with pytest.warns(CalibrationWarning, match="depends on its padding"):
         extracted(classifier("xlnet", summary_type="mean"), tiny_tokenizer())
 
 
-@pytest.mark.parametrize("kind", ["funnel", "fnet"])
-def test_a_model_that_mixes_in_padding_is_refused_with_a_way_on(kind):
-    model = classifier(kind)
+def test_a_layer_that_pools_tokens_with_the_padding_is_left_out():
+    with pytest.warns(CalibrationWarning, match="'funnel.encoder.blocks.1.0' depend on padding.*left out"):
+        X = extracted(classifier("funnel"), tiny_tokenizer())
+    assert list(X.block_names) == ["funnel.encoder.blocks.0.0"]
+    alone = extracted(classifier("funnel"), tiny_tokenizer(), batch_size=1, max_features=1)
+    assert len(alone.block_names) == 2
+    assert not any("frames" in entry for entry in alone.schema.provenance.pooling)
+
+
+def test_a_model_that_mixes_in_padding_gets_a_warning_with_a_way_on():
+    model = classifier("fnet")
     tokenizer = tiny_tokenizer()
-    with pytest.raises(ValueError, match="mixes padding.*batch_size=1, max_features=1"):
+    with pytest.warns(CalibrationWarning, match="depends on its padding.*batch_size=1, max_features=1"):
         extracted(model, tokenizer)
     X = extracted(model, tokenizer, batch_size=1, max_features=1)
     assert_allclose(X.logits, own_logits(model, tokenizer), atol=1e-4)
