@@ -4,10 +4,13 @@ This is for a model that can be called on raw inputs, such as a pipeline. Each r
 and once through the network that is tapped, so only their preparation of the row and their outputs can differ.
 """
 
+import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -53,21 +56,32 @@ def check_own_logits(model: LoadedModel, network: nn.Module, source: Source, dev
     if differing:
         worst = max(differing, key=differing.__getitem__)
         warn(
-            f"skprobe's logits differ from what {original.name} itself gives, on {len(differing)} of the "
-            f"{counted(len(differences))} that were compared, by up to {differing[worst]:.2g} (row {worst}). So the "
+            f"skprobe's logits differ from what {original.name} itself gives, on {len(differing)} of "
+            f"{counted(len(differences), 'checked row')}, by up to {differing[worst]:.2g} (row {worst}). So the "
             "calibration will not hold for its outputs. "
             + _likely_cause(original, model.preprocessor, [raw_inputs[row] for row in differing])
         )
 
 
 def _rows_to_compare(raw_inputs: Sequence[Any], preprocessor: Preprocessor) -> list[int]:
-    """Return the first, the middle and the last row, and for texts the one with the most characters."""
+    """Return the first, the middle and the last row, with the longest text or else the rarest kind of image."""
     n_rows = len(raw_inputs)
     rows = {0, n_rows // 2, n_rows - 1}
     if isinstance(preprocessor, TextPreprocessor):
         lengths = [len(row) if isinstance(row, str) else sum(map(len, row)) for row in raw_inputs]
         rows.add(lengths.index(max(lengths)))
+    elif isinstance(raw_inputs, list):  # Any other sequence of images may decode each one that is looked at.
+        kinds = [_kind_of_image(image) for image in raw_inputs]
+        rarest, _ = Counter(kinds).most_common()[-1]
+        rows.add(kinds.index(rarest))
     return sorted(rows)
+
+
+def _kind_of_image(image: object) -> object:
+    """Return a file's suffix, or the mode of a PIL image, such as "RGBA"."""
+    if isinstance(image, str):
+        return os.path.splitext(image)[1].lower()
+    return image.mode if isinstance(image, Image.Image) else None
 
 
 def _difference(
@@ -112,7 +126,7 @@ def _likely_cause(original: Original, preprocessor: Preprocessor, differing: lis
     serving = "or serve with skprobe.calibrated_pipeline, which gives the logits that were calibrated."
     if not isinstance(preprocessor, TextPreprocessor):
         return (
-            "It may convert such images to RGB in another way, or have code of its own around its model. Give a "
+            "It may treat transparent or 16-bit images otherwise, or have code of its own around its model. Give a "
             f"{option('transform')} that prepares images as it does, {serving}"
         )
     lengths = [preprocessor.prepare([row]).kwargs["input_ids"].shape[1] for row in differing]

@@ -102,8 +102,11 @@ def as_object_does(plain: TextPreprocessor, tokenize_row: TokenizeRow, own_limit
     """Return a preprocessor that gives the object's tokens. It is `plain`, which is quicker, wherever that does so."""
     if own_limit is not None:
         plain = plain.limited_to(own_limit)
-    by_object = ObjectTokenizer(tokenize_row, own_limit, plain)
-    return plain if by_object.agrees_with_plain() else by_object
+    try:
+        by_object = ObjectTokenizer(tokenize_row, own_limit, plain)
+        return plain if by_object.agrees_with_plain() else by_object
+    except Exception:  # An odd tokenizer may fail on the samples. The logits of real rows are still compared.
+        return plain
 
 
 def _samples(plain: TextPreprocessor) -> list[TextRow]:

@@ -138,6 +138,10 @@ def test_an_image_pipeline_is_compared_too():
     extracted(transformers.pipeline("image-classification", **parts), hf.pictures(4))
     with pytest.warns(CalibrationWarning, match=f"{DIFFERS} pipeline.*transform="):
         extracted(Flipping(**parts), hf.pictures(4))
+    images = hf.pictures(5)
+    images[1].putalpha(0)
+    with pytest.warns(CalibrationWarning, match=r"1 of 4 checked rows.*\(row 1\).*transparent"):
+        extracted(transformers.pipeline("image-classification", **parts), images)
 
 
 def test_max_length_is_recorded_repeated_and_served():
