@@ -61,7 +61,8 @@ def why_immovable(model: nn.Module) -> str | None:
     for module in model.modules():
         if any(getattr(hook, "execution_device", None) is not None for hook in _accelerate_hooks(module)):
             return "is placed by accelerate's hooks"
-        if isinstance(vars(module).get("_packed_params"), torch.ScriptObject | tuple):
+        is_of_torch_ao = type(module).__module__.startswith("torch.ao.")
+        if is_of_torch_ao and any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
             return "has layers that torch.ao quantized"
     return None
 
@@ -74,7 +75,7 @@ def wraps_tensors(tensor: Tensor) -> bool:
 def check_has_weights(model: nn.Module) -> None:
     """Refuse a model with weights that have no values, unless it loads them itself when it runs."""
     parameters = dict(model.named_parameters())
-    lazy = [name for name, parameter in parameters.items() if nn.parameter.is_lazy(parameter)]
+    lazy = [name for name, tensor in [*parameters.items(), *model.named_buffers()] if nn.parameter.is_lazy(tensor)]
     if lazy:
         raise ValueError(f"The model has lazy layers with no weights yet: {listing(lazy, 4)}. Load its weights first.")
     empty = [name for name, parameter in parameters.items() if parameter.is_meta and not _offloader_of(model, name)]
@@ -82,6 +83,16 @@ def check_has_weights(model: nn.Module) -> None:
         raise ValueError(
             f"The model's weights {listing(empty, 4)} are on the meta device, where they have no values. Load them "
             "first, with load_state_dict(..., assign=True)."
+        )
+
+
+def check_not_offloaded(model: nn.Module) -> None:
+    """Refuse to export a model whose weights are not all in memory."""
+    offloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    if offloaded:
+        raise ValueError(
+            f"accelerate has offloaded the model's weights {listing(offloaded, 4)}, so it cannot be exported. Load it "
+            "without a device map. The calibrator holds for that model too."
         )
 
 

@@ -120,6 +120,23 @@ def test_unreadable_files_are_named_or_skipped(workers, photos, tmp_path, monkey
     assert y.tolist() == X.logits.argmax(axis=1).tolist() == [0, 0, 0, 2]
 
 
+@pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+@pytest.mark.parametrize("broken", [[4], [0, 1], [8, 9]])
+def test_a_cache_that_left_out_images_in_memory_is_finished_only_for_those_images(broken, tmp_path):
+    def ten(last_colour="red", broken=broken):
+        images = [Image.new("RGB", (6, 4), last_colour if row == 7 else "blue") for row in range(10)]
+        return [{"bytes": b"broken", "path": None} if row in broken else image for row, image in enumerate(images)]
+
+    path = tmp_path / "out.h5"
+    first, _ = extracted(ten(), path, skip_bad=True)
+    written = path.stat().st_mtime_ns
+    again, _ = extracted(ten(), path, skip_bad=True)
+    assert (len(first), len(again), path.stat().st_mtime_ns) == (10 - len(broken), 10 - len(broken), written)
+    for others in (ten("lime"), ten(broken=[]), ten(broken=[*broken[1:], 3])):
+        with pytest.raises(FileExistsError, match="another model, data or options"):
+            extracted(others, path, skip_bad=True)
+
+
 def test_the_limit_on_pixels(tmp_path):
     path = tmp_path / "a.png"
     Image.new("1", (1, 1)).save(path)

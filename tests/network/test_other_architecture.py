@@ -77,3 +77,32 @@ def test_a_model_that_draws_random_numbers_leaves_no_record():
 
     assert rows_of(network()).schema.provenance.noise_reference is not None
     assert rows_of(network(pool=Noisy())).schema.provenance.noise_reference is None
+
+
+class WithFeatures(nn.Module):
+    """A network that returns its features before its logits."""
+
+    def __init__(self, activation=nn.ReLU):
+        super().__init__()
+        self.body = network()[:-1]
+        self.head = nn.Sequential(nn.Linear(8, 8), activation(), nn.Linear(8, 3))
+
+    def forward(self, x):
+        features = self.body(x)
+        return features, self.head(features)
+
+
+@pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+def test_the_logits_are_read_among_several_outputs():
+    def rows(model):
+        return extract_activations(model, (images(80)[0], None), output="1", max_features=8)[0]
+
+    fitted = ProbeScalingCalibrator().fit(rows(WithFeatures()), images(80)[1])
+    assert complaints(lambda: CalibratedModel(WithFeatures(nn.Tanh), fitted))
+    assert complaints(lambda: fitted.predict_proba(rows(WithFeatures(nn.Tanh))))
+    assert not complaints(lambda: CalibratedModel(WithFeatures(), fitted))
+
+    # Version 0.2 recorded the first output alone.
+    del fitted.schema_.provenance.noise_reference["chosen"]
+    assert not complaints(lambda: CalibratedModel(WithFeatures(), fitted))
+    assert not complaints(lambda: fitted.predict_proba(rows(WithFeatures())))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from skprobe.network.copies import working_copy
+from skprobe.network.placement import offloaded_weight
 
 
 def gone(attribute, user):
@@ -31,33 +32,39 @@ def test_a_tensor_counts_its_writes():
 def test_a_module_lists_its_hooks(attribute, register):
     module = nn.Identity()
     getattr(module, register)(print)
-    assert list(getattr(module, attribute, {}).values()) == [print], gone(attribute, "copies and .identity")
-
-
-def test_a_module_lists_a_child_under_each_of_its_names():
-    child = nn.Identity()
-    assert getattr(nn.Sequential(child, child), "_modules", None) == {"0": child, "1": child}, gone(
-        "_modules", "copies"
-    )
+    assert list(getattr(module, attribute, {}).values()) == [print], gone(attribute, "duplicating and .identity")
 
 
 @pytest.mark.slow
 def test_a_compiled_wrapper_holds_its_module():
     module = nn.Linear(2, 2)
     children = dict(torch.compile(module, backend="eager").named_children())
-    assert children == {"_orig_mod": module}, gone("_orig_mod", "copies.unwrapped")
+    assert children == {"_orig_mod": module}, gone("_orig_mod", "duplicating.unwrapped")
 
 
 @pytest.mark.slow
 def test_the_copy_of_a_module_that_was_compiled_in_place_runs_itself():
     module = nn.GRU(2, 2)  # Unlike most modules, a recurrent one takes its compiled function along into a copy.
     module.compile(backend="eager")
-    assert callable(getattr(module, "_compiled_call_impl", None)), gone("_compiled_call_impl", "copies.working_copy")
+    assert callable(getattr(module, "_compiled_call_impl", None)), gone("_compiled_call_impl", "duplicating")
     duplicate = working_copy(module)
     called = []
     duplicate.register_forward_hook(lambda module, args, output: called.append(module))
     duplicate(torch.zeros(1, 2))
     assert called == [duplicate]
+
+
+@pytest.mark.slow
+def test_a_compiled_function_holds_its_original():
+    module = nn.Linear(2, 2)
+    module.forward = torch.compile(module.forward, backend="eager")
+    duplicate = working_copy(module)
+    assert getattr(duplicate.forward, "__self__", None) is duplicate, gone("torch._dynamo", "duplicating")
+
+
+def test_accelerate_keeps_its_hook_on_the_module():
+    module = pytest.importorskip("accelerate").cpu_offload(nn.Linear(2, 2), "cpu")
+    assert offloaded_weight(module, "weight") is not None, gone("_hf_hook", "placement")
 
 
 @pytest.mark.filterwarnings("ignore:.*(quantiz|deprecated)")
