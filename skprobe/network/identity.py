@@ -84,12 +84,24 @@ def has_fingerprint(model: nn.Module, recorded: str) -> bool:
 
 
 def _state_values(model: nn.Module) -> Iterator[object]:
-    """Yield the entries of a model's state dict. Offloaded weights are read one at a time, from where they are kept."""
-    for name, value in model.state_dict().items():
+    """Yield the entries of a model's state dict. Offloaded weights are read one at a time, from where they are kept.
+
+    Entries that only describe another entry are left out. bitsandbytes stores the scales of "weight" as "weight.absmax"
+    and the like, and rounds them when the model first runs on some CPUs. Version 0.2 did not digest them either.
+    """
+    state = model.state_dict()
+    for name, value in state.items():
+        if _describes_another(name, state):
+            continue
         if isinstance(value, Tensor) and value.is_meta:
             yield offloaded_weight(model, name)
         else:
             yield value
+
+
+def _describes_another(name: str, state: Mapping[str, object]) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[:depth]) in state for depth in range(1, len(parts)))
 
 
 def _digest(contents: Iterable[Tensor | bytes]) -> str:

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from typer.testing import CliRunner
 
-import skprobe
 from extract import extract_activations
-from skprobe.cli import app
+from skprobe.network.identity import has_fingerprint
+from skprobe.network.loading import load_model
 from tests import hugging_face as hf
 from tests.hugging_face import transformers
 
@@ -28,12 +27,13 @@ def adapter(tmp_path_factory):
     return hf.saved(folder / "adapter", model)
 
 
-def test_an_adapter_that_was_merged_in_bfloat16_is_exported(adapter, tmp_path):
-    X, y = extract_activations(adapter, (TEXTS, ["good", "bad"] * 20), amp=True, **OPTIONS)
-    skprobe.save(skprobe.TemperatureCalibrator().fit(X, y), tmp_path / "calibrator.h5")
-    arguments = ["export", str(tmp_path / "calibrator.h5"), adapter, "-o", str(tmp_path / "model.pt2")]
-    result = CliRunner().invoke(app, arguments)
-    assert result.exit_code == 0, result.output
+def test_an_adapter_that_was_merged_in_bfloat16_has_those_weights_in_float32(adapter):
+    X, _ = extract_activations(adapter, TEXTS, amp=True, **OPTIONS)
+    provenance = X.schema.provenance
+    assert not has_fingerprint(load_model(adapter, language_model="float32").module, provenance.fingerprint)
+    for_export = load_model(adapter, earlier=provenance, language_model="float32").module
+    assert has_fingerprint(for_export, provenance.fingerprint)
+    assert for_export.dtype == torch.float32
 
 
 @pytest.mark.parametrize("amp", [True, False])
