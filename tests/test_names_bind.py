@@ -1,10 +1,9 @@
 """The column names of a DataFrame say which class, or which input, each column is."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from scipy.special import softmax
 from sklearn.pipeline import make_pipeline
 from torch import nn
@@ -40,6 +39,7 @@ def frame(request):
         (NAMES, NAMES),
         ([f"logit_{name}" for name in NAMES], NAMES.astype(object)),
         ([f"P({name.upper()})" for name in NAMES], NAMES),
+        ([f"bert_{name}" for name in NAMES], NAMES),
         (NAMES, np.arange(4)),
         ([1, 2, 3, 4], np.array([1, 2, 3, 4])),
         ([2, 0, 3, 1], np.array([2.0, 0.0, 3.0, 1.0])),
@@ -70,8 +70,12 @@ def test_policies_comparisons_and_displays_follow_the_header(frame, labels):
         comparison = compare(X[:120], y[:120], test=(X[120:], y[120:]), methods=["temperature"])
         return comparison.scores["test"]["temperature"]["nll"]
 
+    mixed = compare(X[:120], y[:120], test=(LOGITS[120:], y[120:]), methods=["temperature"], classes=np.sort(labels))
+    assert mixed.scores["test"]["temperature"]["nll"] == pytest.approx(scores(X, y))
     assert scores(X, y) == pytest.approx(scores(LOGITS, COLUMNS))
     assert metrics.accuracy(y, frame(PROBA, labels), labels=np.sort(labels)) == np.mean(TOP == COLUMNS)
+    display = skprobe.RiskCoverageDisplay.from_predictions(y, frame(PROBA, labels), ax=Figure().subplots())
+    assert display.risk[-1] == pytest.approx(np.mean(TOP != COLUMNS))
 
 
 @pytest.mark.filterwarnings("ignore:The network's own logits contribute")
@@ -170,9 +174,8 @@ def test_an_extractor_refuses_inputs_in_another_order(frame, network):
 
 def test_caches_of_inputs_in_different_orders_do_not_match(network, tmp_path):
     inputs = pd.DataFrame(LOGITS[:8].astype(np.float32), columns=list("abcd"))
-    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-        first, _ = extract_activations(network, inputs, tmp_path / "first.h5", progress=False)
-        second, _ = extract_activations(network, inputs[list("bacd")], tmp_path / "second.h5", progress=False)
+    first, _ = extract_activations(network, inputs, tmp_path / "first.h5", progress=False)
+    second, _ = extract_activations(network, inputs[list("bacd")], tmp_path / "second.h5", progress=False)
     with pytest.raises(ValueError, match="X has the columns 'b', 'a', 'c', 'd', but the fit had 'a'"):
         first.schema.check(second.schema)
     with pytest.raises(ValueError, match="same order"):

@@ -73,11 +73,11 @@ class LabelledSet:
         try:
             X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
             y = check_labels(data[1], len(X))
-            has_text_labels = y.dtype.kind in "USO"
+            has_text_labels = _are_texts(y)
             if like is not None:
                 like.X.schema.check(X.schema, labels=like.labels)
-                if classes is None and like.labels is not None and has_text_labels == (like.labels.dtype.kind in "USO"):
-                    classes = like.labels
+                if like.labels is not None and (classes is not None or has_text_labels == _are_texts(like.labels)):
+                    classes = like.labels  # A header may have put them in another order than the option's.
             labels, columns = X.schema.resolve_classes(y, classes)
             are_column_numbers = classes is None and labels.tolist() == list(range(len(labels)))
             group_numbers = check_groups(groups, X)
@@ -269,6 +269,10 @@ class ComparisonSets:
                 notes.append(labelled.check_overlap(self.training))
             notes.extend(labelled.check_unseen_by(probes) for probes in frozen_probes)
         return notes
+
+
+def _are_texts(labels: np.ndarray) -> bool:
+    return labels.dtype.kind in "USO"
 
 
 def _select(values: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:

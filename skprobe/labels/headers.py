@@ -92,6 +92,20 @@ def header_classes(header: Sequence[str] | None) -> list[str] | None:
     return names
 
 
+def without_shared_words(names: Sequence[str]) -> list[str]:
+    """Return the names without the words that they all start or end with. The rest may be a class's name.
+
+    >>> without_shared_words(["bert_cat_v2", "bert_sea_lion_v2"])
+    ['cat', 'sea lion']
+    """
+    words = [re.split(r"[ _.:]+", name) for name in names]
+    for end in (0, -1):
+        while all(len(each) > 1 and each[end] == words[0][end] for each in words):
+            for each in words:
+                del each[end]
+    return [" ".join(each) for each in words]
+
+
 def counts_from(names: Sequence[str], start: int) -> bool:
     """Tell whether the names are consecutive whole numbers from `start`."""
     return all(whole_number(name) == number for number, name in enumerate(names, start))

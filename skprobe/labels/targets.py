@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from skprobe.common.arrays import as_numpy
-from skprobe.labels.headers import are_numbers, header_classes, header_order
+from skprobe.labels.headers import are_numbers, header_classes, header_order, without_shared_words
 from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_text, whole_number
 from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, check_class_names, find_class_order
 from skprobe.labels.permutations import misnumbered_class
@@ -121,9 +121,10 @@ def _labels_by_header(y: np.ndarray, n_classes: int, header: Sequence[str], argu
     ordered = in_header_order(labels, header)
     if len(header) == 1 and names is not None and whole_number(names[0]) == 0 and ordered[0] != labels[0]:
         warn(f"The one column, {header[0]!r}, is read as the first class's score. If it is not, rename it 'score'.")
-    if len(header) > 1 and names is not None and are_numbers(names) and y.dtype.kind in "UO" and not _is_numeric(y):
+    if len(header) > 1 and names is not None and are_numbers(names) and y.dtype != bool and not _is_numeric(y):
         # The header numbers the classes, and the sorted labels name them in the order of those numbers.
-        return labels[np.argsort(np.argsort([whole_number(name) for name in names]))]
+        numbers = np.array([whole_number(name) for name in names])
+        return labels[numbers.argsort().argsort()]
     return ordered
 
 
@@ -155,7 +156,8 @@ def _texts_in_header(
     if names is None and are_numbers(header):
         return None
     spellings = list(names or header)
-    index = ClassIndex(spellings, len(header), [[name] for name in header])
+    aliases = list(zip(header, without_shared_words(header) if names else header, strict=True))
+    index = ClassIndex(spellings, len(header), aliases)
     columns: dict[int, Label] = {}
     unmatched = []
     for label in distinct.tolist():

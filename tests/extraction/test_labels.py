@@ -24,7 +24,8 @@ def matched(labels, n_classes=4, names=None, aliases=None, classes=None, label_n
 @pytest.mark.parametrize(
     ("labels", "setting", "columns"),
     [
-        (["great_dane", " TENCH", "tinca  Tinca", "N04", "1", "2.0"], BIRDS, [2, 0, 0, 3, 1, 2]),
+        (["great_dane", " TENCH", "tinca  Tinca", "N04"], BIRDS, [2, 0, 0, 3]),
+        (["1", "2.0"], BIRDS, [1, 2]),
         (["10", "2", "003"], {"n_classes": 11}, [10, 2, 3]),
         (["1.000e+00", "0"], {}, [1, 0]),
         (["1", "4", "2.0"], {"names": ["1", "2", "3", "4"]}, [0, 3, 1]),
@@ -94,3 +95,10 @@ def test_unlabelled_rows_are_to_be_dropped(labels, setting):
 
 def test_a_negative_number_may_be_a_named_class():
     assert matched([1, -1], n_classes=2, classes="-1,1")[0] == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", [object, bytes])
+def test_labels_in_bytes_match_the_classes_of_a_checkpoint(dtype):
+    source = ArraySource(np.zeros(2), np.array([b"cat", b"owl"], dtype))
+    model = LoadedModel(nn.Identity(), recorded_classes=["owl", "cat"])
+    assert LabelMap(source, model, Options(), 2).columns(source.labels).tolist() == [1, 0]
