@@ -1,5 +1,6 @@
 """Extraction and score files read labels and their column in one way."""
 
+import numpy as np
 import pytest
 from torch import nn
 
@@ -99,3 +100,14 @@ def test_label_outranks_y_true_only_where_it_cannot_be_a_prediction(tmp_path):
     assert extracted(*table) == [1]
     with pytest.raises(ValueError, match="--label-column|label_column="):
         scored(*table)
+
+
+@pytest.mark.parametrize("scores", ["scores.csv", "scores.npz"])
+def test_the_label_column_is_looked_for_in_the_file_of_labels(tmp_path, scores):
+    (tmp_path / "scores.csv").write_text("logit_0,logit_1\n0.5,1.5\n2.5,0.5\n")
+    np.savez(tmp_path / "scores.npz", logits=[[0.5, 1.5], [2.5, 0.5]])
+    (tmp_path / "labels.csv").write_text("site,diagnosis\n0,1\n0,0\n")
+    options = ScoreOptions(logits=True, label_column="diagnosis")
+    assert read_scores(tmp_path / scores, options, tmp_path / "labels.csv")[1].tolist() == [1, 0]
+    with pytest.raises(ValueError, match="no columns called 'diagnosis'"):
+        read_scores(tmp_path / scores, options)

@@ -40,6 +40,7 @@ def table(tmp_path):
     return write
 
 
+@pytest.mark.filterwarnings("ignore:Some labels are class names")
 def test_a_table_as_people_save_it_is_the_same_job(table):
     clean = job(table('text,label\nNA,None\n"a\nb",Good\ncafé,1\n'))
     messy = 'Reviews\r\n\r\n Review ;CLASS;\r\nNA; none;\r\n;;\r\n"a\r\nb";GOOD ;\r\ncafé ;1.0;\r\n'

@@ -66,9 +66,10 @@ def open_scores(
     def other_labels() -> np.ndarray | None:
         return None if labels_path is None else read_label_file(labels_path, path, options)
 
-    file = (
-        open_arrays(path, options) if holds_arrays(path) else open_table(path, options, other_labels, like, keep_rows)
-    )
+    if holds_arrays(path):
+        file = open_arrays(path, options, labels_path is not None)
+    else:
+        file = open_table(path, options, other_labels, like, keep_rows)
     checks.check_not_confidence(file, options)
     return file
 

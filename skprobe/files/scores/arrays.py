@@ -17,7 +17,15 @@ from skprobe.common.arrays import decoded
 from skprobe.files.compression import check_expansion
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import tensors
-from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows, find_role, named_score_columns, usual_scores
+from skprobe.files.scores.base import (
+    ColumnUse,
+    ScoreFile,
+    ScoreRows,
+    find_role,
+    named_score_columns,
+    usual_scores,
+    without_label_files_column,
+)
 from skprobe.files.scores.column_names import PREDICTION
 from skprobe.files.tables.chunks import rows_per_chunk
 from skprobe.files.tables.table import NamedColumns
@@ -141,11 +149,12 @@ def holds_arrays(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz", *tensors.SUFFIXES)
 
 
-def open_arrays(path: Path, options: ScoreOptions) -> ScoreFile:
+def open_arrays(path: Path, options: ScoreOptions, has_label_file: bool) -> ScoreFile:
     """Open a file of arrays as a score file, and give each array its role."""
     names, arrays = _list_arrays(path)
     if names.header == [""]:
         return _score_file(arrays[0], {}, ColumnUse(scores=[""]))
+    options = without_label_files_column(names, options, has_label_file)
     named = named_score_columns(names, options)
     found = {f"{role}s": find_role(names, role, options, named) for role in ("label", "id", "group")}
     found["class_names"] = next(iter(names.find(["class_names"]) or names.find(["classes"])), None)

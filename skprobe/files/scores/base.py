@@ -1,7 +1,7 @@
 """The interface of a score file, and the options that name columns. Both serve for tables and for arrays."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
@@ -81,6 +81,16 @@ def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Coll
     if not table.find([name]):
         name = name.removeprefix(COMMENT)  # The user may have copied the first name of a header that is a comment.
     return find_named(table, name, flag)
+
+
+def without_label_files_column(table: NamedColumns, options: ScoreOptions, has_label_file: bool) -> ScoreOptions:
+    """Return the options for a score file. Where --labels gives a file, --label-column need only be in that one."""
+    name = options.label_column
+    if name is None or not has_label_file:
+        return options
+    if table.find([name, name.removeprefix(COMMENT)]) or _matching(table, name):
+        return options
+    return replace(options, label_column=None)
 
 
 def usual_scores(table: NamedColumns, options: ScoreOptions, among: Collection[int]) -> list[int]:

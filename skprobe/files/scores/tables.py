@@ -20,6 +20,7 @@ from skprobe.files.scores.base import (
     named_one_hot_columns,
     named_score_columns,
     usual_scores,
+    without_label_files_column,
 )
 from skprobe.files.scores.cells import ScoreParser, check_thousands, filled_array, list_items, text_array
 from skprobe.files.scores.column_names import INDEX, PREDICTION
@@ -64,6 +65,7 @@ def open_table(
         return None if labels is None else len(labels)
 
     table = read_score_table(path, options, count_labels, keep_rows)
+    options = without_label_files_column(table, options, other_labels() is not None)
     roles = _roles_by_name(table, options)
     if roles.scores and roles.labels:
         table.survey_only(sorted({*roles.columns(), *_index_columns(table), *_prediction_columns(table)}))
