@@ -30,7 +30,7 @@ _FLOAT32_ROUNDING = 1e-5  # Probabilities are rounded by about this share, howev
 def check_own_logits(model: LoadedModel, network: nn.Module, source: Source, device: torch.device) -> None:
     """Warn if `network`, which is our copy of the model, gives some of the source's rows other logits than the object.
 
-    Nothing is compared if the user asked for other preprocessing than the object's, or gave the inputs as tensors.
+    A row is not compared if it came as tensors, or if an option such as `max_length` has it prepared in another way.
     """
     original = model.original
     if original is None or model.preprocessor is None or source.preprocessing is None:
@@ -43,13 +43,15 @@ def check_own_logits(model: LoadedModel, network: nn.Module, source: Source, dev
             "A cross-encoder scores pairs of texts, and each row has one text. Give a list of pairs, or name the "
             f"table's column of second texts with {option('pair_column')}."
         )
-    if source.preprocessing != original.preprocessing or original.is_multi_label:
+    if original.is_multi_label:
         return
 
     differences = {}
     for row in _rows_to_compare(raw_inputs, model.preprocessor):
         try:
-            differences[row] = _difference(original, model.preprocessor, network, raw_inputs[row], device)
+            inputs = Inputs(*model.preprocessor.prepare([raw_inputs[row]]))
+            if _are_equal(inputs, Inputs(*original.preprocessor.prepare([raw_inputs[row]]))):
+                differences[row] = _difference(original, raw_inputs[row], network, inputs.suited_to(network, device))
         except Exception:  # The object is the user's code. The run itself reports a row that we cannot read.
             continue
     differing = {row: difference for row, difference in differences.items() if difference > 0}
@@ -84,11 +86,12 @@ def _kind_of_image(image: object) -> object:
     return image.mode if isinstance(image, Image.Image) else None
 
 
-def _difference(
-    original: Original, preprocessor: Preprocessor, network: nn.Module, raw_input: object, device: torch.device
-) -> float:
+def _are_equal(first: Inputs, second: Inputs) -> bool:
+    return all(torch.equal(one, other) for one, other in zip(first.tensors(), second.tensors(), strict=True))
+
+
+def _difference(original: Original, raw_input: object, network: nn.Module, inputs: Inputs) -> float:
     """Return how far the object's logits for one input are from ours, or 0 if rounding or chance explains it."""
-    inputs = Inputs(*preprocessor.prepare([raw_input])).suited_to(network, device)
     logits = _logits(network, inputs)
     with torch.no_grad():
         scores = original.scores(raw_input).cpu().double().flatten()
@@ -136,6 +139,6 @@ def _likely_cause(original: Original, preprocessor: Preprocessor, differing: lis
             f"not. Raise {option('max_length')}, or make {original.name} cut them too, as truncation=True does."
         )
     return (
-        "It may change the texts before its model, or the scores after it, with code of its own. Make such changes "
-        f"to the data or inside the model, {serving}"
+        "It may change the texts before its model, or the scores after it, by a parameter or by code of its own. Make "
+        f"such changes to the data or inside the model, {serving}"
     )

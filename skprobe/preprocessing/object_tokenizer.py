@@ -115,7 +115,8 @@ def _samples(plain: TextPreprocessor) -> list[TextRow]:
     token_ids = list(range(0, len(plain.tokenizer), step))
     known_words = plain.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     long_text = known_words + " a" * min(plain.max_length or 0, _LONGEST_SAMPLE)
-    samples: list[TextRow] = [_SAMPLE, known_words, known_words.upper(), long_text]
+    special_tokens = " ".join(["a", *sorted(plain.tokenizer.all_special_tokens)[:2]])
+    samples: list[TextRow] = [_SAMPLE, known_words, known_words.upper(), special_tokens, long_text]
     if plain.takes_pairs:
         samples += [(_SAMPLE, known_words), ("a", long_text), (long_text, "a")]
         # Each text of this pair fits alone, so its tokens show which of the two is cut.

@@ -247,15 +247,18 @@ def _render_chat(tokenizer: "PreTrainedTokenizerBase", messages: list[str]) -> s
 
 
 def _text_before_reply(tokenizer: "PreTrainedTokenizerBase", message: str, prompt_end: str) -> str | None:
-    """Return what stands between `prompt_end` and the reply in a finished chat, or None if it does not go on so."""
+    """Return what stands between `prompt_end` and the reply in a finished chat, or None if it holds no reply."""
     try:
         finished = _render_chat(tokenizer, [message, _REPLY_MARK])
     except Exception:  # A template is a program, and may refuse a chat that ends with a reply.
         return None
     before_reply, mark, _ = finished.rpartition(_FIELD_MARK)[2].partition(_REPLY_MARK)
-    if not mark or not before_reply.startswith(prompt_end):
+    if not mark:
         return None
-    return before_reply.removeprefix(prompt_end)
+    if before_reply.startswith(prompt_end):
+        return before_reply.removeprefix(prompt_end)
+    # The template opens a new turn otherwise than a finished one, which still shows whether a reply follows a space.
+    return " " if before_reply.endswith(" ") and not prompt_end[-1].isspace() else ""
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:

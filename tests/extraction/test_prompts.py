@@ -139,6 +139,15 @@ def test_the_prompt_and_an_answers_token_are_how_the_template_starts_that_reply(
         assert tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"] == [*prompt, token, 2]
 
 
+def test_templates_that_take_parts_or_open_a_new_turn_in_another_way():
+    of_parts = chat_tokenizer("<bot>", "<bot>")
+    of_parts.chat_template = of_parts.chat_template.replace("m.content", "m.content[0].text")
+    for tokenizer in (of_parts, chat_tokenizer("<bot><unk>", "<bot>")):
+        record = opened(chat=True, tokenizer=tokenizer).preprocessor.record
+        assert record["template"].startswith("<s><user>Review: {text}")
+        assert record["answer_tokens"] == tokenizer.convert_tokens_to_ids(ANSWERS)
+
+
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_special_tokens_that_the_prompt_writes_out_are_not_added_again(kind):
     end = "</s>" if kind == "t5" else ""

@@ -123,7 +123,7 @@ def from_cross_encoder(encoder: CrossEncoder, inner: LoadedModel) -> LoadedModel
     original = Original(
         "the cross-encoder",
         partial(_cross_encoder_scores, duplicate),
-        preprocessor.record,
+        preprocessor,
         needs_pairs=True,
         is_multi_label=has_sigmoid and encoder.num_labels > 1,
     )
@@ -154,7 +154,7 @@ def from_encoder(encoder: SentenceTransformer, head: object) -> LoadedModel:
     preprocessor = _as_encoder_does(
         _Prefixed(prefix, TransformersTokenizer.for_model(tokenizer, classifier)), duplicate
     )
-    original = Original("the encoder with its head", partial(_head_scores, duplicate, own_head), preprocessor.record)
+    original = Original("the encoder with its head", partial(_head_scores, duplicate, own_head), preprocessor)
     return LoadedModel(classifier, class_names=class_names, preprocessor=preprocessor, original=original)
 
 

@@ -76,7 +76,7 @@ def described_by_pipeline(pipeline: "Pipeline", loaded: LoadedModel) -> LoadedMo
         preprocessor = as_object_does(preprocessor, tokenize_row, own_limit)
     else:
         scores = partial(_image_scores, duplicate)
-    original = Original("the pipeline", scores, preprocessor.record, is_multi_label=_is_multi_label(pipeline))
+    original = Original("the pipeline", scores, preprocessor, is_multi_label=_is_multi_label(pipeline))
     return dataclasses.replace(loaded, preprocessor=preprocessor, original=original)
 
 

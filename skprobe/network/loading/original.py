@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from skprobe.common.extras import is_instance
 from skprobe.network.copies import working_copy
-from skprobe.preprocessing import JSON
+from skprobe.preprocessing import Preprocessor
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Original:
     name: str  # What messages call it, as in "the pipeline".
     # It returns the logits or the probabilities of one raw input, in the order of the columns. NaN means unknown.
     scores: Callable[[Any], Tensor]
-    preprocessing: JSON | None  # The record of the preprocessor that stands for the object's own preprocessing.
+    preprocessor: Preprocessor  # Ours, as it was made from the object, before any option changed it.
     needs_pairs: bool = False  # Whether every row must be two texts.
     is_multi_label: bool = False  # Whether it applies a sigmoid to each of several logits.
 
