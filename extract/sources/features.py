@@ -21,9 +21,10 @@ from skprobe.files.roles import INPUT_ROLES, find_named, find_usual
 from skprobe.files.tables.typed import from_frame
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
-from skprobe.preprocessing.features import FeaturePreprocessor, Features, as_arguments, count_rows
+from skprobe.preprocessing.features import FeaturePreprocessor, Features, RowOf, as_arguments, count_rows
 from skprobe.reading import Parts
 
+_MAX_RAW_INPUTS = 1000
 _OTHER_ROLES = ("label", "group", "id")
 _ROLE_NAMES = {"text": "text", "label": "labels", "group": "groups", "id": "row ids"}  # As a run prints them.
 
@@ -58,11 +59,17 @@ class FeatureSource(IndexedSource):
             digest.update(raw_bytes(features.data[entries]))
         return digest.digest()
 
+    def raw_inputs(self) -> list[RowOf]:
+        return [RowOf(self._inputs, row) for row in range(min(self.n_rows, _MAX_RAW_INPUTS))]
+
     @cached_property
     def _features(self) -> Features:
         return self._preprocessor.features(self._inputs)
 
     def _read(self, rows: Sequence[int]) -> Batch:
+        # A row that is read alone also goes through the steps alone, which shows any step that depends on its batch.
+        if len(rows) == 1 and self.n_rows > 1:
+            return Batch(Inputs(*self._preprocessor.prepare([RowOf(self._inputs, rows[0])])))
         return Batch(Inputs(*as_arguments(self._features[np.asarray(rows)])))
 
 

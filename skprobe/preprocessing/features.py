@@ -1,7 +1,7 @@
 """The preprocessor of a scikit-learn model: the steps of its Pipeline that come before the classifier."""
 
-import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,23 @@ from skprobe.preprocessing import Arguments, Preprocessor
 Features = np.ndarray | sparse.csr_array  # What the classifier takes, of the shape (n_rows, n_features).
 
 
+@dataclass(frozen=True)
+class RowOf:
+    """One row of some inputs. A DataFrame's row cannot be taken out on its own, as it would lose its columns' types."""
+
+    inputs: Any
+    index: int
+
+    def as_batch(self) -> Any:
+        """Return a copy of the inputs with only this row."""
+        return take_rows(self.inputs, [self.index])
+
+
 class FeaturePreprocessor(Preprocessor):
-    """Applies copies of the fitted `steps`, which may be none, to get the features that `classifier` takes.
+    """Applies the fitted `steps`, which may be none, to get the features that `classifier` takes.
 
     Its rows are whatever the model's `predict_proba` takes: an array, a sparse matrix, a DataFrame or a list.
+    `prepare` also takes a list of `RowOf` the same inputs.
 
     Attributes
     ----------
@@ -31,7 +44,7 @@ class FeaturePreprocessor(Preprocessor):
     """
 
     def __init__(self, steps: Sequence[Any], classifier: Any) -> None:
-        self._steps = copy.deepcopy(list(steps))  # Even `transform` writes to some estimators.
+        self._steps = list(steps)
         # This stands for the classifier in scikit-learn's check of its inputs, and holds none of its weights.
         self._expected = BaseEstimator.__new__(type(classifier))
         for name in ("n_features_in_", "feature_names_in_"):
@@ -50,6 +63,8 @@ class FeaturePreprocessor(Preprocessor):
         }
 
     def prepare(self, rows: Sequence[Any]) -> Arguments:
+        if isinstance(rows, list) and rows and isinstance(rows[0], RowOf):
+            rows = take_rows(rows[0].inputs, [row.index for row in rows])
         return as_arguments(self.features(rows))
 
     def features(self, rows: Any) -> Features:

@@ -3,8 +3,10 @@
 The classifier becomes a torch module with the same weights, and the steps before it become its preprocessor.
 """
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from sklearn.pipeline import Pipeline
 from torch import Tensor, nn
 
 from skprobe.network.loading.loaded import LoadedModel
-from skprobe.preprocessing.features import FeaturePreprocessor
+from skprobe.network.loading.original import Original
+from skprobe.preprocessing.features import FeaturePreprocessor, RowOf
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
@@ -54,34 +57,62 @@ def is_scikit_learn(model: object) -> bool:
 
 def from_scikit_learn(model: BaseEstimator) -> LoadedModel:
     """Describe a fitted MLPClassifier, also inside a Pipeline, a FrozenEstimator or a search. It is not changed."""
-    *earlier_steps, classifier = _steps_of(model)
-    _check_is_supported(classifier)
+    _check_is_supported(_steps_of(model)[-1])
+    private = _private_copy(model)
+    *earlier_steps, classifier = _steps_of(private)
     # imbalanced-learn's Pipeline uses its samplers only in `fit`.
     steps = [step for step in earlier_steps if step not in (None, "passthrough") and not hasattr(step, "fit_resample")]
+    preprocessor = FeaturePreprocessor(steps, classifier)
+    scores = partial(_own_probabilities, private, preprocessor)
     return LoadedModel(
         _as_module(classifier),
-        class_names=names_of_classes(classifier),
-        preprocessor=FeaturePreprocessor(steps, classifier),
+        class_names=_class_names(classifier),
+        preprocessor=preprocessor,
+        original=Original(f"the {type(model).__name__}", scores, preprocessor.record),
     )
 
 
-def names_of_classes(classifier: Any) -> list[Any] | None:
-    """Return a fitted classifier's classes, or None if they are just the numbers of its columns."""
+def _class_names(classifier: MLPClassifier) -> list[Any] | None:
+    """Return the classes in their own type, or None if they are just the numbers of the columns."""
     labels = classifier.classes_.tolist()
     if labels == list(range(len(labels))):
         return None
     return labels
 
 
+def _unwrapped(model: Any) -> Any:
+    """Return the estimator to which a FrozenEstimator or a fitted search passes its calls."""
+    if isinstance(model, FrozenEstimator):
+        return _unwrapped(model.estimator)
+    if hasattr(model, "best_estimator_"):
+        return _unwrapped(model.best_estimator_)
+    return model
+
+
 def _steps_of(model: Any) -> list[Any]:
     """Return the estimators that `predict_proba` runs one after another, without the wrappers around them."""
+    model = _unwrapped(model)
     if isinstance(model, Pipeline):
         return [inner for _, step in model.steps for inner in _steps_of(step)]
-    if isinstance(model, FrozenEstimator):
-        return _steps_of(model.estimator)
-    if hasattr(model, "best_estimator_"):
-        return _steps_of(model.best_estimator_)
     return [model]
+
+
+def _private_copy(model: Any) -> Any:
+    """Return a copy that can be called without changing the model. Even `transform` writes to some estimators."""
+    model = _unwrapped(model)
+    if isinstance(model, MLPClassifier):
+        return copy.copy(model)  # Its weights are only read.
+    if not isinstance(model, Pipeline):
+        return copy.deepcopy(model)
+    duplicate = copy.copy(model)
+    duplicate.steps = [(name, _private_copy(step)) for name, step in model.steps]
+    return duplicate
+
+
+def _own_probabilities(model: Any, preprocessor: FeaturePreprocessor, row: RowOf) -> Tensor:
+    """Return `predict_proba` for one row. Two classes have one logit, so only the second's probability is given."""
+    (probabilities,) = model.predict_proba(preprocessor.own_columns(row.as_batch()))
+    return torch.tensor(probabilities[1:] if len(probabilities) == 2 else probabilities)
 
 
 def _check_is_supported(estimator: Any) -> None:
