@@ -71,11 +71,13 @@ class TextPipeline(_CalibratedPipelineMixin, transformers.TextClassificationPipe
         if not isinstance(self._tokenize, TextPreprocessor):
             self._tokenize = FunctionTokenizer(self._tokenize)
 
-    def preprocess(self, inputs: TextRow, **options: object) -> dict[str, TextRow]:  # type: ignore[override]
+    def preprocess(self, inputs: TextRow | tuple[str, str], **options: object) -> dict[str, TextRow]:  # type: ignore[override]
         """Check one input, and pass it on as it is."""
         unsupported = sorted(options.keys() - {"truncation", "padding"})  # Texts are always cut and padded.
         if unsupported:
             raise TypeError(f"Texts are tokenised as they were for the calibration. Drop {listing(unsupported)}.")
+        if isinstance(inputs, tuple | list) and len(inputs) == 2:  # A cross-encoder takes its pairs in this form.
+            inputs = {"text": inputs[0], "text_pair": inputs[1]}
         if not isinstance(inputs, str | Mapping):
             raise TypeError('Give each input as a text, as {"text": ..., "text_pair": ...} or as a prompt\'s fields.')
         if not isinstance(self._tokenize, PromptPreprocessor):
