@@ -68,6 +68,7 @@ class Broken(transformers.TextClassificationPipeline):
         ({"truncation": True, "max_length": 9, "padding": "max_length"}, PAIRS),
         ({"truncation": "only_second", "max_length": 16}, PAIRS),
         ({"return_token_type_ids": False}, PAIRS),
+        ({"split_special_tokens": True}, ["good <pad> film", "bad"]),
         ({"pipeline_class": Negating, "max_length": 6}, TEXTS),
     ],
 )
@@ -89,6 +90,11 @@ def test_a_pipeline_that_still_differs_is_warned_of(pipeline_class):
         extracted(pipe)
     with pytest.warns(CalibrationWarning, match=DIFFERS):
         extract_activations(pipe, [(text, 0) for text in TEXTS], progress=False, no_labels=True)
+
+
+def test_rows_that_max_length_leaves_whole_are_still_compared():
+    with pytest.warns(CalibrationWarning, match="on 1 of 1 checked row"):
+        extracted(pipeline(pipeline_class=Sharpening), ["good film", "bad " * 9], max_length=4)
 
 
 def test_a_limit_that_only_we_apply_is_named_as_the_cause():
@@ -221,6 +227,13 @@ def test_a_cross_encoder_scores_pairs(names, library, tmp_path):
     assert len(X.block_names) == 2
     with pytest.raises(ValueError, match="cross-encoder scores pairs"):
         extracted(encoder)
+
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):  # There are few rows.
+        calibrator = skprobe.Uncalibrated().fit(X, np.arange(12) % 2)
+    served = skprobe.calibrated_pipeline(encoder, calibrator)
+    for size in (1, 5):
+        found = [result["score"] for result in served(PAIRS, batch_size=size)]
+        assert_allclose(found, calibrator.predict_proba(X).max(axis=1), atol=1e-4)
 
 
 @pytest.mark.slow
