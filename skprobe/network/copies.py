@@ -40,11 +40,8 @@ def working_copy(model: nn.Module, weights: Weights = "by size") -> nn.Module:
         find_last_token_by_mask(module)
     try:
         duplicate.eval()
-    except NotImplementedError as error:
-        raise TypeError(
-            "skprobe cannot put this model in eval mode, as happens with a program of torch.export. Pass the "
-            "nn.Module that it was made from."
-        ) from error
+    except NotImplementedError:  # A program of torch.export refuses, as its mode was fixed when it was traced.
+        nn.Module.train(duplicate, False)
     return duplicate
 
 

@@ -269,7 +269,11 @@ def structure(model: nn.Module) -> list[str]:
     """
     lines = []
     for name, module in model.named_modules():
-        class_name = "Answering" if isinstance(module, Verbalizer) else type(module).__name__
+        class_name = type(module).__name__
+        if isinstance(module, Verbalizer):
+            class_name = "Answering"
+        elif isinstance(module, torch.fx.GraphModule):  # Earlier versions saw only a deep copy, which has this name.
+            class_name = "GraphModule"
         lines.append(f"{name} {class_name} {module.extra_repr()}")
     return lines
 
