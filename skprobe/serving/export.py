@@ -29,6 +29,7 @@ from skprobe.network.copies import working_copy
 from skprobe.network.identity import text_reference
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.network.placement import check_not_offloaded
 from skprobe.network.plan import tapped_network
 from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance
@@ -102,6 +103,7 @@ def export_verified(
     """Write a .onnx or .pt2 file, and check it on the batches of `example`, or else on made-up ones."""
     path = Path(path)
     check_format(path)
+    check_not_offloaded(model.module)
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
     provenance = last_step(calibrator).schema_.provenance
     if provenance.inputs is None and example is None:

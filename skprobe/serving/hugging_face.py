@@ -14,6 +14,7 @@ from transformers.image_utils import load_image
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
+from skprobe.network.placement import device_of
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import FunctionTokenizer, TextPreprocessor
 from skprobe.serving.model import CalibratedModel, named_outputs
@@ -29,6 +30,11 @@ class _Calibrated(transformers.PreTrainedModel):
         label2id = {name: column for column, name in id2label.items()}
         super().__init__(transformers.PretrainedConfig(id2label=id2label, label2id=label2id))
         self.served = served
+
+    @property
+    def device(self) -> torch.device:
+        """The device where the model takes its inputs. That of its first weight is "meta" if it is offloaded."""
+        return device_of(self.served)
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> dict[str, torch.Tensor]:
         inputs = Inputs(args, kwargs).suited_to(self.served, self.device)

@@ -14,6 +14,7 @@ from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.network.identity import text_reference
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.prompts import prompted
+from skprobe.network.placement import device_of, places_itself
 from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.provenance import Provenance
 from skprobe.serving.model import CalibratedModel
@@ -65,6 +66,8 @@ def calibrated_pipeline(
     if prompt is not None:
         loaded = prompted(loaded, prompt["prompt"], dict(prompt["answers"]), prompt["chat"])
     served = CalibratedModel(loaded.module, calibrator)
+    if places_itself(served):
+        options.setdefault("device", device_of(served))
 
     preprocessor = loaded.preprocessor
     if not isinstance(preprocessor, TextPreprocessor | ImagePreprocessor):
