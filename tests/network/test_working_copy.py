@@ -15,11 +15,13 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from extract import Extractor, extract_activations
-from skprobe import CalibratedModel, ProbeScalingCalibrator
+from skprobe import CalibratedModel, ProbeScalingCalibrator, calibrated_pipeline
 from skprobe.network import duplicating
 from skprobe.network.copies import Snapshot, working_copy
-from skprobe.network.identity import fingerprint
+from skprobe.network.identity import fingerprint, structure
+from skprobe.network.loading import LoadedModel
 from skprobe.network.placement import choose_device
+from skprobe.serving.export import export_verified
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning"),  # The networks are untrained.
@@ -56,8 +58,17 @@ class Repacking(nn.Linear):
         state = self.weight.quant_state
         if not state.is_transposed:
             self.weight.data = self.weight.data.T.contiguous()
+            state.scale = state.scale.bfloat16().float()
             state.is_transposed = True
         return (x[:, :, None] * self.weight.data).sum(1) * state.scale + self.bias
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        state = self.weight.quant_state
+        if state.is_transposed:
+            self.weight.data = self.weight.data.T.contiguous()
+            state.is_transposed = False
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.scale"] = state.scale
 
 
 class Merging(nn.Linear):
@@ -199,6 +210,15 @@ def test_a_quantizers_state_belongs_to_the_copy_even_where_weights_are_shared():
     assert_close(duplicate(INPUTS), layer(INPUTS))
 
 
+def test_a_quantized_model_is_the_same_model_after_it_has_run():
+    model = mlp(Repacking)
+    X, _ = extracted(model)
+    model(INPUTS)
+    snapshot = Snapshot(model)
+    assert_allclose(Extractor(model, like=X).fit(INPUTS, LABELS).transform(INPUTS).logits, X.logits, atol=1e-6)
+    snapshot.warn_if_changed()
+
+
 def test_tensors_that_shared_their_memory_still_do():
     model = tied()
     model.first_row = model[0].weight.detach()[0]
@@ -231,7 +251,21 @@ def test_a_model_with_layers_on_disk_is_the_same_model(tmp_path):
     assert_allclose(CalibratedModel(model, calibrator)(INPUTS).softmax(1), calibrator.predict_proba(X), atol=1e-5)
     kept, _ = extract_activations(model, (INPUTS, None), keep_classes=[0, 2], progress=False)
     assert_allclose(kept.logits, X.logits[:, [0, 2]], atol=1e-6)
+    with pytest.raises(ValueError, match="offloaded the model's weights '0.weight'.* cannot be exported"):
+        export_verified(calibrator, LoadedModel(model), tmp_path / "model.pt2")
     assert model[0].weight.is_meta
+
+
+@pytest.mark.slow
+def test_a_pipeline_serves_a_model_with_layers_on_disk(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    hf = pytest.importorskip("tests.hugging_face")
+    texts = hf.texts(30)
+    model = accelerate.disk_offload(hf.bert(), tmp_path, "cpu")
+    X, y = extract_activations(model, (texts, np.arange(30) % 2), tokenizer=hf.tokenizer(), progress=False)
+    calibrator = ProbeScalingCalibrator().fit(X, y)
+    results = calibrated_pipeline(model, calibrator, tokenizer=hf.tokenizer())(texts[:3])
+    assert_allclose([result["score"] for result in results], calibrator.predict_proba(X)[:3].max(1), atol=1e-3)
 
 
 @pytest.fixture
@@ -249,6 +283,17 @@ def test_auto_follows_a_model_that_places_itself(kind, one_gpu):
 def test_a_model_that_cannot_move_is_refused_by_name(kind, cause, one_gpu):
     with pytest.raises(ValueError, match=f"{cause}.* cannot be moved to cuda:0. Drop device="):
         choose_device(MODELS[kind](), "cuda")
+
+
+@pytest.mark.slow
+def test_a_program_of_torch_export_gives_its_logits():
+    program = torch.export.export(mlp(), (INPUTS,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert_allclose(extracted(program.module())[0].logits, mlp()(INPUTS).detach(), atol=1e-6)
+
+
+def test_a_traced_model_has_the_structure_that_earlier_versions_saw():
+    traced = torch.fx.symbolic_trace(mlp())
+    assert structure(working_copy(traced)) == [" GraphModule ", *structure(mlp())[1:]]
 
 
 def test_weights_without_values_are_refused():
