@@ -83,6 +83,7 @@ def extract_activations(
     Parameters
     ----------
     model : nn.Module, transformers pipeline, CrossEncoder, (sentence encoder, head), or a name as on the command line
+        It may also be scikit-learn's fitted MLPClassifier, alone or ending a Pipeline.
     data : (inputs, labels) arrays, Dataset, DataLoader, DataFrame, or a path as on the command line
         `inputs` may be a dict of the model's keyword arguments, or texts, pairs or images, and `labels` may be None.
     out : path, optional

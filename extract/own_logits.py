@@ -21,6 +21,7 @@ from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.original import Original
 from skprobe.network.padding import rounding_of
 from skprobe.preprocessing import Preprocessor
+from skprobe.preprocessing.features import FeaturePreprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
 
 _SMALLEST_LOG_PROBABILITY = -15.0  # Below this, a probability in half precision has lost its digits.
@@ -126,6 +127,11 @@ def _largest_gap(first: Tensor, second: Tensor) -> float:
 
 def _likely_cause(original: Original, preprocessor: Preprocessor, differing: list[Any]) -> str:
     """Return the sentences that say why these raw inputs probably got other logits, and what to do."""
+    if isinstance(preprocessor, FeaturePreprocessor):
+        return (
+            "A subclass may have a predict_proba of its own, or a step may be random. Make such changes in a step "
+            "that repeats its results, or serve with the Extractor, which gives the logits that were calibrated."
+        )
     serving = "or serve with skprobe.calibrated_pipeline, which gives the logits that were calibrated."
     if not isinstance(preprocessor, TextPreprocessor):
         return (

@@ -1,23 +1,19 @@
 """Calibrators in Pipeline, cross_val_score and GridSearchCV, over the hidden layers of an MLPClassifier."""
 
-import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_split
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline
 
-from skprobe import Activations, IsotonicCalibrator, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
+from extract import Extractor
+from skprobe import IsotonicCalibrator, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.metrics import scorer
 
 pixels, labels = load_digits(return_X_y=True)
 X_train, X_rest, y_train, y_rest = train_test_split(pixels / 16, labels, train_size=300, random_state=0)
 network = MLPClassifier((48, 24), learning_rate_init=0.01, random_state=0).fit(X_train, y_train)
 
-# Any network will do, if you can get its layers as arrays. For torch and Keras, extract_activations does this.
-blocks, hidden = {}, X_rest
-for depth, (weights, bias) in enumerate(zip(network.coefs_[:-1], network.intercepts_[:-1], strict=True), 1):
-    blocks[f"hidden{depth}"] = hidden = np.maximum(hidden @ weights + bias, 0)
-X = Activations(blocks, logits=hidden @ network.coefs_[-1] + network.intercepts_[-1])
+X = Extractor(network).transform(X_rest)  # Its blocks are the two hidden layers.
 X_holdout, X_test, y_holdout, y_test = train_test_split(X, y_rest, test_size=0.5, random_state=0)
 
 nll = scorer("nll")  # Negated, as scikit-learn wants: greater is better.

@@ -5,6 +5,7 @@ This module only decides what kind of data it is. Each kind is read by a module 
 """
 
 import dataclasses
+import mimetypes
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ from extract.sources.tables import as_table, label_names_of, read_parquet_folder
 from extract.sources.texts import TextSource, are_text_pairs, open_text_pairs
 from extract.sources.workers import IndexedSource
 from skprobe.files.tables import is_parquet
-from skprobe.images.decoding import has_image_suffix, is_image_in_memory
+from skprobe.images.decoding import check_some_are_images, has_image_suffix, is_image_in_memory
 from skprobe.messages import option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
@@ -111,6 +112,8 @@ def _open_path(name: str, model: LoadedModel, options: Options) -> Source:
     if suffix == ".npz":
         refuse_table_options(options)
         return _open_npz(path, model, options)
+    if (mimetypes.guess_type(path.name)[0] or "").startswith("audio/"):
+        check_some_are_images([name])
     if suffix in _UNSUPPORTED_SUFFIXES:
         raise ValueError(f"{path} cannot be the data. Give a folder of images, a table, an .npz or FILE.py:FACTORY.")
     return read_table_source(path, model, options)

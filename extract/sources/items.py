@@ -20,6 +20,7 @@ from extract.sources.base import Batch
 from extract.sources.groups import stored_item_groups
 from extract.sources.images import are_image_paths
 from extract.sources.item_layout import LABEL_KEYS, FirstRows, choose_layout
+from skprobe.images.decoding import check_some_are_images
 from skprobe.images.preprocessor import ImagePreprocessor, require_image_preprocessor
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
@@ -147,6 +148,8 @@ def _preprocessor_for(value: object, model: LoadedModel) -> Preprocessor | None:
     preprocessor = model.preprocessor
     if isinstance(value, str) and not are_image_paths([value], model):
         return require_text_preprocessor(preprocessor)
+    if isinstance(value, str | os.PathLike) and not isinstance(preprocessor, ImagePreprocessor):
+        check_some_are_images([os.fspath(value)])
     if isinstance(value, str | os.PathLike | Image.Image):
         return require_image_preprocessor(preprocessor)
     if isinstance(preprocessor, ImagePreprocessor) and preprocessor.is_raw_array(value):

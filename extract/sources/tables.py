@@ -172,8 +172,8 @@ def _input_kind(table: Table, model: LoadedModel, options: Options) -> str:
         remedy = advice(shell="return its tokenizer beside it from a FILE.py:FACTORY", python="pass tokenizer=")
         raise ValueError(
             f"{table.path} is read as a table of texts or image paths, but the model has no tokenizer or image "
-            f"preprocessing of its own. If the model takes texts, {remedy}. If it takes features, give them as an "
-            "array, an .npz file or a Dataset, as docs/recipes.md shows."
+            f"preprocessing of its own. If the model takes texts, {remedy}. If it takes features or sound, give them "
+            "as an array, an .npz file or a Dataset, as docs/recipes.md shows."
         )
     return "text" if isinstance(model.preprocessor, TextPreprocessor) else "image"
 

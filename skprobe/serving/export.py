@@ -35,6 +35,7 @@ from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance
 from skprobe.serving.agreement import check_exported
 from skprobe.serving.axes import FileInput, file_inputs, shapes_of
+from skprobe.serving.earlier_steps import check_earlier_steps
 from skprobe.serving.example import example_batches, warn_of_other_shapes
 from skprobe.serving.made_up import made_up_batches
 from skprobe.serving.metadata import export_metadata
@@ -106,6 +107,7 @@ def export_verified(
     check_not_offloaded(model.module)
     served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
     provenance = last_step(calibrator).schema_.provenance
+    check_earlier_steps(model, provenance, allow_other_weights)
     if provenance.inputs is None and example is None:
         raise ValueError(
             "The calibrator was not fitted on a cache, so the model's inputs are not known. Fit it on a cache, or give "

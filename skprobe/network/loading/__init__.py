@@ -26,6 +26,7 @@ from skprobe.network.loading.preprocessors import (
 )
 from skprobe.network.loading.record import Record
 from skprobe.preprocessing import Preprocessor
+from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.provenance import Provenance
 
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
@@ -157,7 +158,8 @@ def _with_image_settings(
     own = loaded.preprocessor
     if own is not None and not isinstance(own, ImagePreprocessor):
         if images.given:
-            raise ValueError(f"{option(images.given[0])} is for images, and the model takes texts. Drop it.")
+            kind = "texts" if isinstance(own, TextPreprocessor) else "features"
+            raise ValueError(f"{option(images.given[0])} is for images, and the model takes {kind}. Drop it.")
         return own
     if images.transform is not None:
         own = from_transform_option(images.transform, loaded.module)

@@ -94,9 +94,20 @@ def _is_encoder_with_head(model: object) -> bool:
 def _from_module(model: Any) -> LoadedModel:
     inner = model.get_base_model() if is_instance(model, "peft", "PeftModel") else model
     if is_instance(inner, "transformers.modeling_utils", "PreTrainedModel"):
+        _refuse_dual_encoder(inner)
         check_problem("The model", inner.config)
         return dataclasses.replace(described_by_transformers(inner), module=model)
     if "timm" in sys.modules and getattr(model, "pretrained_cfg", None):
         return described_by_timm(model)
     transform = PlainTransform.for_model(model)
     return LoadedModel(model, preprocessor=ImagePreprocessor(transform, transform.record(), passes_uint8=True))
+
+
+def _refuse_dual_encoder(model: nn.Module) -> None:
+    """Refuse a model such as CLIP, whose logits compare the images of a batch with its texts."""
+    is_dual = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
+    if is_dual and model.forward.__module__.startswith("transformers.") and type(model).__name__.endswith("Model"):
+        raise ValueError(
+            f"A {type(model).__name__} is not a classifier: it compares images with texts, and has no classes of its "
+            "own. Give it a zero-shot head, made from a text for each class, as docs/recipes.md shows."
+        )
