@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.io import wavfile
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
 from torch import nn
 
 from extract import extract_activations
@@ -46,6 +50,62 @@ def check_served(names, model, new_inputs):
     X_new, _ = extract_activations(model, (new_inputs, None), like=calibrator, dtype="float32")
     assert_allclose(names["probabilities"].detach(), calibrator.predict_proba(X_new), atol=1e-4)
     assert np.ptp(calibrator.predict_proba(names["X"]), axis=0).max() > 0.2
+
+
+def tiny_audio_classifier():
+    from tests import hugging_face as hf
+
+    torch.manual_seed(0)
+    config = hf.transformers.Wav2Vec2Config(
+        **hf.SIZES,
+        conv_dim=(8, 8),
+        conv_kernel=(10, 3),
+        conv_stride=(5, 2),
+        feat_extract_norm="layer",
+        do_stable_layer_norm=True,
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        classifier_proj_size=8,
+        initializer_range=0.5,
+        id2label={0: "high", 1: "low"},
+        label2id={"high": 0, "low": 1},
+    )
+    return hf.transformers.Wav2Vec2ForSequenceClassification(config).eval(), hf.transformers.Wav2Vec2FeatureExtractor()
+
+
+def write_tone(path, hertz, seed):
+    """Write a noisy tone of a random length, in mono at 8 kHz or in stereo at 16 kHz."""
+    random = np.random.default_rng(seed)
+    rate, n_channels = (8000, 1) if seed % 2 else (16000, 2)
+    seconds = np.arange(int(rate * random.uniform(0.02, 0.08)))[:, None] / rate
+    samples = np.sin(2 * np.pi * hertz * random.uniform(0.5, 1.5) * seconds)
+    samples = samples + random.normal(0, 0.2, (len(seconds), n_channels))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    wavfile.write(path, rate, (9000 * samples).astype(np.int16))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*padding")
+def test_audio_clips():
+    from tests import hugging_face as hf
+
+    hf.saved("my-audio-classifier", *tiny_audio_classifier())
+    for seed in range(64):
+        name, hertz = ("high", 2000) if seed < 32 else ("low", 300)
+        write_tone(f"clips/{name}/{seed}.wav", hertz, seed)
+    write_tone("new.wav", 800, seed=103)
+
+    names, (code,) = recipe("Audio clips")
+    exec(code, names)
+    assert names["served"].class_names == ["high", "low"]
+    assert len(names["X"].block_names) >= 2
+
+    # The clip that was served alone must get what predict_proba gives it when it is padded beside a longer one.
+    batch = names["prepare"](["new.wav", max(Path("clips").glob("*/*.wav"), key=lambda path: path.stat().st_size)])
+    assert batch["attention_mask"][0].float().mean() < 0.95
+    X_new, _ = extract_activations(names["model"], (batch, None), like=names["calibrator"], dtype="float32")
+    assert_allclose(names["probabilities"].detach(), names["calibrator"].predict_proba(X_new[:1]), atol=1e-4)
+    assert np.ptp(names["calibrator"].predict_proba(names["X"]), axis=0).max() > 0.2
 
 
 def customers(n_rows, seed):
@@ -130,3 +190,86 @@ def test_an_ensemble():
     mean = torch.stack([member(inputs[200:400]).softmax(dim=1) for member in members]).mean(dim=0)
     assert_allclose(np.exp(names["X"].logits), mean.detach(), atol=1e-5)
     check_served(names, names["model"], inputs[400:])
+    first_only, _ = extract_activations(names["model"], (inputs, labels), blocks=["members.0.*"])
+    assert {block.split(".")[1] for block in first_only.block_names} == {"0"}
+
+
+def test_an_mlp_classifier():
+    tables = {"train": customers(200, seed=0), "holdout": customers(200, seed=1)}
+    tables["new"] = customers(20, seed=2).drop(columns="label")
+    tables["new"].loc[0, "age"] = np.nan
+    for name, table in tables.items():
+        table.to_csv(f"{name}.csv", index=False)
+    forest = RandomForestClassifier(5, min_samples_leaf=5, random_state=0)
+    classifier = make_pipeline(OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1), forest)
+    classifier.fit(tables["train"].drop(columns="label"), tables["train"]["label"])
+
+    names, (fitting, serving, others) = recipe("scikit-learn's MLPClassifier")
+    exec(fitting, names)
+    with pytest.warns(UserWarning, match="earlier steps .* are not part of a CalibratedModel"):
+        exec(serving, names)
+    assert list(names["calibrated"].classes_) == names["served"].class_names == ["leaves", "stays"]
+    assert np.ptp(names["probabilities"], axis=0).max() > 0.2
+    assert_allclose(names["served_probabilities"].detach(), names["probabilities"], atol=2e-3)
+
+    names["classifier"] = classifier
+    exec(others, names)
+    own = classifier.predict_proba(names["new"])
+    assert np.array_equal(names["other_probabilities"].argmax(axis=1), own.argmax(axis=1))
+    assert np.abs(names["other_probabilities"] - own).max() > 0.01
+
+
+def refused(model, data, cause):
+    with pytest.raises((TypeError, ValueError), match=f"{cause}.*{PAGE}"):
+        extract_activations(model, data)
+
+
+def small_net():
+    return nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+
+
+def test_sound_files_and_an_audio_pipeline_are_sent_to_the_page():
+    from tests import hugging_face as hf
+
+    paths = ["clips/high/0.wav", "clips/low/1.wav"]
+    for seed, path in enumerate(paths):
+        write_tone(path, 300, seed)
+    Path("clips.csv").write_text("path,label\n" + "".join(f"{path},low\n" for path in paths))
+    model, processor = tiny_audio_classifier()
+    for network in (model, small_net()):
+        for data in [
+            (paths, [0, 1]),
+            (list(map(Path, paths)), [0, 1]),
+            "clips",
+            paths[0],
+            list(zip(paths, [0, 1], strict=True)),
+        ]:
+            refused(network, data, r"(not|no) images.*\.wav")
+    refused(small_net(), "clips.csv", r"not images.*\.wav")
+    refused(model, "clips.csv", "sound")
+    pipeline = hf.transformers.pipeline("audio-classification", model=model, feature_extractor=processor, device="cpu")
+    refused(pipeline, (paths, [0, 1]), "audio-classification")
+    refused(hf.saved("saved", model, processor), (paths, [0, 1]), "no image or text classifier")
+
+
+def test_a_bare_clip_model_is_sent_to_the_page():
+    from tests import hugging_face as hf
+
+    clip = tiny_clip()
+    for model in (clip, (clip, hf.transformers.CLIPImageProcessor())):
+        for inputs in (hf.pictures(4), torch.rand(4, 3, 8, 8), hf.texts(4)):
+            refused(model, (inputs, None), "CLIPModel is not a classifier")
+
+
+def test_a_table_of_numbers_is_sent_to_the_page():
+    Path("numbers.csv").write_text("age,months,label\n31,4,0\n52.5,20,1\n")
+    Path("mixed.csv").write_text("age,plan,label\n31,free,0\n52.5,pro,1\n")
+    for data in ("numbers.csv", "mixed.csv", customers(4, seed=0)):
+        refused(small_net(), data, "seems to hold features")
+
+
+@pytest.mark.parametrize("kind", [list, tuple, nn.ModuleList])
+@pytest.mark.parametrize("n_members", [2, 3])
+def test_a_list_of_models_is_sent_to_the_page(kind, n_members):
+    members = kind(small_net() for _ in range(n_members))
+    refused(members, (torch.rand(4, 2), None), "of models. To calibrate an ensemble")

@@ -29,6 +29,7 @@ from extract import Extractor, extract_activations
 from skprobe import ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.common.estimator_digest import estimator_digest
 from skprobe.messages import CalibrationWarning
+from tests.exported import run_exported
 
 pd = pytest.importorskip("pandas")
 
@@ -265,3 +266,41 @@ def test_a_calibrated_model_takes_what_the_steps_give_and_says_so():
 
     X, y = extract_activations(model[-1], (model[:-1].transform(FEATURES), NAMES))
     skprobe.CalibratedModel(model[-1], TemperatureCalibrator().fit(X, y))  # Nothing is left out, so it does not warn.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "example"), [("model.onnx", None), ("model.pt2", MIXED)], ids=["onnx", "pt2"])
+def test_an_exported_file_takes_what_the_steps_give_and_says_so(name, example, tmp_path):
+    pytest.importorskip("onnxruntime")
+    model = fitted(on_mixed_columns(), MIXED, NAMES == "cat")
+    X, y = extract_activations(model, (MIXED, NAMES == "cat"), dtype="float32")
+    calibrator = TemperatureCalibrator().fit(X, y)
+    with pytest.warns(CalibrationWarning, match=r"earlier steps \(ColumnTransformer\) are not part of") as caught:
+        skprobe.export(model, calibrator, tmp_path / name, example=example)
+    assert len(caught) == 1
+    logits = run_exported(tmp_path / name, model[:-1].transform(MIXED))
+    assert_allclose(softmax(logits, axis=1), calibrator.predict_proba(X), atol=1e-5)
+
+    model[0].fit(MIXED[:99])
+    cause = "earlier steps are not the ones|other preprocessing"
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match=cause):
+        skprobe.export(model, calibrator, tmp_path / name, example=example)
+
+
+class Softened(MLPClassifier):
+    def predict_proba(self, X):
+        return softmax(np.log(super().predict_proba(X)) / 2, axis=1)
+
+
+@pytest.mark.parametrize("labels", [NAMES, NAMES == "cat"], ids=["three", "two"])
+@pytest.mark.parametrize("table", [TABLE, FEATURES], ids=["table", "array"])
+def test_a_predict_proba_of_its_own_is_noticed(table, labels):
+    model = fitted(make_pipeline(StandardScaler(), Softened(max_iter=40, random_state=0)), table, labels)
+    with pytest.warns(CalibrationWarning, match="differ from what the Pipeline itself gives.*subclass"):
+        Extractor(model).fit(table, labels)
+
+
+def test_a_step_that_depends_on_its_batch_is_noticed():
+    model = fitted(make_pipeline(FunctionTransformer(lambda rows: rows - rows.mean(axis=0)), mlp()))
+    with pytest.warns(CalibrationWarning, match="other rows"):
+        Extractor(model).fit(FEATURES, NAMES)
