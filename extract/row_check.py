@@ -35,6 +35,7 @@ _SHARE_OF_SPREAD = 0.02
 # A block is at fault only if it changes this many times as much as the logits. Otherwise it just shows a small change
 # in the model itself, such as that of a convolution whose last window reaches into the padding.
 _TIMES_THE_LOGITS = 10
+_LEAST_LOGIT_CHANGE = 0.01  # Logits that moved by less than this share of their tolerance did not move at all.
 
 
 class Cause(Enum):
@@ -52,11 +53,15 @@ class _Change:
     blocks: dict[str, float]
     logits: float
     logit_units: float  # The largest change in one logit, as it is.
+    last_masked: str | None  # The last block, if its padding is left out when it is pooled.
 
     @property
     def is_in_logits(self) -> bool:
-        """Whether the model's own result changed."""
-        return self.logits > 1
+        """Whether the model's own result changed.
+
+        Half precision can hide that in the logits. It then shows in the last block, if pooling cannot be the cause.
+        """
+        return self.logits > 1 or (self.last_masked in self._changed_blocks() and self.logits > _LEAST_LOGIT_CHANGE)
 
     @property
     def is_fault(self) -> bool:
@@ -66,8 +71,9 @@ class _Change:
     @property
     def faulty_blocks(self) -> list[str]:
         """The blocks that changed although the logits did not."""
-        if self.is_in_logits:
-            return []
+        return [] if self.is_in_logits else self._changed_blocks()
+
+    def _changed_blocks(self) -> list[str]:
         return [name for name, size in self.blocks.items() if size > max(1, _TIMES_THE_LOGITS * self.logits)]
 
 
@@ -100,6 +106,9 @@ class RowCheck:
         with _random_state_kept(self._device), suppress(Exception):
             self._read_sample(source, first_pass, min(_N_ROWS, rows_per_pass))
             changes = self._changes(plan)
+            if self._is_padding_real_input(changes):
+                self._padded = None
+                del changes[Cause.PADDING]
             if may_change:
                 plan, changes = self._mended(plan, changes, is_tokenized=source.preprocessing is not None)
         if not self._is_sample_padded():
@@ -239,6 +248,12 @@ class RowCheck:
             return mended, remaining
         return plan, changes
 
+    def _is_padding_real_input(self, changes: _Changes) -> bool:
+        """Tell whether the supposed padding varies and the model reads it, as when `trip_length` is just a feature."""
+        if self._padded is None or self._alone or Cause.PADDING not in changes:
+            return False
+        return changes[Cause.PADDING].is_in_logits and self._padded.has_varying_padding()
+
     def _is_sample_padded(self) -> bool:
         """Tell whether the sample shows that the user's own rows are padded."""
         if self._padded is not None and self._padded.has_padding:
@@ -300,7 +315,9 @@ class _Trials:
             is_comparable = before.shape == after.shape and tolerance > 0
             sizes.append(float((after - before).norm(dim=1).max()) / tolerance if is_comparable else 0.0)
         blocks = {tap.name: size for tap, size in zip(self._network.taps, sizes, strict=False)}
-        return _Change(blocks, sizes[-1], float((found[-1] - expected[-1]).abs().max()))
+        taps = self._network.taps
+        last_masked = taps[-1].name if taps and taps[-1].pooling.masked else None
+        return _Change(blocks, sizes[-1], float((found[-1] - expected[-1]).abs().max()), last_masked)
 
 
 def _tolerance(output: Tensor, rounding: float) -> float:

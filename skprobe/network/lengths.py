@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from skprobe.network.inputs import Inputs, mapped
+from skprobe.network.inputs import Inputs, mapped, tensors_in
 
 _LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)|^(n|num)_(frames|samples|tokens|steps)$", re.IGNORECASE)
 
@@ -37,12 +36,15 @@ class Padding:
     argument: str
     value: float | None
     axis: int
+    is_relative: bool = False  # The lengths are shares of the batch's width, as SpeechBrain's are.
 
     def spans(self, arguments: Mapping[str, object]) -> Spans | None:
         """Return the real positions of each row, or None if the argument was not given."""
         tensor = arguments.get(self.argument)
         if not isinstance(tensor, Tensor):
             return None
+        if self.is_relative:
+            tensor = (tensor.float() * next(tensors_in(arguments)).shape[self.axis]).round()
         if self.value is None:
             lengths = tensor.reshape(-1).to(torch.int64, copy=True)  # The model may divide its own lengths in place.
             return Spans(torch.zeros_like(lengths), lengths)
@@ -82,6 +84,26 @@ class PaddedBatch:
         """Whether any row is shorter than the batch is wide."""
         return 0 < self.lengths[self.shortest] < self.width
 
+    def has_varying_padding(self) -> bool:
+        """Tell whether the first tensor still varies at the very end of the shortest row's padding."""
+        first = next(self.inputs.tensors())
+        axis = self._axis_of_positions(first)
+        if axis is None or self.width - self.lengths[self.shortest] < 2 or any(self._starts):
+            return False
+        positions = first[self.shortest].movedim(axis - 1, 0)
+        return not torch.equal(positions[-1], positions[-2])
+
+    def ends_where_constant(self) -> bool:
+        """Tell whether the rows differ in length, and the first tensor holds a constant just from each row's end on."""
+        first = next(self.inputs.tensors())
+        axis = self._axis_of_positions(first)
+        if axis is None or len(set(self.lengths)) < 2 or any(self._starts):
+            return False
+        positions = first.movedim(axis, 1).reshape(len(first), self.width, -1)
+        is_filler = (positions == positions[self.shortest, -1]).all(2)
+        rows = zip(is_filler, self.lengths, strict=True)
+        return all(row[length:].all() and not row[length - 1] for row, length in rows)
+
     def resized(self, row: int, length: int, width: int) -> Inputs:
         """Return one row with `length` real positions, padded to `width` as the batch is padded.
 
@@ -102,8 +124,9 @@ class PaddedBatch:
             return torch.cat([filler, real] if is_left_padded else [real, filler], dim=axis)
 
         def resize_argument(name: str, value: object) -> object:
-            if isinstance(value, Tensor) and _holds_lengths(name, value):
-                return torch.full_like(value[:1], length)
+            is_lengths = name == self.padding.argument or _LENGTHS_NAME.search(name) is not None
+            if is_lengths and isinstance(value, Tensor) and _has_one_number_a_row(value):
+                return torch.full_like(value[:1], length / width if self.padding.is_relative else length)
             return mapped(value, resize)
 
         names = _positional_names(self.inputs, self._parameters)
@@ -142,20 +165,27 @@ def _positional_names(inputs: Inputs, parameters: Sequence[str]) -> list[str]:
 
 
 def declared_padding(inputs: Inputs, parameters: Sequence[str]) -> Padding | None:
-    """Return the mask or the lengths among the inputs. The result is None if there are none, or several that differ."""
-    arguments = by_name(inputs, parameters)
+    """Return the mask or the lengths among the inputs. The result is None if there are none, or several that differ.
+
+    An argument counts if its name says what it is, or else if it marks exactly where the first tensor turns constant.
+    """
     first = next(inputs.tensors())
-    found = []
-    for name, value in arguments.items():
+    found: dict[tuple[int, ...], Padding] = {}  # By the lengths that each gives.
+    for name, value in by_name(inputs, parameters).items():
         if not isinstance(value, Tensor) or value is first:
             continue
-        if _holds_lengths(name, value):
-            found.append(_padding_by_lengths(name, value, first))
-        elif "mask" in name.lower():
-            found.append(_padding_by_mask(name, value, first))
-    paddings = [padding for padding in found if padding is not None]
-    lengths = {tuple(PaddedBatch(inputs, parameters, padding).lengths) for padding in paddings}
-    return paddings[0] if len(lengths) == 1 else None
+        if _has_one_number_a_row(value):
+            padding = _padding_by_lengths(name, value, first)
+            is_named = _LENGTHS_NAME.search(name) is not None
+        else:
+            padding = _padding_by_mask(name, value, first)
+            is_named = "mask" in name.lower()
+        if padding is None:
+            continue
+        batch = PaddedBatch(inputs, parameters, padding)
+        if is_named or batch.ends_where_constant():
+            found.setdefault(tuple(batch.lengths), padding)
+    return next(iter(found.values())) if len(found) == 1 else None
 
 
 def padding_by_value(inputs: Inputs, parameters: Sequence[str], other: Inputs) -> Padding | None:
@@ -179,25 +209,23 @@ def padding_by_value(inputs: Inputs, parameters: Sequence[str], other: Inputs) -
     return Padding(name, last_values[runs.argmax()].item(), axes[0])
 
 
-def _holds_lengths(name: str, tensor: Tensor) -> bool:
-    return _is_integer_for_each_row(tensor) and _LENGTHS_NAME.search(name) is not None
-
-
-def _is_integer_for_each_row(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64) and tensor.dim() > 0 and tensor.numel() == len(tensor)
+def _has_one_number_a_row(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and tensor.numel() == len(tensor) and tensor.dtype != torch.bool
 
 
 def _padding_by_lengths(name: str, lengths: Tensor, first: Tensor) -> Padding | None:
     """Find the axis of `first` that the lengths count. It is best if it is constant after each row's end."""
-    longest = int(lengths.max())
-
-    def likelihood(axis: int) -> tuple[bool, bool, int]:
+    if not lengths.min() > 0:
+        return None
+    is_relative = lengths.is_floating_point() and bool(lengths.max() <= 1)
+    likelihoods = {}
+    for axis in range(1, first.dim()):
         width = first.shape[axis]
-        is_padding = torch.arange(width, device=lengths.device) >= lengths.reshape(-1, 1)
-        return _is_constant(first, axis, is_padding), width == longest, width
-
-    axes = [axis for axis in range(1, first.dim()) if first.shape[axis] >= longest]
-    return Padding(name, None, max(axes, key=likelihood)) if axes and lengths.min() > 0 else None
+        stops = (lengths * width).round() if is_relative else lengths
+        if stops.max() <= width:
+            is_padding = torch.arange(width, device=lengths.device) >= stops.reshape(-1, 1)
+            likelihoods[axis] = _is_constant(first, axis, is_padding), bool(stops.max() == width), width
+    return Padding(name, None, max(likelihoods, key=likelihoods.__getitem__), is_relative) if likelihoods else None
 
 
 def _padding_by_mask(name: str, mask: Tensor, first: Tensor) -> Padding | None:
@@ -230,10 +258,10 @@ def keep_lengths_on_cpu(model: nn.Module, example: Inputs) -> None:
 
     `example` is on the model's device. This adds a hook to `model`, which must be a working copy.
     """
-    is_on_device = any(_is_integer_for_each_row(tensor) and not tensor.is_cpu for tensor in example.tensors())
+    is_on_device = any(_may_be_packed_by(tensor) and not tensor.is_cpu for tensor in example.tensors())
     if not is_on_device or _runs(model, example):
         return
-    handle: RemovableHandle = model.register_forward_pre_hook(_lengths_to_cpu, with_kwargs=True)
+    handle = model.register_forward_pre_hook(_lengths_to_cpu, with_kwargs=True)
     if not _runs(model, example):
         handle.remove()
 
@@ -248,13 +276,15 @@ def _runs(model: nn.Module, example: Inputs) -> bool:
     return True
 
 
+def _may_be_packed_by(tensor: Tensor) -> bool:
+    return _has_one_number_a_row(tensor) and not tensor.is_floating_point()
+
+
 def _lengths_to_cpu(
     model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
-    """Move every argument after the first to the CPU, if it holds one integer for each row."""
+    """Move every tensor after the first to the CPU, if it holds one integer for each row."""
     inputs = Inputs(args, kwargs)
     first = next(inputs.tensors())
-    moved = inputs.map(
-        lambda tensor: tensor.cpu() if tensor is not first and _is_integer_for_each_row(tensor) else tensor
-    )
+    moved = inputs.map(lambda tensor: tensor.cpu() if tensor is not first and _may_be_packed_by(tensor) else tensor)
     return moved.args, moved.kwargs

@@ -17,7 +17,6 @@ from extract.forward import Forward
 from skprobe.messages import CalibrationWarning
 from skprobe.network.inputs import Inputs
 from skprobe.network.lengths import keep_lengths_on_cpu
-from skprobe.network.plan import tapped_network
 from tests.language_models import ANSWERS, PROMPT, TEXTS, classifier, language_model, tiny_tokenizer, transformers
 
 # The models are untrained, so some warnings are due. One about a row's result fails any test that does not expect it.
@@ -157,6 +156,16 @@ class WithOnesOnPadding(Convolutional):
         return self.masked_logits(clips, (~mask).sum(1))
 
 
+class WithOtherNames(Convolutional):
+    def forward(self, clips, n=None, valid=None):
+        return self.masked_logits(clips, valid.sum(1) if n is None else n)
+
+
+class WithShares(Convolutional):
+    def forward(self, clips, wav_lens):
+        return self.masked_logits(clips, (wav_lens * clips.shape[1]).round().long())
+
+
 def padded(width):
     return torch.stack([functional.pad(clip, (0, width - len(clip))) for clip in CLIPS])
 
@@ -207,6 +216,17 @@ def test_zeros_alone_are_not_padding():
     assert_allclose(extracted(model, (padded(130), LABELS)).logits, model(padded(130)).detach(), atol=1e-6)
 
 
+class WithCategory(Convolutional):
+    def forward(self, clips, **features):
+        return super().forward(clips) + sum(features.values())[:, None] / 100
+
+
+@pytest.mark.parametrize(("name", "clips"), [("category", padded(130)), ("trip_length", ROWS.repeat(1, 25))])
+def test_an_integer_that_is_no_length_is_not_padding(name, clips):
+    X = extracted(WithCategory(), ({"clips": clips, name: 121 + LABELS}, LABELS))
+    assert not any("frames" in entry for entry in X.schema.provenance.pooling)
+
+
 def test_a_random_crop_in_the_dataset_is_not_blamed_on_the_model():
     class Cropped(list):
         def __getitem__(self, row):
@@ -220,6 +240,9 @@ MASKED = {
     "mask": (WithMask, lambda width: {"mask": mask(width)}),
     "mask with a channel": (WithMask, lambda width: {"mask": mask(width)[:, None].float()}),
     "lengths": (WithLengths, lambda width: {"clip_lens": LENGTHS}),
+    "lengths of any name": (WithOtherNames, lambda width: {"n": LENGTHS}),
+    "a mask of any name": (WithOtherNames, lambda width: {"valid": mask(width)}),
+    "shares of the width": (WithShares, lambda width: {"wav_lens": LENGTHS / width}),
     "ones on the padding": (WithOnesOnPadding, lambda width: {"mask": ~mask(width)}),
 }
 
@@ -229,24 +252,23 @@ def test_a_strided_block_is_the_mean_of_its_own_frames(build, arguments):
     model = build().requires_grad_(False)
     X = extracted(model, ({"clips": padded(120), **arguments(120)}, LABELS))
     assert_allclose(X.block("second"), torch.cat([model.frames(clip[None]).mean(2) for clip in CLIPS]), atol=1e-5)
-    assert_same_rows(X, extracted(model, ({"clips": padded(201), **arguments(201)}, LABELS)))
+    noise = torch.randn(24, 201) * ~mask(201) if build in (WithMask, WithLengths) else 0
+    assert_same_rows(X, extracted(model, ({"clips": padded(201) + noise, **arguments(201)}, LABELS)))
 
 
 @pytest.mark.slow
-def test_a_clip_is_served_alone_as_it_was_extracted():
+def test_a_clip_is_served_at_any_padding_as_it_was_extracted(tmp_path):
     model = WithMask()
     X = extracted(model, ({"clips": padded(120), "mask": mask(120)}, LABELS))
-    calibrator = skprobe.TemperatureCalibrator().fit(X, LABELS)
-    network = tapped_network(model, calibrator.schema_.provenance)
-    rows, width = torch.export.Dim("rows"), torch.export.Dim.DYNAMIC
-    shapes = torch.export.ShapesCollection()
-    example = padded(120)[:3], mask(120)[:3]
-    for tensor in example:
-        shapes[tensor] = {0: rows, 1: width}
-    exported = torch.export.export(network, example, dynamic_shapes=shapes, strict=False).module()
-    with torch.no_grad():
-        for features, _ in (network(CLIPS[4][None]), exported(padded(150)[4:6], mask(150)[4:6])):
-            assert_allclose(features[1][0], X.block("second")[4], atol=1e-5)
+    calibrator = skprobe.ProbeScalingCalibrator().fit(X, X.block("second")[:, 0].argsort().argsort() // 8)
+    expected = calibrator.predict_proba(X)
+    served = skprobe.CalibratedModel(model, calibrator).requires_grad_(False)
+    assert served._blocks
+    assert_allclose(served(CLIPS[4][None]).softmax(1)[0], expected[4], atol=1e-3)
+    assert_allclose(served(padded(150), mask(150)).softmax(1), expected, atol=1e-3)
+    skprobe.export(model, calibrator, tmp_path / "model.pt2")
+    exported = torch.export.load(tmp_path / "model.pt2").module()
+    assert_allclose(exported(clips=padded(150), mask=mask(150)).detach().softmax(1), expected, atol=1e-3)
 
 
 def test_rows_that_were_pooled_with_their_padding_are_extracted_so_again(tmp_path, monkeypatch):
