@@ -2,7 +2,7 @@
 
 from extract.sources.base import Source
 from skprobe.images.preprocessor import ImagePreprocessor
-from skprobe.labels.order import ClassOrder
+from skprobe.labels.order import ClassOrder, OrderSource
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.reading import Answer, Reading, count_groups
@@ -15,13 +15,15 @@ def reading_of(source: Source, preprocessor: Preprocessor | None, order: ClassOr
         set_by = list(preprocessor.set_by)
     # Groups that come with a Dataset's items cannot be counted before the run.
     n_groups = None if source.has_item_groups else count_groups(source.groups)
+    answers = _answers(preprocessor) if isinstance(preprocessor, PromptPreprocessor) else []
+    order_source = OrderSource.ANSWERS if answers else order.source
     return Reading(
         used=dict(source.used),
         left_out=source.left_out,
         n_groups=n_groups,
-        class_order=order.source.name,
+        class_order=order_source.name,
         preprocessing_set_by=set_by,
-        answers=_answers(preprocessor) if isinstance(preprocessor, PromptPreprocessor) else [],
+        answers=answers,
     )
 
 

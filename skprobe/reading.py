@@ -58,8 +58,12 @@ class Answer:
         return self.token.strip().casefold() == self.word.strip().casefold()
 
     def __str__(self) -> str:
-        start = "" if self.is_whole else f"only the start of {_quoted([self.word])}, "
-        return f"{_quoted([self.class_name])} is scored by {start}the token {_quoted([self.token])}"
+        text = f"{_quoted([self.class_name])} is scored by the token {_quoted([self.token])}"
+        if self.is_whole:
+            return text
+        if self.word == self.class_name:
+            return f"{text}, which is only its start"
+        return f"{text}, which is only the start of {_quoted([self.word])}"
 
 
 @dataclass(frozen=True)

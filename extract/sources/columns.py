@@ -4,7 +4,6 @@ A role is "text", "pair", "image", "label", "group", "id", or a field of the pro
 """
 
 import re
-from itertools import islice
 
 from extract.options import Options
 from skprobe.common.numbers import parse_number
@@ -93,19 +92,13 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
     return roles
 
 
-def warn_of_second_text(table: Table, roles: Roles, left_out: list[int]) -> None:
+def warn_of_second_text(table: Table, roles: Roles, left_out: list[int], labels: list[str] | None) -> None:
     """Warn if a column that is left out seems to hold the other text of a pair, judging by the first rows."""
-    candidates = left_out[:_SAMPLE_COLUMNS]
-    label_columns = [roles["label"]] if "label" in roles else []
     try:
-        rows = [cells for _, cells in islice(table.rows([*candidates, *label_columns]), _SAMPLE_ROWS)]
-    except Exception:  # A column that is not needed may be of any type or size, and must not stop the run.
+        first_cells = table.first_texts(left_out[:_SAMPLE_COLUMNS], _SAMPLE_ROWS)
+    except Exception:  # A column that is not needed may be damaged or huge, and must not stop the run.
         return
-    labels = [cells[-1] for cells in rows] if label_columns else None
-    found = []
-    for position, index in enumerate(candidates):
-        if _looks_like_texts(table.header[index], [cells[position] for cells in rows], labels):
-            found.append(index)
+    found = [index for index, cells in first_cells.items() if _looks_like_texts(table.header[index], cells, labels)]
     if not found:
         return
     text = table.header[roles["text"]]
@@ -119,7 +112,7 @@ def warn_of_second_text(table: Table, roles: Roles, left_out: list[int]) -> None
 
 def _looks_like_texts(name: str, cells: list[str], labels: list[str] | None) -> bool:
     """Tell whether most cells hold running text. A column that only spells out the labels does not count."""
-    if labels is not None and _spells_labels(name, cells, labels):
+    if labels is not None and _spells_labels(name, cells, labels[: len(cells)]):
         return False
     min_words = 1 if normalised(name) in map(normalised, _HALVES_OF_PAIRS) else _MIN_WORDS
     n_texts = 0

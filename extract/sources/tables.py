@@ -134,7 +134,7 @@ def table_source(
         source.left_out = Parts("column", table.names(left_out))
     is_text_a_guess = kind == "text" and not fields and options.text_column is None and "pair" not in roles
     if left_out and is_text_a_guess and not is_repeated:
-        warn_of_second_text(table, roles, left_out)
+        warn_of_second_text(table, roles, left_out, cells.get("label"))
     if "label" in roles:
         source.labels = np.array(cells["label"])
         if isinstance(table, TypedTable):

@@ -72,7 +72,7 @@ def _in_column_order(
 def _checked_frequencies(values: object, n_classes: int, class_prior: ClassPrior) -> np.ndarray:
     """Return `values` as an array of one valid frequency for each class. An error quotes `class_prior`."""
     forms = advice(
-        shell="'uniform', or a frequency for each class",
+        shell=f"'uniform', or {n_classes} frequencies, one for each class",
         python=f"'uniform', a dict of label to frequency, or {n_classes} frequencies in the order of classes_",
     )
     message = f"{_option_name()} must be {forms}, with none negative and not all zero. Got {class_prior!r:.200}."

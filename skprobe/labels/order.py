@@ -29,6 +29,7 @@ class OrderSource(Enum):
     """Where the order of the classes came from. Each value completes the sentence "The order comes from ..."."""
 
     OPTION = "the classes that you gave"
+    ANSWERS = "the answers that you gave"
     EARLIER_ROWS = "the rows that were extracted or fitted earlier"
     FACTORY = "the class_names of your model"
     CHECKPOINT = "the checkpoint"

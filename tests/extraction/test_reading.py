@@ -167,8 +167,9 @@ def test_an_answer_that_is_only_partly_scored_is_shown():
         X, _ = extracted(language_models.language_model(), language_models.TEXTS, answers=answers, **options)
     assert reading_rows(X.schema)[-2:] == [
         ("answers", "'down' is scored by the token ' negative'"),
-        ("", "'up' is scored by only the start of 'good film', the token ' good'"),
+        ("", "'up' is scored by the token ' good', which is only the start of 'good film'"),
     ]
+    assert said(X)["class order"] == "from the answers that you gave"
     older = reading_rows(with_provenance(X.schema, reading=None))
     assert older[-1][1].startswith("'up' is scored by the first token of 'good film', number ")
     assert "groups" not in dict(older)
@@ -191,6 +192,18 @@ def test_a_second_text_that_is_left_out_is_named(columns, advice, tmp_path):
     with pytest.warns(CalibrationWarning, match=advice):
         read_texts(tmp_path / "t.csv")
     read_texts(tmp_path / "t.csv", text_column=next(iter(columns)))
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "dataset"])
+def test_a_second_text_is_found_in_tables_with_types(form, tmp_path):
+    data = pd.DataFrame({"text": TEXTS, "vector": [[1.5, 2]] * 24, "reply": OTHER_TEXTS, "label": SENTIMENTS})
+    if form == "parquet":
+        data.to_parquet(tmp_path / "t.parquet")
+        data = tmp_path / "t.parquet"
+    elif form == "dataset":
+        data = pytest.importorskip("datasets").Dataset.from_dict(data.to_dict("list"))
+    with pytest.warns(CalibrationWarning, match="the texts in 'reply' are left out"):
+        read_texts(data)
 
 
 def test_metadata_is_no_second_text():

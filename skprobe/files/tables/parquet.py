@@ -27,6 +27,7 @@ from skprobe.files.tables.typed import TypedTable, as_text
 
 _SUFFIXES = (".parquet", ".pq")
 _UNNAMED_INDEX = "__index_level_"
+_MAX_MEAN_TEXT_BYTES = 20_000  # A column of larger cells probably holds files, such as images.
 _MAX_SURVEYED_LENGTH = 400  # A column whose first cell is longer holds no scores, labels or summary words.
 
 
@@ -91,6 +92,11 @@ class ParquetTable(TypedTable):
 
     def values(self, column: int) -> list[Any]:
         return [value for chunk in self._read_chunks([column]) for value in chunk.values(column)]
+
+    def first_texts(self, columns: Sequence[int], n_rows: int) -> dict[int, list[str]]:
+        flat = [column for column in columns if self._has_bytes[column] and not self._is_nested[column]]
+        small = [column for column in flat if self._sizes[column] <= _MAX_MEAN_TEXT_BYTES * self._n_rows]
+        return super().first_texts(small, n_rows)
 
     def _read_chunks(self, columns: Sequence[int]) -> Iterator[_ArrowChunk]:
         columns = list(dict.fromkeys(columns))

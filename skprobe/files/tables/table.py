@@ -95,6 +95,14 @@ class Table(NamedColumns, ABC):
                 texts += chunk.texts(column)
         return lines, cells
 
+    def first_texts(self, columns: Sequence[int], n_rows: int) -> dict[int, list[str]]:
+        """Return the first cells of some columns. A format with types leaves out those that cannot hold texts."""
+        chunk = next(self.chunks(columns), None) if columns else None
+        if chunk is None:
+            return {}
+        first = chunk.take(range(min(n_rows, len(chunk))))
+        return {column: list(first.texts(column)) for column in columns}
+
     @property
     def survey(self) -> Survey:
         """The result of the first pass. A format that needs no checking, such as Parquet, makes it on first use."""

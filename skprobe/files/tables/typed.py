@@ -50,6 +50,12 @@ class _FrameTable(TypedTable):
         series = self._frame.iloc[:, column]
         return [None if is_missing else value for value, is_missing in zip(series, series.isna(), strict=True)]
 
+    def first_texts(self, columns: Sequence[int], n_rows: int) -> dict[int, list[str]]:
+        texts = {}
+        for column in columns:
+            texts[column] = [value if isinstance(value, str) else "" for value in self._frame.iloc[:n_rows, column]]
+        return texts
+
 
 class _DatasetTable(TypedTable):
     def __init__(self, dataset: datasets.Dataset) -> None:
@@ -64,6 +70,14 @@ class _DatasetTable(TypedTable):
         if isinstance(self._dataset.features[name], image_feature):  # Images are decoded later, one at a time.
             return self._dataset.cast_column(name, image_feature(decode=False))[name]
         return self._dataset.with_format("arrow")[name].to_pylist()
+
+    def first_texts(self, columns: Sequence[int], n_rows: int) -> dict[int, list[str]]:
+        texts = {}
+        for column in columns:
+            name = self.header[column]
+            if getattr(self._dataset.features[name], "dtype", None) in ("string", "large_string"):
+                texts[column] = list(map(as_text, self._dataset.select_columns(name)[:n_rows][name]))
+        return texts
 
 
 def from_frame(frame: pandas.DataFrame) -> TypedTable:
