@@ -132,7 +132,12 @@ def _roles(frame: Any, preprocessor: FeaturePreprocessor, options: Options) -> R
     features = [index for index, name in enumerate(table.header) if name in (preprocessor.columns or ())]
     if preprocessor.columns is None and len(table.header) == preprocessor.n_columns:
         features = list(range(len(table.header)))
-    for role in ("text", *_OTHER_ROLES) if preprocessor.takes_texts else _OTHER_ROLES:
+    wanted: tuple[str, ...] = _OTHER_ROLES
+    if preprocessor.takes_texts:
+        wanted = ("text", *_OTHER_ROLES)
+    elif preprocessor.n_columns is None:  # A step of the user's own does not say which columns it reads.
+        wanted = () if options.no_labels else ("label",)
+    for role in wanted:
         if role not in roles:
             index = find_usual(table, role, INPUT_ROLES[role], [*features, *roles.values()], column_option(role))
             if index is not None:

@@ -11,6 +11,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import softmax
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
@@ -90,6 +91,16 @@ def test_float64_keeps_a_small_difference_between_large_features():
     assert_own_probabilities(Extractor(model).transform(FEATURES + 1e8), model, FEATURES + 1e8)
 
 
+class Ratio(TransformerMixin, BaseEstimator):
+    """A step that does not record the columns that it was fitted on."""
+
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return X[["age", "class", "id"]].div(X["height"].abs() + 1, axis=0)
+
+
 def scaled():
     return make_pipeline(StandardScaler(), mlp())
 
@@ -103,6 +114,7 @@ MODELS = {
     "scaler": (scaled, FEATURES),
     "pandas output": (lambda: scaled().set_output(transform="pandas"), TABLE.set_axis(range(300, 60, -1))),
     "nested": (lambda: make_pipeline("passthrough", make_pipeline(KNNImputer(), None, scaled())), FEATURES),
+    "own step": (lambda: make_pipeline(Ratio(), mlp()), TABLE),
     "mixed columns": (on_mixed_columns, MIXED),
     "texts": (lambda: make_pipeline(TfidfVectorizer(stop_words=["the"]), mlp()), TEXTS),
     "search": (lambda: GridSearchCV(scaled(), {"mlpclassifier__alpha": [1.0]}, cv=2), FEATURES),

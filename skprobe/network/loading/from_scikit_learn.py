@@ -68,7 +68,7 @@ def from_scikit_learn(model: BaseEstimator) -> LoadedModel:
         _as_module(classifier),
         class_names=_class_names(classifier),
         preprocessor=preprocessor,
-        original=Original(f"the {type(model).__name__}", scores, preprocessor.record),
+        original=Original(f"the {type(model).__name__}", scores, preprocessor),
     )
 
 
