@@ -18,7 +18,7 @@ from skprobe.network.keras_network import KerasNetwork, is_keras
 from skprobe.network.padding import find_last_token_by_mask
 from skprobe.network.placement import check_has_weights
 
-__all__ = ["Snapshot", "Weights", "unwrapped", "working_copy"]
+__all__ = ["Snapshot", "Weights", "share_unchanged_weights", "unwrapped", "working_copy"]
 
 _N_SAMPLES = 64  # A snapshot keeps about this many values of each tensor.
 
@@ -43,6 +43,15 @@ def working_copy(model: nn.Module, weights: Weights = "by size") -> nn.Module:
     except NotImplementedError:  # A program of torch.export refuses, as its mode was fixed when it was traced.
         nn.Module.train(duplicate, False)
     return duplicate
+
+
+def share_unchanged_weights(duplicate: nn.Module, model: nn.Module) -> None:
+    """Point a working copy that has run at the original's memory, for each weight that running it did not change."""
+    for own, original in zip(duplicate.parameters(), model.parameters(), strict=False):
+        if type(own) is not nn.Parameter or not has_plain_memory(own) or not has_plain_memory(original):
+            continue
+        if (own.device, own.dtype) == (original.device, original.dtype) and torch.equal(own, original):
+            own.data = original.detach()
 
 
 class Snapshot:

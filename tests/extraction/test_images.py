@@ -159,7 +159,8 @@ def test_a_changed_file_changes_the_identity(photos):
 def test_a_table_of_paths(photos):
     table = photos / "list.csv"
     table.write_text("File;Class;Group\nblue\\a.png;BLUE;p1\nRed/a.png;0;p2\n")
-    X, y = extracted(table)
+    with pytest.warns(CalibrationWarning, match="'0' is read as 'red'"):
+        X, y = extracted(table)
     assert y.tolist() == X.logits.argmax(axis=1).tolist() == [2, 0]
     assert (X.row_ids.tolist(), X.groups.tolist()) == (["blue/a.png", "Red/a.png"], ["p1", "p2"])
     (photos / "Red/a.png").unlink()
