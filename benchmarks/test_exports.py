@@ -4,7 +4,7 @@ import pytest
 
 from skprobe.calibrators.catalogue import METHODS
 from tests import test_saving
-from tests.network import test_export, test_program
+from tests.network import test_export, test_export_example, test_program
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
@@ -24,6 +24,10 @@ def test_every_calibrator_exports_to_onnx(method, tmp_path):
 )
 def test_every_kind_of_model_exports_to_pt2(check, tmp_path):
     check(tmp_path, suffix=".pt2")
+
+
+def test_an_lstm_exports_to_onnx(tmp_path):
+    test_export_example.test_an_lstm_has_a_free_length_and_a_branch_gives_a_limit(tmp_path, suffix=".onnx")
 
 
 def test_a_pt2_file_of_bert_runs_on_any_device(tmp_path):

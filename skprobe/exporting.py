@@ -58,7 +58,7 @@ def export(
     -------
     report : object
         Print it to see the files, the shape of each input with its free axes, and the result of the check. It has
-        them as `files`, `inputs` and `difference`.
+        them as `files`, `inputs`, `limits` and `difference`.
     """
     path = Path(path).expanduser()
     check_format(path)

@@ -25,11 +25,15 @@ class FileInput:
         """The name of each free axis, by its number."""
         return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, str)}
 
+    @property
+    def shape_text(self) -> str:
+        """The shape as it is printed, such as "(batch, 3, length)"."""
+        return str(self.shape).replace("'", "")
+
     def __str__(self) -> str:
-        shape = ", ".join(map(str, self.shape))
         free = " and ".join(self.free_axes.values()) or "none"
         fixed = "; the other sizes are fixed" if len(self.free_axes) < len(self.shape) else ""
-        return f"{self.name}: {self.dtype} of shape ({shape}); free axes: {free}{fixed}"
+        return f"{self.name}: {self.dtype} of shape {self.shape_text}; free axes: {free}{fixed}"
 
 
 def named_tensors(inputs: Inputs) -> dict[str, Tensor]:

@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 from sklearn.base import BaseEstimator
 from torch import nn
-from torch.export import ExportedProgram
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step
@@ -42,6 +41,7 @@ from skprobe.serving.metadata import export_metadata
 from skprobe.serving.model import CalibratedModel, noise_output
 from skprobe.serving.onnx_file import load_onnx, save_onnx
 from skprobe.serving.program import load_program, save_program
+from skprobe.serving.tracing import largest_sizes, recurrence_as_loops, traced
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class ExportReport:
         The size in bytes of the exported file, and then of the file of its weights, if it has one.
     inputs : list
         The `name`, `dtype` and `shape` of each input. In a shape, a free axis has a name in place of a size.
+    limits : dict of str to int
+        The largest size of each free axis that has one. Beyond it the model fails, or runs other code than was traced.
     difference : float
         The largest difference of a probability from `predict_proba`.
     n_rows : int
@@ -64,6 +66,7 @@ class ExportReport:
 
     files: dict[Path, int]
     inputs: list[FileInput]
+    limits: dict[str, int]
     difference: float
     n_rows: int
     had_example: bool
@@ -76,6 +79,7 @@ class ExportReport:
         ]
         lines += [f"{other}: {size_text(size)} of weights; keep it beside {path.name}" for other, size in others]
         lines += [f"Input {described}" for described in self.inputs]
+        lines += [f"The file holds only for a {axis} of at most {size:,}." for axis, size in self.limits.items()]
         return "\n".join(map(escaped, lines))
 
 
@@ -132,10 +136,10 @@ def export_verified(
     except _LengthError as error:
         reason = str(error)
     report = exporter.export(make_batches(False), path)
-    shapes = ", ".join(f"{described.name} ({', '.join(map(str, described.shape))})" for described in report.inputs)
+    shapes = ", ".join(f"{described.name} {described.shape_text}" for described in report.inputs)
     warn(
         f"The inputs vary in length, but the file fixes the length: it takes only {shapes}. Pad or cut every input to "
-        f"that, or serve the model from Python with skprobe.CalibratedModel. With a free length: {reason:.400}"
+        f"that, or serve the model from Python with skprobe.CalibratedModel. With a free length: {reason}"
     )
     return report
 
@@ -162,8 +166,8 @@ class _Exporter:
         with writing(path), tempfile.TemporaryDirectory(prefix=".export", dir=path.parent) as folder:
             unchecked = Path(folder) / path.name
             with _without_warnings():
-                with _blaming_length(has_lengths):
-                    program = _traced(self.served, traced_batch, inputs)
+                with _blaming_length(has_lengths), recurrence_as_loops(has_lengths):
+                    program = traced(self.served, traced_batch, inputs)
                     if path.suffix.lower() == ".onnx":
                         save_onnx(program, inputs, self.metadata, unchecked)
                         run = load_onnx(unchecked)
@@ -177,7 +181,8 @@ class _Exporter:
             del run  # Windows cannot rename a file that is open.
             files = _publish_all(unchecked, path)
         n_rows = sum(len(batch) for batch, _ in cases)
-        return ExportReport(files, inputs, max(differences), n_rows, had_example=self.example is not None)
+        limits = largest_sizes(program, inputs)
+        return ExportReport(files, inputs, limits, max(differences), n_rows, had_example=self.example is not None)
 
     def _extracted(self, batches: list[Inputs]) -> list[tuple[Inputs, Activations]]:
         """Return each batch with its activations. A batch that the model itself cannot run is left out.
@@ -214,8 +219,7 @@ class _Exporter:
         if self.example is not None:
             return ValueError(f"The model cannot run on inputs of shape {shapes} ({cause}).")
         return ValueError(
-            f"The model cannot run on made-up inputs of shape {shapes} ({cause}). Give a few real inputs as "
-            f"{option('example')}."
+            f"The model cannot run on made-up inputs ({cause}). Give a few real inputs as {option('example')}."
         )
 
 
@@ -232,7 +236,7 @@ def _blaming_length(is_suspect: bool) -> Iterator[None]:
     except Exception as error:
         if not is_suspect or isinstance(error, OSError | MemoryError):
             raise
-        raise _LengthError(str(error).strip()) from error
+        raise _LengthError(f"{str(error).strip():.500}") from error
 
 
 def _publish_all(finished: Path, path: Path) -> dict[Path, int]:
@@ -265,25 +269,6 @@ def _check_same_code(model: LoadedModel, network: nn.Module, provenance: Provena
             "The model is not built as the one that was calibrated, so no file was written. Build it as it was for the "
             f"extraction, or pass {option('allow_other_weights', True)}."
         )
-
-
-def _traced(served: CalibratedModel, batch: Inputs, inputs: Sequence[FileInput]) -> ExportedProgram:
-    """Return the program that torch.export traces from the batch, with the free axes of `inputs` left to vary.
-
-    The batch must have several rows, because torch.export takes a size of 1 for a constant.
-    """
-    batch = batch.map(torch.clone)
-    shapes = torch.export.ShapesCollection()
-    for tensor, described in zip(batch.tensors(), inputs, strict=True):
-        shapes[tensor] = dict.fromkeys(described.free_axes, torch.export.Dim.DYNAMIC)
-    try:
-        return torch.export.export(served, batch.args, batch.kwargs, dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        free = " and ".join(dict.fromkeys(name for described in inputs for name in described.free_axes.values()))
-        raise ValueError(
-            f"torch.export cannot trace this model with a varying {free} size ({str(error).strip():.300}). "
-            "Serve it from Python with skprobe.CalibratedModel."
-        ) from error
 
 
 @contextmanager

@@ -50,6 +50,19 @@ class Clips(nn.Module):
         return self.out(steps.mean(2))
 
 
+class Recurrent(nn.Module):
+    """It reads only the last 50 steps of a long clip."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory, self.out = nn.LSTM(1, 4, batch_first=True), nn.Linear(4, 2)
+
+    def forward(self, x):
+        if x.shape[1] > 50:
+            x = x[:, -50:]
+        return self.out(self.memory(x[..., None])[0].mean(1))
+
+
 class Doubled(nn.Module):
     """The logits are twice the inputs, with no rounding."""
 
@@ -84,7 +97,9 @@ def clips(lengths, batch_size=4):
 
 def fitted(model, data, out=None, **options):
     X, y = extract_activations(model, data, out, dtype="float32", device="cpu", progress=False, **options)
-    return skprobe.TemperatureCalibrator().fit(X, y)
+    calibrator = skprobe.TemperatureCalibrator().fit(X, y)
+    calibrator.weights_[:] = 3  # Random labels may get the weight 0, and then any file would agree.
+    return calibrator
 
 
 def as_in_version_02(calibrator):
@@ -197,6 +212,17 @@ def test_a_length_that_the_model_fixes_is_said_plainly(tmp_path):
     with pytest.warns(CalibrationWarning, match=r"the file fixes the length: it takes only input \(batch, 5\)"):
         report = skprobe.export(model, calibrator, tmp_path / "net.pt2")
     assert report.inputs[0].shape == ("batch", 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".pt2"])
+def test_an_lstm_has_a_free_length_and_a_branch_gives_a_limit(tmp_path, suffix):
+    model, path = seeded(Recurrent), tmp_path / f"net{suffix}"
+    calibrator = fitted(model, clips([5] * 4 + [6] * 4))
+    report = skprobe.export(model, calibrator, path)
+    assert report.limits == {"length": 50}, "If the length is fixed, mend skprobe.serving.tracing.recurrence_as_loops."
+    assert "a length of at most 50" in str(report)
+    assert_served(path, model, calibrator, np.ones((1, 33), np.float32))
 
 
 def test_an_example_of_another_size_is_warned_of(tmp_path):
