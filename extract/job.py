@@ -28,7 +28,7 @@ from extract.sources import open_source
 from extract.sources.base import Batch, Source
 from skprobe.messages import option
 from skprobe.network import identity
-from skprobe.network.copies import Snapshot, working_copy
+from skprobe.network.copies import Snapshot, share_unchanged_weights, working_copy
 from skprobe.network.input_ranges import InputSurvey
 from skprobe.network.inputs import Inputs
 from skprobe.network.lengths import keep_lengths_on_cpu
@@ -142,6 +142,10 @@ class Job:
         if example_batch.groups is not None:  # Version 0.2 dropped the groups of items, so the digest leaves them out.
             self.datasets["groups"] = ([], example_batch.groups.dtype.str)
         snapshot.warn_if_changed()
+
+    def share_weights_with(self, model: LoadedModel) -> None:
+        """Use the model's own memory for the weights that planning left unchanged. This suits a job that is kept."""
+        share_unchanged_weights(self._network, model.module)
 
     def batches(self, start: int, stop: int | None) -> Iterator[tuple[int, Batch]]:
         """Yield the batches of the rows from `start` up to `stop`, each with the number of its first row."""

@@ -113,6 +113,7 @@ class ModelCache:
         class_counts = partial(possible_class_counts, source, self.model, self.options, [source.labels])
         to_match = None if earlier is None else earlier.schema.provenance
         job = Job(self.model, self.open(inputs), options, plan, class_counts, to_match)
+        job.share_weights_with(self.model)  # A single row then follows a write to the weights that no key shows.
         if earlier is not None:
             earlier.check_model(job.schema.provenance)
         return job
