@@ -129,8 +129,8 @@ def _likely_cause(original: Original, preprocessor: Preprocessor, differing: lis
     """Return the sentences that say why these raw inputs probably got other logits, and what to do."""
     if isinstance(preprocessor, FeaturePreprocessor):
         return (
-            "A subclass may have a predict_proba of its own, or a step may be random. Make such changes in a step "
-            "that repeats its results, or serve with the Extractor, which gives the logits that were calibrated."
+            "A subclass may have a predict_proba of its own. Make such changes in a step of a Pipeline, or serve "
+            "with the Extractor, which gives the logits that were calibrated."
         )
     serving = "or serve with skprobe.calibrated_pipeline, which gives the logits that were calibrated."
     if not isinstance(preprocessor, TextPreprocessor):
