@@ -96,6 +96,7 @@ class Provenance:
     text_reference: ReferenceOutput | None = None  # For two fixed texts, if the user's code tokenises.
     noise_reference: ReferenceOutput | None = None  # For fixed noise, if all inputs are floats.
     kept_classes: KeptClassesRecord | None = None
+    unknown: str | int | None = None  # The label that rows of no class had. They are stored with the label -1.
     score_columns: list[str] | None = None  # The headers of a score file's class columns.
     logit_header: list[str] | None = None  # The column names of a DataFrame of logits or probabilities.
     input_header: list[str] | None = None  # The column names of a DataFrame of numbers that the model was given.
