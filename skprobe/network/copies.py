@@ -37,11 +37,11 @@ def working_copy(model: nn.Module, weights: Weights = "by size") -> nn.Module:
     check_has_weights(model)
     duplicate = duplicate_model(model, weights)
     for module in duplicate.modules():
+        if isinstance(module, torch.fx.GraphModule):  # torch.export replaces these two by methods that only refuse.
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
         find_last_token_by_mask(module)
-    try:
-        duplicate.eval()
-    except NotImplementedError:  # A program of torch.export refuses, as its mode was fixed when it was traced.
-        nn.Module.train(duplicate, False)
+    duplicate.eval()
     return duplicate
 
 

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from extract import Extractor, extract_activations
-from skprobe import CalibratedModel, ProbeScalingCalibrator, calibrated_pipeline
+from skprobe import CalibratedModel, ProbeScalingCalibrator, TemperatureCalibrator, calibrated_pipeline
 from skprobe.network import duplicating
 from skprobe.network.copies import Snapshot, working_copy
 from skprobe.network.identity import fingerprint, structure
@@ -288,7 +288,11 @@ def test_a_model_that_cannot_move_is_refused_by_name(kind, cause, one_gpu):
 @pytest.mark.slow
 def test_a_program_of_torch_export_gives_its_logits():
     program = torch.export.export(mlp(), (INPUTS,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-    assert_allclose(extracted(program.module())[0].logits, mlp()(INPUTS).detach(), atol=1e-6)
+    X, y = extracted(program.module())
+    assert_allclose(X.logits, mlp()(INPUTS).detach(), atol=1e-6)
+    calibrator = TemperatureCalibrator().fit(X, y)
+    served = CalibratedModel(program.module(), calibrator)
+    assert_allclose(served(INPUTS).softmax(1), calibrator.predict_proba(X), atol=1e-5)
 
 
 def test_a_traced_model_has_the_structure_that_earlier_versions_saw():
