@@ -93,7 +93,7 @@ def check_exported(outputs: Mapping[str, np.ndarray], calibrator: BaseEstimator,
 
 def _remedy(calibrator: BaseEstimator, X: Activations) -> str:
     """Say what to do about a file that differs. No format would help if rounding alone moves the calibrator as far."""
-    logits = X.logits.astype(np.float32)
+    logits = np.asarray(X.logits, np.float32)
     is_top = logits == logits.max(axis=1, keepdims=True)
     blocks = {name: X.block(name) for name in X.block_names}
     results = []

@@ -12,11 +12,13 @@ from scipy.special import softmax
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
+from typer.testing import CliRunner
 
 import skprobe
 from extract import extract_activations
 from extract.example import read_example
 from skprobe.calibrators import one_vs_rest
+from skprobe.cli import app
 from skprobe.messages import CalibrationWarning
 from skprobe.network.loading import load_model
 from skprobe.serving import onnx_file
@@ -151,6 +153,20 @@ def test_an_older_calibrator_asks_for_an_example(tmp_path):
     report = skprobe.export(model, tmp_path / "old.h5", path, example=x[:1])
     assert "input: int64 of shape (batch, 2); free axes: batch;" in str(report)
     assert_served(path, model, calibrator, x)
+
+
+def test_the_command_takes_an_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(
+        "from tests.network.test_export_example import Categories, seeded\ndef build(): return seeded(Categories)"
+    )
+    x, y = categories()
+    np.savez("rows.npz", X=x, y=y)
+    skprobe.save(as_in_version_02(fitted("net.py:build", "rows.npz")), "old.h5")
+    command = ["export", "old.h5", "net.py:build", "-o", "net.pt2"]
+    assert "--example" in CliRunner().invoke(app, command).output
+    printed = CliRunner().invoke(app, [*command, "--example", "rows.npz"]).stdout
+    assert "on the example\nInput input: int64 of shape (batch, 2); free axes: batch;" in printed
 
 
 def test_an_example_has_any_form(tmp_path):
