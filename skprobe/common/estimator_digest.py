@@ -21,7 +21,7 @@ _SCALARS = {str, bytes, int, float, complex, bool, type(None)}
 # tree that counts its queries, over rows that the estimator also holds.
 _IGNORED_ATTRIBUTES = {"n_jobs", "verbose", "memory", "random_state", "_optimizer", "_stop_words_id", "_tree"}
 
-Part = bytes | memoryview | np.ndarray
+Part = bytes | memoryview
 
 
 def estimator_digest(estimator: object) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from sklearn.utils.validation import validate_data
 from skprobe.common.estimator_digest import estimator_digest
 from skprobe.preprocessing import Arguments, Preprocessor
 
-Features = np.ndarray | sparse.csr_array  # What the classifier takes, of the shape (n_rows, n_features).
+Features: TypeAlias = np.ndarray | sparse.csr_array  # What the classifier takes: (n_rows, n_features).
 
 
 @dataclass(frozen=True)

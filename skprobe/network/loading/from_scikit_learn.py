@@ -38,7 +38,8 @@ class Dense(nn.Linear):
     """One layer of an MLPClassifier with its activation. It casts its input to the precision of its weights."""
 
     def __init__(self, weights: np.ndarray, bias: np.ndarray, activation: str) -> None:
-        super().__init__(*weights.shape, device="meta")  # On this device, no random weights are drawn.
+        n_inputs, n_outputs = weights.shape
+        super().__init__(n_inputs, n_outputs, device="meta")  # On this device, no random weights are drawn.
         self.weight = nn.Parameter(torch.tensor(np.ascontiguousarray(weights.T), device="cpu"), requires_grad=False)
         self.bias = nn.Parameter(torch.tensor(bias, dtype=self.weight.dtype, device="cpu"), requires_grad=False)
         self.activation = activation
