@@ -12,6 +12,8 @@ from skprobe.files.options import ScoreOptions
 from skprobe.messages import counted, escaped
 from skprobe.terminal.progress import progress_bar
 
+_DECISION_VERBS = {"accept": "Accepted", "flag": "Flagged"}
+
 
 @flags.with_score_flags
 def predict(
@@ -21,7 +23,7 @@ def predict(
     *,
     options: ScoreOptions,
 ) -> None:
-    """Write each row's class and calibrated probabilities.
+    """Write each row's class, its calibrated probabilities, and a policy's decisions.
 
     \b
     Examples:
@@ -30,11 +32,18 @@ def predict(
     """
     check_output(out, [calibrator, new, options.classes], suffixes=(".csv", ".npz"), overwrite=True)
     from skprobe.calibrators.pipelines import class_names
+    from skprobe.cli.inputs import is_cache, tell_reading
     from skprobe.cli.streams import open_stream
     from skprobe.files.predictions import write_predictions
+    from skprobe.storage.cache.reader import CacheStore
 
     fitted = skprobe.load(calibrator)
     stream = open_stream(new, options, fitted)
+    if is_cache(new):  # Opening a score file has already said what was read.
+        tell_reading(new, CacheStore(new).schema)
     with progress_bar("Predicting", stream.n_rows) as advance:
-        write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
+        counts = write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
     print(f"{escaped(out)}: {counted(stream.n_rows)}, {len(fitted.classes_):,} classes")
+    for name, verb in _DECISION_VERBS.items():
+        if name in counts:
+            print(f"{verb} {counts[name]:,} of {counted(stream.n_rows)} ({counts[name] / stream.n_rows:.1%}).")

@@ -6,6 +6,7 @@ import re
 import tempfile
 import unicodedata
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,14 +37,21 @@ class PredictedRows(NamedTuple):
     decisions: dict[str, np.ndarray]
 
 
-def write_predictions(path: Path, classes: Sequence[object], n_rows: int, chunks: Iterable[PredictedRows]) -> None:
-    """Write `n_rows` predictions to a file, in the format of its suffix. An error leaves any old file as it was."""
+def write_predictions(
+    path: Path, classes: Sequence[object], n_rows: int, chunks: Iterable[PredictedRows]
+) -> Counter[str]:
+    """Write `n_rows` predictions to a file, in the format of its suffix. An error leaves any old file as it was.
+
+    Return the number of rows for which each yes-or-no decision, such as "accept", is yes.
+    """
+    counts: Counter[str] = Counter()
     with written_whole(path) as temporary:
-        decisions, chunks = _first_decisions(chunks)
+        decisions, chunks = _first_decisions(_counting(chunks, counts))
         if path.suffix.lower() == ".npz":
             _write_npz(temporary, classes, n_rows, decisions, chunks)
         else:
             _write_csv(temporary, classes, decisions, chunks)
+    return counts
 
 
 def spreadsheet_text(value: object) -> str:
@@ -57,6 +65,15 @@ def spreadsheet_text(value: object) -> str:
     if re.search(r'[",;\t\r\n]', text):
         return '"' + text.replace('"', '""') + '"'
     return text
+
+
+def _counting(chunks: Iterable[PredictedRows], counts: Counter[str]) -> Iterator[PredictedRows]:
+    """Yield the chunks, and add to `counts` the rows for which each yes-or-no decision is yes."""
+    for chunk in chunks:
+        for name, values in chunk.decisions.items():
+            if values.ndim == 1 and values.dtype == bool:
+                counts[name] += int(np.count_nonzero(values))
+        yield chunk
 
 
 def _first_decisions(chunks: Iterable[PredictedRows]) -> tuple[dict[str, np.ndarray], Iterator[PredictedRows]]:

@@ -30,11 +30,14 @@ def test_fit_and_info_state_the_guarantees(run, train):
 
 def test_predict_adds_columns(run, caches):
     run("fit @holdout.h5 --coverage 0.9 --max-error 0.3 -o c.h5")
-    run("predict c.h5 @new.h5 -o p.csv")
+    result = run("predict c.h5 @new.h5 -o p.csv")
     run("predict c.h5 @new.h5 -o p.npz")
     policy = skprobe.load("c.h5")
     X = skprobe.load_cache(caches / "new.h5")[0]
     arrays = np.load("p.npz")
+    assert f"Accepted {policy.accept(X).sum()} of 150 rows ({policy.accept(X).mean():.1%})." in result.stdout
+    assert "Flagged" not in result.stdout
+    assert "classes 3: 'top', '=mid', 'bäse'" in " ".join(result.stderr.split())
     assert_array_equal(arrays["accept"], policy.accept(X))
     assert_array_equal(arrays["prediction_set"], policy.predict_set(X))
     with open("p.csv", encoding="utf-8-sig") as file:
