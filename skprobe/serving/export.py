@@ -19,7 +19,7 @@ from sklearn.base import BaseEstimator
 from torch import nn
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step
+from skprobe.calibrators.pipelines import last_step, policy_of
 from skprobe.common.atomic import publish, writing
 from skprobe.common.extras import require
 from skprobe.common.torch_settings import usual_torch
@@ -127,7 +127,8 @@ def export_verified(
         example = [batch.in_precision_of(network) for batch in example]
         warn_of_other_shapes(example, provenance)
         make_batches = partial(example_batches, example, provenance)
-    metadata = export_metadata(served.class_names, provenance, model)
+    policy = policy_of(calibrator)
+    metadata = export_metadata(served.class_names, provenance, model, None if policy is None else policy.guarantees_)
     exporter = _Exporter(served, calibrator, tapped_network(network, provenance), metadata, example)
 
     varied = make_batches(True)

@@ -4,6 +4,7 @@ They have a module of their own because they need transformers, which is optiona
 """
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -38,12 +39,27 @@ class _Calibrated(transformers.PreTrainedModel):
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> dict[str, torch.Tensor]:
         inputs = Inputs(args, kwargs).suited_to(self.served, self.device)
-        outputs = named_outputs(self.served(*inputs.args, **inputs.kwargs))
-        return {"logits": outputs["logits"]}
+        return named_outputs(self.served(*inputs.args, **inputs.kwargs))
 
 
 class _CalibratedPipelineMixin:
     """What both pipelines do differently from their parent classes."""
+
+    model: Any
+
+    def postprocess(self, model_outputs: dict[str, torch.Tensor], *args: Any, **options: Any) -> Any:
+        """Return the labels and scores of one row. The predicted class's entry also gets a policy's decisions."""
+        result = super().postprocess(model_outputs, *args, **options)  # type: ignore[misc]
+        entries = result if isinstance(result, list) else [result]
+        predicted = max(entries, key=itemgetter("score"), default={})
+        logits = model_outputs["logits"][0]
+        for name, values in model_outputs.items():
+            if values.ndim == 1:
+                predicted[name] = values.item()
+            elif name != "logits":  # This is a set of classes, which are listed from the likeliest.
+                ranked = logits.argsort(descending=True, stable=True)
+                predicted[name] = [self.model.config.id2label[column] for column in ranked[values[0, ranked]].tolist()]
+        return result
 
     def check_model_type(self, supported_models: object) -> None:
         """Accept the model. transformers knows only its own classes, and would log an error."""

@@ -1,4 +1,4 @@
-"""The metadata of an exported file: its class names, and how to prepare its inputs."""
+"""The metadata of an exported file: its class names, its guarantees, and how to prepare its inputs."""
 
 import json
 from collections.abc import Sequence
@@ -29,8 +29,10 @@ _RULES = {
 }
 
 
-def export_metadata(class_names: Sequence[object], provenance: Provenance, model: LoadedModel) -> dict[str, str]:
-    """Return the entries of the metadata, each as JSON.
+def export_metadata(
+    class_names: Sequence[object], provenance: Provenance, model: LoadedModel, guarantees: Sequence[str] | None = None
+) -> dict[str, str]:
+    """Return the entries of the metadata, each as JSON. `guarantees` are a policy's sentences.
 
     `image_steps` is null for texts. It is also null where the steps are not known, as `preprocessing_text` then says.
     """
@@ -52,5 +54,6 @@ def export_metadata(class_names: Sequence[object], provenance: Provenance, model
         "image_steps": steps,
         "tokenizer": tokenizer,
         "input_columns": provenance.input_header,
+        "guarantees": guarantees,
     }
     return {key: json.dumps(value) for key, value in entries.items()}

@@ -36,7 +36,8 @@ def calibrated_pipeline(
 ) -> "Pipeline":
     """Return a text or image classification pipeline of transformers, whose scores are calibrated probabilities.
 
-    Other weights or other preprocessing than were calibrated are refused.
+    Other weights or other preprocessing than were calibrated are refused. With a `DecisionPolicy`, the entry of the
+    predicted class also holds the decisions, such as "accept" and "flag".
 
     Parameters
     ----------
