@@ -2,7 +2,7 @@
 
 import json
 import shlex
-import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +12,7 @@ from typer import Argument, Option
 import skprobe
 from skprobe.cli import flags
 from skprobe.files.options import ScoreOptions
+from skprobe.messages import escaped, warn
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,8 +23,7 @@ if TYPE_CHECKING:
     from skprobe.decisions.policy import DecisionPolicy
 
 DRIFTED = 3  # The exit status if there is drift. An error gives 1, and a wrong flag gives 2.
-_MIN_FREQUENCY = 1e-4  # A zero in --class-prior would mean that the class is never predicted again.
-_MAX_CLASSES_SHOWN = 10
+_MAX_CLASSES_IN_FLAG = 10  # The frequencies of more classes are too long to print.
 
 
 @flags.with_score_flags
@@ -39,6 +39,10 @@ def check(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")] = False,
     labels: Annotated[Path | None, Option(help="A file of labels, for a score file that has none.")] = None,
+    save_prior: Annotated[
+        Path | None, Option(help="Write the new class frequencies to this .json file, for skprobe fit --class-prior.")
+    ] = None,
+    force: flags.Force = False,
     *,
     options: ScoreOptions,
 ) -> None:
@@ -48,30 +52,40 @@ def check(
     Examples:
       skprobe check calibrator.h5 new.h5
       skprobe check calibrator.h5 scores.csv --logits --json
+      skprobe check calibrator.h5 new.h5 --save-prior prior.json
       skprobe check plain.h5 new.h5 --reference test.h5
     """
-    from skprobe.calibrators.pipelines import class_names, network_order
+    import numpy as np
+
+    from skprobe.calibrators.pipelines import network_order
+    from skprobe.cli.choices import write_class_prior
     from skprobe.cli.inputs import check_options_apply
+    from skprobe.cli.outputs import check_output
+    from skprobe.decisions.drift import check_rows
 
     check_options_apply([new, reference or new], options)
+    if save_prior is not None:
+        check_output(save_prior, [calibrator, new, reference, labels], suffixes=(".json",), overwrite=force)
     policy = _load_policy(calibrator, reference, options)
-    X, y = _read_rows(new, options, labels, policy)
-    result = policy.check(X, y)
+    X, columns = _read_rows(new, options, labels, policy)
+    targets = None if columns is None else np.where(columns < 0, columns, network_order(policy)[columns])
+    result = _in_network_order(check_rows(policy, X, targets), policy)
 
-    # The commands list the classes in the network's order, and by their names.
-    names = class_names(policy)
-    frequencies = result.class_prior[network_order(policy)].tolist()
+    assert result.suggested_prior is not None
+    frequencies = result.suggested_prior.tolist()
+    if save_prior is not None:
+        write_class_prior(save_prior, result.classes, frequencies)
+        if result.cause == "inputs":
+            warn(f"The inputs have changed, so the frequencies in {save_prior} cannot be trusted. Label new rows.")
     prior_flag = None
     if result.cause == "class mix":
-        prior_flag = ",".join(f"{max(frequency, _MIN_FREQUENCY):.3g}" for frequency in frequencies)
+        prior_flag = ",".join(f"{frequency:.3g}" for frequency in frequencies)
     if as_json:
-        facts = result.to_dict() | {"classes": names, "class_prior": frequencies, "class_prior_flag": prior_flag}
-        print(json.dumps(facts, indent=2, default=str))
+        print(json.dumps(result.to_dict() | {"class_prior_flag": prior_flag}, indent=2, default=str))
     else:
         print(result)
-        print(_frequencies_text(result, names, frequencies))
         if prior_flag is not None:
-            print(f"Add this to skprobe fit: --class-prior {prior_flag}")
+            print(_prior_advice(prior_flag, len(frequencies), save_prior))
     if result.drifted:
         raise typer.Exit(DRIFTED)
 
@@ -79,6 +93,8 @@ def check(
 def _load_policy(path: Path, reference: Path | None, options: ScoreOptions) -> "DecisionPolicy":
     """Return the saved policy. For a saved calibrator, return a policy around it that is fitted on `reference`."""
     from sklearn.frozen import FrozenEstimator
+
+    from skprobe.calibrators.pipelines import last_step
 
     fitted = skprobe.load(path)
     if isinstance(fitted, skprobe.DecisionPolicy):
@@ -91,30 +107,36 @@ def _load_policy(path: Path, reference: Path | None, options: ScoreOptions) -> "
             f"skprobe fit HOLDOUT --coverage 0.95 --force -o {shlex.quote(str(path))}. Or give --reference a file of "
             "labelled rows that are like the hold-out set's, but were not used in the fit."
         )
-    X, y = _read_rows(reference, options, None, fitted)
-    if y is None:
+    X, columns = _read_rows(reference, options, None, fitted)
+    if columns is None:
         raise ValueError(f"The reference {reference} has no labels. Give labelled rows like the hold-out set's.")
-    return skprobe.DecisionPolicy(FrozenEstimator(fitted)).fit(X, y)
+    return skprobe.DecisionPolicy(FrozenEstimator(fitted)).fit(X, last_step(fitted).column_labels_[columns])
 
 
 def _read_rows(
     path: Path, options: ScoreOptions, labels: Path | None, fitted: "BaseEstimator"
 ) -> "tuple[Activations, np.ndarray | None]":
-    """Read a cache or a score file. Return its rows, and its labels as the calibrator names them, if it has any."""
-    from skprobe.calibrators.pipelines import last_step
+    """Read a cache or a score file. Return its rows, and the network's column of each label if it has any."""
     from skprobe.cli.inputs import check_options_apply, is_cache, read_for_calibrator
     from skprobe.storage.cache.reader import load_cache
 
     check_options_apply([path], ScoreOptions(), [labels] if labels else [])
-    X, columns = load_cache(path) if is_cache(path) else read_for_calibrator(path, options, fitted, labels)
-    if columns is None:
-        return X, None
-    return X, last_step(fitted).column_labels_[columns]
+    return load_cache(path) if is_cache(path) else read_for_calibrator(path, options, fitted, labels)
 
 
-def _frequencies_text(result: "DriftCheck", names: list[object], frequencies: list[float]) -> str:
-    """Return a sentence that lists the most common classes among the new rows."""
-    ranked = sorted(zip(names, frequencies, strict=True), key=lambda pair: -pair[1])
-    shown = ", ".join(f"{name!r} ({frequency:.1%})" for name, frequency in ranked[:_MAX_CLASSES_SHOWN])
-    verb = "are" if result.measured else "are estimated to be"
-    return textwrap.fill(f"The most common classes in the new rows {verb} {shown}.", 110)
+def _in_network_order(result: "DriftCheck", policy: "DecisionPolicy") -> "DriftCheck":
+    """Return the result with the classes as the commands list them: in the network's order, and by their names."""
+    from skprobe.calibrators.pipelines import class_names, network_order
+
+    order = network_order(policy)
+    by_class = ("class_prior", "suggested_prior", "class_shares", "reference_class_shares")
+    return replace(result, classes=class_names(policy), **{name: getattr(result, name)[order] for name in by_class})
+
+
+def _prior_advice(prior_flag: str, n_classes: int, saved: Path | None) -> str:
+    """Say how to pass the new class frequencies to skprobe fit."""
+    if saved is not None:
+        return f"Add this to skprobe fit: --class-prior {escaped(shlex.quote(str(saved)))}"
+    if n_classes <= _MAX_CLASSES_IN_FLAG:
+        return f"Add this to skprobe fit: --class-prior {prior_flag}"
+    return "Run this check again with --save-prior prior.json, and add --class-prior prior.json to skprobe fit."

@@ -1,10 +1,12 @@
 """Build estimators from the flags that choose a method and set its options."""
 
+import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skprobe.calibrators.catalogue import make_calibrator
+from skprobe.common.atomic import written_whole
 from skprobe.messages import listing
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ def parse_class_prior(text: str | None, class_names: list[Any] | None) -> ClassP
         return None
     if text.strip().lower() == "uniform":
         return "uniform"
+    if text.lower().endswith(".json"):
+        return _read_class_prior(Path(text), class_names)
     columns = {str(name): column for column, name in enumerate(class_names or ())}
     try:
         if "=" not in text:
@@ -55,6 +59,37 @@ def parse_class_prior(text: str | None, class_names: list[Any] | None) -> ClassP
         pass
     classes = listing(class_names) if class_names else "column numbers"
     raise ValueError(
-        f"--class-prior takes uniform, a number for each column, or each class once, as in a=0.9,b=0.1; got "
-        f"{text!r:.200}. The classes are {classes}."
+        f"--class-prior takes uniform, a .json file, a number for each column, or each class once, as in "
+        f"a=0.9,b=0.1; got {text!r:.200}. The classes are {classes}."
     )
+
+
+def write_class_prior(path: Path, class_names: list[Any], frequencies: list[float]) -> None:
+    """Write a file that --class-prior reads: a JSON object with the frequency of each class under its name."""
+    by_name = {str(name): float(f"{value:.4g}") for name, value in zip(class_names, frequencies, strict=True)}
+    with written_whole(path) as temporary:
+        temporary.write_text(json.dumps(by_name, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _read_class_prior(path: Path, class_names: list[Any] | None) -> list[float]:
+    """Return the frequency of each column, from a file like those of `write_class_prior`."""
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no file {path} for --class-prior. Write one with skprobe check --save-prior."
+        )
+    try:
+        by_name = {name: float(value) for name, value in json.loads(path.read_bytes()).items()}
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(
+            f'{path} must be a JSON object with a number for each class, as in {{"cat": 0.9, "dog": 0.1}}. Write one '
+            "with skprobe check --save-prior."
+        ) from None
+    names = [str(name) for name in class_names or range(len(by_name))]
+    if set(by_name) != set(names):
+        missing = [name for name in names if name not in by_name]
+        others = [name for name in by_name if name not in names]
+        raise ValueError(
+            f"The classes in {path} are not those of the hold-out set. Missing: {listing(missing)}. Not known: "
+            f"{listing(others)}. Give every class once, by its name."
+        )
+    return [by_name[name] for name in names]

@@ -1,92 +1,105 @@
-"""Drift detection: whether a batch of new rows differs from the hold-out set, and in what way.
+"""Drift detection: whether a batch of new rows differs from the hold-out set, in what way, and by how much.
 
-`check_drift` runs up to four tests. Each gives a p-value that allows for the sampling noise of the reference too.
-
-- "inputs": the inputs have changed by more than a change of class frequencies explains.
-- "class mix": the class frequencies have changed, which is called label shift.
-- "coverage" and "error": a guarantee of the policy fails. These two tests need labels.
+`shift_tests` compares the rows with the policy's reference, and `guarantee_tests` tests the guarantees if there are
+labels. `drift_samples` chooses the rows for both, and `drift_text` explains the result.
 """
 
 from __future__ import annotations
 
-import textwrap
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Protocol
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse, stats
-from scipy.sparse.linalg import splu
+from scipy import stats
 from sklearn.base import BaseEstimator
 
-from skprobe import messages
 from skprobe.activations import Activations
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
-from skprobe.decisions.acceptance import accepted
+from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
+from skprobe.decisions.drift_samples import Sample, Samples, one_row_per_group, samples_of
+from skprobe.decisions.drift_text import advice_for, drift_text
+from skprobe.decisions.familiarity import conformal_p_values, nonconformity_scores
+from skprobe.decisions.guarantee_tests import Trial
 from skprobe.decisions.guarantees import FittedThresholds
 from skprobe.decisions.reference import (
-    MIN_FREQUENCY,
     Reference,
     as_activations,
+    drift_feature_names,
     drift_features,
     features_of_new_rows,
+    input_clusters,
     rescaled_confidence,
-    weights_for_prior,
 )
-from skprobe.decisions.sets import prediction_sets
+from skprobe.decisions.shift_tests import Shift, TestedRows, shift_between
 from skprobe.decisions.threshold_rows import label_columns, take_rows
+from skprobe.labels.unknown import NO_CLASS, unknown_rows
 from skprobe.messages import counted, warn
-from skprobe.rows.folds import find_clusters
-from skprobe.rows.identity import content_keys
-from skprobe.rows.near_copies import with_near_copies
+from skprobe.reading import Reading
 from skprobe.rows.validation import check_groups, check_labels
 
-# The significance level of each test. They add up to a false alarm rate of 4%. The rest of the promised 5% is a
-# margin for the t test of the inputs, which is approximate.
-_LEVELS = {"inputs": 0.015, "class mix": 0.015, "coverage": 0.005, "error": 0.005}
-# What it means when each test fails.
-_FINDINGS = {
-    "inputs": "The inputs differ from those of the hold-out set",
-    "class mix": "The class frequencies differ from those that the calibrator expects",
-    "coverage": "The prediction sets miss the true class more often than is guaranteed",
-    "error": "The accepted rows are wrong more often than is guaranteed",
-}
+# The significance level of each test, in the order in which causes are named. They add up to a false alarm rate of
+# 4.4%. The rest of the promised 5% is a margin for the tests that are approximate.
+_LEVELS = {"inputs": 0.01, "unfamiliar": 0.015, "class mix": 0.01, "coverage": 0.003, "error": 0.003, "recall": 0.003}
+_CAUSES = {"inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}  # The others' is "guarantees".
+_UNFAMILIAR = 0.01  # A row with at most this familiarity is called unfamiliar.
 _MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
 _FEW_ROWS = 50  # Below this, the user is warned that the tests have little power.
-_MIN_ROWS_FOR_T_TEST = 10
-_N_PERMUTATIONS = 999
-_RIDGE = 0.1  # Its unit is rows. It matters only for classes that the classifier cannot tell apart.
-_MAX_EM_STEPS = 1000
-_EM_TOLERANCE = 1e-6
+_N_STRANGEST = 5
 
 
 @dataclass(frozen=True, repr=False)
 class DriftCheck:
-    """The result of `DecisionPolicy.check`. Printing it explains the result in sentences.
+    """The result of `DecisionPolicy.check`. Printing it explains the result. Every share counts rows as they came.
 
     Attributes
     ----------
     drifted : bool
-        Whether any test found drift. On rows like the hold-out set's, this happens in at most 5% of checks.
+        Whether any test found drift. On rows like the hold-out set's, this happens in at most 5% of checks. False
+        does not show that nothing has changed.
     cause : "inputs", "class mix", "guarantees" or None
         The first of these that was found. "class mix" is label shift: a change in the class frequencies.
+    unfamiliar_share, reference_unfamiliar_share : float
+        The share of the new rows, and of the reference rows, with a familiarity of at most 0.01. With under 99
+        reference rows, the limit is the lowest familiarity that is possible.
+    accepted_share, reference_accepted_share, flagged_share, reference_flagged_share : float or None
+        The shares that the policy accepts and flags, if it does.
+    class_shares, reference_class_shares : array of shape (n_classes,)
+        The share of each label, or without labels of each prediction, in the order of `classes`.
+    strangest_rows : list
+        The ids of the least familiar inputs, or their row numbers from zero if they have no ids.
     class_prior : array of shape (n_classes,)
-        The class frequencies of the new rows, in the order of `classes`. Without labels they are estimated.
+        The class frequencies of the new rows, in the order of `classes`. Without labels this is `suggested_prior`.
+    suggested_prior : array of shape (n_classes,)
+        The frequencies to fit with after label shift. They are shrunk towards the earlier ones as far as chance
+        explains the difference, so that a rare class does not get a frequency of zero.
     expected_accuracy : float
         The accuracy, estimated without labels. It cannot be trusted if the inputs have changed.
     p_values : dict of str to float
-        The p-value of each test: "inputs" and "class mix", and with labels "coverage" and "error".
+        The p-value of each test: "inputs", "unfamiliar" and "class mix", and with labels those of `promised`.
+    sizes : dict of str to float
+        How large each change is. "inputs" is the chance that a new row has a higher value of `changed_feature` than
+        a reference row. "unfamiliar" is the share of rows that must be of a new kind. "class mix" is the share of
+        rows that would have to change class.
+    changed_feature : str
+        The feature in which the test of the inputs saw the clearest change.
     measured : dict of str to float
-        What the labels show, if there are any: the "accuracy", the "coverage" of the prediction sets, and the
-        "error" rate of the accepted rows. The last two are present only if the policy guarantees them.
+        What the labels show, if there are any: the "accuracy", the share that is "unknown" if any row is of no class,
+        and a figure for each key of `promised`.
+    promised : dict of str to float
+        The guarantees that were tested: the "coverage" of the prediction sets, the "error" rate of the accepted
+        rows, and the "recall" of the flags.
     advice : str
         What to do about the result.
+    notes : list of str
+        What groups and repeated rows meant for the tests.
     classes : list
     n_rows : int
         How many rows were examined.
     n_independent : int
-        How many of those the tests used. A group, or a row with its copies, counts once.
+        How many of those are left if a group, or a row with its copies, counts once.
     """
 
     drifted: bool
@@ -99,34 +112,41 @@ class DriftCheck:
     classes: list[object]
     n_rows: int
     n_independent: int
+    # A result that version 0.2 saved lacks the rest, and gets these defaults.
+    unfamiliar_share: float | None = None
+    reference_unfamiliar_share: float | None = None
+    accepted_share: float | None = None
+    reference_accepted_share: float | None = None
+    flagged_share: float | None = None
+    reference_flagged_share: float | None = None
+    class_shares: np.ndarray | None = None
+    reference_class_shares: np.ndarray | None = None
+    suggested_prior: np.ndarray | None = None
+    changed_feature: str | None = None
+    strangest_rows: list[object] = field(default_factory=list)
+    sizes: dict[str, float] = field(default_factory=dict)
+    promised: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failed_tests(self) -> list[str]:
+        """The keys of `p_values` whose tests raised an alarm."""
+        return _failed_tests(self.p_values)
 
     def to_dict(self) -> dict[str, Any]:
         """Return all attributes as plain values that JSON can hold."""
-        return asdict(self) | {"class_prior": self.class_prior.tolist()}
+        values = deepcopy(vars(self))
+        return values | {name: value.tolist() for name, value in values.items() if isinstance(value, np.ndarray)}
+
+    def __getattr__(self, name: str) -> Any:
+        """Return an empty list or dict for such a field of a result that version 0.2 saved."""
+        make_default = getattr(self.__dataclass_fields__.get(name), "default_factory", None)
+        if not callable(make_default):
+            raise AttributeError(f"'DriftCheck' object has no attribute {name!r}", name=name, obj=self)
+        return make_default()
 
     def __repr__(self) -> str:
-        lines = [f"Drift: {self.cause or 'none found'}, in {counted(self.n_rows)}."]
-        if self.n_independent < self.n_rows:
-            lines.append(
-                f"The tests used {self.n_independent:,} of them, since a group or a row with its copies counts once."
-            )
-        for name in _failed_tests(self.p_values):
-            lines.append(f"{_FINDINGS[name]} ({_p_value_text(self.p_values[name])}).")
-        lines.append(self._performance_text())
-        lines.append(self.advice)
-        return "\n".join(textwrap.fill(line, 110, break_on_hyphens=False) for line in lines)
-
-    def _performance_text(self) -> str:
-        """Say what the labels show, or without labels what accuracy is estimated."""
-        if not self.measured:
-            caveat = ", but that may be far too high, since the inputs have changed" if self.cause == "inputs" else ""
-            return f"Without labels, the accuracy is estimated at {self.expected_accuracy:.1%}{caveat}."
-        sentences = [f"The accuracy is {self.measured['accuracy']:.1%}."]
-        if "coverage" in self.measured:
-            sentences.append(f"The prediction set contains the true class for {self.measured['coverage']:.1%} of rows.")
-        if "error" in self.measured:
-            sentences.append(f"Of the accepted rows, {self.measured['error']:.1%} are wrong.")
-        return " ".join(sentences)
+        return drift_text(self)
 
 
 class CheckedPolicy(FittedThresholds, Protocol):
@@ -137,21 +157,24 @@ class CheckedPolicy(FittedThresholds, Protocol):
 
     def predict_proba(self, X: Activations | ArrayLike) -> np.ndarray: ...
 
-
-class _Sample(NamedTuple):
-    """Independent rows, as the tests of the inputs and of label shift see them."""
-
-    features: np.ndarray  # Its shape is (n_rows, n_features).
-    classes: np.ndarray  # Each row's label if the new rows have labels, and otherwise each row's prediction.
+    def decisions(self, X: Activations | ArrayLike, proba: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
 def check_drift(
     policy: CheckedPolicy, X: Activations | ArrayLike, y: ArrayLike | None, groups: ArrayLike | None
 ) -> DriftCheck:
     """Compare new rows with the policy's reference. The arguments are those of `DecisionPolicy.check`."""
-    reference = policy.reference_
     if not hasattr(X, "shape"):
         X = np.asarray(X)
+    targets = None if y is None else _targets(policy, as_activations(policy.calibrator_, X), y)
+    return check_rows(policy, X, targets, groups)
+
+
+def check_rows(
+    policy: CheckedPolicy, X: Activations | ArrayLike, targets: np.ndarray | None, groups: ArrayLike | None = None
+) -> DriftCheck:
+    """Do `check_drift`, given the index of each label in the policy's classes, or -1 for a row of no class."""
+    reference = policy.reference_
     activations = as_activations(policy.calibrator_, X)
 
     # Keep evenly spaced rows, if there are too many.
@@ -159,55 +182,208 @@ def check_drift(
     group_numbers = check_groups(groups, activations)
     if group_numbers is not None:
         group_numbers = group_numbers[examined]
-    targets = None
-    if y is not None:
-        targets = label_columns(check_labels(y, len(activations)), policy.classes_, "policy")[examined]
+    if targets is not None:
+        targets = targets[examined]
     activations = activations[examined]
-    proba = policy.predict_proba(take_rows(X, examined))
+    X = take_rows(X, examined)
 
-    # The estimates use all of those rows, and the tests use only the independent ones.
-    prior, factors = _estimate_class_prior(proba, reference["to_uniform"])
+    proba = policy.predict_proba(X)
+    new = _new_rows(reference, activations, proba, targets)
+    old = TestedRows(reference["signals"], reference["scores"], reference["predicted"], reference["targets"], 0)
+    decisions = policy.decisions(X, proba)
+    trials = {} if targets is None else _trials(policy, decisions, new.predicted, targets)
+    estimated, factors = estimate_frequencies(proba, reference["to_uniform"])
+    frequencies = estimated if targets is None else class_shares(targets, len(estimated))
+
+    # Figures are measured on all of those rows. The tests take one row of each group, and count repeats in two ways.
+    clusters = input_clusters(activations)
+    tested = one_row_per_group(group_numbers, len(examined))
+    candidates = new.of(Sample(tested, len(tested)))
+    new_samples = _samples(candidates, clusters[tested], others=old)
+    old_samples = _samples(old, reference.get("clusters", np.arange(len(old.scores))), others=candidates)
+    shifts: list[Shift] = []
+    for new_sample, old_sample in zip(new_samples, old_samples, strict=True):
+        rows = tested[new_sample.rows]
+        in_sample = frequencies if len(rows) == len(examined) else _frequencies(reference, proba, targets, rows)
+        shift = shift_between(reference, candidates.of(new_sample), old.of(old_sample), in_sample)
+        shift.p_values.update({name: trial.p_value(tested, new_sample) for name, trial in trials.items()})
+        shifts.append(shift)
+    by_row, without_copies = shifts
+    p_values = {name: max(p_value, without_copies.p_values[name]) for name, p_value in by_row.p_values.items()}
+    failed = _failed_tests(p_values)
+
+    n_independent = len(new_samples.without_copies.rows)
+    groups_text = None if len(tested) == len(examined) else _groups_text(activations, len(tested), groups is not None)
+    _warn_of_few_rows(n_independent, len(old_samples.without_copies.rows), groups_text)
+    notes = [] if groups_text is None else [f"The rows are in {groups_text}, and the tests used one row of each."]
+    if n_independent < len(tested):
+        is_hidden = bool(_failed_tests(by_row.p_values)) and not failed
+        notes.append(_repeats_note(activations, clusters, len(tested) - n_independent, is_hidden))
+
+    n_effective = len(examined) * new_samples.every_row.size / len(tested)
+    suggested_prior = shrunk(frequencies, n_effective, towards=expected_frequencies(reference))
     expected_accuracy = np.mean(rescaled_confidence(proba, factors)) - reference["overconfidence"]
-    rows = _independent_rows(reference, activations, group_numbers)
-    _warn_of_few_rows(n_new=len(rows), n_reference=len(reference["targets"]))
-    features = drift_features(reference["scorer"], features_of_new_rows(reference, activations[rows], proba[rows]))
-    measured: dict[str, float] = {}
-    if targets is None:
-        p_values = _shift_tests_without_labels(reference, features, proba[rows])
-    else:
-        prior = np.bincount(targets, minlength=len(prior)) / len(targets)
-        measured, guarantee_p_values = _guarantee_tests(policy, proba[rows], targets[rows])
-        p_values = _shift_tests_with_labels(reference, features, proba[rows], targets[rows]) | guarantee_p_values
-
-    cause = _cause(p_values)
+    measured, promised = _measurements(new, trials)
+    strangest = first_row_per_cluster(clusters, np.arange(len(clusters)))
+    strangest = strangest[np.argsort(-new.scores[strangest], kind="stable")[:_N_STRANGEST]]
+    feature_names = [*drift_feature_names(reference["scorer"]), "whether the prediction is right"]
     return DriftCheck(
-        drifted=cause is not None,
-        cause=cause,
-        class_prior=prior,
+        drifted=bool(failed),
+        cause=_CAUSES.get(failed[0], "guarantees") if failed else None,
+        class_prior=suggested_prior if targets is None else frequencies,
         expected_accuracy=float(np.clip(expected_accuracy, 0, 1)),
         p_values=p_values,
         measured=measured,
-        advice=_advice(cause, has_labels=targets is not None),
+        advice=advice_for(failed, has_labels=targets is not None),
         classes=policy.classes_.tolist(),
         n_rows=len(examined),
-        n_independent=len(rows),
+        n_independent=n_independent,
+        suggested_prior=suggested_prior,
+        changed_feature=feature_names[by_row.feature],
+        strangest_rows=activations.row_ids[strangest].tolist(),
+        sizes=by_row.sizes,
+        promised=promised,
+        notes=notes,
+        **_shares(policy, new, decisions),
     )
 
 
-def _independent_rows(reference: Reference, X: Activations, groups: np.ndarray | None) -> np.ndarray:
-    """Return the index of one random row from each cluster: a group, or a row with its copies and near copies."""
-    groups, _ = with_near_copies(X, np.ones(len(X)), groups)
-    reference_has_ties = len(np.unique(reference["scores"])) < len(reference["scores"])
-    if reference_has_ties and not X.block_names:
-        keys = np.arange(len(X))  # Different inputs get equal logits here, so equal rows need not be copies.
+def _targets(policy: CheckedPolicy, X: Activations, y: ArrayLike) -> np.ndarray:
+    """Return the column of each label, which is -1 for a row of no class."""
+    labels = check_labels(y, len(X))
+    unknown = getattr(policy, "unknown", None)
+    if unknown is None:
+        unknown = policy.reference_["schema"].provenance.unknown
+    has_class = ~unknown_rows(labels, X.schema, unknown)
+    targets = np.full(len(labels), NO_CLASS)
+    if has_class.any():
+        targets[has_class] = label_columns(labels[has_class], policy.classes_, "policy")
+    return targets
+
+
+def _new_rows(reference: Reference, X: Activations, proba: np.ndarray, targets: np.ndarray | None) -> TestedRows:
+    """Return the few numbers for each new row that the reference holds for its own rows."""
+    model = reference["scorer"]
+    features = features_of_new_rows(reference, X, proba)
+    scores = nonconformity_scores(model, features)
+    return TestedRows(drift_features(model, features), scores, proba.argmax(axis=1), targets, len(X))
+
+
+def _frequencies(reference: Reference, proba: np.ndarray, targets: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """Return the class frequencies of some rows. Without labels they are estimated."""
+    if targets is None:
+        return estimate_frequencies(proba[rows], reference["to_uniform"])[0]
+    return class_shares(targets[rows], proba.shape[1])
+
+
+def _samples(rows: TestedRows, clusters: np.ndarray, others: TestedRows) -> Samples:
+    """Return the two samples of one set of rows. `others` is the set that it is compared with."""
+    return samples_of(clusters, np.isin(_fingerprints(rows), _fingerprints(others)), rows.targets)
+
+
+def _fingerprints(rows: TestedRows) -> np.ndarray:
+    """Return a number for each row by which its input is recognised, since the reference keeps no activations."""
+    summaries = rows.features[:, 2:]  # These come from the blocks alone, so the batch size cannot change them.
+    if summaries.size:
+        return summaries.sum(axis=1, dtype=np.float64) * np.pi + summaries[:, 0]
+    return rows.scores.round(9)
+
+
+def _trials(
+    policy: CheckedPolicy, decisions: dict[str, np.ndarray], predicted: np.ndarray, targets: np.ndarray
+) -> dict[str, Trial]:
+    """Return how each guarantee of the policy did, if any of the rows is one that it is about."""
+    old_targets = policy.reference_["targets"]
+    n_rows = policy.n_threshold_rows_
+    if policy.by_class:
+        true_classes, predicted_classes = targets, predicted
+        shares = class_shares(old_targets, len(policy.classes_))
     else:
-        _, keys = content_keys(X)
-    shuffled = np.random.default_rng(0).permutation(len(X))
-    return np.sort(first_row_per_cluster(find_clusters(keys, groups), shuffled))
+        true_classes = predicted_classes = np.zeros_like(targets)
+        shares = np.ones(1)
+    trials = {}
+    if policy.coverage is not None and "prediction_set" in decisions:
+        is_missed = ~decisions["prediction_set"][np.arange(len(targets)), targets]
+        n_supporting = n_rows * np.mean(old_targets != NO_CLASS) * shares
+        trials["coverage"] = Trial(targets != NO_CLASS, is_missed, true_classes, 1 - policy.coverage, n_supporting)
+    if policy.max_error is not None and "accept" in decisions:
+        n_supporting = n_rows * (policy.accepted_share_ or 0.0) * shares
+        is_wrong = predicted != targets
+        trials["error"] = Trial(decisions["accept"], is_wrong, predicted_classes, policy.max_error, n_supporting)
+    return {name: trial for name, trial in trials.items() if trial.applies.any()}
 
 
-def _warn_of_few_rows(n_new: int, n_reference: int) -> None:
-    if n_new < _FEW_ROWS:
+def _measurements(new: TestedRows, trials: dict[str, Trial]) -> tuple[dict[str, float], dict[str, float]]:
+    """Return `DriftCheck.measured` and `DriftCheck.promised`."""
+    if new.targets is None:
+        return {}, {}
+    measured = {"accuracy": float(np.mean(new.predicted == new.targets))}
+    if (new.targets == NO_CLASS).any():
+        measured["unknown"] = float(np.mean(new.targets == NO_CLASS))
+    promised = {}
+    for name, trial in trials.items():
+        if name == "error":
+            measured[name], promised[name] = trial.rate, trial.max_rate
+        else:
+            measured[name], promised[name] = 1 - trial.rate, round(1 - trial.max_rate, 12)
+    return measured, promised
+
+
+def _shares(policy: CheckedPolicy, new: TestedRows, decisions: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Return the fields of `DriftCheck` that show a share of the new rows beside the reference's."""
+    reference = policy.reference_
+    old_scores = reference["scores"]
+    limit = max(_UNFAMILIAR, 1 / (len(old_scores) + 1))
+    old_ranks = stats.rankdata(-old_scores, method="max")  # Each reference row is ranked among the others.
+    new_classes, old_classes = new.predicted, reference["predicted"]
+    if new.targets is not None:
+        new_classes, old_classes = new.targets, reference["targets"]
+    n_bins = len(policy.classes_) + 1  # The first bin is for rows of no class.
+    shares = {
+        "unfamiliar_share": float(np.mean(conformal_p_values(new.scores, old_scores) <= limit)),
+        "reference_unfamiliar_share": float(np.mean(old_ranks <= max(_UNFAMILIAR * len(old_scores), 1))),
+        "class_shares": np.bincount(new_classes + 1, minlength=n_bins)[1:] / len(new_classes),
+        "reference_class_shares": np.bincount(old_classes + 1, minlength=n_bins)[1:] / len(old_classes),
+    }
+    if "accept" in decisions:
+        shares["accepted_share"] = float(decisions["accept"].mean())
+        shares["reference_accepted_share"] = policy.accepted_share_
+    return shares
+
+
+def _failed_tests(p_values: dict[str, float]) -> list[str]:
+    return [name for name, level in _LEVELS.items() if p_values.get(name, 1) <= level]
+
+
+def _groups_text(X: Activations, n_groups: int, is_given: bool) -> str:
+    """Count the groups, and name the column that they are from if that was recorded."""
+    text = counted(n_groups, "group")
+    reading = Reading.from_provenance(X.schema.provenance)
+    source = None if reading is None or is_given else reading.used.get("groups")
+    return text if source is None else f"{text} (from {source})"
+
+
+def _repeats_note(X: Activations, clusters: np.ndarray, n_repeats: int, is_hidden: bool) -> str:
+    """Say how many rows repeat another. `is_hidden` says that only counting them all gives an alarm."""
+    counts = np.bincount(clusters)
+    example = X.row_ids[clusters == counts.argmax()].tolist()[0]
+    text = (
+        f"Some rows repeat: the commonest input, row {example!r}, comes {counts.max():,} times. An alarm must hold "
+        f"both with and without the {counted(n_repeats)} that may be copies."
+    )
+    if is_hidden:
+        text += " With them there would be one, so if the repeats are real traffic, treat this as drift."
+    return text
+
+
+def _warn_of_few_rows(n_new: int, n_reference: int, groups_text: str | None) -> None:
+    if n_new < _FEW_ROWS and groups_text is not None:
+        warn(
+            f"The new rows are in only {groups_text}, and a group counts as one row, so the check can miss much "
+            "drift. Check rows of a few hundred groups. If the rows of a group do not depend on each other, give no "
+            "groups."
+        )
+    elif n_new < _FEW_ROWS:
         warn(
             f"The check has only {counted(n_new, 'independent new row')}, so it can miss much drift. "
             "Check a few hundred rows at a time."
@@ -215,220 +391,5 @@ def _warn_of_few_rows(n_new: int, n_reference: int) -> None:
     if n_reference < _FEW_ROWS:
         warn(
             f"The policy has only {counted(n_reference, 'reference row')} to compare with, so the check can miss much "
-            "drift. Fit the policy on a few hundred rows."
+            "drift. Fit the policy on a few hundred rows, or on that many groups if the rows have groups."
         )
-
-
-def _failed_tests(p_values: dict[str, float]) -> list[str]:
-    return [name for name, p_value in p_values.items() if p_value <= _LEVELS[name]]
-
-
-def _cause(p_values: dict[str, float]) -> str | None:
-    """Return the `DriftCheck.cause` that the first failed test stands for."""
-    failed = _failed_tests(p_values)
-    if not failed:
-        return None
-    return failed[0] if failed[0] in ("inputs", "class mix") else "guarantees"
-
-
-def _p_value_text(p_value: float) -> str:
-    return "p < 0.0001" if p_value < 1e-4 else f"p = {p_value:.2g}"
-
-
-def _advice(cause: str | None, has_labels: bool) -> str:
-    if cause is None:
-        return "The calibrator needs no change."
-    if cause == "guarantees":
-        return "A guarantee fails by more than chance explains. Fit again on rows like these."
-    if cause == "class mix":
-        setting = messages.advice(
-            shell="--class-prior set to the new frequencies", python="class_prior= set to this result's class_prior"
-        )
-        return (
-            "This is label shift: the class frequencies have changed, but the inputs of each class look as before. "
-            f"To correct the probabilities, fit again with {setting}, which needs no new labels. Of the guarantees, "
-            f"only coverage with {messages.option('by_class', True)} still holds."
-        )
-    if has_labels:
-        # This test also looks at which rows are predicted rightly, so it cannot tell new inputs from wrong labels.
-        return (
-            "Either the inputs have changed, by more than new class frequencies would explain, or the labels are "
-            "wrong. Check that the labels are right and in the same order as the rows. If they are, the guarantees "
-            "no longer hold, so fit again on rows like these."
-        )
-    return (
-        "The inputs have changed by more than new class frequencies would explain, so the guarantees no longer hold "
-        "and estimates made without labels cannot be trusted. Label some new rows, and fit again on those."
-    )
-
-
-def _shift_tests_without_labels(reference: Reference, features: np.ndarray, proba: np.ndarray) -> dict[str, float]:
-    """Test the inputs and the class frequencies, with each row's prediction in place of its label."""
-    prior, _ = _estimate_class_prior(proba, reference["to_uniform"])
-    new = _Sample(features, classes=proba.argmax(axis=1))
-    old = _Sample(reference["signals"], classes=reference["predicted"])
-    return _shift_tests(reference, new, old, prior)
-
-
-def _shift_tests_with_labels(
-    reference: Reference, features: np.ndarray, proba: np.ndarray, targets: np.ndarray
-) -> dict[str, float]:
-    """Test the inputs and the class frequencies. Whether a row is predicted rightly is one more feature."""
-    prior = np.bincount(targets, minlength=len(reference["prior"])) / len(targets)
-    is_right = proba.argmax(axis=1) == targets
-    was_right = reference["predicted"] == reference["targets"]
-    new = _Sample(np.column_stack([features, is_right]), classes=targets)
-    old = _Sample(np.column_stack([reference["signals"], was_right]), classes=reference["targets"])
-    return _shift_tests(reference, new, old, prior)
-
-
-def _shift_tests(reference: Reference, new: _Sample, old: _Sample, new_prior: np.ndarray) -> dict[str, float]:
-    """Return the p-values of "inputs" and "class mix". `old` holds the reference rows."""
-    old_targets = reference["targets"]
-    if reference["is_prior_given"]:
-        old_weights = weights_for_prior(old_targets, reference["prior"])
-    else:
-        old_weights = np.full(len(old_targets), 1 / len(old_targets))
-    return {
-        "inputs": _input_shift_p_value(new, old, old_targets, new_prior),
-        "class mix": _label_shift_p_value(new.classes, old.classes, old_weights, n_classes=len(new_prior)),
-    }
-
-
-def _estimate_class_prior(proba: np.ndarray, to_uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the most likely class frequencies of unlabelled rows, and the factors that adapt `proba` to them.
-
-    This is the expectation-maximisation (EM) of Saerens et al. `to_uniform` holds the factors that adapt `proba` to
-    equally common classes.
-    """
-    n_rows, n_classes = proba.shape
-    prior = np.full(n_classes, 1 / n_classes)
-    for _ in range(_MAX_EM_STEPS):
-        previous = prior
-        factors = np.maximum(prior, MIN_FREQUENCY) * to_uniform
-        row_totals = proba @ factors
-        prior = factors * ((1 / row_totals) @ proba) / n_rows  # The mean of the adapted probabilities.
-        if np.abs(prior - previous).max() < _EM_TOLERANCE:
-            break
-    return prior, factors
-
-
-def _label_shift_p_value(
-    new_classes: np.ndarray, old_classes: np.ndarray, old_weights: np.ndarray, n_classes: int
-) -> float:
-    """Test whether two samples have the same class frequencies, by permutations of the chi-square statistic.
-
-    `old_weights` sum to one, so dividing by the sum of their squares scales them to Kish's effective sample size.
-    """
-    new_counts = np.bincount(new_classes, minlength=n_classes)
-    old_counts = np.bincount(old_classes, old_weights, n_classes) / (old_weights @ old_weights)
-    totals = new_counts + np.rint(old_counts).astype(int)
-    occurs = totals > 0
-    permuted = np.random.default_rng(0).multivariate_hypergeometric(totals[occurs], len(new_classes), _N_PERMUTATIONS)
-    counts = np.vstack([new_counts[occurs], permuted])  # The first row is the observed one.
-    expected = totals[occurs] * len(new_classes) / totals.sum()
-    chi_squares = (np.square(counts - expected) / expected).sum(axis=1)
-    return float(np.mean(chi_squares >= chi_squares[0] * (1 - 1e-9)))  # The margin lets ties count despite rounding.
-
-
-def _input_shift_p_value(new: _Sample, old: _Sample, old_targets: np.ndarray, new_prior: np.ndarray) -> float:
-    """Test whether the mean rank of any feature differs from the old rows', once those are reweighted to `new_prior`.
-
-    Each feature gets a two-sided t test, with Bonferroni's correction. First, an offset for each row's entry in
-    `classes` is subtracted from its ranks, so that every true class has a mean of about zero. Any mixture of classes
-    then has that mean too, so an error in `new_prior` hardly matters.
-    """
-    n_new, n_features = new.features.shape
-    n_old = len(old.features)
-    if min(n_new, n_old) < _MIN_ROWS_FOR_T_TEST:
-        return 1.0
-    ranks = stats.rankdata(np.vstack([old.features, new.features]), axis=0) / (n_old + n_new)
-    ranks = ranks - ranks[:n_old].mean(axis=0)
-    class_counts = np.bincount(old_targets, minlength=len(new_prior))
-    offsets = _class_offsets(ranks[:n_old], old.classes, old_targets, class_counts)
-    old_ranks = ranks[:n_old] - offsets[old.classes]
-    new_ranks = ranks[n_old:] - offsets[new.classes]
-
-    old_weights = new_prior[old_targets] / class_counts[old_targets]
-    differences = new_ranks.mean(axis=0) - old_weights @ old_ranks
-
-    # Each variance is estimated in two ways, and the larger is kept. A class with no old rows counts as having one.
-    inverse_old_size = np.sum(new_prior**2 / np.maximum(class_counts, 1))
-    row_variances = np.maximum(new_ranks.var(axis=0, ddof=1), old_weights @ old_ranks**2)
-    old_mean_variances = np.maximum(row_variances * inverse_old_size, old_weights**2 @ old_ranks**2)
-    standard_errors = np.sqrt(row_variances / n_new + old_mean_variances)
-
-    largest_t = np.max(np.abs(differences) / np.maximum(standard_errors, 1e-9))
-    degrees_of_freedom = max(min(n_new, 1 / inverse_old_size) - 1, 1)
-    return float(min(1, 2 * n_features * stats.t.sf(largest_t, degrees_of_freedom)))
-
-
-def _class_offsets(
-    values: np.ndarray, classes: np.ndarray, targets: np.ndarray, class_counts: np.ndarray
-) -> np.ndarray:
-    """Return offsets such that, within each true class, `offsets[classes]` has about the same mean as `values`.
-
-    This is ridge regression on the confusion matrix of `targets` and `classes`.
-    """
-    rows = np.arange(len(targets))
-    shape = (len(class_counts), len(targets))
-    sum_by_target = sparse.csr_array((1 / np.sqrt(class_counts[targets]), (targets, rows)), shape)
-    class_indicators = sparse.csr_array((np.ones(len(targets)), (classes, rows)), shape)
-    confusion = sum_by_target @ class_indicators.T
-    normal_matrix = confusion.T @ confusion + _RIDGE * sparse.eye_array(len(class_counts))
-    return splu(normal_matrix.tocsc()).solve(confusion.T @ (sum_by_target @ values))
-
-
-def _guarantee_tests(
-    policy: CheckedPolicy, proba: np.ndarray, targets: np.ndarray
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Return the figures for `DriftCheck.measured`, and a p-value for each guarantee of the policy."""
-    predicted = proba.argmax(axis=1)
-    is_wrong = predicted != targets
-    measured = {"accuracy": float(1 - is_wrong.mean())}
-    p_values = {}
-    if policy.coverage is not None and policy.set_thresholds_ is not None:
-        sets = prediction_sets(proba, policy.set_thresholds_, policy.set_score)
-        is_missed = ~sets[np.arange(len(proba)), targets]
-        measured["coverage"] = float(1 - is_missed.mean())
-        p_values["coverage"] = _guarantee_p_value(
-            policy, is_missed, targets, max_rate=1 - policy.coverage, n_supporting=policy.n_threshold_rows_
-        )
-    if policy.max_error is not None and policy.accept_thresholds_ is not None:
-        rows = accepted(proba, policy.accept_thresholds_)
-        if rows.any():
-            n_accepted_in_fit = (policy.accepted_share_ or 0.0) * policy.n_threshold_rows_
-            measured["error"] = float(is_wrong[rows].mean())
-            p_values["error"] = _guarantee_p_value(
-                policy, is_wrong[rows], predicted[rows], max_rate=policy.max_error, n_supporting=n_accepted_in_fit
-            )
-    return measured, p_values
-
-
-def _guarantee_p_value(
-    policy: CheckedPolicy, has_failed: np.ndarray, classes: np.ndarray, max_rate: float, n_supporting: float
-) -> float:
-    """Test whether rows fail at more than `max_rate`, which was guaranteed on the evidence of `n_supporting` rows.
-
-    If the policy's guarantees are by class, each class is tested, with Bonferroni's correction.
-    """
-    if not policy.by_class:
-        return _excess_failures_p_value(has_failed, max_rate, n_supporting)
-    reference_counts = np.bincount(policy.reference_["targets"], minlength=len(policy.classes_))
-    n_supporting_by_class = n_supporting * reference_counts / reference_counts.sum()
-    p_values = [
-        _excess_failures_p_value(has_failed[classes == column], max_rate, n_supporting_by_class[column])
-        for column in np.unique(classes)
-    ]
-    return min(1.0, len(p_values) * min(p_values))
-
-
-def _excess_failures_p_value(has_failed: np.ndarray, max_rate: float, n_supporting: float) -> float:
-    """Return the chance of at least this many failures if the guarantee holds.
-
-    A threshold from finitely many rows has a true failure rate that is only close to `max_rate`. That rate is given
-    a beta distribution, so the number of failures is beta-binomial.
-    """
-    alpha = max_rate * n_supporting + 1
-    beta = (1 - max_rate) * n_supporting + 1
-    return float(stats.betabinom.sf(int(has_failed.sum()) - 1, len(has_failed), alpha, beta))

@@ -1,6 +1,6 @@
 """The reference that new rows are compared with: a few numbers for each threshold row, and none of its activations."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from skprobe.activations import Activations
 from skprobe.calibrators.class_prior import resolve_prior
 from skprobe.calibrators.pipelines import last_step, steps_of
 from skprobe.common.arrays import spread_over
+from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.familiarity import (
     NonconformityModel,
     RowFeatures,
@@ -19,6 +20,9 @@ from skprobe.decisions.familiarity import (
     novelty,
     row_features,
 )
+from skprobe.rows.folds import find_clusters
+from skprobe.rows.identity import content_keys
+from skprobe.rows.near_copies import with_near_copies
 from skprobe.rows.validation import source_of
 from skprobe.schema import Schema
 
@@ -38,31 +42,40 @@ class Reference(TypedDict):
     schema: Schema
     scores: np.ndarray  # The nonconformity score of each reference row.
     signals: np.ndarray  # The `drift_features` of each reference row.
-    targets: np.ndarray  # The column of each reference row's label.
+    targets: np.ndarray  # The column of each reference row's label, which is -1 for a row of no class.
     predicted: np.ndarray  # The column of each reference row's prediction.
     prior: np.ndarray  # The class frequencies that the calibrated probabilities are meant for.
     is_prior_given: bool  # True if `prior` is the calibrator's class_prior, and False if it was counted.
     to_uniform: np.ndarray  # Factors that adapt the calibrated probabilities to equally common classes.
     overconfidence: float  # The mean confidence minus the accuracy.
+    clusters: NotRequired[np.ndarray]  # Rows with the same input have the same number. Version 0.2 kept one of each.
 
 
 def fit_reference(
     calibrator: BaseEstimator, X: Activations | ArrayLike, proba: np.ndarray, targets: np.ndarray
 ) -> Reference:
-    """Build the reference from independent rows that the fitted calibrator never saw, and their probabilities."""
+    """Build the reference from rows that the fitted calibrator never saw, and their probabilities.
+
+    The rows must be as they come, with their repeats, but with only one row of each group. A target of -1 marks a row
+    of no class.
+    """
     activations = as_activations(calibrator, X)
-    model, other_rows = _fit_model_on_some_rows(calibrator, activations, proba)
-    rows = other_rows[spread_over(len(other_rows), _MAX_ROWS)]
+    used = spread_over(len(activations), _MAX_ROWS + _MAX_MODEL_ROWS)
+    clusters = input_clusters(activations[used])
+    model, others = _fit_model_on_some_rows(calibrator, activations[used], proba[used], targets[used], clusters)
+    others = others[spread_over(len(others), _MAX_ROWS)]
+    rows = used[others]
     features = row_features(model, activations[rows], np.log(proba[rows]))
 
     final_step = last_step(calibrator)
     is_prior_given = getattr(final_step, "class_prior", None) is not None
+    has_class = targets >= 0
     if is_prior_given:
         prior = _given_prior(final_step)
     else:
-        prior = np.bincount(targets, minlength=len(final_step.classes_)) / len(targets)
+        prior = np.bincount(targets[has_class], minlength=len(final_step.classes_)) / max(has_class.sum(), 1)
     weights = weights_for_prior(targets, prior)
-    correction = _fit_class_correction(proba, weights, targets)
+    correction = _fit_class_correction(proba[has_class], weights[has_class], targets[has_class])
     is_right = proba.argmax(axis=1) == targets
     overconfidence = np.average(rescaled_confidence(proba, correction) - is_right, weights=weights)
     return {
@@ -76,6 +89,7 @@ def fit_reference(
         "is_prior_given": is_prior_given,
         "to_uniform": correction / (prior + 1 / len(targets)),  # One more row of each class avoids dividing by zero.
         "overconfidence": float(overconfidence),
+        "clusters": clusters[others],
     }
 
 
@@ -106,6 +120,23 @@ def drift_features(model: NonconformityModel, features: RowFeatures) -> np.ndarr
     return np.column_stack(columns).astype(np.float32)
 
 
+def drift_feature_names(model: NonconformityModel) -> list[str]:
+    """Return what each column of the `drift_features` measures, in words."""
+    names = ["the entropy of the prediction"]
+    if model["blocks"]:
+        names.append("the novelty of the hidden layers")
+    for block in model["blocks"]:
+        names += [f"the {summary} of the block {block!r}" for summary in ("mean", "principal norm", "norm")]
+    return names
+
+
+def input_clusters(X: Activations) -> np.ndarray:
+    """Return a number for each row, which is the same for rows that are equal or nearly so."""
+    originals, _ = with_near_copies(X, np.ones(len(X)), None)
+    _, keys = content_keys(X)
+    return find_clusters(keys, originals)
+
+
 def as_activations(calibrator: BaseEstimator, X: Activations | ArrayLike) -> Activations:
     """Return X as Activations. A plain array is read as the fitted calibrator reads it: as logits, or as one block."""
     source = source_of(X)
@@ -117,9 +148,16 @@ def as_activations(calibrator: BaseEstimator, X: Activations | ArrayLike) -> Act
 
 
 def weights_for_prior(targets: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """Return row weights that sum to one, under which the classes that occur have the frequencies of `prior`."""
-    weights = np.maximum(prior[targets], MIN_FREQUENCY) / np.bincount(targets)[targets]
-    return weights / weights.sum()
+    """Return row weights that sum to one, under which the classes that occur have the frequencies of `prior`.
+
+    Rows of no class keep their share.
+    """
+    weights = np.full(len(targets), 1 / len(targets))
+    has_class = targets >= 0
+    columns = targets[has_class]
+    of_classes = np.maximum(prior[columns], MIN_FREQUENCY) / np.bincount(columns)[columns]
+    weights[has_class] = has_class.mean() * of_classes / of_classes.sum()
+    return weights
 
 
 def rescaled_confidence(proba: np.ndarray, factors: np.ndarray) -> np.ndarray:
@@ -128,22 +166,40 @@ def rescaled_confidence(proba: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 
 def _fit_model_on_some_rows(
-    calibrator: BaseEstimator, X: Activations, proba: np.ndarray
+    calibrator: BaseEstimator, X: Activations, proba: np.ndarray, targets: np.ndarray, clusters: np.ndarray
 ) -> tuple[NonconformityModel, np.ndarray]:
     """Fit the nonconformity model on a random part of the rows. Return it, and the indices of the rows that are left.
 
     The hidden layers are used only if both X and the calibrator's own rows have them. Otherwise there is nothing to
-    fit, and all rows are left.
+    fit, and all rows are left. The model sees each input once, and no rows of no class.
     """
     fitted_schema = getattr(steps_of(calibrator)[0], "schema_", X.schema)
-    n_model_rows = min(int(_MODEL_SHARE * len(X)), _MAX_MODEL_ROWS)
-    if X.block_names and fitted_schema.block_sizes and n_model_rows > 0:
-        shuffled = np.random.default_rng(0).permutation(len(X))
-        model_rows = np.sort(shuffled[:n_model_rows])
-        model = fit_nonconformity_model(X[model_rows], np.log(proba[model_rows]))
-        if model["blocks"]:
-            return model, np.sort(shuffled[n_model_rows:])
+    if X.block_names and fitted_schema.block_sizes:
+        originals = _likely_originals(clusters)
+        distinct = np.unique(originals)
+        n_chosen = min(int(_MODEL_SHARE * len(distinct)), _MAX_MODEL_ROWS)
+        is_chosen = np.isin(originals, np.random.default_rng(0).permutation(distinct)[:n_chosen])
+        model_rows = np.sort(first_row_per_cluster(clusters, np.flatnonzero(is_chosen & (targets >= 0))))
+        if len(model_rows):
+            model = fit_nonconformity_model(X[model_rows], np.log(proba[model_rows]))
+            if model["blocks"]:
+                return model, np.flatnonzero(~is_chosen)
     return {"blocks": {}}, np.arange(len(X))
+
+
+def _likely_originals(clusters: np.ndarray) -> np.ndarray:
+    """Return, for each row, the index of the row that it is likely to be a copy of, which may be its own.
+
+    If the typical input has ten rows, one with fifty is taken to have come five times. Splitting by these keeps copies
+    together, and still leaves a common input its share of the rows on both sides.
+    """
+    counts = np.bincount(clusters)
+    n_arrivals = np.rint(counts / np.median(counts)).clip(min=1).astype(int)
+    order = np.argsort(clusters, kind="stable")
+    starts = (counts.cumsum() - counts)[clusters[order]]
+    originals = np.empty_like(order)
+    originals[order] = order[starts + (np.arange(len(order)) - starts) % n_arrivals[clusters[order]]]
+    return originals
 
 
 def _given_prior(calibrator: BaseEstimator) -> np.ndarray:
@@ -160,7 +216,7 @@ def _fit_class_correction(proba: np.ndarray, weights: np.ndarray, targets: np.nd
     shift. Each factor is pulled towards one with the weight of a single row.
     """
     n_classes = proba.shape[1]
-    one_row = 1 / len(targets)
+    one_row = 1 / max(len(targets), 1)
     frequencies = np.bincount(targets, weights, n_classes) + one_row
     correction = np.ones(n_classes)
     for _ in range(_MAX_CORRECTION_STEPS):

@@ -109,9 +109,10 @@ def test_labels_show_broken_guarantees(policy):
 def test_the_text_has_a_sentence_only_for_what_matters(policy):
     X, y = network_activations(1000, seed=4)
     unchanged = str(policy.check(X, y))
-    assert unchanged.startswith("Drift: none found, in 1,000 rows.\nThe accuracy is ")
-    assert "(p " not in unchanged
-    assert "The tests used 250 of them" in str(policy.check(X, groups=np.arange(1000) // 4))
+    assert unchanged.startswith("Drift: none found, in 1,000 rows.\n")
+    assert "differ" not in unchanged
+    assert "can be missed" in unchanged
+    assert "in 250 groups" in str(policy.check(X, groups=np.arange(1000) // 4))
     shifted = str(policy.check(with_counts([1000, 100, 100, 100])[0]))
     assert "The class frequencies differ" in shifted
     assert "The inputs differ" not in shifted

@@ -1,0 +1,151 @@
+"""The words of a drift check: what changed and by how much, before and now, and what to do."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skprobe import messages
+from skprobe.common.text_table import text_table
+from skprobe.messages import counted, escaped, listing, option
+
+if TYPE_CHECKING:
+    from skprobe.decisions.drift import DriftCheck
+
+_WIDTH = 110
+_N_CLASSES_SHOWN = 5
+_CHANCE_LEVEL = 0.05  # A gap with a larger p-value is said to be within chance.
+_MEASUREMENTS = {
+    "coverage": "The prediction set contains the true class for {} of rows",
+    "error": "Of the accepted rows, {} are wrong",
+    "recall": "Of the positive rows, {} are flagged",
+}
+
+
+def drift_text(result: DriftCheck) -> str:
+    """Return the findings of a check, a table of shares before and now, what the labels show, and the advice."""
+    findings = [f"Drift: {result.cause or 'none found'}, in {counted(result.n_rows)}."]
+    findings += [_finding(result, name) for name in result.failed_tests if name in result.sizes]
+    details = [*_performance(result), *result.notes]
+    if result.strangest_rows:
+        details.append(f"The strangest rows are {listing(result.strangest_rows)}.")
+    parts = [_wrapped(findings), _table(result), _wrapped(details), _wrapped([result.advice])]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def advice_for(failed_tests: list[str], has_labels: bool) -> str:
+    """Return what to do, given the tests that raised an alarm."""
+    if not failed_tests:
+        if has_labels:
+            return "No test raised an alarm, but a small change can be missed. Keep checking."
+        return (
+            "No test raised an alarm, but a small change can be missed, and so can any change in which answers are "
+            "right. To test those, label a random sample of the rows."
+        )
+    if failed_tests[0] == "class mix":
+        setting = messages.advice(
+            shell="--class-prior set to the new frequencies",
+            python="class_prior= set to this result's suggested_prior",
+        )
+        return (
+            "This looks like label shift: the class frequencies have changed, and no test found a change within the "
+            f"classes. To correct the probabilities, fit again with {setting}, which needs no new labels. Of the "
+            f"guarantees, only the recall of one class and coverage with {option('by_class', True)} still hold."
+        )
+    if failed_tests[0] in _MEASUREMENTS:
+        return "A guarantee fails by more than chance explains. Fit again on rows like these."
+    if has_labels and failed_tests[0] == "inputs":
+        # This test also looks at which rows are predicted rightly, so it cannot tell new inputs from wrong labels.
+        return (
+            "Either the inputs have changed or the labels are wrong. Check that the labels are right and in the same "
+            "order as the rows. If they are, the guarantees may no longer hold, so fit again on rows like these."
+        )
+    return (
+        "The guarantees may no longer hold. Read the strangest rows first, in case the data is broken. If it is not, "
+        "label a random sample of new rows and fit again on those. Give rows that are of none of the classes a label "
+        f"of their own, and name it with {option('unknown')}."
+    )
+
+
+def _wrapped(paragraphs: list[str]) -> list[str]:
+    return [textwrap.fill(escaped(text), _WIDTH, break_on_hyphens=False) for text in paragraphs]
+
+
+def _finding(result: DriftCheck, name: str) -> str:
+    """Say what one test of the rows found, and how large that change is."""
+    size = result.sizes[name]
+    p_value = _p_value_text(result.p_values[name])
+    if name == "unfamiliar":
+        return f"More rows are unfamiliar ({p_value}). About {size:.0%} of the rows, or more, are of a new kind."
+    if name == "class mix":
+        return (
+            f"The class frequencies differ from those that the calibrator expects ({p_value}). About {size:.0%} of "
+            "the rows would have to change class to undo that."
+        )
+    direction = "higher" if size > 0.5 else "lower"
+    return (
+        f"The inputs differ from those of the hold-out set ({p_value}). The clearest change is in "
+        f"{result.changed_feature}: it is {direction} for a new row than for an old one in {max(size, 1 - size):.0%} "
+        "of pairs, where 50% is no change."
+    )
+
+
+def _table(result: DriftCheck) -> list[str]:
+    """Return the lines of a table of shares, in the reference and in the new rows."""
+    shares = [
+        ("accepted", result.reference_accepted_share, result.accepted_share),
+        ("flagged", result.reference_flagged_share, result.flagged_share),
+        ("unfamiliar", result.reference_unfamiliar_share, result.unfamiliar_share),
+    ]
+    if result.class_shares is not None and result.reference_class_shares is not None:
+        before, now = result.reference_class_shares, result.class_shares
+        shown = np.argsort(-now, kind="stable")[:_N_CLASSES_SHOWN].tolist()
+        fell_most = int(np.argmax(before - now))
+        if "class mix" in result.failed_tests and fell_most not in shown:
+            shown.append(fell_most)
+        verb = "labelled" if result.measured else "predicted"
+        shares += [(f"{verb} {result.classes[index]!r:.60}", before[index], now[index]) for index in shown]
+    rows = [(name, f"{before:.1%}", f"{now:.1%}") for name, before, now in shares if now is not None]
+    if not rows:  # A result that version 0.2 saved has no shares.
+        return []
+    return text_table([("share of rows", "before", "now"), *rows], "<>>")
+
+
+def _performance(result: DriftCheck) -> list[str]:
+    """Say what the labels show, or without labels what accuracy is estimated."""
+    if not result.measured:
+        caveat = ", but that may be far too high, since the inputs have changed" if result.cause == "inputs" else ""
+        return [f"Without labels, the accuracy is estimated at {result.expected_accuracy:.1%}{caveat}."]
+    sentences = [f"The accuracy is {result.measured['accuracy']:.1%}."]
+    if "unknown" in result.measured:
+        sentences[0] += f" {result.measured['unknown']:.1%} of the rows are of no class, and count as wrong."
+    return sentences + [_guarantee_text(result, name) for name in _MEASUREMENTS if name in result.measured]
+
+
+def _guarantee_text(result: DriftCheck, name: str) -> str:
+    """State what was measured and what was promised, and whether chance explains a gap."""
+    measured = result.measured[name]
+    text = _MEASUREMENTS[name].format(f"{measured:.1%}")
+    if name not in result.promised:  # A result that version 0.2 saved has no promises.
+        return f"{text}."
+    promised = result.promised[name]
+    if name == "error":
+        bound, falls_short = "at most", measured > promised
+    else:
+        bound, falls_short = "at least", measured < promised
+    text += f", and the promise is {bound} {100 * promised:g}%."
+    p_value = _p_value_text(result.p_values[name])
+    if name in result.failed_tests:
+        where = "" if falls_short else " for some class"
+        return f"{text} The promise is broken{where} by more than chance explains ({p_value})."
+    if not falls_short:
+        return text
+    if result.p_values[name] > _CHANCE_LEVEL:
+        return f"{text} The gap is within chance ({p_value})."
+    return f"{text} The gap is suspicious ({p_value}), but too small for an alarm. Label more rows to settle it."
+
+
+def _p_value_text(p_value: float) -> str:
+    return "p <= 0.001" if p_value <= 1e-3 else f"p = {p_value:.2g}"
