@@ -162,6 +162,7 @@ def scorer(name: str, **options: object) -> Callable[..., float]:
     """Return a scorer for scikit-learn's `scoring=`. Losses are negated, so that greater is better.
 
     The scorer uses the estimator's `classes_` and `predict_log_proba`, so it works on a fold that lacks a class.
+    It leaves out the rows of no class that `unknown` marks.
 
     Parameters
     ----------

@@ -13,7 +13,7 @@ import numpy as np
 
 from skprobe.common.text_table import text_table
 from skprobe.labels.order import OrderSource
-from skprobe.messages import listing, option
+from skprobe.messages import counted, listing, option
 from skprobe.provenance import JSON, Provenance
 from skprobe.schema import Schema
 
@@ -77,6 +77,7 @@ class Reading:
     class_order: str | None = None  # The name of an `OrderSource`.
     preprocessing_set_by: list[str] = field(default_factory=list)  # The options or files that chose the image steps.
     answers: list[Answer] = field(default_factory=list)
+    n_unknown: int | None = None  # The number of rows of no class, if they were counted.
 
     @classmethod
     def from_provenance(cls, provenance: Provenance) -> Self | None:
@@ -92,6 +93,7 @@ class Reading:
             class_order=stored["class_order"],
             preprocessing_set_by=stored["preprocessing_set_by"],
             answers=[Answer(each["class_name"], each["word"], each["token"]) for each in stored["answers"]],
+            n_unknown=stored.get("n_unknown"),
         )
 
     def to_json(self) -> JSON:
@@ -135,6 +137,8 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
     if recorded is not None or n_groups is not None:
         rows.append(("groups", _groups_text(reading.used.get("groups"), n_groups or reading.n_groups)))
     rows += _class_rows(schema, reading)
+    if provenance.unknown is not None:
+        rows.append(("unknown", _unknown_text(provenance.unknown, reading.n_unknown)))
     rows += _preprocessing_rows(provenance, reading)
     rows += _answer_rows(provenance, reading)
     return rows
@@ -146,6 +150,11 @@ def _groups_text(parts: Parts | None, n_groups: int | None) -> str:
     if n_groups is None:
         return f"from {parts}"
     return f"{n_groups:,}, from {parts}"
+
+
+def _unknown_text(unknown: str | int, n_rows: int | None) -> str:
+    rows = "the rows" if n_rows is None else counted(n_rows)
+    return f"{rows} of no class, labelled {_quoted([unknown])}"
 
 
 def _class_rows(schema: Schema, reading: Reading) -> list[tuple[str, str]]:

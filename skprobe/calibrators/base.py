@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import MASKED, Activations
 from skprobe.calibrators.diagnostics import Diagnostics
-from skprobe.calibrators.pipelines import Probes
+from skprobe.calibrators.pipelines import Probes, labels_to_score
 from skprobe.common.arrays import as_numpy, log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
 from skprobe.labels.targets import check_numbering, in_header_order, resolve_classes
@@ -22,7 +22,7 @@ from skprobe.messages import advice, counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.notes import needs_diagnostics, warn_of
-from skprobe.rows.validation import check_activations, check_labels, check_weights, source_of
+from skprobe.rows.validation import check_activations, check_labels, check_weights, leave_out_unknown, source_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,7 +86,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
             The columns of a DataFrame name the classes.
         y : array of shape (n_rows,)
             Each row's label, as the number of a logit column or as a class name. A name must match `classes` exactly,
-            or else the class names of X. With neither, the sorted labels name the columns.
+            or else the class names of X. With neither, the sorted labels name the columns. Rows that extraction
+            marked with `unknown` are left out.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         """
@@ -95,6 +96,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         logits = source.shifted_logits()
         y = check_labels(y, len(source))
         weights = check_weights(sample_weight, len(source))
+        y, weights = leave_out_unknown(y, weights, source.schema)
         targets = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._diagnose(source, y, targets, weights, logits)
@@ -129,6 +131,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         check_is_fitted(self)
         best = [log_proba.argmax(axis=1) for _, log_proba in self._log_proba_chunks(self.checked(X))]
         return self.classes_[np.concatenate(best)]
+
+    def score(self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy of `predict`. Rows that extraction marked with `unknown` are left out."""
+        return super().score(X, *labels_to_score(self, X, y, sample_weight))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
@@ -217,10 +223,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     ) -> None:
         """Check that the labels match the columns, and warn if the hold-out set cannot support a calibration."""
         class_names = X.class_names if self.classes is None else None
-        check_numbering(y, targets, logits.argmax(axis=1), class_names)
+        used = _rows_with_weight(weights)
+        check_numbering(y[used], targets[used], logits.argmax(axis=1)[used], class_names)
         if not needs_diagnostics():  # A comparison diagnoses the whole set once, and not each fold.
             return
-        used = _rows_with_weight(weights)
         if groups is not None:
             groups = groups[used]
         diagnostics = Diagnostics(logits[used], targets[used], weights[used], groups)

@@ -4,9 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
+
+from skprobe.activations import Activations
+from skprobe.common.arrays import as_numpy
+from skprobe.labels.order import Label
+from skprobe.rows.validation import check_labels, check_weights, leave_out_unknown, source_of
 
 Probes: TypeAlias = BaseEstimator | Sequence[BaseEstimator] | None  # The forms that the option `probes` takes.
 
@@ -59,6 +65,30 @@ def parts_of(estimator: BaseEstimator) -> Iterator[BaseEstimator]:
     steps = [step for _, step in getattr(estimator, "steps", [])]
     for part in probes or steps:
         yield from parts_of(part)
+
+
+def unknown_of(estimator: BaseEstimator) -> Label | None:
+    """Return the label that rows of no class had in an estimator's fit, or None if it knows of no such label."""
+    of_policy = getattr(policy_of(estimator), "unknown", None)
+    schema = getattr(last_step(estimator), "schema_", None)
+    if of_policy is not None or schema is None:
+        return of_policy
+    return schema.provenance.unknown
+
+
+def labels_to_score(
+    estimator: BaseEstimator, X: object, y: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[ArrayLike, ArrayLike | None]:
+    """Return labels and weights that leave the rows of no class out of a score, which has no right answer for them."""
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    source = source_of(X)
+    schema = source.schema if isinstance(source, Activations) else None
+    if schema is None or schema.provenance.unknown is None:
+        if unknown_of(estimator) is None:
+            return y, sample_weight
+        schema = last_step(estimator).schema_
+    labels = check_labels(y, len(as_numpy(y)))
+    return leave_out_unknown(labels, check_weights(sample_weight, len(labels)), schema, unknown_of(estimator))
 
 
 def class_names(calibrator: BaseEstimator) -> list[Any]:

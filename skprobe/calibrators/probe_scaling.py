@@ -40,6 +40,7 @@ from skprobe.rows.validation import (
     check_penalty,
     check_switch,
     check_weights,
+    leave_out_unknown,
     source_of,
 )
 
@@ -182,7 +183,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         X : Activations, or the output of a probe estimator
         y : array of shape (n_rows,)
             Each row's label, as the number of a logit column or as a class name. A name must match `classes` exactly,
-            or else the class names of X. With neither, the sorted labels name the columns.
+            or else the class names of X. With neither, the sorted labels name the columns. Rows that extraction
+            marked with `unknown` are left out.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
@@ -255,6 +257,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def _holdout(self, R: ProbeLogits, logits: np.ndarray | None, y: np.ndarray, weights: np.ndarray) -> HoldOut:
         """Match the labels to the columns, warn of problems in the rows, and return those that beta is fitted on."""
+        y, weights = leave_out_unknown(y, weights, R.source.schema)
         targets = self._resolve_labels(R, y)
         if logits is None:  # There is no network, so the last probe takes its role.
             last_probe = R.stack(slice(None))[-1]

@@ -26,7 +26,7 @@ from skprobe.probes.logits import ProbeLogits, concatenated
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.near_copies import Overlap, Sketch, overlap_note, shared_rows, tolerated_overlap, with_near_copies
 from skprobe.rows.notes import needs_diagnostics, skipping_diagnostics, warn_of
-from skprobe.rows.validation import check_groups
+from skprobe.rows.validation import check_groups, leave_out_unknown, source_of
 
 _FROZEN_WITH_TRAIN = "The probes are frozen, so they cannot learn from train=. Pass unfitted probes, or omit train=."
 # A calibrator passes these options on to its probes, unless they have these default values.
@@ -46,19 +46,21 @@ def fit_probes(
     The probes are None if X is the output of probes already, or has no blocks. In the result's `groups`, rows that
     are nearly identical share a group, so that they stay in one fold.
     """
+    # The probes leave out the rows of no class themselves, so they get y and the weights as they were given.
+    known_labels, known_weights = leave_out_unknown(y, weights, source_of(X).schema)
     if isinstance(X, ProbeLogits):
         if calibrator.probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
         known_groups = X.groups
         if groups is not None or known_groups is None:
             known_groups = check_groups(groups, X.source)
-        return None, replace(X, groups=_join_near_copies(X.source, weights, known_groups))
+        return None, replace(X, groups=_join_near_copies(X.source, known_weights, known_groups))
 
     check_probes(calibrator.probes)
-    joined_groups = _join_near_copies(X, weights, check_groups(groups, X))
+    joined_groups = _join_near_copies(X, known_weights, check_groups(groups, X))
     has_frozen_probes = any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes))
     if not X.block_names and not has_frozen_probes:
-        labels, _ = X.schema.resolve_classes(y, calibrator.classes)
+        labels, _ = X.schema.resolve_classes(known_labels, calibrator.classes)
         return None, replace(logits_alone(X, labels), groups=joined_groups)
 
     fitted = []

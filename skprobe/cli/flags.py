@@ -31,6 +31,7 @@ _SCORE_FLAGS = {
     "logits": Option("--logits", help="Score files (tables, .npz, .npy, .pt) hold logits."),
     "probabilities": Option("--probabilities", help="Score files hold probabilities."),
     "classes": Option(help="The class of each score column: a,b,c, or a file with one name on each line."),
+    "unknown": Option(help="The label of rows that are of none of the classes. A cache records its own."),
     "label_column": Option(help="The column or array of labels in a score file. 'y_*' matches one-hot columns."),
     "id_column": Option(help="The column of row ids in a score file."),
     "score_columns": Option(help="The columns of scores, separated by commas. * matches any text."),

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations, ArrayStore
-from skprobe.calibrators.pipelines import class_names, last_step
+from skprobe.calibrators.pipelines import class_names, last_step, unknown_of
 from skprobe.files.scores import (
     ScoreColumns,
     ScoreFile,
@@ -24,7 +24,9 @@ from skprobe.files.scores.base import ScoreRows
 from skprobe.files.scores.columns import match_labels
 from skprobe.files.scores.labels import labels_of
 from skprobe.files.scores.reading import schema_of
-from skprobe.messages import listing
+from skprobe.labels.unknown import is_same_label, refuse_unknown_class
+from skprobe.messages import listing, warn
+from skprobe.provenance import Provenance
 from skprobe.reading import reading_lines
 from skprobe.schema import Schema
 from skprobe.storage.cache.reader import load_cache
@@ -41,8 +43,11 @@ def is_cache(path: Path) -> bool:
 
 
 def check_options_apply(paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path] = ()) -> None:
-    """Refuse an option for score files if all the files are caches, since it would have no effect."""
-    values = vars(options) | {"labels": labels}
+    """Refuse an option for score files if all the files are caches, since it would have no effect.
+
+    --unknown may repeat what a cache records, so it is checked when the cache is read.
+    """
+    values = vars(options) | {"labels": labels, "unknown": None}
     given = [name for name, value in values.items() if value]
     if given and all(map(is_cache, paths)):
         flag = "--" + given[0].replace("_", "-")
@@ -63,6 +68,8 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
     for path in paths:
         if is_cache(path):
             sets.append(_read_labelled_cache(path))
+            if len(sets) == 1:
+                _check_unknown_of_cache(path, sets[0][0].schema, options.unknown)
             continue
         labels_path = next(remaining_labels, None)
         like = sets[0][0].schema if sets else None
@@ -96,9 +103,10 @@ def open_for_calibrator(
         )
     names = class_names(calibrator)
     are_numbers = names == list(range(len(names)))
-    like = replace(step.schema_, class_names=None if are_numbers else names)
+    provenance = replace(step.schema_.provenance, unknown=unknown_of(calibrator))
+    like = replace(step.schema_, class_names=None if are_numbers else names, provenance=provenance)
     file = open_scores(path, options, labels_path, like)
-    columns = arrange(file, options.classes, None, like)
+    columns = arrange(file, options, None, like)
     if not are_numbers and columns.names != [str(name) for name in names]:
         raise ValueError(f"--classes names other classes than the calibrator's, which are {listing(names)}.")
     return file, columns
@@ -107,26 +115,37 @@ def open_for_calibrator(
 def read_for_calibrator(
     path: Path, options: ScoreOptions, calibrator: BaseEstimator, labels_path: Path | None = None
 ) -> tuple[Activations, np.ndarray | None]:
-    """Return all rows of a score file for a fitted calibrator, and the column of each label if there are labels."""
+    """Return all rows of a score file for a fitted calibrator, and the column of each label if there are labels.
+
+    A row of no class has the column -1.
+    """
     file, columns = open_for_calibrator(path, options, calibrator, labels_path)
     labels_path = labels_path or labels_beside(path)
     wanted = ("groups", "labels") if labels_path is None else ("groups", "ids")
     chunks = list(stream_logits(file, columns, options, wanted))
     logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
     rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
-    tell_reading(path, schema_of(file, columns, options, labels_path, rows.groups))
+    y = None
+    if labels_path is not None or rows.labels is not None:
+        y = match_labels(file, columns, labels_of(file, rows, labels_path, options), logits.argmax(axis=1))
+    tell_reading(path, schema_of(file, columns, options, labels_path, rows.groups, y))
     recorded = {} if rows.groups is None else {"groups": rows.groups}
-    X = Activations.from_store(ArrayStore(Schema({}, logits.shape[1]), len(logits), {None: logits}, recorded))
-    if labels_path is None and rows.labels is None:
-        return X, None
-    labels = labels_of(file, rows, labels_path, options)
-    return X, match_labels(file, columns, labels, logits.argmax(axis=1))
+    schema = Schema({}, logits.shape[1], provenance=Provenance(unknown=columns.unknown))
+    return Activations.from_store(ArrayStore(schema, len(logits), {None: logits}, recorded)), y
 
 
 def tell_reading(path: Path, schema: Schema) -> None:
     """Print what was read from a score file."""
     for line in reading_lines(schema, f"What was read from {path}:"):
         say(line)
+
+
+def _check_unknown_of_cache(path: Path, schema: Schema, unknown: str | None) -> None:
+    """Refuse --unknown if it is a class of the cache, and warn if the cache has no rows with that label."""
+    if unknown is None or is_same_label(unknown, schema.provenance.unknown):
+        return
+    refuse_unknown_class(unknown, schema.class_names or range(schema.n_classes or 0))
+    warn(f"The cache {path} has no rows labelled {unknown!r}. To keep rows of no class, extract with --unknown.")
 
 
 def _read_labelled_cache(path: Path) -> Labelled:

@@ -10,6 +10,7 @@ class ScoreOptions:
     logits: bool = False
     probabilities: bool = False
     classes: str | None = None
+    unknown: str | None = None
     label_column: str | None = None
     id_column: str | None = None
     score_columns: str | None = None

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skprobe.common.numbers import parse_number
-from skprobe.messages import listing, option, warn
+from skprobe.messages import advice, listing, option, warn
 
 # `parse_number` accepts "100%", "1_0" and "1,000", but as labels these are names.
 _NOT_A_PLAIN_NUMBER = re.compile(r"[%_]|^[1-9]\d*,\d{3}$")
@@ -55,6 +55,12 @@ def label_key(text: str) -> str | int:
 def how_to_name_classes(option_name: str = "classes") -> str:
     """Return the fix that most errors about labels end with."""
     return f"name the class of every column, in order, with {option(option_name)}"
+
+
+def how_to_mark_unknown() -> str:
+    """Return the sentence that errors about a label of no class end with."""
+    name = advice(shell="--unknown", python="unknown=, in extraction or in DecisionPolicy")
+    return f"If a label marks rows that are of none of the classes, give it as {name}."
 
 
 def note_on_several_classes(labels: Sequence[str], classes: Iterable[str]) -> str:
@@ -188,7 +194,8 @@ def refuse_unlabelled(unmatched: Iterable[str], owner: str) -> None:
     if negative:
         raise ValueError(
             f"{owner} has rows labelled {listing(negative)}, which is no class: a negative number usually marks a row "
-            "without a label. Drop those rows. If they do have a class, label them with its name or column number."
+            "without a label. Drop those rows. If they do have a class, label them with its name or column number. "
+            f"{how_to_mark_unknown()}"
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from skprobe.labels.matching import (
     ClassIndex,
+    how_to_mark_unknown,
     how_to_name_classes,
     label_text,
     normalised,
@@ -154,9 +155,10 @@ def _from_sorted_labels(evidence: Evidence) -> ClassOrder | None:
     several = note_on_several_classes(texts, texts)
     fix = how_to_name_classes(evidence.option_name)
     if len(names) != evidence.n_classes:
+        of_no_class = f" {how_to_mark_unknown()}" if len(names) > evidence.n_classes else ""
         raise ValueError(
             f"{evidence.owner} has {len(names):,} distinct labels ({listing(names, 50)}) for {evidence.n_classes:,} "
-            f"logit columns, and nothing else names the classes.{several} Correct the labels, or {fix}."
+            f"logit columns, and nothing else names the classes.{several} Correct the labels, or {fix}.{of_no_class}"
         )
     if len(labels) == evidence.n_classes and names != sorted(names):
         raise ValueError(

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from skprobe.common.arrays import as_numpy
 from skprobe.labels.headers import are_numbers, header_classes, header_order, without_shared_words
-from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_text, whole_number
+from skprobe.labels.matching import ClassIndex, how_to_mark_unknown, how_to_name_classes, label_text, whole_number
 from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, check_class_names, find_class_order
 from skprobe.labels.permutations import misnumbered_class
 from skprobe.messages import advice, listing, option, warn
@@ -191,7 +191,8 @@ def columns_of(y: np.ndarray, labels: np.ndarray, description: str, fix: str) ->
     if (columns < 0).any():
         row = int(np.argmax(columns < 0))
         raise ValueError(
-            f"The label {listing([y[row]])} in row {row} is not among the {description} {listing(labels)}. {fix}"
+            f"The label {listing([y[row]])} in row {row} is not among the {description} {listing(labels)}. {fix} "
+            f"{how_to_mark_unknown()}"
         )
     return columns
 
@@ -251,7 +252,7 @@ def _not_a_column(y: np.ndarray, row: int, n_classes: int, option_name: str) -> 
     if y[row] < 0 or y[row] == _IGNORE_LABEL or len(distinct) != n_classes:
         return ValueError(
             f"{cause} If it marks unlabelled rows, drop those rows. If your labels are not column numbers, name "
-            f"every column, in the network's order, with {option(option_name)}."
+            f"every column, in the network's order, with {option(option_name)}. {how_to_mark_unknown()}"
         )
     return ValueError(
         f"{cause} Integer labels are column numbers; if yours are not, name the columns in the network's order, "

@@ -4,12 +4,13 @@ The option `unknown` names their label. Extraction stores them with the label -1
 """
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skprobe.labels.matching import label_key, label_text
+from skprobe.labels.matching import label_key, label_text, whole_number
 from skprobe.labels.order import Label
 from skprobe.messages import listing, option, warn
 
@@ -28,6 +29,9 @@ class _Schema(Protocol):
     def n_classes(self) -> int | None: ...
 
     @property
+    def class_names(self) -> list[Label] | None: ...
+
+    @property
     def provenance(self) -> _Record: ...
 
 
@@ -40,16 +44,44 @@ def unknown_rows(y: np.ndarray, schema: _Schema | None, unknown: Label | None = 
     >>> unknown_rows(np.array(["cat", "oos", "dog"]), None, "oos").tolist()
     [False, True, False]
     """
-    recorded = None if schema is None else schema.provenance.unknown
-    if schema is None or recorded is None:
+    if schema is None:
         return has_label(y, unknown)
-    if y.dtype.kind in "if" and ((y >= NO_CLASS) & (y < (schema.n_classes or np.inf))).all():
+    refuse_unknown_class(unknown, schema.class_names or ())
+    recorded = schema.provenance.unknown
+    if recorded is None:
+        return has_label(y, unknown)
+    if _is_as_stored(y, schema):
         return y == NO_CLASS
-    return has_label(y, recorded) | has_label(y, unknown)
+    is_unknown = has_label(y, recorded) | has_label(y, unknown)
+    if y.dtype.kind in "if" and not any(is_same_label(name, NO_CLASS) for name in schema.class_names or ()):
+        is_unknown |= y == NO_CLASS
+    return is_unknown
+
+
+def labels_of_columns(columns: np.ndarray, column_labels: np.ndarray, unknown: Label | None) -> np.ndarray:
+    """Return the label of each column number. A row of no class gets one that `unknown_rows` recognises."""
+    is_unknown = columns == NO_CLASS
+    if not is_unknown.any():
+        return column_labels[columns]
+    if column_labels.dtype.kind in "UO":
+        return np.where(is_unknown, str(unknown), column_labels[columns])
+    number = whole_number(label_text(unknown))
+    is_numbered = column_labels.tolist() == list(range(len(column_labels)))
+    return np.where(is_unknown, NO_CLASS if is_numbered or number is None else number, column_labels[columns])
+
+
+def _is_as_stored(y: np.ndarray, schema: _Schema) -> bool:
+    """Tell whether y holds column numbers and -1. It does not if its numbers all name classes, as -1 and 1 may."""
+    if y.dtype.kind not in "if":
+        return False
+    labels = set(np.unique(y).tolist())
+    if NO_CLASS in labels and labels <= set(schema.class_names or ()):
+        return False
+    return labels <= set(range(NO_CLASS, schema.n_classes or 0))
 
 
 def has_label(y: np.ndarray, label: Label | None) -> NDArray[np.bool_]:
-    """Return which labels in y are `label`, in any spelling. No label is None."""
+    """Return which labels in y are `label`, in any spelling. If `label` is None, none is."""
     if label is None:
         return np.zeros(len(y), bool)
     labels = y.tolist()
@@ -60,6 +92,17 @@ def has_label(y: np.ndarray, label: Label | None) -> NDArray[np.bool_]:
 def is_same_label(first: object, second: object) -> bool:
     """Tell whether two labels are spellings of one, as "OOS" and "oos" are, or -1 and "-1"."""
     return label_key(label_text(first)) == label_key(label_text(second))
+
+
+def checked_unknown(unknown: object) -> str | int | None:
+    """Return the option `unknown` as a plain text or whole number, which files can store."""
+    if unknown is None:
+        return None
+    if isinstance(unknown, str) and unknown.strip():
+        return str(unknown)
+    if isinstance(unknown, Real) and not isinstance(unknown, bool) and float(unknown).is_integer():
+        return int(float(unknown))
+    raise ValueError(f"{option('unknown')} must be one label, which is a text or a whole number; got {unknown!r}.")
 
 
 def refuse_unknown_class(unknown: Label | None, classes: Iterable[object]) -> None:

@@ -29,7 +29,7 @@ from skprobe.rows.folds import CrossValidation, check_cv
 from skprobe.rows.identity import content_keys
 from skprobe.rows.near_copies import sketch_of, with_near_copies
 from skprobe.rows.notes import needs_diagnostics, warn_of
-from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights
+from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights, leave_out_unknown
 
 Seed = int | np.random.RandomState | None
 
@@ -225,6 +225,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         X = check_activations(self, X, reset=True, plain="block")
         labels = check_labels(y, len(X))
         weights = check_weights(sample_weight, len(X))
+        labels, weights = leave_out_unknown(labels, weights, X.schema)
         row_groups = check_groups(groups, X)
 
         self.column_labels_, targets = X.schema.resolve_classes(labels, self.classes)

@@ -13,6 +13,7 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import as_numpy
 from skprobe.labels.headers import header_of
 from skprobe.labels.targets import OF_ESTIMATOR, ArgumentNames
+from skprobe.labels.unknown import unknown_rows
 from skprobe.messages import advice, option, warn
 from skprobe.schema import Schema
 
@@ -185,6 +186,27 @@ def check_weights(sample_weight: ArrayLike | None, n_rows: int, arguments: Argum
     if not weights.any():
         raise ValueError("Every sample_weight is zero. Give at least one row a weight above zero.")
     return weights
+
+
+def leave_out_unknown(
+    y: np.ndarray, weights: np.ndarray, schema: Schema | None, unknown: object = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels and weights with which the rows of no class count for nothing.
+
+    Those rows get a weight of zero, and borrow the label of another row, so that their own is never taken for a class.
+    They are not removed, because splits, groups and results refer to rows by their numbers.
+    """
+    is_unknown = unknown_rows(y, schema, unknown)
+    if not is_unknown.any():
+        return y, weights
+    if not weights[~is_unknown].any():
+        raise ValueError(
+            f"All {np.count_nonzero(weights):,} rows are of no class, as {option('unknown')} marks them. Add rows of "
+            "the network's classes."
+        )
+    labels = y.copy()
+    labels[is_unknown] = y[np.argmin(is_unknown)]
+    return labels, weights * ~is_unknown
 
 
 def check_groups(groups: ArrayLike | None, X: Activations) -> np.ndarray | None:

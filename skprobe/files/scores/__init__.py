@@ -16,12 +16,13 @@ from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import checks
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
 from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows
-from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels
+from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels, unknown_label
 from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
 from skprobe.files.scores.reading import schema_of
 from skprobe.files.scores.selection import SUM_TOLERANCE
 from skprobe.files.scores.tables import open_table
 from skprobe.files.tables import is_parquet
+from skprobe.labels.unknown import has_label, warn_of_no_unknown_rows
 from skprobe.messages import warn
 from skprobe.schema import Schema
 
@@ -96,20 +97,23 @@ def read_rows(
         wanted.append("labels")
     rows = ScoreRows.joined(list(file.chunks(wanted)))
     labels = labels_of(file, rows, labels_path, options)
-    distinct = np.unique(labels).tolist()
-    columns = arrange(file, options.classes, distinct, like)
+    is_known = ~has_label(labels, unknown_label(options, like))
+    distinct = np.unique(labels[is_known]).tolist()
+    columns = arrange(file, options, distinct or None, like)
+    if like is None and options.unknown is not None and is_known.all():
+        warn_of_no_unknown_rows(options.unknown)
 
     converter = _LogitConverter(file, columns, options)
     logits = converter.convert(rows)
     converter.finish()
     top = logits.argmax(axis=1)
     y = match_labels(file, columns, labels, top)
-    checks.check_labelled_rows(file, columns, converter.sample, options, distinct, y, top)
+    checks.check_labelled_rows(file, columns, converter.sample, options, distinct, y[is_known], top[is_known])
     if like is None and (options.logits or not rows.scores.any(axis=0).all()):
         # Probabilities confirm their columns by summing to 1, unless a column is all zeros.
         checks.check_unconfirmed_classes(file, columns, options, distinct, y)
 
-    schema = schema_of(file, columns, options, labels_path, rows.groups)
+    schema = schema_of(file, columns, options, labels_path, rows.groups, y)
     recorded = {"groups": rows.groups, "row_ids": rows.ids}
     recorded_arrays = {name: values for name, values in recorded.items() if values is not None}
     return Activations.from_store(ArrayStore(schema, len(y), {None: logits}, recorded_arrays)), y

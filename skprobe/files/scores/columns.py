@@ -11,11 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skprobe.files.labels import read_classes
+from skprobe.files.options import ScoreOptions
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.tables.savetxt import COMMENT
 from skprobe.labels.headers import NAMES_A_CLASS, class_names_in, header_classes, indices_of
-from skprobe.labels.matching import ClassIndex, label_key, normalised, refuse_unlabelled, truth_value, whole_number
+from skprobe.labels.matching import (
+    ClassIndex,
+    how_to_mark_unknown,
+    label_key,
+    label_text,
+    normalised,
+    refuse_unlabelled,
+    truth_value,
+    whole_number,
+)
 from skprobe.labels.order import ClassOrder, Evidence, OrderSource, find_class_order
+from skprobe.labels.unknown import NO_CLASS, checked_unknown, has_label, unknown_is_class_error
 from skprobe.messages import listing, warn
 from skprobe.schema import Schema
 
@@ -31,6 +42,7 @@ class ScoreColumns:
     classes: ClassOrder
     # What the header calls each class, or None if it does not name them. Later files are put in this order.
     column_names: list[str] | None = None
+    unknown: str | int | None = None  # The label of rows that are of none of the classes.
 
     @property
     def names(self) -> list[str] | None:
@@ -38,12 +50,27 @@ class ScoreColumns:
         return self.classes.names
 
 
-def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> ScoreColumns:
+def unknown_label(options: ScoreOptions, like: Schema | None) -> str | int | None:
+    """Return the label of rows of no class: that of the option, or else the hold-out set's."""
+    if options.unknown is None and like is not None:
+        return like.provenance.unknown
+    return checked_unknown(options.unknown)
+
+
+def arrange(file: ScoreFile, options: ScoreOptions, labels: list[str] | None, like: Schema | None) -> ScoreColumns:
     """Return the classes of a score file, and the column that scores each.
 
-    `classes` is the option, and `labels` are the distinct labels if the rows have any. `like` describes the hold-out
+    `labels` are the distinct labels of the rows that have a class, if there are any. `like` describes the hold-out
     set, if these rows must agree with one.
     """
+    unknown = unknown_label(options, like)
+    columns = replace(_arrange(file, options.classes, labels, like), unknown=unknown)
+    if unknown is not None and class_index(file, columns).candidates(label_text(unknown)):
+        raise unknown_is_class_error(unknown)
+    return columns
+
+
+def _arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like: Schema | None) -> ScoreColumns:
     evidence = _evidence(file, classes, labels, like)
     names = file.column_names
     if names is not None and not file.names_are_classes:
@@ -68,23 +95,29 @@ def arrange(file: ScoreFile, classes: str | None, labels: list[str] | None, like
 def match_labels(
     file: ScoreFile, columns: ScoreColumns, labels: NDArray[np.str_], predicted: NDArray[np.intp]
 ) -> NDArray[np.intp]:
-    """Return the class of each label, as a number. `predicted` is the class with the highest score in each row."""
+    """Return the class of each label, as a number, or -1 for the rows of no class.
+
+    `predicted` is the class with the highest score in each row.
+    """
     index = class_index(file, columns)
-    distinct, inverse = np.unique(labels, return_inverse=True)
+    is_known = ~has_label(labels, columns.unknown)
+    distinct, inverse = np.unique(labels[is_known], return_inverse=True)
     texts = distinct.tolist()
-    y = index.columns(index.truths_as_numbers(texts))[inverse]
-    if (y < 0).any():
-        refuse_unlabelled(np.unique(labels[y < 0]).tolist(), str(file.path))
-        row = int(np.argmax(y < 0))
+    y = np.full(len(labels), NO_CLASS, np.intp)
+    y[is_known] = index.columns(index.truths_as_numbers(texts))[inverse]
+    is_unmatched = is_known & (y < 0)
+    if is_unmatched.any():
+        refuse_unlabelled(np.unique(labels[is_unmatched]).tolist(), str(file.path))
+        row = int(np.argmax(is_unmatched))
         classes = listing(columns.names) if columns.names else f"0 to {len(columns.order) - 1}"
         raise ValueError(
             f"{file.path}, {file.locate(row)}: the label {str(labels[row])[:60]!r} is none of the classes {classes}. "
-            "Correct it, or name the class of every column, in order, with --classes."
+            f"Correct it, or name the class of every column, in order, with --classes. {how_to_mark_unknown()}"
         )
     if columns.column_names and not any(index.is_name(text) for text in texts):
         # The labels are numbers, so they may count the columns as the file has them, before they were reordered.
-        in_file_order = np.argsort(columns.order)[y]
-        if np.count_nonzero(in_file_order == predicted) > np.count_nonzero(y == predicted):
+        in_file_order = np.argsort(columns.order)[y[is_known]]
+        if np.count_nonzero(in_file_order == predicted[is_known]) > np.count_nonzero(y == predicted):
             raise ValueError(
                 f"{file.path} has its columns in another order than {listing(columns.names or [])}, and its labels "
                 "seem to number them in its own order. Write the labels as class names."

@@ -8,6 +8,7 @@ from skprobe.files.options import ScoreOptions
 from skprobe.files.scores.arrays import holds_arrays
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.columns import ScoreColumns
+from skprobe.labels.unknown import NO_CLASS
 from skprobe.provenance import Provenance
 from skprobe.reading import Parts, Reading, count_groups
 from skprobe.schema import Schema
@@ -19,13 +20,14 @@ def schema_of(
     options: ScoreOptions,
     labels_path: Path | None = None,
     groups: np.ndarray | None = None,
+    y: np.ndarray | None = None,
     *,
     is_labelled: bool = True,
 ) -> Schema:
     """Return the schema of a score file's rows, with the record of what is read.
 
-    `groups` are those of the rows. A caller that only predicts reads neither labels nor groups: it passes
-    `is_labelled=False`.
+    `groups` and the classes `y` are those of the rows. A caller that only predicts reads neither labels nor groups: it
+    passes `is_labelled=False`.
     """
     use = file.use
     kind = "array" if holds_arrays(file.path) else "column"
@@ -52,11 +54,14 @@ def schema_of(
         left_out.append(use.groups)
     used |= {role: Parts(kind, [name]) for role, name in single_columns.items() if name is not None}
 
+    unknown = None if y is None else columns.unknown
     reading = Reading(
         used=used,
         left_out=Parts(kind, left_out) if left_out else None,
         n_groups=count_groups(groups),
         class_order=columns.classes.source.name,
+        n_unknown=None if unknown is None else int(np.count_nonzero(y == NO_CLASS)),
     )
-    schema = Schema({}, len(columns.order), columns.names, Provenance(score_columns=columns.column_names))
+    provenance = Provenance(score_columns=columns.column_names, unknown=unknown)
+    schema = Schema({}, len(columns.order), columns.names, provenance)
     return reading.recorded_in(schema)

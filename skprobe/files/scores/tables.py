@@ -24,12 +24,14 @@ from skprobe.files.scores.base import (
 )
 from skprobe.files.scores.cells import ScoreParser, check_thousands, filled_array, list_items, text_array
 from skprobe.files.scores.column_names import INDEX, PREDICTION
+from skprobe.files.scores.columns import unknown_label
 from skprobe.files.scores.header import read_score_table
 from skprobe.files.scores.label_columns import LabelColumns, is_one_hot, parse_bit
 from skprobe.files.scores.selection import KnownClasses, choose_score_columns
 from skprobe.files.tables import Table
 from skprobe.files.tables.summary import without_summary
 from skprobe.labels.matching import label_key
+from skprobe.labels.unknown import is_same_label
 from skprobe.messages import listing
 from skprobe.schema import Schema
 
@@ -227,6 +229,9 @@ def _known_classes(
         labels = np.unique(other.astype(str)).tolist() if other.size == len(other) else ()
     elif len(label_columns) == 1:
         labels = [cell for cell in table.survey.profiles[label_columns[0]].distinct if not cell.startswith("[")]
+    unknown = unknown_label(options, like)
+    if unknown is not None:
+        labels = [label for label in labels if not is_same_label(label, unknown)]
     keys = {label_key(label) for label in labels}
     numbers = {key for key in keys if isinstance(key, int)}
     min_count = len(keys) - sum(number < 0 for number in numbers)

@@ -37,7 +37,7 @@ def load_cache(path: str | os.PathLike[str]) -> tuple[Activations, np.ndarray | 
     -------
     X : Activations
     y : array of shape (n_rows,), or None for unlabelled data
-        Each label is the number of its logit column.
+        Each label is the number of its logit column, or -1 for a row of no class.
     """
     store = CacheStore(Path(path))
     return Activations.from_store(store), store.dataset("labels", slice(None))

@@ -204,7 +204,7 @@ class CacheWriter:
 def write_manifest(path: Path, header: Header) -> None:
     """Write a cache that has only a header, and whose rows lie in the files that `header["shards"]` lists."""
     with _scratch_file(path) as scratch:
-        with hdf5.created(scratch, KIND, VERSION, {**header, "id": uuid.uuid4().hex}):
+        with hdf5.created(scratch, KIND, layout.version_for(header), {**header, "id": uuid.uuid4().hex}):
             pass
         atomic.publish(scratch, path)
 
@@ -254,7 +254,7 @@ def _reserved_scratch_file(path: Path, n_bytes: int) -> Iterator[Path]:
 def _lay_out(path: Path, header: Header) -> None:
     """Create the scratch file of the cache `path`, with room for every row."""
     with _reserved_scratch_file(path, cache_bytes(header["n_rows"], header["datasets"])) as scratch:
-        with hdf5.created(scratch, KIND, VERSION, header) as file:
+        with hdf5.created(scratch, KIND, layout.version_for(header), header) as file:
             for key, (shape, dtype) in layout.expected_datasets(header).items():
                 # Allocating early fixes the dataset's offset in the file before any row is written.
                 options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
