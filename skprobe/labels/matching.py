@@ -60,7 +60,7 @@ def how_to_name_classes(option_name: str = "classes") -> str:
 def how_to_mark_unknown() -> str:
     """Return the sentence that errors about a label of no class end with."""
     name = advice(shell="--unknown", python="unknown=, in extraction or in DecisionPolicy")
-    return f"If a label marks rows that are of none of the classes, give it as {name}."
+    return f"If a label marks rows of no class, such as out-of-scope inputs, give it as {name}."
 
 
 def note_on_several_classes(labels: Sequence[str], classes: Iterable[str]) -> str:
