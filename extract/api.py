@@ -42,6 +42,7 @@ def extract_activations(
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
+    unknown: str | int | None = None,
     groups: ArrayLike | os.PathLike[str] | None = None,
     augment: str | None = None,
     prompt: str | os.PathLike[str] | None = None,
@@ -103,6 +104,9 @@ def extract_activations(
         The label of each logit column, in the network's order.
     keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
         Keep only these logit columns, in the network's order. "present" means the classes in the data.
+    unknown : str or int, optional
+        The label of rows that are of none of the classes, such as out-of-scope requests. Calibrators leave them out,
+        and a `DecisionPolicy` counts them as errors when it accepts them. The default is that of `like`.
     groups : array of shape (n_inputs,), or the path of a file with one group a line, optional
         The group of each input, such as its patient, in the data's order. The rows of a group stay in one fold.
         These replace any groups that the data has.
@@ -163,7 +167,7 @@ def extract_activations(
     -------
     X : Activations
     y : array of shape (n_rows,), or None for unlabelled data
-        Each label as the number of its logit column in X.
+        Each label as the number of its logit column in X, or -1 for a row of no class.
 
     References
     ----------

@@ -127,12 +127,13 @@ class Job:
         # Name the logit columns, and drop those that are not kept.
         self.label_map = LabelMap(self.source, model, options, logits.shape[1])
         self.kept_classes = KeptClasses(self.label_map, options.keep_classes, self._reader.all_labels())
-        provenance = replace(provenance, kept_classes=self.kept_classes.record())
+        unknown = self.label_map.unknown_to_record(self.source, self._reader.read_ahead[-1])
+        provenance = replace(provenance, kept_classes=self.kept_classes.record(), unknown=unknown)
         self._forward.network = with_kept_columns(tapped, provenance)
 
         # Describe the cache.
         schema = Schema(block_sizes, self.kept_classes.n_classes, self.kept_classes.class_names, provenance)
-        self.schema = reading_of(self.source, self.preprocessor, self.label_map.order).recorded_in(schema)
+        self.schema = reading_of(self.source, self.preprocessor, self.label_map).recorded_in(schema)
         if options.earlier is not None:
             options.earlier.check(self.schema)
         self.known_columns = self._known_columns()

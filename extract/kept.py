@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from extract.labels import LabelMap
 from skprobe.files.labels import LabelList, listed_labels
 from skprobe.labels.order import Label
+from skprobe.labels.unknown import NO_CLASS
 from skprobe.messages import listing, option
 from skprobe.provenance import KeptClassesRecord
 
@@ -50,11 +51,16 @@ class KeptClasses:
         return {"columns": self._columns, "of": self._label_map.n_classes, "labels": labels}
 
     def stored_labels(self, labels: np.ndarray) -> NDArray[np.int64]:
-        """Return the index of each label's class among the kept columns. This is the label that a cache stores."""
+        """Return the index of each label's class among the kept columns, or -1 for a row of no class.
+
+        This is the label that a cache stores.
+        """
         columns = self._label_map.columns(labels)
-        indices = self._indices[columns]
-        if (indices < 0).any():
-            dropped = self._names_of(np.unique(columns[indices < 0]).tolist())
+        is_known = columns != NO_CLASS
+        indices = np.where(is_known, self._indices[columns], NO_CLASS)
+        is_dropped = is_known & (indices < 0)
+        if is_dropped.any():
+            dropped = self._names_of(np.unique(columns[is_dropped]).tolist())
             raise ValueError(
                 f"The data has rows of classes that are not kept: {listing(dropped, 50)}. Add those classes to "
                 f"{option('keep_classes')}, or drop their rows."
@@ -80,6 +86,7 @@ def _present_columns(label_batches: Iterable[np.ndarray | None], label_map: Labe
                 "classes to keep instead; for a calibrator, skprobe info shows that list."
             )
         present.update(label_map.columns(batch).tolist())
+    present.discard(NO_CLASS)
     if len(present) < 2:
         raise ValueError(
             f"{option('keep_classes', 'present')} found only one class in the data, and a classifier needs at least "

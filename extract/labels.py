@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.options import Options
-from extract.sources.base import Source
+from extract.sources.base import Batch, Source
 from skprobe.files.labels import LabelList, listed_labels, read_classes
 from skprobe.labels.matching import (
     ClassIndex,
+    how_to_mark_unknown,
     how_to_name_classes,
     label_text,
     normalised,
@@ -24,6 +25,7 @@ from skprobe.labels.matching import (
 )
 from skprobe.labels.model_names import ModelNames, own_names
 from skprobe.labels.order import ClassOrder, Evidence, Label, OrderSource, find_class_order
+from skprobe.labels.unknown import NO_CLASS, has_label, is_same_label, unknown_is_class_error
 from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.network.verbalizer import Verbalizer
@@ -34,24 +36,30 @@ _NLI_WORDS = ("entail", "contradict", "neutral")  # These mark the labels of nat
 class LabelMap:
     """Turns the labels of one source into the numbers of a model's logit columns.
 
-    `order` says which class each column stands for, and where that came from.
+    `order` says which class each column stands for, and where that came from. `unknown` is the label of the rows
+    that are of none of the classes.
     """
 
     def __init__(self, source: Source, model: LoadedModel, options: Options, n_logits: int) -> None:
         self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
         self._is_prompted = isinstance(model.module, Verbalizer)
+        self.unknown = _unknown_label(options)
+        self._unknown_spellings = _unknown_spellings(source, options)
         evidence = _evidence(source, model, options, self.n_classes)
         self.order = _class_order(evidence)
         names = [label_text(name) for name in self.class_names or ()]
         self._index = ClassIndex(names, self.n_classes, self.order.aliases)
-        self._dataset_names = evidence.dataset  # What the labels 0, 1, ... of a Dataset are called.
+        # What the labels 0, 1, ... of a Dataset are called, apart from that of the rows of no class.
+        self._dataset_names = _dataset_names(source, options)
+        if self.unknown is not None and self._index.candidates(label_text(self._unknown_spellings[0])):
+            raise unknown_is_class_error(self.unknown)
         if source.may_ignore_label_names and self._dataset_has_other_names():
             warn(
-                f"The data calls its classes {listing(self._dataset_names or ())}, and none of those is among "
+                f"The data calls its classes {listing(evidence.dataset or ())}, and none of those is among "
                 f"{listing(self.class_names or ())}. They are taken to be in the same order. If they are not, "
                 f"{how_to_name_classes()}."
             )
-            self._dataset_names = names
+            self._dataset_names = dict(zip(self._dataset_names or (), names, strict=False))
 
     @property
     def class_names(self) -> list[Label] | None:
@@ -64,7 +72,32 @@ class LabelMap:
         return self._index.accepts_column_numbers
 
     def columns(self, labels: np.ndarray) -> NDArray[np.intp]:
-        """Return the logit column of each label. Refuse labels that match no class."""
+        """Return the logit column of each label, or -1 for a row of no class. Refuse labels that match no class."""
+        is_known = ~self.unknown_rows(labels)
+        columns = np.full(len(labels), NO_CLASS, np.intp)
+        columns[is_known] = self._known_columns(labels[is_known])
+        return columns
+
+    def unknown_rows(self, labels: np.ndarray) -> NDArray[np.bool_]:
+        """Return which of the labels mark a row of no class."""
+        return _has_any_label(labels, self._unknown_spellings)
+
+    def count_unknown(self, source: Source) -> int | None:
+        """Return the number of rows of no class. It is None without `unknown`, or if only the run will show it."""
+        if self.unknown is None or source.labels is None:
+            return None
+        return int(np.count_nonzero(self.unknown_rows(source.labels)))
+
+    def unknown_to_record(self, source: Source, example: Batch) -> Label | None:
+        """Return `unknown`, unless no row can have that label. A cache without such rows opens in older releases."""
+        is_labelled = source.labels is not None or example.labels is not None
+        return self.unknown if is_labelled and self.count_unknown(source) != 0 else None
+
+    def unmatched(self, labels: Sequence[str]) -> list[str]:
+        """Return the labels that mean no column."""
+        return [label for label in labels if not self._index.candidates(label_text(label))]
+
+    def _known_columns(self, labels: np.ndarray) -> NDArray[np.intp]:
         if labels.dtype.kind in "OS":
             labels = np.array([label_text(label) for label in labels.tolist()], str)
         if labels.dtype.kind == "f" and np.isnan(labels).any():
@@ -74,7 +107,7 @@ class LabelMap:
         columns = self._index.columns(texts)
         if (columns < 0).any():
             refuse_unlabelled([text for text, column in zip(texts, columns, strict=True) if column < 0], "The data")
-            unmatched = [text for text in self._dataset_names or texts if not self._index.candidates(text)]
+            unmatched = self.unmatched(list(self._dataset_names.values()) if self._dataset_names else texts)
             raise self._unmatched_error(unmatched or texts)
         return columns[inverse]
 
@@ -90,7 +123,7 @@ class LabelMap:
 
     def _dataset_has_other_names(self) -> bool:
         """Tell whether the data names every class, but none as the model does, as with "neg" and "NEGATIVE"."""
-        names = self._dataset_names or []
+        names = list((self._dataset_names or {}).values())
         return len(names) == self.n_classes and not any(self._index.candidates(name) for name in names)
 
     def _text_of(self, label: Label) -> str:
@@ -99,11 +132,11 @@ class LabelMap:
             label = int(label)
         if self._dataset_names is None or isinstance(label, str):
             return label_text(label)
-        if label not in range(len(self._dataset_names)):
+        if label not in self._dataset_names:
             refuse_unlabelled([label_text(label)], "The Dataset")
             raise ValueError(
                 f"The Dataset gives the label {label}, but its .classes has {len(self._dataset_names)} names. "
-                "Correct the label, or .classes."
+                f"Correct the label, or .classes. {how_to_mark_unknown()}"
             )
         return self._dataset_names[int(label)]
 
@@ -124,7 +157,7 @@ class LabelMap:
         several = note_on_several_classes(labels, map(label_text, self.class_names or range(self.n_classes)))
         return ValueError(
             f"These labels match none of the {self.n_classes:,} classes: {listing(labels, 50)}.{several} "
-            f"{self.describe_classes()} Correct the labels, or {fix}."
+            f"{self.describe_classes()} Correct the labels, or {fix}. {how_to_mark_unknown()}"
         )
 
 
@@ -136,14 +169,14 @@ def possible_class_counts(
     A list of names decides if there is one. Only otherwise is `label_batches` read. The set is empty if nothing tells.
     """
     given = _classes_of_like(model, options) if options.classes is None else options.classes
-    own = model.recorded_classes or model.class_names or source.label_names
+    own = model.recorded_classes or model.class_names or list((_dataset_names(source, options) or {}).values())
     names = own if given is None else listed_labels(given)
     if names:
         return {len(names)}
     distinct: set[str] = set()
     for batch in label_batches:
         if batch is not None:
-            distinct.update(_distinct_texts(batch))
+            distinct.update(_distinct_texts(_without_unknown(batch, source, options)))
     numbers = [whole_number(label) for label in distinct]
     largest = max((number for number in numbers if number is not None), default=-1)
     return {len(distinct), largest + 1} - {0}
@@ -160,16 +193,19 @@ def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: i
         of_model = ModelNames(model.class_names, model.class_aliases or ())
     is_from_factory = bool(model.source_digest)
     recorded_names, recorded_aliases = own_names(model.recorded_classes or [])
-    labels = _named_labels(source)
+    known_labels = None if source.labels is None else _without_unknown(source.labels, source, options)
+    labels = _named_labels(known_labels)
+    dataset_names = _dataset_names(source, options)
+    dataset = None if dataset_names is None else list(dataset_names.values())
     return Evidence(
         n_classes,
         option=read(options.classes),
         earlier_rows=read(_classes_of_like(model, options)),
         factory=of_model if is_from_factory else None,
         checkpoint=None if recorded_names is None else ModelNames(recorded_names, recorded_aliases or ()),
-        names_in_data=() if recorded_names is None else _names_in_data(source),
+        names_in_data=() if recorded_names is None else _names_in_data(dataset, known_labels),
         model_config=None if is_from_factory else of_model,
-        dataset=None if source.label_names is None else [label_text(name) for name in source.label_names],
+        dataset=dataset,
         labels=labels,
         labels_are_exact=not source.labels_from_files and _has_one_spelling_each(labels or [], n_classes),
     )
@@ -194,23 +230,64 @@ def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None
     return options.earlier.classes(model.class_names)
 
 
-def _names_in_data(source: Source) -> list[str]:
-    """Return a Dataset's list of classes, or else the source's distinct labels if they are texts."""
-    if source.label_names is not None:
-        return [label_text(name) for name in source.label_names]
-    if source.labels is not None and source.labels.dtype.kind in "USO":
-        return list(_distinct_texts(source.labels))
+def _unknown_label(options: Options) -> Label | None:
+    """Return the label of the rows of no class: that of the option, or else that of `like`."""
+    if options.unknown is None and options.earlier is not None:
+        return options.earlier.unknown
+    return options.unknown
+
+
+def _unknown_spellings(source: Source, options: Options) -> list[Label]:
+    """Return the labels that mark a row of no class. If a Dataset lists that label, they are its name and number."""
+    unknown = _unknown_label(options)
+    if unknown is None:
+        return []
+    for number, name in enumerate(() if source.label_names is None else source.label_names):
+        if is_same_label(unknown, name) or is_same_label(unknown, number):
+            return [name, number]
+    return [unknown]
+
+
+def _has_any_label(labels: np.ndarray, wanted: list[Label]) -> NDArray[np.bool_]:
+    is_wanted = np.zeros(len(labels), bool)
+    for label in wanted:
+        is_wanted |= has_label(labels, label)
+    return is_wanted
+
+
+def _without_unknown(labels: np.ndarray, source: Source, options: Options) -> np.ndarray:
+    return labels[~_has_any_label(labels, _unknown_spellings(source, options))]
+
+
+def _dataset_names(source: Source, options: Options) -> dict[int, str] | None:
+    """Return the name of each of a Dataset's numbers, apart from that of the rows of no class."""
+    if source.label_names is None:
+        return None
+    unknown = _unknown_spellings(source, options)
+    return {
+        number: label_text(name)
+        for number, name in enumerate(source.label_names)
+        if not any(is_same_label(number, label) for label in unknown)
+    }
+
+
+def _names_in_data(dataset: list[str] | None, labels: np.ndarray | None) -> list[str]:
+    """Return a Dataset's list of classes, or else the distinct labels if they are texts."""
+    if dataset is not None:
+        return dataset
+    if labels is not None and labels.dtype.kind in "USO":
+        return list(_distinct_texts(labels))
     return []
 
 
-def _named_labels(source: Source) -> list[str] | None:
-    """Return the distinct labels of a source, or None if they are numbers or are not known before the run."""
-    if source.labels is None or source.labels.dtype.kind not in "USO":
+def _named_labels(labels: np.ndarray | None) -> list[str] | None:
+    """Return the distinct labels, or None if they are numbers or are not known before the run."""
+    if labels is None or labels.dtype.kind not in "USO":
         return None
-    labels = sorted(_distinct_texts(source.labels))
-    if all(whole_number(label) is not None for label in labels):
+    distinct = sorted(_distinct_texts(labels))
+    if all(whole_number(label) is not None for label in distinct):
         return None
-    return labels
+    return distinct
 
 
 def _has_one_spelling_each(labels: list[str], n_classes: int) -> bool:

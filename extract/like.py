@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import class_names, last_step, steps_of
+from skprobe.calibrators.pipelines import class_names, last_step, steps_of, unknown_of
 from skprobe.labels.order import Label, placeholder_name
 from skprobe.messages import option
 from skprobe.network.plan import Plan
@@ -23,6 +23,7 @@ class EarlierExtraction:
 
     schema: Schema
     class_names: list[Label] | None  # The cache's names for the kept columns, or else the calibrator's labels.
+    unknown: Label | None = None  # The label that rows of no class had.
 
     def plan(self) -> Plan:
         """Return the blocks and the pooling that were used."""
@@ -92,7 +93,7 @@ def read_like(like: Any) -> EarlierExtraction:
     if isinstance(like, tuple) and like:
         like = like[0]
     if isinstance(like, Activations):
-        return EarlierExtraction(_extracted_schema([like.schema]), like.class_names)
+        return EarlierExtraction(_extracted_schema([like.schema]), like.class_names, like.schema.provenance.unknown)
     schemas = fitted_schemas(like)
     if not schemas:
         raise TypeError(
@@ -101,10 +102,10 @@ def read_like(like: Any) -> EarlierExtraction:
         )
     schema = _extracted_schema(schemas)
     if schema.class_names is not None or not hasattr(last_step(like), "column_labels_"):
-        return EarlierExtraction(schema, schema.class_names)
+        return EarlierExtraction(schema, schema.class_names, unknown_of(like))
     labels = class_names(like)
     are_column_numbers = labels == list(range(len(labels)))
-    return EarlierExtraction(schema, None if are_column_numbers else labels)
+    return EarlierExtraction(schema, None if are_column_numbers else labels, unknown_of(like))
 
 
 def fitted_schemas(estimator: Any) -> list[Schema]:

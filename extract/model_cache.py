@@ -109,7 +109,7 @@ class ModelCache:
         earlier = self.options.earlier
         if earlier is not None and self.options.blocks == "auto":
             plan = earlier.plan()
-        options = replace(self.options, like=None, earlier=None, classes=None, keep_classes=None)
+        options = replace(self.options, like=None, earlier=None, classes=None, keep_classes=None, unknown=None)
         class_counts = partial(possible_class_counts, source, self.model, self.options, [source.labels])
         to_match = None if earlier is None else earlier.schema.provenance
         job = Job(self.model, self.open(inputs), options, plan, class_counts, to_match)

@@ -14,6 +14,7 @@ from extract.options import Options
 from extract.reading import reading_of
 from extract.sources.base import Source
 from skprobe.labels.order import Label
+from skprobe.labels.unknown import NO_CLASS, warn_of_no_unknown_rows
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
 from skprobe.provenance import JSON, KeptClassesRecord
@@ -27,6 +28,7 @@ class Naming:
     class_names: list[Label] | None
     record: dict[str, KeptClassesRecord]  # It has the entry "keep_classes" if only some columns are kept.
     reading: JSON | None = field(default=None, compare=False)  # What the fit read. Version 0.2 did not record it.
+    unknown: Label | None = None  # The label of the rows of no class.
 
     @property
     def columns(self) -> list[int] | slice:
@@ -38,26 +40,51 @@ class Naming:
         """Return the schema of the kept columns, from the schema of all the network's columns."""
         kept = self.record.get("keep_classes")
         n_logits = whole.n_logits if kept is None else len(kept["columns"])
-        provenance = replace(whole.provenance, kept_classes=kept, reading=self.reading)
+        provenance = replace(whole.provenance, kept_classes=kept, reading=self.reading, unknown=self.unknown)
         return Schema(whole.block_sizes, n_logits, self.class_names, provenance)
 
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
     """Choose and name the columns as extraction would, but spell each class as the source's labels do."""
     label_map = LabelMap(source, model, options, whole.n_logits or 0)
-    kept = KeptClasses(label_map, options.keep_classes, [source.labels])
+    labels = None if source.labels is None else _labels_to_match(source.labels, label_map)
+    kept = KeptClasses(label_map, options.keep_classes, [labels])
     record = kept.record()
-    reading = reading_of(source, model.preprocessor, label_map.order)
-    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record}, reading.to_json())
+    kept_record = {} if record is None else {"keep_classes": record}
+    reading = reading_of(source, model.preprocessor, label_map)
+    naming = Naming(kept.class_names, kept_record, reading.to_json(), label_map.unknown)
     if options.earlier is not None:
         options.earlier.check(naming.applied_to(whole))
-    if source.labels is None:
+    if labels is None:
         return naming
-    if all(isinstance(label, str) for label in source.labels.tolist()):
-        return replace(naming, class_names=_spelled_as_labels(kept, np.unique(source.labels)))
-    if source.labels.dtype.kind in "biuf":
-        _check_numeric_labels(kept, np.unique(source.labels))
+    if options.unknown is not None and reading.n_unknown == 0:
+        warn_of_no_unknown_rows(options.unknown)
+    if _are_texts(labels):
+        return replace(naming, class_names=_spelled_as_labels(kept, np.unique(labels)))
+    if labels.dtype.kind in "biuf":
+        _check_numeric_labels(kept, np.unique(labels))
     return naming
+
+
+def _labels_to_match(labels: np.ndarray, label_map: LabelMap) -> np.ndarray:
+    """Return the labels of the rows that have a class.
+
+    Without `unknown`, a single label that is no class is left to the next step. That may be a policy which has it as
+    its own `unknown`, and any other step refuses it.
+    """
+    if not _are_texts(labels):
+        return labels
+    if label_map.unknown is not None:
+        return labels[~label_map.unknown_rows(labels)]
+    distinct = np.unique(labels).tolist()
+    unmatched = label_map.unmatched(distinct)
+    if len(unmatched) == 1 and len(distinct) > 2:
+        return labels[labels != unmatched[0]]
+    return labels
+
+
+def _are_texts(labels: np.ndarray) -> bool:
+    return all(isinstance(label, str) for label in labels.tolist())
 
 
 def _spelled_as_labels(kept: KeptClasses, labels: np.ndarray) -> list[str]:
@@ -73,7 +100,7 @@ def _spelled_as_labels(kept: KeptClasses, labels: np.ndarray) -> list[str]:
 
 def _check_numeric_labels(kept: KeptClasses, labels: np.ndarray) -> None:
     """Refuse numbers that mean some classes to the network, and that a calibrator would read as other columns."""
-    if not np.isin(labels, np.arange(kept.n_classes)).all():
+    if not np.isin(labels, np.arange(NO_CLASS, kept.n_classes)).all():
         return  # The calibrator refuses these itself.
     try:
         indices = kept.stored_labels(labels)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
 from skprobe.images.options import ImageOptions
+from skprobe.labels.unknown import checked_unknown
 from skprobe.messages import check_choice, option
 
 if TYPE_CHECKING:
@@ -102,6 +103,9 @@ class Options:
     keep_classes: Annotated[
         LabelList | None, Spec(str, "Keep only these classes: 'present' in the data, a,b,c or a file with one a line.")
     ] = None
+    unknown: Annotated[
+        str | int | None, Spec(str, "The label of rows that are of none of the classes, such as out-of-scope requests.")
+    ] = None
     groups: Annotated[
         object, Spec(Path, "A file with each input's group, one a line, in the data's order.", in_extractor=False)
     ] = None
@@ -185,6 +189,7 @@ class Options:
             self._set("blocks", "auto")
         if self.output is not None:  # An index is a number in Python, and a text on the command line.
             self._set("output", str(self.output))
+        self._set("unknown", checked_unknown(self.unknown))
         for name, spec in SPECS.items():
             value = getattr(self, name)
             is_left_out = value is None and DEFAULTS[name] is None

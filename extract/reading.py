@@ -1,22 +1,23 @@
 """Fill in the record of what an extraction reads. `skprobe.reading` has the record and its text."""
 
+from extract.labels import LabelMap
 from extract.sources.base import Source
 from skprobe.images.preprocessor import ImagePreprocessor
-from skprobe.labels.order import ClassOrder, OrderSource
+from skprobe.labels.order import OrderSource
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.reading import Answer, Reading, count_groups
 
 
-def reading_of(source: Source, preprocessor: Preprocessor | None, order: ClassOrder) -> Reading:
-    """Return what is read from a source, for a model with this preprocessor and this order of classes."""
+def reading_of(source: Source, preprocessor: Preprocessor | None, label_map: LabelMap) -> Reading:
+    """Return what is read from a source, for a model with this preprocessor and these classes."""
     set_by = []
     if isinstance(preprocessor, ImagePreprocessor) and source.preprocessing is not None:
         set_by = list(preprocessor.set_by)
     # Groups that come with a Dataset's items cannot be counted before the run.
     n_groups = None if source.has_item_groups else count_groups(source.groups)
     answers = _answers(preprocessor) if isinstance(preprocessor, PromptPreprocessor) else []
-    order_source = OrderSource.ANSWERS if answers else order.source
+    order_source = OrderSource.ANSWERS if answers else label_map.order.source
     return Reading(
         used=dict(source.used),
         left_out=source.left_out,
@@ -24,6 +25,7 @@ def reading_of(source: Source, preprocessor: Preprocessor | None, order: ClassOr
         class_order=order_source.name,
         preprocessing_set_by=set_by,
         answers=answers,
+        n_unknown=label_map.count_unknown(source),
     )
 
 

@@ -9,6 +9,7 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
 from skprobe.common.text_table import text_table
+from skprobe.labels.unknown import NO_CLASS, warn_of_no_unknown_rows
 from skprobe.messages import advice, counted, option, size_text, warn
 from skprobe.reading import reading_lines
 from skprobe.storage.cache.writer import cache_bytes
@@ -46,8 +47,16 @@ def describe_plan(job: Job) -> str:
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     """Return the line that the command prints at its end."""
-    score = "no labels" if y is None else f"the network's accuracy is {_accuracy(X, y):.4f}"
-    return f"{counted(len(X))}, {counted(len(X.block_names), 'block')}, {X.schema.n_classes} classes; {score}"
+    sizes = f"{counted(len(X))}, {counted(len(X.block_names), 'block')}, {X.schema.n_classes} classes"
+    if y is None:
+        return f"{sizes}; no labels"
+    is_known = y != NO_CLASS
+    if not is_known.any():
+        return f"{sizes}; all rows are of no class"
+    accuracy = f"the network's accuracy is {_accuracy(X[is_known], y[is_known]):.4f}"
+    if is_known.all():
+        return f"{sizes}; {accuracy}"
+    return f"{sizes}; without {counted(np.count_nonzero(~is_known))} of no class, {accuracy}"
 
 
 def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: list[str]) -> None:
@@ -61,6 +70,13 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: 
         warn(f"No hidden layers were found, so only the logits are kept. Name modules with {option('blocks')}.")
     if y is None:
         return
+    is_known = y != NO_CLASS
+    if job.options.unknown is not None and is_known.all():
+        warn_of_no_unknown_rows(job.options.unknown)
+    if not is_known.any():
+        return
+    X = X[is_known]
+    y = y[is_known]
     n_classes = job.kept_classes.n_classes
     if job.options.keep_classes is None:
         _warn_of_few_classes(y[:: job.source.rows_per_input], n_classes)

@@ -18,6 +18,7 @@ from skprobe.common.text_table import text_table
 from skprobe.decisions.guarantees import shortfalls
 from skprobe.decisions.policy import DecisionPolicy
 from skprobe.labels.order import Label
+from skprobe.labels.unknown import NO_CLASS
 from skprobe.messages import counted, escaped, listing, size_text
 from skprobe.provenance import JSON
 from skprobe.reading import NAME_WIDTH, Reading, block_lines, count_groups, reading_rows
@@ -48,11 +49,12 @@ def describe_cache(path: Path) -> JSON:
 
 
 def _verify(store: CacheStore, n_bytes: int) -> float | None:
-    """Read the whole cache, and return the network's accuracy, or None if there are no labels."""
+    """Read the whole cache, and return the network's accuracy on the rows that have a class, or None if none has."""
     datasets = list(store.parts()[0].header["datasets"])
     n_stripes = math.ceil(store.n_rows / STRIPE)
     stripe_bytes = STRIPE * n_bytes // max(store.n_rows, 1)
     n_right = 0
+    n_known = 0
     with progress_bar("Verifying", store.n_rows, shown=n_bytes > _PROGRESS_BAR_BYTES) as advance:
         for stripes in row_chunks(n_stripes, stripe_bytes, _CHUNK_BYTES):
             rows = slice(stripes.start * STRIPE, min(stripes.stop * STRIPE, store.n_rows))
@@ -60,8 +62,9 @@ def _verify(store: CacheStore, n_bytes: int) -> float | None:
             if "labels" in values:
                 predictions = np.argmax(store.read(None, rows), axis=1)
                 n_right += int(np.count_nonzero(predictions == values["labels"]))
+                n_known += int(np.count_nonzero(values["labels"] != NO_CLASS))
             advance(rows.stop - rows.start)
-    return n_right / store.n_rows if "labels" in datasets else None
+    return n_right / n_known if n_known else None
 
 
 def describe_calibrator(calibrator: BaseEstimator, path: Path) -> JSON:

@@ -13,7 +13,8 @@ from skprobe.calibrators.diagnostics import weighted_variances
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.arrays import row_chunks
 from skprobe.labels.targets import columns_of
-from skprobe.rows.validation import check_labels
+from skprobe.labels.unknown import unknown_rows
+from skprobe.rows.validation import check_labels, source_of
 
 _MAX_LOGITS = 2**26  # If all probes together would give more logits than this, only evenly spaced rows are used.
 
@@ -44,6 +45,9 @@ def measure_contributions(estimator: BaseEstimator, X: Activations | ArrayLike, 
         raise TypeError(f"Only a ProbeScalingCalibrator has probes, and this is a {type(estimator).__name__}.")
     data = estimator.checked(X)
     labels = check_labels(y, len(data))
+    is_known = ~unknown_rows(labels, source_of(data).schema)
+    data = data[is_known]
+    labels = labels[is_known]
     columns = columns_of(labels, estimator.column_labels_, "classes", "Use the labels that it was fitted on.")
 
     weights = estimator.weights_

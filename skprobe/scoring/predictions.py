@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations, as_distributions
+from skprobe.calibrators.pipelines import labels_to_score
 from skprobe.common.arrays import as_numpy, row_chunks
 from skprobe.labels.headers import header_of
 from skprobe.labels.targets import ArgumentNames, resolve_classes
@@ -67,6 +68,7 @@ class LabelledPredictions:
     ) -> Self:
         """Ask any fitted classifier for its predictions. A label outside its `classes_` gets the probability zero."""
         log_proba = log_probabilities(estimator, X)
+        y, sample_weight = labels_to_score(estimator, X, y, sample_weight)
         labels = check_labels(y, len(log_proba))
         log_proba = np.require(log_proba, np.float64, ["WRITEABLE"])
         column_of = {label: column for column, label in enumerate(np.asarray(estimator.classes_).tolist())}
