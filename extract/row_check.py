@@ -5,6 +5,7 @@ less padding. If a block changes and the logits do not, its pooling is mended or
 the fault is in the model, and the user is warned. docs/checks.md describes this for users.
 """
 
+import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -96,6 +97,7 @@ class RowCheck:
         self._padded: PaddedBatch | None = None  # The sample, if its padding is known.
         self._is_declared = False  # Whether a mask or lengths show the padding.
         self._once_padded: _Change | None = None  # A fault that matters only if a later pass is padded.
+        self._last_trials: _Trials | None = None
         self._is_watching = False
         self._checked_width = 0
         self._widest: PaddedBatch | None = None  # The widest padded pass that is still to be checked.
@@ -158,11 +160,11 @@ class RowCheck:
         if row is None:
             return
         self._checked_width = row.width
-        if change is None:
+        if change is None and self._last_trials is not None:
             with _random_state_kept(self._device), suppress(Exception):
                 tapped = next(module for module in network.modules() if isinstance(module, TappedNetwork))
                 unpadded = row.resized(0, row.lengths[0], row.lengths[0])
-                change = self._trials(tapped).between(unpadded, row.inputs)
+                change = self._last_trials.using(tapped).between(unpadded, row.inputs)
         if change is not None and change.is_fault:
             self._is_watching = False
             _warn_of({Cause.PADDING: change}, are_left_out=False)
@@ -181,16 +183,14 @@ class RowCheck:
             self._padded = PaddedBatch(self._sample, self._parameters, padding)
             self._checked_width = self._padded.width if self._padded.has_padding else 0
 
-    def _trials(self, network: TappedNetwork) -> "_Trials":
-        return _Trials(network, self._sample, self._device, has_mc_dropout=bool(self._options.mc_dropout))
-
     def _changes(self, plan: Plan) -> _Changes:
         """Run the trials, and return the largest change for each cause. A plan that cannot run has none."""
         network = TappedNetwork(self._model, plan.taps, plan.output, plan.logits_block, plan.logits_at)
         changes: _Changes = {}
         try:
             with suppress(Exception):
-                for cause, change in self._run_trials(self._trials(network)):
+                self._last_trials = _Trials(network, self._sample, self._device, bool(self._options.mc_dropout))
+                for cause, change in self._run_trials(self._last_trials):
                     if change is None:
                         continue
                     changes[cause] = _larger(changes.get(cause, change), change)
@@ -202,13 +202,14 @@ class RowCheck:
 
     def _run_trials(self, trials: "_Trials") -> Iterator[tuple[Cause, _Change | None]]:
         rows = list(range(len(self._sample)))
-        yield Cause.CHANCE, trials.of_rows(rows)
         # The rows keep their order, because a model that packs sequences may need them sorted by length.
-        if len(rows) > 2:
-            yield Cause.BATCH, trials.of_rows(rows[1::2])
-        if len(rows) > 1:
-            yield Cause.BATCH, trials.of_rows(rows[:1])
-            yield Cause.BATCH, trials.of_rows(rows[-1:] * 2)
+        other_batches = [rows[:1], rows[1::2] if len(rows) > 2 else rows[-1:] * 2]
+        in_other_batches = [trials.of_rows(batch_rows) for batch_rows in other_batches if len(rows) > 1]
+        # Those were second runs too. The very same batch is repeated only to tell chance from the batch as the cause.
+        if not in_other_batches or any(change is None or change.is_fault for change in in_other_batches):
+            yield Cause.CHANCE, trials.of_rows(rows)
+        for change in in_other_batches:
+            yield Cause.BATCH, change
         for inputs in self._alone:
             yield (
                 (Cause.BATCH if _shapes(inputs) == _shapes(self._sample) else Cause.PADDING),
@@ -274,9 +275,17 @@ class _Trials:
         self._has_mc_dropout = has_mc_dropout
         self._expected = self._run(sample)
         rounding = rounding_of(network)
-        self._tolerances = [_tolerance(output, rounding) for output in self._expected]
+        *features, logits = self._expected
+        blocks = zip(network.taps, features, strict=True)
+        self._tolerances = {tap.name: _tolerance(block, rounding) for tap, block in blocks}
         # Logits near zero are sums of larger terms, so their rounding does not shrink with them.
-        self._tolerances[-1] = max(self._tolerances[-1], 10 * rounding**2)
+        self._logit_tolerance = max(_tolerance(logits, rounding), 10 * rounding**2)
+
+    def using(self, network: TappedNetwork) -> "_Trials":
+        """Return trials with the same tolerances for `between`, on a network that may read fewer blocks."""
+        trials = copy.copy(self)
+        trials._network = network
+        return trials
 
     def of_rows(self, rows: list[int], inputs: Inputs | None = None) -> _Change | None:
         """Run these rows of the sample as a batch, or run `inputs` that stand for them."""
@@ -302,20 +311,21 @@ class _Trials:
 
     def _run(self, inputs: Inputs) -> list[Tensor]:
         """Return the features of each block and then the logits, on the CPU. A value that is not finite becomes 0."""
-        copy = inputs.map(torch.clone).suited_to(self._network, self._device)  # A model may write to its inputs.
+        own = inputs.map(torch.clone).suited_to(self._network, self._device)  # A model may write to its inputs.
         # MC dropout replaces the model's own dropout by one that gives each row the same result every time.
         with torch.no_grad(), WithoutDropout() if self._has_mc_dropout else nullcontext():
-            features, logits = self._network(*copy.args, **copy.kwargs)
+            features, logits = self._network(*own.args, **own.kwargs)
         return [output.cpu().double().nan_to_num(0, 0, 0) for output in (*features, logits)]
 
     def _change(self, expected: list[Tensor], found: list[Tensor]) -> _Change:
+        taps = self._network.taps
+        tolerances = [*(self._tolerances[tap.name] for tap in taps), self._logit_tolerance]
         sizes = []
-        for before, after, tolerance in zip(expected, found, self._tolerances, strict=True):
+        for before, after, tolerance in zip(expected, found, tolerances, strict=True):
             # A flattened block has another width at another length. Extraction itself refuses that, with advice.
             is_comparable = before.shape == after.shape and tolerance > 0
             sizes.append(float((after - before).norm(dim=1).max()) / tolerance if is_comparable else 0.0)
-        blocks = {tap.name: size for tap, size in zip(self._network.taps, sizes, strict=False)}
-        taps = self._network.taps
+        blocks = {tap.name: size for tap, size in zip(taps, sizes, strict=False)}
         last_masked = taps[-1].name if taps and taps[-1].pooling.masked else None
         return _Change(blocks, sizes[-1], float((found[-1] - expected[-1]).abs().max()), last_masked)
 
