@@ -7,7 +7,8 @@ import numpy as np
 
 from skprobe.calibrators.catalogue import traits_of
 from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
-from skprobe.evaluation.comparison import BASELINE, MIN_CLUSTERS, Outcome
+from skprobe.evaluation.comparison import Outcome
+from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
 from skprobe.messages import counted, listing, option
 from skprobe.reporting.tables import Setup
@@ -58,12 +59,14 @@ def conclude(
         recommended = "uncalibrated"
         advice = (
             "Leave the network uncalibrated for now. It seems to have been trained on these rows, so they cannot show "
-            "how it does on new ones."
+            "how it does on new ones. If you know that it never saw them, use "
+            f"{traits_of(_best_calibration(outcome, candidates)).title}."
         )
     else:
         recommended = _recommend(outcome, candidates)
         advice = _advice(outcomes, recommended, setup)
-    if seen_note is None:  # More rows of the network's own training set would not help.
+    notes.extend(_no_interval_note(sets.scored[name], each) for name, each in outcomes.items())
+    if seen_note is None and outcome.has_intervals:  # More rows of the network's own training set would not help.
         notes.append(_few_rows_note(outcome, recommended, candidates))
 
     if recommended in contributions:
@@ -78,7 +81,7 @@ def conclude(
 
 def _recommend(outcome: Outcome, candidates: list[str]) -> str:
     """Return the simplest candidate that no more complex one beats, and whose NLL is below that of all simpler ones."""
-    if outcome.n_clusters < MIN_CLUSTERS:
+    if not outcome.has_intervals:
         return BASELINE if BASELINE in candidates else candidates[0]
     for index, method in enumerate(candidates):
         is_beaten = any(_beats(outcome, other, method) for other in candidates[index + 1 :])
@@ -86,6 +89,11 @@ def _recommend(outcome: Outcome, candidates: list[str]) -> str:
         if is_best_so_far and not is_beaten:
             return method
     return min(candidates, key=outcome.nll)
+
+
+def _best_calibration(outcome: Outcome, candidates: list[str]) -> str:
+    """Return the method to recommend if the network is to be calibrated in any case."""
+    return _recommend(outcome, [name for name in candidates if name != "uncalibrated"])
 
 
 def _beats(outcome: Outcome, method: str, simpler: str) -> bool:
@@ -116,6 +124,11 @@ def _advice(outcomes: Mapping[str, Outcome], recommended: str, setup: Setup) -> 
 
 
 def _advice_to_keep_baseline(outcome: Outcome, setup: Setup) -> str:
+    if not outcome.has_intervals:
+        return (
+            f"Use temperature scaling for now. Comparing methods takes at least {MIN_CLUSTERS} independent rows or "
+            f"groups, and this comparison has {outcome.n_clusters}."
+        )
     probe_method = setup["judged"]
     if probe_method is None:
         return (
@@ -124,11 +137,6 @@ def _advice_to_keep_baseline(outcome: Outcome, setup: Setup) -> str:
     if outcome.verdict(probe_method) == "worse":
         loss = -outcome.gain(probe_method, BASELINE)
         return f"Use temperature scaling. On these rows, the NLL of probe scaling is {loss:.1%} higher."
-    if outcome.n_clusters < MIN_CLUSTERS:
-        return (
-            f"Use temperature scaling for now. Comparing methods takes at least {MIN_CLUSTERS} independent rows or "
-            f"groups, and this comparison has {outcome.n_clusters}."
-        )
     advice = "Use temperature scaling, which is simple and is not clearly beaten. More rows may show a gain"
     if setup["blocks"] and not setup["n_train"]:
         return f"{advice}, and so may training the probes on the network's training set, with {option('train')}."
@@ -167,27 +175,42 @@ def _seen_by_network_note(sets: ComparisonSets, diagnostics: Diagnostics) -> Not
     return note
 
 
+def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
+    """Return a note if a set has too few independent rows for a confidence interval, and say what ties its rows."""
+    if outcome.has_intervals:
+        return None
+    rows = f"The {scored.description} has"
+    if outcome.n_clusters == outcome.n_rows:
+        rows += f" only {counted(outcome.n_rows)}"
+        remedy = "Label more rows, and compare again."
+    else:
+        rows += f" {counted(outcome.n_rows)} in only {counted(outcome.n_clusters, 'group')}"
+        remedy = "Add other groups."
+        if scored.group_names is None:
+            rows += " of copies"
+            remedy = "Add other rows."
+        elif scored.groups_source is not None:
+            rows += f", from {scored.groups_source}"
+            remedy = (
+                "A group is rows that depend on each other, such as one speaker's. If these are such groups, add "
+                "others. If they only describe independent rows, as control and treated do, read the data without them."
+            )
+    return Note("few rows", f"{rows}, so there is no confidence interval, which needs {MIN_CLUSTERS}. {remedy}")
+
+
 def _few_rows_note(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:
     """Return a note if the rows cannot rule out that another method is much better than the recommended one."""
     gains = {name: _largest_plausible_gain(outcome, name, recommended) for name in candidates}
     rival = max(gains, key=lambda name: gains[name])
     if not gains[rival] > _COSTLY_MISSED_GAIN:  # The gain may be NaN.
         return None
-    if outcome.n_rows == 1:
-        text = "There is only 1 test row, so there is no confidence interval. Label more rows, and compare again."
-    elif outcome.n_clusters == 1:
-        text = (
-            f"All {outcome.n_rows:,} test rows are from one group, so there is no confidence interval. "
-            "Add other groups."
-        )
-    else:
-        rows = counted(outcome.n_rows)
-        if outcome.n_clusters < outcome.n_rows:
-            rows += f" in {counted(outcome.n_clusters, 'group')}"
-        text = (
-            f"{rows} are too few to be sure that {recommended!r} is the best choice: the NLL of {rival!r} may be up "
-            f"to {gains[rival]:.1%} lower. Label more rows, and compare again."
-        )
+    rows = counted(outcome.n_rows)
+    if outcome.n_clusters < outcome.n_rows:
+        rows += f" in {counted(outcome.n_clusters, 'group')}"
+    text = (
+        f"{rows} are too few to be sure that {recommended!r} is the best choice: the NLL of {rival!r} may be up "
+        f"to {gains[rival]:.1%} lower. Label more rows, and compare again."
+    )
     return Note("few rows", text)
 
 

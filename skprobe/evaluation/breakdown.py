@@ -9,8 +9,8 @@ from typing import NamedTuple, Self, TypedDict
 import numpy as np
 
 from skprobe.common.statistics import first_row_per_cluster
-from skprobe.decisions.acceptance import acceptance_thresholds, accepted
 from skprobe.decisions.sets import prediction_sets, set_thresholds
+from skprobe.evaluation.significance import MIN_CLUSTERS
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.scoring.predictions import LabelledPredictions
 
@@ -42,7 +42,10 @@ class DecisionFigures(TypedDict):
 
 
 class SubsetCalibration(TypedDict):
-    """The calibration of one class or group. By chance, its gap stays within `margin` 95% of the time."""
+    """The calibration of one class or group. By chance, its gap stays within `margin` 95% of the time.
+
+    With too few independent rows, the margin is NaN.
+    """
 
     name: object
     n_rows: int
@@ -69,28 +72,20 @@ class SuspectLabel(TypedDict):
     confidence: float
 
 
-def decision_figures(predictions: LabelledPredictions, clusters: np.ndarray) -> DecisionFigures | None:
-    """Measure what a policy would give with these probabilities, or return None if there is only one cluster.
+def mean_set_size(predictions: LabelledPredictions, clusters: np.ndarray) -> float:
+    """Return the mean size of a prediction set at `COVERAGE`. There must be at least two clusters.
 
     One row of each cluster is used. Thresholds are set on half of these rows and measured on the other half, and the
     result is the mean of both ways round.
     """
     random = np.random.default_rng(0)
     independent_rows = first_row_per_cluster(clusters, random.permutation(len(clusters)))
-    if len(independent_rows) < 2:
-        return None
     first_half, second_half = np.array_split(random.permutation(independent_rows), 2)
-    set_sizes = []
-    accepted_shares = []
+    sizes = []
     for threshold_rows, test_rows in ((first_half, second_half), (second_half, first_half)):
-        proba = predictions.proba[threshold_rows]
-        targets = predictions.columns[threshold_rows]
-        test_proba = predictions.proba[test_rows]
-        sets = prediction_sets(test_proba, set_thresholds(proba, targets, COVERAGE))
-        set_sizes.append(sets.sum(axis=1).mean())
-        thresholds = [acceptance_thresholds(proba, targets, max_error) for max_error in MAX_ERRORS]
-        accepted_shares.append([accepted(test_proba, each).mean() for each in thresholds])
-    return {"set_size": float(np.mean(set_sizes)), "accepted": np.mean(accepted_shares, axis=0).tolist()}
+        thresholds = set_thresholds(predictions.proba[threshold_rows], predictions.columns[threshold_rows], COVERAGE)
+        sizes.append(prediction_sets(predictions.proba[test_rows], thresholds).sum(axis=1).mean())
+    return float(np.mean(sizes))
 
 
 def calibration_by_class(top: TopPredictions, scored: LabelledSet) -> CalibrationBySubset:
@@ -138,6 +133,10 @@ def _calibration_by_subset(
     standard_errors = np.sqrt(variances + 1)  # Adding one keeps it above zero where every confidence is 1.
     z_scores = np.abs(n_expected_right - n_right) / standard_errors
 
+    margins = 1.96 * standard_errors
+    if scored.clusters.max() + 1 < MIN_CLUSTERS:
+        margins[:] = np.nan
+
     large_subsets = np.flatnonzero(counts >= _MIN_SUBSET_ROWS)
     order = np.argsort(-z_scores[large_subsets], kind="stable")
     worst: list[SubsetCalibration] = [
@@ -146,7 +145,7 @@ def _calibration_by_subset(
             "n_rows": int(counts[index]),
             "confidence": float(n_expected_right[index] / counts[index]),
             "accuracy": float(n_right[index] / counts[index]),
-            "margin": float(1.96 * standard_errors[index] / counts[index]),
+            "margin": float(margins[index] / counts[index]),
         }
         for index in large_subsets[order[:_MAX_LISTED]]
     ]

@@ -1,8 +1,10 @@
 """compare: fit several calibrators on the same rows, score them, and say which to use."""
 
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +22,7 @@ from skprobe.evaluation.breakdown import (
     suspect_labels,
 )
 from skprobe.evaluation.comparison import Comparison, Outcome
-from skprobe.evaluation.fitting import fit_methods, predict
+from skprobe.evaluation.fitting import fit_methods, predict, unknown_confidence
 from skprobe.evaluation.methods import (
     GivenMethods,
     Method,
@@ -29,10 +31,13 @@ from skprobe.evaluation.methods import (
     frozen_probes,
     is_probe_scaling,
 )
+from skprobe.evaluation.practice import positive_column
 from skprobe.evaluation.splits import ComparisonSets, LabelledPair
+from skprobe.labels.order import Label
 from skprobe.reporting.tables import Setup
 from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions
+from skprobe.terminal.progress import progress_bar
 
 
 def compare(
@@ -47,6 +52,8 @@ def compare(
     classes: ArrayLike | None = None,
     class_prior: ClassPrior | None = None,
     keep_top: bool = False,
+    unknown: Label | None = None,
+    progress: bool = True,
 ) -> Comparison:
     """Compare calibrators on the same rows, recommend one, and test probe scaling against temperature scaling.
 
@@ -79,14 +86,25 @@ def compare(
     keep_top : bool
         Recommend only methods that never change the network's predicted class. The methods with probes are fitted
         with `keep_top=True`.
+    unknown : label, optional
+        The label of rows that are of none of the classes. The default is the one that extraction recorded. No method
+        is fitted or scored on these rows, but they count as errors in the share that can go without review.
+    progress : bool
+        Show a progress bar on standard error, if that is a terminal.
 
     Returns
     -------
     Comparison
         The recommended method, notes on what may mislead, and every score.
     """
-    sets = ComparisonSets.checked((X, y), train=train, test=test, groups=groups, classes=classes)
-    return run_comparison(sets, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
+    check_switch("progress", progress)
+    sets = ComparisonSets.checked((X, y), train=train, test=test, groups=groups, classes=classes, unknown=unknown)
+    run = partial(run_comparison, sets, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    if not (progress and is_terminal):
+        return run()
+    with progress_bar("Comparing", None) as bar:
+        return run(on_progress=bar.show)
 
 
 @dataclass
@@ -96,9 +114,7 @@ class _Measurements:
     outcomes: dict[str, Outcome]
     contributions: dict[str, Contributions] = field(default_factory=dict)
     on_first_set: dict[str, TopPredictions] = field(default_factory=dict)
-    on_holdout: dict[str, TopPredictions] = field(
-        default_factory=dict
-    )  # These are out of fold. Some methods lack them.
+    on_holdout: dict[str, TopPredictions] = field(default_factory=dict)  # Out of fold. Some methods lack these.
 
 
 def run_comparison(
@@ -148,7 +164,7 @@ def _fit_and_measure(
     weights = None
     if prior is not None and not sets.tests:
         weights = sets.holdout.weights_for_prior(prior)
-    measured = _Measurements({name: Outcome(scored, weights) for name, scored in sets.scored.items()})
+    measured = _Measurements({name: Outcome(scored, sets.holdout, weights) for name, scored in sets.scored.items()})
 
     n_fits = len(methods) * max(len(sets.folds), 1)
     fit_numbers = itertools.count(1)
@@ -157,7 +173,9 @@ def _fit_and_measure(
         method = methods[name]
         for set_name, scored in sets.scored.items():
             predictions = predict(fits.calibrators, sets.folds, scored, method.labels, weights)
-            measured.outcomes[set_name].add(name, predictions, fits.seconds)
+            outcome = measured.outcomes[set_name]
+            outcome.add(name, predictions, fits.seconds)
+            outcome.add_decisions(name, predictions, unknown_confidence(fits.calibrators, scored), 0.5)
             if scored is sets.first_scored:
                 measured.on_first_set[name] = TopPredictions.from_predictions(predictions)
             del predictions  # Free this table before the next one is made.
@@ -182,8 +200,11 @@ def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.nd
     n_train = 0
     if sets.training is not None and probe_method:
         n_train = len(sets.training.X)
+    column = positive_column(sets.holdout.columns, X.schema.n_classes)
     return {
         "n_holdout": len(X),
+        "n_unknown": sets.holdout.n_unknown,
+        "positive": None if column is None else {"name": sets.holdout.class_names[column], "column": column},
         "n_train": n_train,
         "n_folds": len(sets.folds),
         "n_classes": X.schema.n_classes,

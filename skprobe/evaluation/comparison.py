@@ -3,22 +3,26 @@
 import json
 import os
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from skprobe.common.arrays import row_chunks
-from skprobe.evaluation.breakdown import DecisionFigures, decision_figures
+from skprobe.common.extras import require
+from skprobe.evaluation.breakdown import MAX_ERRORS, DecisionFigures, mean_set_size
 from skprobe.evaluation.migration import with_later_attributes
-from skprobe.evaluation.significance import Interval, paired_interval
+from skprobe.evaluation.policy_trials import MAX_POLICY_ROWS, accepted_shares
+from skprobe.evaluation.practice import in_practice, positive_probabilities
+from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, Interval, paired_interval
 from skprobe.evaluation.splits import LabelledSet
-from skprobe.reporting.tables import Figures, Setup, Summary, as_html, as_text
+from skprobe.reporting.lead import Summary
+from skprobe.reporting.tables import Figures, Setup, as_html, as_text
 from skprobe.scoring.calibration_error import noise_floor
 from skprobe.scoring.contributions import Contributions
 from skprobe.scoring.predictions import LabelledPredictions
 
-BASELINE = "temperature"  # Every method is compared with this one.
-MIN_CLUSTERS = 20  # The log loss is so skewed that an interval over fewer rows or groups cannot be trusted.
+if TYPE_CHECKING:
+    import pandas as pd
 
 # On a large test set, even the chance difference between two fits of one method is significant. Half a percent of
 # the NLL is more than that, and less than any gain that is worth serving.
@@ -32,10 +36,23 @@ class Outcome:
     log-likelihood.
     """
 
-    def __init__(self, scored: LabelledSet, weights: np.ndarray | None) -> None:
+    # The pickles of versions 0.1 and 0.2 lack these attributes.
+    n_unknown = 0
+    n_policy_rows: int | None = None
+    columns: np.ndarray | None = None
+    accepted: dict[str, np.ndarray] | None = None
+
+    def __init__(self, scored: LabelledSet, holdout: LabelledSet, weights: np.ndarray | None) -> None:
         self.weights = weights
         self.n_rows = len(scored.X)
+        self.n_unknown = scored.n_unknown
+        self.columns = scored.columns
         self.clusters = scored.clusters
+        self._all_clusters = scored.all_clusters
+        # A policy would be fitted on the hold-out set, but a trial cannot draw more rows than were scored.
+        self.n_policy_rows = min(
+            int(holdout.all_clusters.max()) + 1, int(scored.all_clusters.max()) + 1, MAX_POLICY_ROWS
+        )
         chunks = row_chunks(len(scored.X), scored.X.schema.n_logits or 1)
         # This is the class that the network itself predicts for each row.
         self._network = np.concatenate([scored.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
@@ -45,11 +62,17 @@ class Outcome:
         self._seconds: dict[str, float] = {}
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
         self.decisions: dict[str, DecisionFigures | None] = {}
+        self.accepted = {}  # The results of `accepted_shares`.
 
     @property
     def n_clusters(self) -> int:
         """The number of independent rows. A group, or a row with its copies, counts as one."""
         return int(self.clusters.max()) + 1
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether there are enough independent rows to say how large the noise is."""
+        return self.n_clusters >= MIN_CLUSTERS
 
     @property
     def methods(self) -> list[str]:
@@ -80,7 +103,21 @@ class Outcome:
         }
         self._seconds[method] = seconds
         self.answers[method] = (predictions.confidence, predictions.hits)
-        self.decisions[method] = decision_figures(predictions, self.clusters)
+
+    def add_decisions(
+        self, method: str, predictions: LabelledPredictions, unknown_confidence: np.ndarray, threshold_share: float
+    ) -> None:
+        """Measure what a policy would do with a method's predictions. A row of no class is wrong if accepted."""
+        assert self.accepted is not None
+        assert self.n_policy_rows is not None
+        confidence = np.concatenate([predictions.confidence, unknown_confidence])
+        hits = np.concatenate([predictions.hits, np.zeros(self.n_unknown)])
+        shares = accepted_shares(confidence, hits, self._all_clusters, self.n_policy_rows, threshold_share)
+        self.accepted[method] = shares
+        self.decisions[method] = None
+        if self.n_clusters > 1:
+            set_size = mean_set_size(predictions, self.clusters)
+            self.decisions[method] = {"set_size": set_size, "accepted": shares.mean(axis=0).tolist()}
 
     def scores(self, method: str) -> Figures:
         """Return the method's metrics, and its differences from the baseline with their 95% intervals."""
@@ -113,7 +150,7 @@ class Outcome:
 
     def verdict(self, method: str | None, other: str = BASELINE) -> str:
         """Return "better", "worse" or "no clear difference", for the NLL of `method` against that of `other`."""
-        if method is not None and self.n_clusters >= MIN_CLUSTERS and abs(self.gain(method, other)) >= _MIN_GAIN:
+        if method is not None and self.has_intervals and abs(self.gain(method, other)) >= _MIN_GAIN:
             difference = self.difference("nll", method, other)
             if difference.high < 0:
                 return "better"
@@ -124,7 +161,7 @@ class Outcome:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of `compare`. It prints as a table, and a notebook shows it as one.
+    """The result of `compare`. Printed or in a notebook, it shows what changes in practice, and then a table.
 
     Attributes
     ----------
@@ -158,17 +195,37 @@ class Comparison:
         """Return all results as plain values that JSON can hold. A figure that is not finite becomes None."""
         return json.loads(json.dumps(self._summary(), default=str), parse_constant=lambda constant: None)
 
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the scores as a pandas DataFrame that is indexed by method, with a row for each method and test set.
+
+        The columns are "test", "recommended", and the figures of `scores`. An interval such as "nll_interval" takes
+        the two columns "nll_difference_low" and "nll_difference_high". The shares that can go without review are
+        "accepted_at_1%" and so on.
+        """
+        rows = []
+        for name, scores in self.scores.items():
+            for method, figures in scores.items():
+                row = {"method": method, "test": name, "recommended": method == self.recommended}
+                rows.append(row | _flat_figures(figures, self._outcomes[name].decisions[method]))
+        return require("pandas").DataFrame(rows).set_index("method")
+
     def save_report(self, path: str | os.PathLike[str], title: str = "Calibration report") -> None:
-        """Write one self-contained HTML page with the advice, the tables and the plots."""
+        """Write one self-contained HTML page that leads with what changes in practice, and folds the rest away."""
         from skprobe.reporting.report import write_report  # Imported here, because it loads matplotlib.
 
+        summary = self._summary()
         plot_data = {name: outcome.answers for name, outcome in self._outcomes.items()}
-        write_report(self._summary(), plot_data, path, title)
+        positive_data = {}
+        if self._positive_column is not None:
+            name, outcome = next(iter(self._outcomes.items()))
+            for method in summary["in_practice"][name]["methods"]:
+                positive_data[method] = positive_probabilities(outcome, method, self._positive_column)
+        write_report(summary, plot_data, positive_data, path, title)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "recommended" not in state:  # Version 0.1 wrote this pickle.
             state = with_later_attributes(state)
-        vars(self).update(state)
+        vars(self).update(state, _setup={"n_unknown": 0, "positive": None} | state["_setup"])
 
     def __repr__(self) -> str:
         return as_text(self._summary())
@@ -176,19 +233,47 @@ class Comparison:
     def _repr_html_(self) -> str:
         return as_html(self._summary(), "notebook.html")
 
+    @property
+    def _positive_column(self) -> int | None:
+        positive = self._setup["positive"]
+        return None if positive is None else positive["column"]
+
     def _summary(self) -> Summary:
         """Return the values from which the JSON, the tables and the report are all made."""
-        tests = {
-            name: {"n_rows": self._outcomes[name].n_rows, "verdict": self.verdicts[name], "methods": scores}
-            for name, scores in self.scores.items()
-        }
+        tests = {}
+        for name, scores in self.scores.items():
+            outcome = self._outcomes[name]
+            tests[name] = {
+                "n_rows": outcome.n_rows,
+                "n_independent": outcome.n_clusters,
+                "n_unknown": outcome.n_unknown,
+                "verdict": self.verdicts[name],
+                "methods": scores,
+            }
         return {
             "recommended": self.recommended,
             "notes": self.notes,
             "verdict": self.verdict,
             "advice": self.advice,
+            "in_practice": in_practice(self._outcomes, self.recommended, self._positive_column),
             "setup": self._setup,
             "tests": tests,
             "probes": None if self._contributions is None else asdict(self._contributions),
             **self._details,
         }
+
+
+def _flat_figures(figures: Figures, decisions: DecisionFigures | None) -> dict[str, float]:
+    """Return one method's figures on one set, with one number under each name."""
+    flat = {}
+    for key, value in figures.items():
+        if key.endswith("_interval"):
+            difference = key.replace("_interval", "_difference")
+            flat[f"{difference}_low"], flat[f"{difference}_high"] = value
+        else:
+            flat[key] = value
+    if decisions is not None:
+        for max_error, share in zip(MAX_ERRORS, decisions["accepted"], strict=True):
+            flat[f"accepted_at_{max_error:.0%}"] = share
+        flat["set_size"] = decisions["set_size"]
+    return flat

@@ -80,6 +80,17 @@ def predict(
     return LabelledPredictions.from_log_proba(scored.columns, log_proba, weights)
 
 
+def unknown_confidence(calibrators: list[BaseEstimator], scored: LabelledSet) -> np.ndarray:
+    """Return one method's confidence in each of a set's rows of no class. No fit saw them, so the fits take turns."""
+    confidence = np.empty(scored.n_unknown)
+    if scored.unknown is not None:
+        shares = np.array_split(np.arange(scored.n_unknown), len(calibrators))
+        for calibrator, rows in zip(calibrators, shares, strict=True):
+            if len(rows):
+                confidence[rows] = np.exp(log_probabilities(calibrator, scored.unknown.X[rows]).max(axis=1))
+    return confidence
+
+
 def _methods_that_share_probes(methods: dict[str, Method]) -> list[str]:
     """Return the names of the methods that have some probes, with the same options, in common with another method."""
     keys_by_method = {name: _probe_keys(method.estimator) for name, method in methods.items()}

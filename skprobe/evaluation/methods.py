@@ -13,7 +13,7 @@ from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.reuse import key_of
-from skprobe.evaluation.comparison import BASELINE
+from skprobe.evaluation.significance import BASELINE
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.messages import listing
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-_BASELINE = "temperature"
+from skprobe.evaluation.significance import BASELINE
 
 
 def with_later_attributes(state: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _advised_method(state: dict[str, Any]) -> str:
     for method in first_scores:
         if f" and {method} has the lowest NLL here" in state["advice"]:
             return method
-    return _BASELINE
+    return BASELINE
 
 
 def _calibration_of_all_classes(confidence: np.ndarray, hits: np.ndarray) -> dict[str, Any]:

@@ -7,7 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from skprobe.common.statistics import effective_sample_size
 from skprobe.messages import listing
+from skprobe.scoring.calibration_error import design_effect, wilson_interval
+
+BASELINE = "temperature"  # Every method is compared with this one.
+MIN_CLUSTERS = 20  # The log loss is so skewed that an interval over fewer rows or groups cannot be trusted.
 
 
 class Interval(NamedTuple):
@@ -23,20 +28,30 @@ def paired_interval(
 ) -> Interval:
     """Return the weighted mean of row-by-row differences, with a t interval from cluster-robust standard errors.
 
-    `clusters` numbers each row's cluster from zero. With only one cluster, or a mean that is not finite, the interval
-    is unbounded.
+    `clusters` numbers each row's cluster from zero. With fewer than MIN_CLUSTERS, or a mean that is not finite, there
+    is no interval, and its ends are NaN.
     """
     if weights is None:
         weights = np.ones(len(differences))
     normalised_weights = weights / weights.sum()
     mean = float(normalised_weights @ differences)
     n_clusters = int(clusters.max()) + 1
-    if n_clusters < 2 or not np.isfinite(mean):
-        return Interval(mean, -np.inf, np.inf)
+    if n_clusters < MIN_CLUSTERS or not np.isfinite(mean):
+        return Interval(mean, np.nan, np.nan)
     cluster_residuals = np.bincount(clusters, normalised_weights * (differences - mean))
     standard_error = np.sqrt(np.square(cluster_residuals).sum() * n_clusters / (n_clusters - 1))
     margin = float(stats.t.ppf((1 + level) / 2, n_clusters - 1) * standard_error)
     return Interval(mean, mean - margin, mean + margin)
+
+
+def share_interval(hits: np.ndarray, clusters: np.ndarray, weights: np.ndarray) -> Interval:
+    """Return the weighted share of hits, with a 95% Wilson interval that allows for clusters. Without weight, NaN."""
+    if not weights.any():
+        return Interval(np.nan, np.nan, np.nan)
+    share = float(np.average(hits, weights=weights))
+    n_effective = effective_sample_size(weights / weights.sum()) / design_effect(weights * (hits - share), clusters)
+    low, high = np.clip(wilson_interval(np.array(share), np.array(n_effective)), 0, 1)
+    return Interval(share, float(low), float(high))
 
 
 def wilcoxon_holm(scores: Mapping[str, ArrayLike], baseline: str = "temperature") -> dict[str, dict[str, float]]:

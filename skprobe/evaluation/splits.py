@@ -16,7 +16,10 @@ from skprobe.calibrators.base import without_masked_labels
 from skprobe.calibrators.class_prior import ClassPrior, resolve_prior
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import as_numpy, row_chunks
+from skprobe.labels.order import Label
+from skprobe.labels.unknown import refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
 from skprobe.messages import option, warn
+from skprobe.reading import Reading
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys
 from skprobe.rows.near_copies import (
@@ -44,6 +47,13 @@ class Subset(NamedTuple):
     groups: np.ndarray | None
 
 
+class UnknownRows(NamedTuple):
+    """The rows of a set that are of no class."""
+
+    X: Activations
+    group_names: np.ndarray | None
+
+
 @dataclass(frozen=True)
 class LabelledSet:
     """The hold-out set, the training set or a test set."""
@@ -54,6 +64,8 @@ class LabelledSet:
     groups: np.ndarray | None  # Each row's group number. After `ready_to_score`, near copies share one too.
     group_names: np.ndarray | None  # Each row's group as the user gave it, or as extraction recorded it.
     labels: np.ndarray | None  # The label of each logit column, unless the labels are column numbers.
+    groups_source: str | None = None  # Where the groups were read, as in "the column 'speaker'".
+    unknown: UnknownRows | None = None  # These rows are in none of the fields above.
     near_copies_note: Note | None = None
 
     @classmethod
@@ -64,6 +76,7 @@ class LabelledSet:
         classes: ArrayLike | None,
         groups: ArrayLike | None = None,
         like: LabelledSet | None = None,
+        unknown: Label | None = None,
     ) -> LabelledSet:
         """Validate the user's pair (X, y). If `like` is given, X must have the same columns as that set."""
         if not (isinstance(data, tuple | list) and len(data) == 2):
@@ -73,6 +86,18 @@ class LabelledSet:
         try:
             X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
             y = check_labels(data[1], len(X))
+            group_numbers = check_groups(groups, X)
+            group_names = X.groups if groups is None else as_numpy(groups)
+            is_unknown = unknown_rows(y, X.schema, unknown)
+            set_aside = None
+            if is_unknown.any():
+                if is_unknown.all():
+                    raise ValueError("Every row is of no class. Add rows of the network's classes.")
+                set_aside = UnknownRows(X[is_unknown], _select(group_names, is_unknown))
+                X = X[~is_unknown]
+                y = check_labels(y[~is_unknown], len(X))
+                group_names = _select(group_names, ~is_unknown)
+                group_numbers = check_groups(group_names, X)
             has_text_labels = _are_texts(y)
             if like is not None:
                 like.X.schema.check(X.schema, labels=like.labels)
@@ -80,7 +105,7 @@ class LabelledSet:
                     classes = like.labels  # A header may have put them in another order than the option's.
             labels, columns = X.schema.resolve_classes(y, classes)
             are_column_numbers = classes is None and labels.tolist() == list(range(len(labels)))
-            group_numbers = check_groups(groups, X)
+            refuse_unknown_class(unknown, [*labels.tolist(), *(X.class_names or [])])
         except ValueError as error:
             raise ValueError(f"In the {description}: {error}") from None
         return cls(
@@ -88,8 +113,10 @@ class LabelledSet:
             X,
             columns,
             groups=group_numbers,
-            group_names=X.groups if groups is None else as_numpy(groups),
+            group_names=group_names,
             labels=None if are_column_numbers else labels,
+            groups_source=_recorded_groups_source(X) if groups is None else option("groups"),
+            unknown=set_aside,
         )
 
     def ready_to_score(self) -> LabelledSet:
@@ -108,6 +135,7 @@ class LabelledSet:
             groups=groups,
             group_names=_select(self.group_names, is_kept),
             near_copies_note=note,
+            unknown=None if self.unknown is None else self.unknown._replace(X=self.unknown.X.without_header()),
         )
 
     @property
@@ -123,6 +151,24 @@ class LabelledSet:
         # Different inputs can have equal logits, so it takes hidden layers to recognise a copy.
         keys = self._row_keys if self.X.block_names else np.arange(len(self.X))
         return find_clusters(keys, self.groups)
+
+    @property
+    def n_unknown(self) -> int:
+        return 0 if self.unknown is None else len(self.unknown.X)
+
+    @cached_property
+    def all_clusters(self) -> np.ndarray:
+        """The cluster number of each row, and then of each row of no class."""
+        if self.unknown is None:
+            return self.clusters
+        keys = np.arange(self.n_unknown)
+        if self.X.block_names:
+            _, keys = np.unique(content_keys(self.unknown.X)[1], return_inverse=True)
+        groups = None
+        if self.group_names is not None and self.unknown.group_names is not None:
+            names = np.concatenate([self.group_names, self.unknown.group_names])
+            _, groups = np.unique(names.astype(str), return_inverse=True)
+        return find_clusters(np.concatenate([self.clusters, len(self.X) + keys]), groups)
 
     def take(self, rows: np.ndarray | slice) -> Subset:
         return Subset(self.X[rows], self.columns[rows], _select(self.groups, rows))
@@ -219,21 +265,24 @@ class ComparisonSets:
         test: LabelledPair | Mapping[str, LabelledPair] | None,
         groups: ArrayLike | None = None,
         classes: ArrayLike | None = None,
+        unknown: Label | None = None,
     ) -> ComparisonSets:
         """Validate the hold-out pair `data` and the other arguments, which are those of `compare`."""
-        holdout = LabelledSet.checked("hold-out set", data, classes, groups)
+        holdout = LabelledSet.checked("hold-out set", data, classes, groups, unknown=unknown)
         if test is None:
             test = {}
         elif not isinstance(test, Mapping):
             test = {"test": test}
         tests = {
-            str(name): LabelledSet.checked(f"test set {name!r}", pair, classes, like=holdout)
+            str(name): LabelledSet.checked(f"test set {name!r}", pair, classes, like=holdout, unknown=unknown)
             for name, pair in test.items()
         }
         training = None
         if train is not None:
-            training = LabelledSet.checked("training set", train, classes, like=holdout)
+            training = LabelledSet.checked("training set", train, classes, like=holdout, unknown=unknown)
             training = replace(training, X=training.X.without_header())
+        if unknown is not None and not any(each.n_unknown for each in (holdout, *tests.values())):
+            warn_of_no_unknown_rows(unknown)
         return cls(holdout.ready_to_score(), {name: each.ready_to_score() for name, each in tests.items()}, training)
 
     @property
@@ -269,6 +318,14 @@ class ComparisonSets:
                 notes.append(labelled.check_overlap(self.training))
             notes.extend(labelled.check_unseen_by(probes) for probes in frozen_probes)
         return notes
+
+
+def _recorded_groups_source(X: Activations) -> str | None:
+    """Return the words for the part of the user's data that the groups of X were read from, if that is recorded."""
+    reading = Reading.from_provenance(X.schema.provenance)
+    if reading is None or "groups" not in reading.used:
+        return None
+    return str(reading.used["groups"])
 
 
 def _are_texts(labels: np.ndarray) -> bool:

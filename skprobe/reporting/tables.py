@@ -6,19 +6,28 @@ from typing import Any, TypedDict
 
 import jinja2
 
+from skprobe.calibrators.catalogue import traits_of
 from skprobe.common.text_table import text_table
 from skprobe.messages import counted, escaped
+from skprobe.reporting import lead
+from skprobe.reporting.lead import Summary
 
-# These two are JSON objects, which docs/evaluation.md describes. A Summary is `Comparison.to_dict()`, except that it
-# may hold figures that are not finite. Figures are one method's scores on one set.
-Summary = dict[str, Any]
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # One method's scores on one set, which docs/evaluation.md describes.
+
+
+class PositiveClass(TypedDict):
+    """The one of two classes that recall and precision are about."""
+
+    name: object
+    column: int
 
 
 class Setup(TypedDict):
     """What a comparison was run on. This is the entry "setup" of a summary."""
 
     n_holdout: int
+    n_unknown: int  # The hold-out rows of no class, which n_holdout does not count.
+    positive: PositiveClass | None  # It is None unless there are two classes.
     n_train: int  # The number of training rows that the probes were trained on, or zero.
     n_folds: int  # It is zero if there is a test set.
     n_classes: int | None
@@ -31,12 +40,15 @@ class Setup(TypedDict):
 
 
 HEADINGS = ("method", "NLL", "vs temperature [95% CI]", "Brier", "ECE (floor)", "accuracy", "fixed/broken", "seconds")
+MARK = "*"  # In a terminal, this follows the name of the recommended method.
+NLL_MEANING = "NLL is the negative log-likelihood, or log loss: the lower it is, the better the probabilities."
 LEGEND = (
-    "NLL is the negative log-likelihood, and ECE the expected calibration error. Lower is better, as for Brier.",
     "'vs temperature' is the NLL minus that of temperature scaling, with its 95% confidence interval.",
-    "'floor' is the ECE that perfect calibration would show on this many rows.",
+    "Brier is the squared error of the probabilities, and ECE the mean gap between confidence and accuracy.",
+    "Lower is better for both. 'floor' is the ECE that perfect calibration would show on this many rows.",
     "'fixed/broken' counts the network's predictions that the method makes right, and that it makes wrong.",
 )
+_WIDTH = 110
 _VERDICT_MEANINGS = {
     "better": "Probe scaling has a clearly lower NLL than temperature scaling",
     "worse": "Probe scaling has a clearly higher NLL than temperature scaling",
@@ -45,20 +57,37 @@ _VERDICT_MEANINGS = {
 
 
 def as_text(summary: Summary) -> str:
-    """Return a table for each scored set, followed by the notes, the verdict and the recommendation."""
-    lines = []
+    """Return the recommendation, what changes in practice and the notes, followed by a table for each scored set."""
+    lines = [escaped(f"Recommended: {summary['recommended']}. {summary['advice']}"), NLL_MEANING, ""]
+    caution = lead.caution(summary)
+    if caution is not None:
+        lines.append(_wrapped(caution))
+    if len(summary["tests"]) > 1:
+        lines.append(_wrapped(f"On {next(iter(summary['tests']))}:"))
+    for topic, sentence in lead.findings(summary):
+        lines.append(_wrapped(f"{topic}: {sentence}", indent="  "))
+    positive = lead.positive_sentence(summary)
+    if positive is not None:
+        lines.append(_wrapped(f"Positive class: {positive}", indent="  "))
+    lines.append("")
+    notes = [f"Note ({note['kind']}): {note['text']}" for note in summary["notes"]]
+    for paragraph in filter(None, [lead.unknown_text(summary), *notes]):
+        lines.extend([_wrapped(paragraph), ""])
+
     for name, test in summary["tests"].items():
-        rows = [cells(method, figures) for method, figures in test["methods"].items()]
+        rows = [list(cells(method, figures)) for method, figures in test["methods"].items()]
+        for row in rows:
+            if row[0] == summary["recommended"]:
+                row[0] += f" {MARK}"
         lines.append(escaped(caption(summary, name)))
         lines.extend(text_table([HEADINGS, *rows], align="<>>>>>>>"))
         lines.append("")
-    lines.extend([*LEGEND, ""])
-    for note in summary["notes"]:
-        lines.append(textwrap.fill(f"Note ({note['kind']}): {note['text']}", 110, break_on_hyphens=False))
-        lines.append("")
-    lines.append(verdict_text(summary))
-    lines.append(f"Recommended: {summary['recommended']}. {summary['advice']}")
-    return escaped("\n".join(lines), keep="\n")
+    lines.extend([f"{MARK} marks the recommended method.", *LEGEND, verdict_text(summary)])
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(escaped(text), _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def as_html(summary: Summary, template: str, **values: object) -> str:
@@ -66,9 +95,18 @@ def as_html(summary: Summary, template: str, **values: object) -> str:
     loader = jinja2.PackageLoader("skprobe.reporting")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.globals.update(
-        HEADINGS=HEADINGS, LEGEND=LEGEND, cells=cells, caption=caption, verdict_text=verdict_text
+        summary=summary,
+        HEADINGS=HEADINGS,
+        LEGEND=LEGEND,
+        NLL_MEANING=NLL_MEANING,
+        lead=lead,
+        cells=cells,
+        caption=caption,
+        verdict_text=verdict_text,
+        traits_of=traits_of,
+        isfinite=math.isfinite,
     )
-    return environment.get_template(template).render(summary=summary, **values)
+    return environment.get_template(template).render(**values)
 
 
 def verdict_text(summary: Summary) -> str:
@@ -96,7 +134,7 @@ def caption(summary: Summary, name: str) -> str:
     if setup["n_train"]:
         text += f", with probes from {counted(setup['n_train'], 'training row')}"
     text += "."
-    if len(summary["tests"]) > 1:
+    if len(summary["tests"]) > 1 and setup["judged"] is not None:
         text += f" Probe scaling against temperature scaling: {test['verdict']}."
     return text
 

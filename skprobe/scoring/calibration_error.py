@@ -11,6 +11,7 @@ from scipy import ndimage, optimize, special
 from skprobe.messages import check_choice
 
 _N_NOISE_DRAWS = 100
+_Z = 1.959964  # The normal quantile for a 95% interval.
 _N_GRID_CELLS = 2000  # The kernel is applied on a grid of this many cells between 0 and 1.
 
 
@@ -54,6 +55,35 @@ def noise_floor(scores: np.ndarray, n_bins: int = 15) -> float:
         hits = random.random(len(scores)) < scores
         total_gaps.append(np.abs(np.bincount(bins, hits - scores)).sum())
     return float(np.mean(total_gaps) / len(scores))
+
+
+def chance_limit(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, clusters: np.ndarray, n_bins: int) -> float:
+    """Return the ECE that perfectly calibrated scores would exceed in only about one set of rows in twenty.
+
+    Each bin's gap is taken to be normal. The limit is two standard deviations above the mean of their absolute sum.
+    """
+    bins, _ = assign_bins(scores, weights, n_bins, "uniform")
+    variances = np.bincount(bins, weights**2 * scores * np.maximum(1 - scores, 0))
+    residuals = weights * (hits - scores)
+    bin_means = np.bincount(bins, residuals)[bins] / np.bincount(bins)[bins]
+    variances *= design_effect(residuals - bin_means, clusters)
+    mean = np.sqrt(2 / np.pi * variances).sum()
+    deviation = np.sqrt((1 - 2 / np.pi) * variances.sum())
+    return float((mean + 2 * deviation) / weights.sum())
+
+
+def design_effect(residuals: np.ndarray, clusters: np.ndarray) -> float:
+    """Return the factor, at least 1, by which a sum of residuals varies more because a cluster's rows are alike."""
+    if not residuals.any():
+        return 1.0
+    return max(1.0, float(np.square(np.bincount(clusters, residuals)).sum() / np.square(residuals).sum()))
+
+
+def wilson_interval(rate: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the 95% Wilson interval of a rate in n rows. Unlike the normal interval, it has a width at a rate of 1."""
+    centre = (n * rate + _Z**2 / 2) / (n + _Z**2)
+    margin = _Z * np.sqrt(n * rate * (1 - rate) + _Z**2 / 4) / (n + _Z**2)
+    return centre - margin, centre + margin
 
 
 def smooth_error(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> float:

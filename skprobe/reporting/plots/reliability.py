@@ -13,10 +13,9 @@ from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
 from skprobe.reporting.plots.drawing import PLAIN_TEXT, Display, add_legend, matching_arrays, short_name
-from skprobe.scoring.calibration_error import assign_bins
+from skprobe.scoring.calibration_error import assign_bins, wilson_interval
 from skprobe.scoring.predictions import LabelledPredictions
 
-_Z = 1.959964  # The normal quantile for a 95% interval.
 _COUNTS_HEIGHT = 0.19  # The histogram takes this share of the axes' height.
 
 
@@ -109,7 +108,7 @@ class ReliabilityDisplay(Display):
         style: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 1.2}
         style |= normalize_kwargs(line_options, Line2D)
         (self.line_,) = ax.plot(confidence, np.where(has_rows, accuracy, np.nan), **style)
-        low, high = _wilson_interval(accuracy[has_rows], counts[has_rows])
+        low, high = wilson_interval(accuracy[has_rows], counts[has_rows])
         colour = self.line_.get_color()
         self.bands_ = ax.bar(lefts, high - low, widths, low, align="edge", color=colour, alpha=0.25, label="95% band")
 
@@ -148,10 +147,3 @@ def _draw_counts(ax: Axes, lefts: np.ndarray, widths: np.ndarray, counts: np.nda
     strip.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
     strip.yaxis.set_major_formatter(EngFormatter(sep=""))
     return strip
-
-
-def _wilson_interval(rate: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the 95% Wilson interval of a rate in n rows. Unlike the normal interval, it has a width at a rate of 1."""
-    centre = (n * rate + _Z**2 / 2) / (n + _Z**2)
-    margin = _Z * np.sqrt(n * rate * (1 - rate) + _Z**2 / 4) / (n + _Z**2)
-    return centre - margin, centre + margin

@@ -1,0 +1,160 @@
+"""What a method does in practice: its accuracy, the rows that need no review, and the truth of its confidence.
+
+The keys of the typed dicts here are keys of the entry "in_practice" of `Comparison.to_dict()`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypedDict
+
+import numpy as np
+
+from skprobe.evaluation.breakdown import MAX_ERRORS
+from skprobe.evaluation.significance import BASELINE, share_interval
+from skprobe.scoring.calibration_error import binned_error, chance_limit
+
+if TYPE_CHECKING:
+    from skprobe.evaluation.comparison import Outcome
+
+_N_BINS = 15  # The table's ECE has the same bins.
+_RARE_SHARE = 1 / 3
+_BOUND_OVER_ERROR_RATE = 0.8
+
+
+class Estimate(TypedDict):
+    """A figure and its interval. The value is NaN if it was not measured, and the ends are if there is none."""
+
+    value: float
+    interval: list[float]
+
+
+class MethodInPractice(TypedDict):
+    """One method's figures on one set. The last two are None unless there are two classes."""
+
+    accuracy: Estimate
+    without_review: Estimate
+    confidence: float  # The mean confidence.
+    gap: float  # The expected calibration error.
+    gap_by_chance: float  # With perfect calibration, the gap stays below this about 95% of the time.
+    recall: Estimate | None
+    precision: Estimate | None
+
+
+class InPractice(TypedDict):
+    """The recommended method beside another, on one set. The changes are the former's figures minus the latter's."""
+
+    beside: str | None
+    max_error: float
+    n_policy_rows: int | None
+    methods: dict[str, MethodInPractice]
+    accuracy_change: Estimate | None
+    without_review_change: Estimate | None
+
+
+def in_practice(outcomes: Mapping[str, Outcome], recommended: str, positive: int | None) -> dict[str, InPractice]:
+    """Return the figures that a report leads with, for each scored set. `positive` is the positive class's column."""
+    first = next(iter(outcomes.values()))
+    beside: str | None = BASELINE
+    if recommended == BASELINE:
+        beside = "uncalibrated" if "uncalibrated" in first.methods else None
+    bound = _telling_bound(first, [recommended, beside or recommended])
+    return {name: _on_one_set(outcome, recommended, beside, bound, positive) for name, outcome in outcomes.items()}
+
+
+def positive_column(columns: np.ndarray, n_classes: int | None) -> int | None:
+    """Return the column of the positive one of two classes: the second, unless the first is clearly the rarer."""
+    if n_classes != 2:
+        return None
+    return 0 if np.mean(columns == 0) < _RARE_SHARE else 1
+
+
+def positive_probabilities(outcome: Outcome, method: str, positive: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's probability of the positive one of two classes, and 1.0 where that is the row's label."""
+    confidence, _ = outcome.answers[method]
+    proba = np.where(_is_called_positive(outcome, method, positive), confidence, 1 - confidence)
+    return proba, (outcome.columns == positive).astype(np.float64)
+
+
+def _telling_bound(outcome: Outcome, methods: list[str]) -> int:
+    """Return the index of the one of MAX_ERRORS that says the most about these methods. It favours none of them.
+
+    That is the loosest bound that is well below their error rates, since at a higher one every row is accepted. But if
+    the rows are too few for any of the methods to meet it in most draws, it is the next bound that one of them meets.
+    """
+    n_right = max(outcome.answers[method][1].sum() for method in methods)
+    error_rate = 1 - n_right / (outcome.n_rows + outcome.n_unknown)
+    loosest = max(int(np.searchsorted(MAX_ERRORS, _BOUND_OVER_ERROR_RATE * error_rate)) - 1, 0)
+    for bound in range(loosest, len(MAX_ERRORS)):
+        if any(np.median(_accepted_shares(outcome, method, bound)) > 0 for method in methods):
+            return bound
+    return loosest
+
+
+def _on_one_set(outcome: Outcome, recommended: str, beside: str | None, bound: int, positive: int | None) -> InPractice:
+    methods = [recommended] if beside is None else [recommended, beside]
+    figures = {method: _method_figures(outcome, method, bound, positive) for method in methods}
+    accuracy_change = None
+    without_review_change = None
+    if beside is not None:
+        mean, low, high = outcome.difference("accuracy", recommended, beside)
+        accuracy_change = _estimate(outcome, mean, low, high)
+        changes = _accepted_shares(outcome, recommended, bound) - _accepted_shares(outcome, beside, bound)
+        without_review_change = _over_draws(outcome, changes)
+    return {
+        "beside": beside,
+        "max_error": MAX_ERRORS[bound],
+        "n_policy_rows": outcome.n_policy_rows,
+        "methods": figures,
+        "accuracy_change": accuracy_change,
+        "without_review_change": without_review_change,
+    }
+
+
+def _method_figures(outcome: Outcome, method: str, bound: int, positive: int | None) -> MethodInPractice:
+    confidence, hits = outcome.answers[method]
+    weights = np.ones(len(hits)) if outcome.weights is None else outcome.weights
+    gap_by_chance = np.nan
+    if outcome.has_intervals:
+        gap_by_chance = chance_limit(confidence, hits, weights, outcome.clusters, _N_BINS)
+    figures: MethodInPractice = {
+        "accuracy": _estimate(outcome, *share_interval(hits, outcome.clusters, weights)),
+        "without_review": _over_draws(outcome, _accepted_shares(outcome, method, bound)),
+        "confidence": float(np.average(confidence, weights=weights)),
+        "gap": binned_error(confidence, hits, weights, _N_BINS, "uniform", debiased=False),
+        "gap_by_chance": gap_by_chance,
+        "recall": None,
+        "precision": None,
+    }
+    if positive is not None:
+        is_positive = outcome.columns == positive
+        is_called = _is_called_positive(outcome, method, positive)
+        figures["recall"] = _estimate(outcome, *share_interval(hits, outcome.clusters, weights * is_positive))
+        figures["precision"] = _estimate(outcome, *share_interval(hits, outcome.clusters, weights * is_called))
+    return figures
+
+
+def _is_called_positive(outcome: Outcome, method: str, positive: int) -> np.ndarray:
+    """Return where the method predicts the positive class. Of two classes, a wrong prediction is the other one."""
+    _, hits = outcome.answers[method]
+    return (outcome.columns == positive) == (hits == 1)
+
+
+def _accepted_shares(outcome: Outcome, method: str, bound: int) -> np.ndarray:
+    """Return the share accepted in each draw. Version 0.2 kept only a mean, and version 0.1 nothing."""
+    if outcome.accepted is not None:
+        return outcome.accepted[method][:, bound]
+    figures = outcome.decisions[method]
+    return np.array([np.nan if figures is None else figures["accepted"][bound]])
+
+
+def _over_draws(outcome: Outcome, values: np.ndarray) -> Estimate:
+    """Return the mean of a figure over the draws, and the range of all but the least and the greatest draw."""
+    if len(values) == 1:
+        return _estimate(outcome, float(values[0]), np.nan, np.nan)
+    ordered = np.sort(values).tolist()
+    return _estimate(outcome, float(values.mean()), ordered[1], ordered[-2])
+
+
+def _estimate(outcome: Outcome, value: float, low: float, high: float) -> Estimate:
+    return {"value": value, "interval": [low, high] if outcome.has_intervals else [np.nan, np.nan]}

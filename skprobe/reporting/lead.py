@@ -1,0 +1,243 @@
+"""What a comparison leads with: three sentences on what changes in practice, and the bars that picture them."""
+
+import math
+from typing import Any, NamedTuple
+
+from skprobe.calibrators.catalogue import traits_of
+from skprobe.messages import listing
+
+# These are JSON objects, which docs/evaluation.md describes. A Summary is `Comparison.to_dict()`, except that it may
+# hold figures that are not finite. A Practice is one set's entry of its "in_practice".
+Summary = dict[str, Any]
+Practice = dict[str, Any]
+Estimate = dict[str, Any]
+
+# A mean gap between confidence and accuracy of two points changes few decisions. If chance alone can give five, the
+# rows cannot show that the confidence is right.
+_SMALL_GAP = 0.02
+_UNTESTABLE_GAP = 0.05
+_NOTES_THAT_VOID_FIGURES = ("seen by network", "near copies", "class subset")
+
+
+class Finding(NamedTuple):
+    """One of the three things that a comparison leads with."""
+
+    topic: str
+    sentence: str
+
+
+class Bar(NamedTuple):
+    """One method's bar. `length` and `span` are shares of the panel's width."""
+
+    method: str
+    text: str
+    length: float
+    span: tuple[float, float] | None  # The range that chance accounts for.
+
+
+class Panel(NamedTuple):
+    """One of the three parts of the picture."""
+
+    title: str
+    subtitle: str
+    bars: list[Bar]
+
+
+def findings(summary: Summary) -> list[Finding]:
+    """Return a sentence each on accuracy, on the rows that need no review and on the confidence, for the first set."""
+    practice = next(iter(summary["in_practice"].values()))
+    method = summary["recommended"]
+    return [
+        Finding("Accuracy", _accuracy_sentence(practice, method)),
+        Finding("Without review", _review_sentence(practice, method)),
+        Finding("Confidence", _confidence_sentence(practice, method)),
+    ]
+
+
+def panels(summary: Summary) -> list[Panel]:
+    """Return the picture of the three findings."""
+    practice = next(iter(summary["in_practice"].values()))
+    methods = practice["methods"]
+    limits = [figures[key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
+    gap_scale = max(2 * _UNTESTABLE_GAP, *filter(math.isfinite, limits))
+    return [
+        Panel(
+            "Accuracy",
+            "higher is better",
+            [_share_bar(method, figures["accuracy"], 1) for method, figures in methods.items()],
+        ),
+        Panel(
+            "Without review",
+            f"at most {practice['max_error']:.0%} wrong; higher is better",
+            [_share_bar(method, figures["without_review"], 0) for method, figures in methods.items()],
+        ),
+        Panel(
+            "Confidence is off by",
+            "lower is better",
+            [_gap_bar(method, figures, gap_scale) for method, figures in methods.items()],
+        ),
+    ]
+
+
+def caution(summary: Summary) -> str | None:
+    """Return a warning to put above the figures, if a note says that they may not hold on new rows."""
+    kinds = dict.fromkeys(note["kind"] for note in summary["notes"] if note["kind"] in _NOTES_THAT_VOID_FIGURES)
+    if not kinds:
+        return None
+    return f"These figures may not hold on new rows. Before you rely on them, read the note on {listing(kinds)}."
+
+
+def unknown_text(summary: Summary) -> str | None:
+    """Return a sentence that counts the rows of no class, if there are any."""
+    counts = {"the hold-out set": summary["setup"]["n_unknown"]}
+    if not summary["setup"]["n_folds"]:
+        counts |= {f"the test set {name!r}": test["n_unknown"] for name, test in summary["tests"].items()}
+    if not any(counts.values()):
+        return None
+    listed = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
+    return (
+        f"Rows of no class: {listed}. No method is fitted on them. Among the scored rows, they count as errors in the "
+        "share without review, and in no other figure."
+    )
+
+
+def positive_sentence(summary: Summary) -> str | None:
+    """Return a sentence on the recall and the precision of the positive class, if there are two classes."""
+    positive = summary["setup"]["positive"]
+    if positive is None:
+        return None
+    figures = next(iter(summary["in_practice"].values()))["methods"][summary["recommended"]]
+    name = listing([positive["name"]])
+    if math.isnan(figures["recall"]["value"]):
+        return f"No scored row is of the class {name}, so its recall cannot be measured."
+    if math.isnan(figures["precision"]["value"]):
+        return f"No row is predicted as {name}, so none of that class is found (recall) and there is no precision."
+    return (
+        f"Of the rows of class {name}, {share_text(figures['recall'])} are found (recall), and of the rows "
+        f"predicted as {name}, {share_text(figures['precision'])} are right (precision)."
+    )
+
+
+def share_text(estimate: Estimate, decimals: int = 0) -> str:
+    """Write a share, with its interval if it has one.
+
+    >>> share_text({"value": 0.5, "interval": [0.4, 0.6]})
+    '50% (40% to 60%)'
+    """
+    text = percent(estimate["value"], decimals)
+    low, high = estimate["interval"]
+    if not math.isfinite(low):
+        return text
+    return f"{text} ({percent(low, decimals)} to {percent(high, decimals)})"
+
+
+def percent(share: float, decimals: int = 0) -> str:
+    """Write a share as a percentage, which is never rounded to all or nothing.
+
+    >>> percent(0.998), percent(1.0), percent(0.0004, 1), percent(math.nan)
+    ('over 99%', '100%', 'under 0.1%', 'not measured')
+    """
+    if math.isnan(share):
+        return "not measured"
+    step = 10.0 ** -(decimals + 2)
+    if 1e-9 < share <= step / 2:
+        return f"under {step:.{decimals}%}"
+    if 1e-9 < 1 - share <= step / 2:
+        return f"over {1 - step:.{decimals}%}"
+    return f"{share:.{decimals}%}"
+
+
+def points(share: float) -> str:
+    """Write a difference between two shares in percentage points."""
+    return f"{100 * share:.1f} points"
+
+
+def with_method(method: str) -> str:
+    """Return the words that attribute a figure to a method, as in "with temperature scaling"."""
+    return "with no calibration" if method == "uncalibrated" else f"with {traits_of(method).title}"
+
+
+def _accuracy_sentence(practice: Practice, method: str) -> str:
+    accuracy = percent(practice["methods"][method]["accuracy"]["value"], 1)
+    start = f"{accuracy} of the predictions are right"
+    beside = practice["beside"]
+    if beside is None:
+        return f"{start}."
+    change = practice["accuracy_change"]
+    if abs(change["value"]) < 1e-12:
+        return f"{start}, the same as {with_method(beside)}."
+    other = percent(practice["methods"][beside]["accuracy"]["value"], 1)
+    return f"{start}, against {other} {with_method(beside)}{_judgement(change)}."
+
+
+def _review_sentence(practice: Practice, method: str) -> str:
+    share = practice["methods"][method]["without_review"]
+    bound = f"{practice['max_error']:.0%}"
+    if math.isnan(share["value"]):
+        return "This comparison did not measure how many rows can go without review."
+    if not any(figures["without_review"]["value"] for figures in practice["methods"].values()):
+        return (
+            "No rows can go without review yet, because these labelled rows are too few, or have too many confident "
+            f"errors, to guarantee at most {bound} wrong."
+        )
+    start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the rows can go without review"
+    low, high = share["interval"]
+    if math.isfinite(low) and percent(low) != percent(high):
+        start += f" (from {percent(low)} to {percent(high)}, by the luck of the labelled rows)"
+    beside = practice["beside"]
+    if beside is None:
+        return f"{start}."
+    other = percent(practice["methods"][beside]["without_review"]["value"])
+    if other == percent(share["value"]):
+        return f"{start}, as {with_method(beside)}."
+    return f"{start}, against {other} {with_method(beside)}{_judgement(practice['without_review_change'])}."
+
+
+def _confidence_sentence(practice: Practice, method: str) -> str:
+    figures = practice["methods"][method]
+    gap = figures["gap"]
+    by_chance = figures["gap_by_chance"]
+    measured = f"is on average {points(gap)} from the share that is right"
+    beside = practice["beside"]
+    if beside is not None:
+        measured += f" ({100 * practice['methods'][beside]['gap']:.1f} {with_method(beside)})"
+    start = "The probability given to a prediction"
+    if math.isnan(by_chance):
+        return f"{start} {measured}, but there are too few independent rows to tell whether it can be believed."
+    if gap <= by_chance and by_chance > _UNTESTABLE_GAP:
+        return (
+            f"{start} {measured}, but chance alone can give {100 * by_chance:.1f} on so few rows, so it is too early "
+            "to believe it."
+        )
+    if gap <= by_chance:
+        return f"{start} can be believed: it {measured}, and chance alone can give {100 * by_chance:.1f}."
+    if gap <= _SMALL_GAP:
+        return f"{start} is nearly right: it {measured}, which is little, though more than chance explains."
+    excess = figures["confidence"] - figures["accuracy"]["value"]
+    fault = "is only a rough guide"
+    if abs(excess) > gap / 2:
+        fault = "is too high" if excess > 0 else "is too low"
+    return f"{start} {fault}: it {measured}, and chance alone explains at most {100 * by_chance:.1f}."
+
+
+def _judgement(change: Estimate) -> str:
+    """Return the end of a sentence, which says whether a difference between two methods is more than noise."""
+    low, high = change["interval"]
+    if low > 0:
+        return ", which is a clear gain"
+    if high < 0:
+        return ", which is a clear loss"
+    return ", a difference that may be chance"
+
+
+def _share_bar(method: str, estimate: Estimate, decimals: int) -> Bar:
+    value = estimate["value"]
+    low, high = estimate["interval"]
+    span = (low, high) if math.isfinite(low) else None
+    return Bar(method, percent(value, decimals), 0.0 if math.isnan(value) else value, span)
+
+
+def _gap_bar(method: str, figures: dict[str, Any], scale: float) -> Bar:
+    by_chance = figures["gap_by_chance"]
+    span = (0.0, by_chance / scale) if math.isfinite(by_chance) else None
+    return Bar(method, points(figures["gap"]), figures["gap"] / scale, span)
