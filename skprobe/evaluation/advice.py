@@ -190,7 +190,7 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
             rows += " of copies"
             remedy = "Add other rows."
         elif scored.groups_source is not None:
-            rows += f", from {scored.groups_source}"
+            rows += f" (from {scored.groups_source})"
             remedy = (
                 "A group is rows that depend on each other, such as one speaker's. If these are such groups, add "
                 "others. If they only describe independent rows, as control and treated do, read the data without them."

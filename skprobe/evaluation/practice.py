@@ -29,16 +29,30 @@ class Estimate(TypedDict):
     interval: list[float]
 
 
+class Reliability(TypedDict):
+    """How well the probabilities of an event match how often it happens."""
+
+    probability: float  # The mean probability.
+    frequency: float
+    gap: float  # The expected calibration error.
+    gap_by_chance: float  # With perfect calibration, the gap stays below this about 95% of the time.
+
+
+class PositiveFigures(TypedDict):
+    """One method's figures for the positive one of two classes."""
+
+    recall: Estimate
+    precision: Estimate
+    reliability: Reliability
+
+
 class MethodInPractice(TypedDict):
-    """One method's figures on one set. The last two are None unless there are two classes."""
+    """One method's figures on one set."""
 
     accuracy: Estimate
     without_review: Estimate
-    confidence: float  # The mean confidence.
-    gap: float  # The expected calibration error.
-    gap_by_chance: float  # With perfect calibration, the gap stays below this about 95% of the time.
-    recall: Estimate | None
-    precision: Estimate | None
+    confidence: Reliability
+    positive: PositiveFigures | None
 
 
 class InPractice(TypedDict):
@@ -72,7 +86,7 @@ def positive_column(columns: np.ndarray, n_classes: int | None) -> int | None:
 def positive_probabilities(outcome: Outcome, method: str, positive: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's probability of the positive one of two classes, and 1.0 where that is the row's label."""
     confidence, _ = outcome.answers[method]
-    proba = np.where(_is_called_positive(outcome, method, positive), confidence, 1 - confidence)
+    proba = np.where(_is_called_positive(outcome, method, positive), confidence, 1 - confidence).clip(0, 1)
     return proba, (outcome.columns == positive).astype(np.float64)
 
 
@@ -114,24 +128,38 @@ def _on_one_set(outcome: Outcome, recommended: str, beside: str | None, bound: i
 def _method_figures(outcome: Outcome, method: str, bound: int, positive: int | None) -> MethodInPractice:
     confidence, hits = outcome.answers[method]
     weights = np.ones(len(hits)) if outcome.weights is None else outcome.weights
+    return {
+        "accuracy": _share(outcome, hits, weights),
+        "without_review": _over_draws(outcome, _accepted_shares(outcome, method, bound)),
+        "confidence": _reliability(outcome, confidence, hits, weights),
+        "positive": None if positive is None else _positive_figures(outcome, method, positive, weights),
+    }
+
+
+def _positive_figures(outcome: Outcome, method: str, positive: int, weights: np.ndarray) -> PositiveFigures:
+    _, hits = outcome.answers[method]
+    proba, is_positive = positive_probabilities(outcome, method, positive)
+    return {
+        "recall": _share(outcome, hits, weights * is_positive),
+        "precision": _share(outcome, hits, weights * _is_called_positive(outcome, method, positive)),
+        "reliability": _reliability(outcome, proba, is_positive, weights),
+    }
+
+
+def _share(outcome: Outcome, hits: np.ndarray, weights: np.ndarray) -> Estimate:
+    return _estimate(outcome, *share_interval(hits, outcome.clusters, weights))
+
+
+def _reliability(outcome: Outcome, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> Reliability:
     gap_by_chance = np.nan
     if outcome.has_intervals:
-        gap_by_chance = chance_limit(confidence, hits, weights, outcome.clusters, _N_BINS)
-    figures: MethodInPractice = {
-        "accuracy": _estimate(outcome, *share_interval(hits, outcome.clusters, weights)),
-        "without_review": _over_draws(outcome, _accepted_shares(outcome, method, bound)),
-        "confidence": float(np.average(confidence, weights=weights)),
-        "gap": binned_error(confidence, hits, weights, _N_BINS, "uniform", debiased=False),
+        gap_by_chance = chance_limit(scores, hits, weights, outcome.clusters, _N_BINS)
+    return {
+        "probability": float(np.average(scores, weights=weights)),
+        "frequency": float(np.average(hits, weights=weights)),
+        "gap": binned_error(scores, hits, weights, _N_BINS, "uniform", debiased=False),
         "gap_by_chance": gap_by_chance,
-        "recall": None,
-        "precision": None,
     }
-    if positive is not None:
-        is_positive = outcome.columns == positive
-        is_called = _is_called_positive(outcome, method, positive)
-        figures["recall"] = _estimate(outcome, *share_interval(hits, outcome.clusters, weights * is_positive))
-        figures["precision"] = _estimate(outcome, *share_interval(hits, outcome.clusters, weights * is_called))
-    return figures
 
 
 def _is_called_positive(outcome: Outcome, method: str, positive: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from skprobe.messages import listing
 Summary = dict[str, Any]
 Practice = dict[str, Any]
 Estimate = dict[str, Any]
+Reliability = dict[str, float]
 
 # A mean gap between confidence and accuracy of two points changes few decisions. If chance alone can give five, the
 # rows cannot show that the confidence is right.
@@ -58,7 +59,7 @@ def panels(summary: Summary) -> list[Panel]:
     """Return the picture of the three findings."""
     practice = next(iter(summary["in_practice"].values()))
     methods = practice["methods"]
-    limits = [figures[key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
+    limits = [figures["confidence"][key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
     gap_scale = max(2 * _UNTESTABLE_GAP, *filter(math.isfinite, limits))
     return [
         Panel(
@@ -68,13 +69,13 @@ def panels(summary: Summary) -> list[Panel]:
         ),
         Panel(
             "Without review",
-            f"at most {practice['max_error']:.0%} wrong; higher is better",
+            f"at most {practice['max_error']:.0%} of them wrong",
             [_share_bar(method, figures["without_review"], 0) for method, figures in methods.items()],
         ),
         Panel(
             "Confidence is off by",
             "lower is better",
-            [_gap_bar(method, figures, gap_scale) for method, figures in methods.items()],
+            [_gap_bar(method, figures["confidence"], gap_scale) for method, figures in methods.items()],
         ),
     ]
 
@@ -101,20 +102,29 @@ def unknown_text(summary: Summary) -> str | None:
     )
 
 
-def positive_sentence(summary: Summary) -> str | None:
-    """Return a sentence on the recall and the precision of the positive class, if there are two classes."""
+def positive_text(summary: Summary) -> str | None:
+    """Return a few sentences on the recall, precision and reliability of the positive class, if there are two."""
     positive = summary["setup"]["positive"]
     if positive is None:
         return None
-    figures = next(iter(summary["in_practice"].values()))["methods"][summary["recommended"]]
+    practice = next(iter(summary["in_practice"].values()))
+    figures = practice["methods"][summary["recommended"]]["positive"]
     name = listing([positive["name"]])
     if math.isnan(figures["recall"]["value"]):
         return f"No scored row is of the class {name}, so its recall cannot be measured."
+    found = f"Of the rows of class {name}, {share_text(figures['recall'])} are found (recall)"
+    beside = practice["beside"]
+    if beside is not None and practice["methods"][beside]["positive"]["recall"]["value"] != figures["recall"]["value"]:
+        found += (
+            f", against {percent(practice['methods'][beside]['positive']['recall']['value'])} {with_method(beside)}"
+        )
+    right = f"Of the rows predicted as {name}, {share_text(figures['precision'])} are right (precision)"
     if math.isnan(figures["precision"]["value"]):
-        return f"No row is predicted as {name}, so none of that class is found (recall) and there is no precision."
+        right = f"No row is predicted as {name}, so there is no precision"
+    reliability = figures["reliability"]
     return (
-        f"Of the rows of class {name}, {share_text(figures['recall'])} are found (recall), and of the rows "
-        f"predicted as {name}, {share_text(figures['precision'])} are right (precision)."
+        f"{found}. {right}. The class is {percent(reliability['frequency'], 1)} of the rows, and its probability, "
+        f"which averages {percent(reliability['probability'], 1)}, {_trust(reliability)}."
     )
 
 
@@ -158,7 +168,7 @@ def with_method(method: str) -> str:
 
 
 def _accuracy_sentence(practice: Practice, method: str) -> str:
-    accuracy = percent(practice["methods"][method]["accuracy"]["value"], 1)
+    accuracy = percent(practice["methods"][method]["accuracy"]["value"], 1).capitalize()
     start = f"{accuracy} of the predictions are right"
     beside = practice["beside"]
     if beside is None:
@@ -180,44 +190,50 @@ def _review_sentence(practice: Practice, method: str) -> str:
             "No rows can go without review yet, because these labelled rows are too few, or have too many confident "
             f"errors, to guarantee at most {bound} wrong."
         )
-    start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the rows can go without review"
+    start = (
+        f"{percent(share['value']).capitalize()} of the rows can go without review, with at most {bound} of them wrong"
+    )
     low, high = share["interval"]
     if math.isfinite(low) and percent(low) != percent(high):
-        start += f" (from {percent(low)} to {percent(high)}, by the luck of the labelled rows)"
+        start += f" ({percent(low)} to {percent(high)}, depending on which rows you label)"
     beside = practice["beside"]
     if beside is None:
         return f"{start}."
     other = percent(practice["methods"][beside]["without_review"]["value"])
     if other == percent(share["value"]):
-        return f"{start}, as {with_method(beside)}."
+        return f"{start}, the same as {with_method(beside)}."
     return f"{start}, against {other} {with_method(beside)}{_judgement(practice['without_review_change'])}."
 
 
 def _confidence_sentence(practice: Practice, method: str) -> str:
-    figures = practice["methods"][method]
+    beside = practice["beside"]
+    aside = ""
+    if beside is not None:
+        aside = f" ({100 * practice['methods'][beside]['confidence']['gap']:.1f} {with_method(beside)})"
+    return f"The probability that a prediction is right {_trust(practice['methods'][method]['confidence'], aside)}."
+
+
+def _trust(figures: Reliability, aside: str = "") -> str:
+    """Return the end of a sentence, which says whether a probability can be believed. `aside` follows its gap."""
     gap = figures["gap"]
     by_chance = figures["gap_by_chance"]
-    measured = f"is on average {points(gap)} from the share that is right"
-    beside = practice["beside"]
-    if beside is not None:
-        measured += f" ({100 * practice['methods'][beside]['gap']:.1f} {with_method(beside)})"
-    start = "The probability given to a prediction"
+    measured = f"is off by {points(gap)} on average{aside}"
     if math.isnan(by_chance):
-        return f"{start} {measured}, but there are too few independent rows to tell whether it can be believed."
+        return f"{measured}, but there are too few independent rows to tell whether it can be believed"
+    chance = f"chance alone can give {100 * by_chance:.1f}"
     if gap <= by_chance and by_chance > _UNTESTABLE_GAP:
-        return (
-            f"{start} {measured}, but chance alone can give {100 * by_chance:.1f} on so few rows, so it is too early "
-            "to believe it."
-        )
+        return f"{measured}, but on so few rows {chance}, so it is too early to believe it"
     if gap <= by_chance:
-        return f"{start} can be believed: it {measured}, and chance alone can give {100 * by_chance:.1f}."
-    if gap <= _SMALL_GAP:
-        return f"{start} is nearly right: it {measured}, which is little, though more than chance explains."
-    excess = figures["confidence"] - figures["accuracy"]["value"]
-    fault = "is only a rough guide"
-    if abs(excess) > gap / 2:
-        fault = "is too high" if excess > 0 else "is too low"
-    return f"{start} {fault}: it {measured}, and chance alone explains at most {100 * by_chance:.1f}."
+        return f"can be believed: it {measured}, where {chance}"
+    excess = figures["probability"] - figures["frequency"]
+    # Two points are a lot for an event that happens to one row in fifty.
+    if gap <= min(_SMALL_GAP, figures["frequency"] / 5):
+        judgement = "is nearly right"
+    elif abs(excess) <= gap / 2:
+        judgement = "is only a rough guide"
+    else:
+        judgement = "is too high" if excess > 0 else "is too low"
+    return f"{judgement}: it {measured}, where {chance}"
 
 
 def _judgement(change: Estimate) -> str:
@@ -237,7 +253,7 @@ def _share_bar(method: str, estimate: Estimate, decimals: int) -> Bar:
     return Bar(method, percent(value, decimals), 0.0 if math.isnan(value) else value, span)
 
 
-def _gap_bar(method: str, figures: dict[str, Any], scale: float) -> Bar:
+def _gap_bar(method: str, figures: Reliability, scale: float) -> Bar:
     by_chance = figures["gap_by_chance"]
     span = (0.0, by_chance / scale) if math.isfinite(by_chance) else None
     return Bar(method, points(figures["gap"]), figures["gap"] / scale, span)

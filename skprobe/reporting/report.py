@@ -61,7 +61,7 @@ def write_report(
     probes_method = recommended if summary["recommended_probes"] else summary["setup"]["judged"]
     # Bands that treat the rows as independent would mislead where there is no other interval.
     has_bands = {
-        name: math.isfinite(practice["methods"][recommended]["gap_by_chance"])
+        name: math.isfinite(practice["methods"][recommended]["confidence"]["gap_by_chance"])
         for name, practice in summary["in_practice"].items()
     }
     first_has_bands = next(iter(has_bands.values()))

@@ -66,7 +66,7 @@ def as_text(summary: Summary) -> str:
         lines.append(_wrapped(f"On {next(iter(summary['tests']))}:"))
     for topic, sentence in lead.findings(summary):
         lines.append(_wrapped(f"{topic}: {sentence}", indent="  "))
-    positive = lead.positive_sentence(summary)
+    positive = lead.positive_text(summary)
     if positive is not None:
         lines.append(_wrapped(f"Positive class: {positive}", indent="  "))
     lines.append("")

@@ -183,7 +183,7 @@ def test_a_test_set_of_one_group_is_said_to_have_no_interval(holdout, unseen):
     copies = np.zeros(500, int)
     result = compare(*holdout, test=(X[copies], y[copies]), methods=[])
     (text,) = (note["text"] for note in result.notes if note["kind"] == "few rows")
-    assert text == "All 500 test rows are from one group, so there is no confidence interval. Add other groups."
+    assert "500 rows in only 1 group of copies, so there is no confidence interval" in text
     assert "[no interval]" in str(result)
 
 
