@@ -19,7 +19,7 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
-from skprobe.decisions.drift_samples import Sample, Samples, one_row_per_group, samples_of
+from skprobe.decisions.drift_samples import Sample, one_row_per_group, samples_of
 from skprobe.decisions.drift_text import advice_for, drift_text
 from skprobe.decisions.familiarity import conformal_p_values, nonconformity_scores
 from skprobe.decisions.guarantee_tests import Trial
@@ -199,8 +199,9 @@ def check_rows(
     clusters = input_clusters(activations)
     tested = one_row_per_group(group_numbers, len(examined))
     candidates = new.of(Sample(tested, len(tested)))
-    new_samples = _samples(candidates, clusters[tested], others=old)
-    old_samples = _samples(old, reference.get("clusters", np.arange(len(old.scores))), others=candidates)
+    new_samples = samples_of(clusters[tested], _recurs(candidates, old), candidates.targets)
+    old_clusters = reference.get("clusters", np.arange(len(old.scores)))
+    old_samples = samples_of(old_clusters, _recurs(old, candidates), old.targets, reference.get("is_repeat"))
     shifts: list[Shift] = []
     for new_sample, old_sample in zip(new_samples, old_samples, strict=True):
         rows = tested[new_sample.rows]
@@ -276,9 +277,9 @@ def _frequencies(reference: Reference, proba: np.ndarray, targets: np.ndarray | 
     return class_shares(targets[rows], proba.shape[1])
 
 
-def _samples(rows: TestedRows, clusters: np.ndarray, others: TestedRows) -> Samples:
-    """Return the two samples of one set of rows. `others` is the set that it is compared with."""
-    return samples_of(clusters, np.isin(_fingerprints(rows), _fingerprints(others)), rows.targets)
+def _recurs(rows: TestedRows, others: TestedRows) -> np.ndarray:
+    """Return whether each row's input is also among the `others`."""
+    return np.isin(_fingerprints(rows), _fingerprints(others))
 
 
 def _fingerprints(rows: TestedRows) -> np.ndarray:

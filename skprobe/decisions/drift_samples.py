@@ -36,11 +36,14 @@ def one_row_per_group(groups: np.ndarray | None, n_rows: int) -> np.ndarray:
     return np.sort(first_row_per_cluster(groups, np.random.default_rng(0).permutation(n_rows)))
 
 
-def samples_of(clusters: np.ndarray, recurs: np.ndarray, labels: np.ndarray | None) -> Samples:
+def samples_of(
+    clusters: np.ndarray, recurs: np.ndarray, labels: np.ndarray | None, is_repeat: np.ndarray | None = None
+) -> Samples:
     """Count the rows of one set in both ways. `clusters` has the same number for rows with the same input.
 
     An input's rows are real traffic if `recurs` says that the other set has it too, or if their labels differ. They
-    then count every time in both ways, which is what scores with only a few possible values need.
+    then count every time in both ways, which is what scores with only a few possible values need. `is_repeat` marks
+    rows that repeat one in neither set, so that none of them is left without the copies.
     """
     _, first_rows, clusters, counts = np.unique(clusters, return_index=True, return_inverse=True, return_counts=True)
     is_traffic = np.zeros(len(counts), bool)
@@ -48,7 +51,10 @@ def samples_of(clusters: np.ndarray, recurs: np.ndarray, labels: np.ndarray | No
     if labels is not None:
         is_traffic[clusters[labels != labels[first_rows][clusters]]] = True
     n_rows = len(clusters)
-    kept = np.union1d(one_row_per_group(clusters, n_rows), np.flatnonzero(is_traffic[clusters]))
+    originals = one_row_per_group(clusters, n_rows)
+    if is_repeat is not None and not is_repeat[originals].all():
+        originals = originals[~is_repeat[originals]]
+    kept = np.union1d(originals, np.flatnonzero(is_traffic[clusters]))
     return Samples(
         every_row=Sample(np.arange(n_rows), n_rows / _design_effect(counts[~is_traffic])),
         without_copies=Sample(kept, len(kept)),

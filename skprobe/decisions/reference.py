@@ -49,19 +49,29 @@ class Reference(TypedDict):
     to_uniform: np.ndarray  # Factors that adapt the calibrated probabilities to equally common classes.
     overconfidence: float  # The mean confidence minus the accuracy.
     clusters: NotRequired[np.ndarray]  # Rows with the same input have the same number. Version 0.2 kept one of each.
+    is_repeat: NotRequired[np.ndarray]  # Whether each reference row repeats a row that the calibrator saw.
 
 
 def fit_reference(
-    calibrator: BaseEstimator, X: Activations | ArrayLike, proba: np.ndarray, targets: np.ndarray
+    calibrator: BaseEstimator,
+    X: Activations | ArrayLike,
+    proba: np.ndarray,
+    targets: np.ndarray,
+    is_repeat: np.ndarray | None = None,
 ) -> Reference:
-    """Build the reference from rows that the fitted calibrator never saw, and their probabilities.
+    """Build the reference from rows that were set aside from the fitted calibrator, and their probabilities.
 
     The rows must be as they come, with their repeats, but with only one row of each group. A target of -1 marks a row
-    of no class.
+    of no class. `is_repeat` marks the rows that repeat one that the calibrator saw.
     """
     activations = as_activations(calibrator, X)
+    if is_repeat is None:
+        is_repeat = np.zeros(len(activations), bool)
     used = spread_over(len(activations), _MAX_ROWS + _MAX_MODEL_ROWS)
     clusters = input_clusters(activations[used])
+    is_kept = ~_are_likely_copies(clusters, is_repeat[used])
+    used = used[is_kept]
+    _, clusters = np.unique(clusters[is_kept], return_inverse=True)
     model, others = _fit_model_on_some_rows(calibrator, activations[used], proba[used], targets[used], clusters)
     others = others[spread_over(len(others), _MAX_ROWS)]
     rows = used[others]
@@ -90,6 +100,7 @@ def fit_reference(
         "to_uniform": correction / (prior + 1 / len(targets)),  # One more row of each class avoids dividing by zero.
         "overconfidence": float(overconfidence),
         "clusters": clusters[others],
+        "is_repeat": is_repeat[rows],
     }
 
 
@@ -185,6 +196,18 @@ def _fit_model_on_some_rows(
             if model["blocks"]:
                 return model, np.flatnonzero(~is_chosen)
     return {"blocks": {}}, np.arange(len(X))
+
+
+def _are_likely_copies(clusters: np.ndarray, is_repeat: np.ndarray) -> np.ndarray:
+    """Return which repeats of the calibrator's rows are likely to be mere copies, which it would be too sure of.
+
+    They are, if a third of the other inputs repeat too, and they come not much more often than those do.
+    """
+    counts = np.bincount(clusters)
+    of_others = counts[np.unique(clusters[~is_repeat])]
+    if not len(of_others) or np.mean(of_others > 1) < 1 / 3:
+        return np.zeros(len(clusters), bool)
+    return is_repeat & (counts[clusters] <= 2 * np.median(of_others))
 
 
 def _likely_originals(clusters: np.ndarray) -> np.ndarray:
