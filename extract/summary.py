@@ -89,6 +89,8 @@ def _table_of_blocks(job: Job) -> list[str]:
         sides = [str(side) for side in shape]
         if tap.pooling.masked and sides:
             token_axis = 0 if tap.pooling.channels_last else 1
+            if tap.pooling.frames is not None:
+                token_axis = tap.pooling.frames.axis
             sides[token_axis] = "tokens"
         rows.append((tap.name, " x ".join(sides), f"{job.schema.block_sizes[tap.name]:,}"))
     rows.append(("(logits)", "", f"{job.schema.n_logits:,}"))

@@ -87,6 +87,10 @@ def recorded_varying_axes(provenance: Provenance) -> list[list[int]]:
     for record, varying in zip(provenance.inputs or [], axes, strict=True):
         if LENGTH_AXIS not in varying and _is_sequence(record, provenance):
             varying.append(LENGTH_AXIS)
+    for block in provenance.pooling or []:
+        padding = block.get("frames", {}).get("padding")
+        if padding is not None and padding["value"] is None and padding["axis"] not in axes[0]:
+            axes[0].append(padding["axis"])  # The model takes lengths, which count along this axis of its first input.
     return axes
 
 
