@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
@@ -189,7 +188,7 @@ def check_rows(
 
     proba = policy.predict_proba(X)
     new = _new_rows(reference, activations, proba, targets)
-    old = TestedRows(reference["signals"], reference["scores"], reference["predicted"], reference["targets"], 0)
+    old = _reference_rows(reference)
     decisions = policy.decisions(X, proba)
     trials = {} if targets is None else _trials(policy, decisions, new.predicted, targets)
     estimated, factors = estimate_frequencies(proba, reference["to_uniform"])
@@ -245,7 +244,7 @@ def check_rows(
         sizes=by_row.sizes,
         promised=promised,
         notes=notes,
-        **_shares(policy, new, decisions),
+        **_shares(policy, new, old, decisions),
     )
 
 
@@ -268,6 +267,11 @@ def _new_rows(reference: Reference, X: Activations, proba: np.ndarray, targets: 
     features = features_of_new_rows(reference, X, proba)
     scores = nonconformity_scores(model, features)
     return TestedRows(drift_features(model, features), scores, proba.argmax(axis=1), targets, len(X))
+
+
+def _reference_rows(reference: Reference) -> TestedRows:
+    scores = reference.get("all_scores", reference["scores"])
+    return TestedRows(reference["signals"], scores, reference["predicted"], reference["targets"], len(scores))
 
 
 def _frequencies(reference: Reference, proba: np.ndarray, targets: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
@@ -330,19 +334,22 @@ def _measurements(new: TestedRows, trials: dict[str, Trial]) -> tuple[dict[str, 
     return measured, promised
 
 
-def _shares(policy: CheckedPolicy, new: TestedRows, decisions: dict[str, np.ndarray]) -> dict[str, Any]:
+def _shares(
+    policy: CheckedPolicy, new: TestedRows, old: TestedRows, decisions: dict[str, np.ndarray]
+) -> dict[str, Any]:
     """Return the fields of `DriftCheck` that show a share of the new rows beside the reference's."""
-    reference = policy.reference_
-    old_scores = reference["scores"]
-    limit = max(_UNFAMILIAR, 1 / (len(old_scores) + 1))
-    old_ranks = stats.rankdata(-old_scores, method="max")  # Each reference row is ranked among the others.
-    new_classes, old_classes = new.predicted, reference["predicted"]
+    assert old.targets is not None
+    ranked_among = policy.reference_["scores"]
+    limit = max(_UNFAMILIAR, 1 / (len(ranked_among) + 1))
+    # A row of the reference is already among those that it is ranked with, so it must not count itself again.
+    old_familiarity = conformal_p_values(old.scores, ranked_among) - (old.targets != NO_CLASS) / (len(ranked_among) + 1)
+    new_classes, old_classes = new.predicted, old.predicted
     if new.targets is not None:
-        new_classes, old_classes = new.targets, reference["targets"]
+        new_classes, old_classes = new.targets, old.targets
     n_bins = len(policy.classes_) + 1  # The first bin is for rows of no class.
     shares = {
-        "unfamiliar_share": float(np.mean(conformal_p_values(new.scores, old_scores) <= limit)),
-        "reference_unfamiliar_share": float(np.mean(old_ranks <= max(_UNFAMILIAR * len(old_scores), 1))),
+        "unfamiliar_share": float(np.mean(conformal_p_values(new.scores, ranked_among) <= limit)),
+        "reference_unfamiliar_share": float(np.mean(old_familiarity <= limit + 1e-12)),
         "class_shares": np.bincount(new_classes + 1, minlength=n_bins)[1:] / len(new_classes),
         "reference_class_shares": np.bincount(old_classes + 1, minlength=n_bins)[1:] / len(old_classes),
     }

@@ -40,7 +40,8 @@ class Reference(TypedDict):
 
     scorer: NonconformityModel
     schema: Schema
-    scores: np.ndarray  # The nonconformity score of each reference row.
+    scores: np.ndarray  # The nonconformity score of each reference row that has a class. Familiarity uses these.
+    all_scores: NotRequired[np.ndarray]  # The same for every reference row.
     signals: np.ndarray  # The `drift_features` of each reference row.
     targets: np.ndarray  # The column of each reference row's label, which is -1 for a row of no class.
     predicted: np.ndarray  # The column of each reference row's prediction.
@@ -76,6 +77,7 @@ def fit_reference(
     others = others[spread_over(len(others), _MAX_ROWS)]
     rows = used[others]
     features = row_features(model, activations[rows], np.log(proba[rows]))
+    scores = nonconformity_scores(model, features)
 
     final_step = last_step(calibrator)
     is_prior_given = getattr(final_step, "class_prior", None) is not None
@@ -91,7 +93,8 @@ def fit_reference(
     return {
         "scorer": model,
         "schema": activations.schema,
-        "scores": nonconformity_scores(model, features),
+        "scores": scores[has_class[rows]],
+        "all_scores": scores,
         "signals": drift_features(model, features),
         "targets": targets[rows],
         "predicted": proba[rows].argmax(axis=1),
