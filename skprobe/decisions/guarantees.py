@@ -1,12 +1,27 @@
 """Sentences that state a fitted policy's guarantees, and say where it had too few rows to be useful."""
 
-from typing import Protocol
+import math
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
-from skprobe.decisions.acceptance import rows_for_error
+from skprobe.calibrators.pipelines import class_names, network_order
+from skprobe.decisions.acceptance import AcceptanceTest, best_evidence, rows_for_error
+from skprobe.decisions.recall import rows_for_recall
 from skprobe.decisions.sets import rows_for_coverage
-from skprobe.messages import counted, listing
+from skprobe.decisions.threshold_rows import Observations
+from skprobe.labels.unknown import NO_CLASS
+from skprobe.messages import advice, counted, listing, option
+from skprobe.reading import Reading
+from skprobe.schema import Schema
+
+# When nothing is accepted, these values of max_error are tried in turn, to name the least that would pass.
+_ROUND_BOUNDS = [float(f"{digits}e{power}") for power in (-5, -4, -3) for digits in (10, 12, 15, *range(20, 100, 5))]
+_ROUND_BOUNDS += [0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
+_NOTABLE_MERGED_SHARE = 0.1  # Fewer repeats than this cost so little that only `guarantees_` mentions them.
+_DEFAULT_CONFIDENCE = 0.9
 
 
 class FittedThresholds(Protocol):
@@ -14,78 +29,272 @@ class FittedThresholds(Protocol):
 
     coverage: float | None
     max_error: float | None
+    min_recall: float | None
+    positive: object
+    accept_classes: object
     confidence: float
     by_class: bool
     set_score: str
+    calibrator_: BaseEstimator
     classes_: np.ndarray
     set_thresholds_: np.ndarray | None
     accept_thresholds_: np.ndarray | None
     accepted_share_: float | None
+    flag_threshold_: float | None
+    positive_columns_: np.ndarray | None
     n_threshold_rows_: int
+    shortfalls_: list[str]
 
 
-def guarantees(policy: FittedThresholds) -> list[str]:
+class Evidence(NamedTuple):
+    """What a fit saw. Targets are the columns of labels, with -1 for a row of no class."""
+
+    observations: Observations
+    schema: Schema | None  # This is None if the groups were passed to `fit`, so that no column is theirs.
+    targets: np.ndarray
+    threshold_targets: np.ndarray
+    acceptance: AcceptanceTest | None
+
+
+def guarantees(policy: FittedThresholds, evidence: Evidence) -> list[str]:
     """Return a sentence for each guarantee, followed by the condition under which they hold."""
+    has_unknown = bool((evidence.targets == NO_CLASS).any())
+    sure = f"With {_percent(policy.confidence)} confidence"
     sentences = []
     if policy.coverage is not None:
-        rows = "the rows of each class" if policy.by_class else "rows"
+        rows = "the rows that are of a class" if has_unknown else "rows"
+        if policy.by_class:
+            rows = "the rows of each class"
         sentences.append(
             f"On average, the prediction set contains the true class for at least {_percent(policy.coverage)} "
             f"of {rows}."
         )
-    if policy.max_error is not None:
+    if policy.max_error is not None and evidence.acceptance is not None:
         scope = ", within every predicted class" if policy.by_class else ""
-        sentences.append(
-            f"With {_percent(policy.confidence)} confidence, at most {_percent(policy.max_error)} of accepted rows "
-            f"are wrong{scope}."
-        )
+        sentence = f"{sure}, at most {_percent(policy.max_error)} of accepted rows are wrong{scope}."
+        if has_unknown:
+            sentence += " An accepted row of no class counts as wrong."
+        if policy.accept_classes is not None:
+            sentence += f" Only predictions of {_named(policy, evidence.acceptance.columns)} are accepted."
+        sentences.append(sentence)
+    if policy.min_recall is not None and policy.positive_columns_ is not None:
+        classes = _named(policy, policy.positive_columns_)
+        if len(policy.positive_columns_) > 1:
+            classes = f"each of {classes}" if policy.by_class else f"{classes} together"
+        sentence = f"{sure}, at least {_percent(policy.min_recall)} of the rows of {classes} are flagged."
+        if policy.max_error is not None:
+            sentence += " A flagged row is never accepted as another class."
+        sentences.append(sentence)
     if sentences:
-        sentences.append(
-            "This holds while new rows are like the hold-out set's. A group of rows, or a row with its copies, "
-            "counts as one row."
-        )
+        condition = "This holds while new rows are like the hold-out set's."
+        if evidence.observations.has_groups:
+            condition += " A group of rows counts as one row."
+        sentences.append(f"{condition} {_repeats_text(evidence.observations)}".strip())
     return sentences
 
 
+def cautions(policy: FittedThresholds, evidence: Evidence) -> list[str]:
+    """Return a message for each option that was set but has no effect, and for rows that count for little."""
+    messages = []
+    if policy.confidence != _DEFAULT_CONFIDENCE and policy.max_error is None and policy.min_recall is None:
+        messages.append(
+            f"{option('confidence')} has no effect without {option('max_error')} or {option('min_recall')}. The "
+            "coverage holds on average over hold-out sets, and not with a stated confidence."
+        )
+    if policy.positive is not None and policy.min_recall is None:
+        messages.append(f"{option('positive')} has no effect without {option('min_recall')}. Add that.")
+    if policy.accept_classes is not None and policy.max_error is None:
+        messages.append(f"{option('accept_classes')} has no effect without {option('max_error')}. Add that.")
+    repeats = _many_repeats_message(policy, evidence)
+    if repeats is not None:
+        messages.append(repeats)
+    return messages
+
+
 def shortfalls(policy: FittedThresholds) -> list[str]:
-    """Return a message, with the fix, for each guarantee that is met only by full sets or by accepting nothing."""
-    messages = [_full_sets_message(policy), _nothing_accepted_message(policy)]
+    """Return what `find_shortfalls` found when the policy was fitted."""
+    return policy.shortfalls_
+
+
+def find_shortfalls(policy: FittedThresholds, evidence: Evidence) -> list[str]:
+    """Return a message, with the fix, for each guarantee that is met in a way that is of little use."""
+    messages = [
+        _full_sets_message(policy, evidence),
+        _all_flagged_message(policy, evidence),
+        _nothing_accepted_message(policy, evidence),
+        _rare_classes_message(policy, evidence),
+    ]
     return [message for message in messages if message is not None]
 
 
-def _full_sets_message(policy: FittedThresholds) -> str | None:
+def _repeats_text(observations: Observations) -> str:
+    """Say how many rows were merged, with the commonest as an example. The text is empty if none were."""
+    n_merged = observations.n_units - observations.n_clusters
+    if not n_merged:
+        return ""
+    _, first_rows = np.unique(observations.units, return_index=True)
+    clusters = observations.clusters[first_rows]
+    example = np.sort(first_rows[clusters == np.bincount(clusters).argmax()])
+    if observations.has_groups:
+        merged = f"{n_merged:,} of the {observations.n_units:,} groups share a row with another, and were merged, as "
+        merged += f"the groups of rows {listing(example, 3)} were"
+    else:
+        merged = f"{n_merged:,} of the {observations.n_units:,} rows repeat another, and were merged, as rows "
+        merged += f"{listing(example, 3)} were"
+    return f"{merged}. Repeats may be copies or real traffic, so each threshold holds both with them and without."
+
+
+def _many_repeats_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+    observations = evidence.observations
+    has_guarantee = any(bound is not None for bound in (policy.coverage, policy.max_error, policy.min_recall))
+    if not has_guarantee or observations.n_clusters > (1 - _NOTABLE_MERGED_SHARE) * observations.n_units:
+        return None
+    message = _repeats_text(observations)
+    if evidence.schema is not None and not evidence.schema.block_sizes and not observations.has_groups:
+        message += " If they are different inputs whose scores were rounded, use the scores in full precision"
+        message += advice(shell=".", python=", or pass groups=np.arange(len(y)) to fit.")
+    return message
+
+
+def _full_sets_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
     thresholds = policy.set_thresholds_
     if policy.coverage is None or thresholds is None or np.isfinite(thresholds).all():
         return None
-    needed = counted(rows_for_coverage(policy.coverage))
+    unit = _unit(evidence)
+    needed = counted(rows_for_coverage(policy.coverage), unit)
     if policy.by_class:
-        rare_classes = listing(policy.classes_[np.isinf(thresholds)])
         return (
-            f"These classes are in every prediction set: {rare_classes}. A coverage of {_percent(policy.coverage)} "
-            f"needs {needed} of each class to set its threshold, and they have fewer. Add rows of these classes."
+            f"These classes are in every prediction set: {_named(policy, np.flatnonzero(np.isinf(thresholds)))}. A "
+            f"coverage of {_percent(policy.coverage)} needs {needed} of each class to set its threshold, and they have "
+            f"fewer. {_groups_text(evidence)}Add {unit}s of these classes."
         )
+    n_known = (evidence.threshold_targets != NO_CLASS).sum()
     return (
         f"Every prediction set contains every class. A coverage of {_percent(policy.coverage)} needs {needed} to set "
-        f"the threshold, and it was set on {policy.n_threshold_rows_:,}. Add rows, or ask for less coverage."
+        f"the threshold, and it was set on {n_known:,}. {_groups_text(evidence)}Add {unit}s, or ask for less coverage."
     )
 
 
-def _nothing_accepted_message(policy: FittedThresholds) -> str | None:
-    thresholds = policy.accept_thresholds_
-    if policy.max_error is None or thresholds is None or np.isfinite(thresholds).all():
+def _all_flagged_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+    positive = policy.positive_columns_
+    if policy.min_recall is None or positive is None or policy.flag_threshold_ != 0:
         return None
+    counts = (evidence.threshold_targets == positive[:, None]).sum(axis=1)
     if policy.by_class:
-        problem = f"Nothing is accepted for the predicted classes {listing(policy.classes_[np.isinf(thresholds)])}"
-        n_needed = rows_for_error(policy.max_error, policy.confidence, n_bounds=len(policy.classes_))
-        needed = f"{n_needed:,} confident rows of each class"
+        n_needed = rows_for_recall(policy.min_recall, policy.confidence, n_bounds=len(positive))
+        positive = positive[[counts.argmin()]]
+        n_found = counts.min()
     else:
-        problem = "Nothing is accepted"
-        needed = f"{rows_for_error(policy.max_error, policy.confidence):,} confident rows"
+        n_needed = rows_for_recall(policy.min_recall, policy.confidence)
+        n_found = counts.sum()
+    recall = f"a recall of {_percent(policy.min_recall)}"
+    classes = _named(policy, positive)
+    if n_found >= n_needed:
+        return (
+            f"Every row is flagged, because too many rows of {classes} get no probability of being so for {recall}. "
+            "Check their labels, or ask for less recall."
+        )
+    unit = _unit(evidence)
+    n_in_all = math.ceil(n_needed * evidence.observations.n_clusters / policy.n_threshold_rows_)
     return (
-        f"{problem}, because the {counted(policy.n_threshold_rows_)} set aside for the thresholds cannot show that "
-        f"the error rate is at most {_percent(policy.max_error)}. That takes about {needed} if none of them is wrong, "
-        f"and more otherwise. Add rows, or allow a higher error rate."
+        f"Every row is flagged, because {recall} needs {counted(n_needed, unit)} of {classes} among those set aside "
+        f"for the thresholds, and there are {n_found:,}. {_groups_text(evidence)}Use a hold-out set with about "
+        f"{n_in_all:,} or more, or ask for less recall."
     )
+
+
+def _nothing_accepted_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+    test = evidence.acceptance
+    if policy.max_error is None or policy.accept_thresholds_ is None or test is None:
+        return None
+    failed = test.columns[np.isinf(policy.accept_thresholds_[test.columns])]
+    if not len(failed):
+        return None
+    problem = "Nothing is accepted"
+    if policy.by_class:
+        problem += f" for the predicted classes {_named(policy, failed)}"
+
+    without_flags = replace(test, floors=np.where(np.isinf(test.floors), np.inf, 0))
+    if np.isfinite(without_flags.thresholds(policy.max_error)[failed]).all():
+        return (
+            f"{problem}, because a flagged row is never accepted as another class, and too few rows are surely not "
+            f"flagged to show that at most {_percent(policy.max_error)} of them are wrong. Add {_unit(evidence)}s, or "
+            f"lower {option('min_recall')}."
+        )
+    worst = failed[:1] if policy.by_class else failed
+    remedy = f"Add {_unit(evidence)}s"
+    passing = (bound for bound in _ROUND_BOUNDS if bound > policy.max_error and test.passes(worst, bound))
+    least = next(passing, None)
+    if least is not None:
+        remedy += f", or allow more errors: the least that would pass is {option('max_error', least)}"
+    scope = f"For {_named(policy, worst)}: " if policy.by_class else ""
+    return (
+        f"{problem}, because the {counted(policy.n_threshold_rows_, _unit(evidence))} set aside for the thresholds "
+        f"cannot show that the error rate is at most {_percent(policy.max_error)}. {_groups_text(evidence)}{scope}"
+        f"{_errors_seen(test, worst, policy.max_error, _unit(evidence))} {remedy}."
+    )
+
+
+def _errors_seen(test: AcceptanceTest, columns: np.ndarray, max_error: float, unit: str) -> str:
+    """Say how many predictions of these classes were wrong, in the sample that is the furthest from passing."""
+    n_needed = rows_for_error(max_error, test.confidence, n_bounds=len(test.columns) if test.by_class else 1)
+    too_few = f"It takes about {n_needed:,} confident {unit}s if none of them is wrong, and more otherwise."
+    samples = [sample.of_classes(columns) for sample in test.samples]
+    if not len(samples[0].columns):
+        return f"There was no such prediction. {too_few}"
+    sample = max(samples, key=lambda each: best_evidence(each, max_error).p_value)
+    n_rows = len(sample.columns)
+    seen = f"{sample.is_wrong.sum():,} of {counted(n_rows, 'prediction')} were wrong"
+    best = best_evidence(sample, max_error)
+    if best.n_accepted < n_rows:
+        seen += f", and at best {best.n_wrong:,} of the {best.n_accepted:,} most confident"
+    if best.n_accepted < n_needed:
+        return f"{seen}. {too_few}"
+    return f"{seen} ({best.n_wrong / best.n_accepted:.1%}). Showing a bound takes a rate that is clearly below it."
+
+
+def _rare_classes_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+    """Warn if always predicting the commonest class would meet `max_error`, which then protects no other class."""
+    if policy.max_error is None or policy.accept_thresholds_ is None or policy.min_recall is not None:
+        return None
+    counts = np.bincount(evidence.targets[evidence.targets != NO_CLASS], minlength=len(policy.classes_))
+    commonest = counts.argmax()
+    prevalence = 1 - counts[commonest] / counts.sum()
+    if prevalence > policy.max_error or np.isinf(policy.accept_thresholds_[commonest]):
+        return None
+    others = np.delete(np.arange(len(counts)), commonest)
+    return (
+        f"The bound of {_percent(policy.max_error)} on errors is above the prevalence of {_named(policy, others)}, "
+        f"which is {prevalence:.1%}. So it could be met while every such row is accepted as "
+        f"{_named(policy, np.array([commonest]))}. To guarantee that they are found, use {option('min_recall', 0.95)} "
+        f"with {option('positive')}."
+    )
+
+
+def _unit(evidence: Evidence) -> str:
+    return "group" if evidence.observations.has_groups else "row"
+
+
+def _groups_text(evidence: Evidence) -> str:
+    """Say that groups count in place of rows, and which column they are from. Without groups, the text is empty."""
+    observations = evidence.observations
+    if not observations.has_groups:
+        return ""
+    reading = None if evidence.schema is None else Reading.from_provenance(evidence.schema.provenance)
+    source = ""
+    if reading is not None and "groups" in reading.used:
+        source = f", from {reading.used['groups']}"
+    return (
+        f"The {counted(len(observations.units))} are in {counted(observations.n_units, 'group')}{source}, and each "
+        "group counts once. If the rows of a group are independent, leave the groups out. "
+    )
+
+
+def _named(policy: FittedThresholds, columns: np.ndarray) -> str:
+    """List the classes with these indices in `classes_`, by their names."""
+    names = class_names(policy.calibrator_)
+    network_columns = network_order(policy.calibrator_).argsort()
+    return listing(names[column] for column in network_columns[columns])
 
 
 def _percent(fraction: float) -> str:

@@ -23,7 +23,10 @@ class ServedPolicy(nn.Module):
     - "most_doubt": for each predicted class, the largest 1 - p at which a row is accepted.
     - "least_odds": for each class, the smallest p / (1 - p) at which it is in the prediction set.
     - "least_tail": for adaptive sets, the smallest sum of a class's probability and all that are no larger.
+    - "flag_weights": a row is flagged if its probabilities, times these, sum to at least zero.
     """
+
+    rejection_blocks: list[str] | None = None  # This is None unless the policy turns unfamiliar rows away.
 
     def __init__(self, policy: BaseEstimator) -> None:
         super().__init__()
@@ -32,6 +35,11 @@ class ServedPolicy(nn.Module):
         self.of_familiarity = Constants(familiarity_constants(scorer, policy.reference_["scores"]))
         self.watched = list(scorer["blocks"])  # The blocks that familiarity reads, in its own order.
         self.blocks = set(self.watched)
+        rejection = policy.rejection_
+        if rejection is not None:
+            self.of_rejection = Constants(familiarity_constants(rejection["scorer"], rejection["limit"]))
+            self.rejection_blocks = list(rejection["scorer"]["blocks"])
+            self.blocks.update(self.rejection_blocks)
 
     def forward(self, features: Features, logits: Tensor, network_logits: Tensor) -> dict[str, Tensor]:
         """Return the calibrated `logits` and the decisions for them, by name."""
@@ -40,6 +48,12 @@ class ServedPolicy(nn.Module):
         outputs = {"logits": logits}
         if "most_doubt" in thresholds:
             outputs["accept"] = _accepted(proba, thresholds["most_doubt"])
+        if self.rejection_blocks is not None:
+            state = self.of_rejection.tensors()
+            p_values = familiarity_torch(features, network_logits, network_logits, state, self.rejection_blocks)
+            outputs["accept"] = outputs["accept"] & (p_values > 0.75)  # Each p-value is a half or one.
+        if "flag_weights" in thresholds:
+            outputs["flag"] = (proba * thresholds["flag_weights"]).sum(dim=1) >= 0
         if "least_odds" in thresholds:
             outputs["prediction_set"] = proba >= thresholds["least_odds"] * _complements(proba)
         if "least_tail" in thresholds:
@@ -56,6 +70,9 @@ def _restated_thresholds(policy: BaseEstimator) -> dict[str, np.ndarray]:
     if policy.accept_thresholds_ is not None:
         # A class that is never accepted has an infinite threshold, which becomes -1 here.
         thresholds["most_doubt"] = np.maximum(1 - policy.accept_thresholds_[order], -1)
+    if policy.flag_threshold_ is not None:
+        is_positive = np.isin(order, policy.positive_columns_)
+        thresholds["flag_weights"] = is_positive - policy.flag_threshold_
     if policy.set_thresholds_ is None:
         return thresholds
     max_scores = np.minimum(policy.set_thresholds_[order], 1)

@@ -1,5 +1,10 @@
-"""Choose the rows that set a policy's thresholds. They must be independent, and unseen by the calibrator."""
+"""Choose the rows that set a policy's thresholds. They must be independent, and unseen by the calibrator.
 
+Equal rows may be copies of one observation, or an input that really recurs. So there are two samples: one row of each
+input, which is right for copies, and rows as they come, which is right for real traffic. A threshold must hold on both.
+"""
+
+from dataclasses import replace
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -11,19 +16,18 @@ from sklearn.utils import check_array, check_random_state
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.statistics import first_row_per_cluster
+from skprobe.decisions.repeats import labels_tell_rows_apart, repeat_clusters
 from skprobe.labels.headers import header_of
 from skprobe.labels.targets import columns_of
 from skprobe.probes.logits import ProbeLogits
-from skprobe.rows.folds import find_clusters
-from skprobe.rows.identity import content_keys, logit_keys
-from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap, with_near_copies
+from skprobe.rows.identity import logit_keys
+from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap
 from skprobe.rows.notes import warn_of
 from skprobe.rows.validation import check_groups, source_of
 
 # Rows that can be counted and indexed: Activations, ProbeLogits, a numpy array or a DataFrame. They share no type.
 IndexableRows = Any
 
-_MAX_COPIES = 20  # If more rows than this have equal logits, they are taken for different inputs with coarse scores.
 _LEAK_REMEDY = (
     "Thresholds that are set on such rows would not keep their guarantees. Give the policy other rows, or an "
     "unfitted calibrator."
@@ -34,7 +38,28 @@ class PolicySplit(NamedTuple):
     """The indices of the hold-out rows that a policy uses for each purpose."""
 
     fitting: np.ndarray  # The rows that the calibrator is fitted on.
-    thresholds: np.ndarray  # One row from each of the other clusters.
+    planning: np.ndarray  # Those rows and the rows of no class beside them, on which the tests are planned.
+    thresholds: np.ndarray  # One row from each cluster that the calibrator never sees.
+    traffic: np.ndarray  # The threshold rows, and a like share of the repeats of every cluster.
+    share: float  # The share of the rows that was set aside.
+
+
+class Observations(NamedTuple):
+    """Which hold-out rows belong together. Each array has a number from zero for each row."""
+
+    units: np.ndarray  # A unit is a group, or a row if there are no groups.
+    clusters: np.ndarray  # A cluster joins the units that may be copies of each other.
+    has_groups: bool
+
+    @property
+    def n_units(self) -> int:
+        """The number of groups, or of rows if there are no groups."""
+        return int(self.units.max()) + 1
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of units that are left when repeats are merged."""
+        return int(self.clusters.max()) + 1
 
 
 def indexable_rows(X: Activations | ArrayLike) -> IndexableRows:
@@ -79,30 +104,60 @@ def refuse_raw_inputs(X: IndexableRows) -> None:
         )
 
 
+def find_observations(X: IndexableRows, y: np.ndarray, groups: ArrayLike | None) -> Observations:
+    """Find the groups and the repeats. To pass a different group for every row says that no row is a copy."""
+    source = source_of(X)
+    if isinstance(source, Activations):
+        numbers = check_groups(groups, source)
+    else:
+        source = np.asarray(source)
+        numbers = check_groups(groups, Activations(logits=source))
+    rows = np.arange(len(y))
+    if numbers is None:
+        return Observations(rows, repeat_clusters(source, y, None), has_groups=False)
+    has_blocks = bool(getattr(source, "block_names", ()))
+    if groups is not None and numbers.max() == rows[-1] and not has_blocks:
+        return Observations(rows, rows, has_groups=False)
+    return Observations(numbers, repeat_clusters(source, y, numbers), has_groups=True)
+
+
 def split_rows(
-    X: IndexableRows,
-    y: np.ndarray,
-    groups: ArrayLike | None,
-    threshold_share: float,
+    observations: Observations,
+    is_unknown: np.ndarray,
+    share: float,
     random_state: int | np.random.RandomState | None,
 ) -> PolicySplit:
-    """Set a random share of the clusters aside for the thresholds, and leave the others for the calibrator.
+    """Set a random share of the rows aside for the thresholds, and leave the others for the calibrator.
 
-    Each cluster that is set aside gives one random row, so that the threshold rows are independent.
+    A random row of each cluster decides the cluster's side. Each of its other units joins the traffic with the same
+    chance, whichever side that is, so a common input has its true weight there even if the calibrator has seen it.
     """
-    clusters = _find_row_clusters(source_of(X), y, groups)
+    units, clusters, _ = observations
     random = check_random_state(random_state)
-    n_clusters = clusters.max() + 1
-    n_aside = max(1, int(threshold_share * n_clusters))
-    is_aside = np.isin(clusters, random.permutation(n_clusters)[:n_aside])
-    shuffled = random.permutation(np.flatnonzero(is_aside))
-    return PolicySplit(fitting=np.flatnonzero(~is_aside), thresholds=np.sort(first_row_per_cluster(clusters, shuffled)))
+    n_aside = max(1, int(share * observations.n_clusters))
+    is_aside = np.isin(clusters, random.permutation(observations.n_clusters)[:n_aside])
+    shuffled_aside = random.permutation(np.flatnonzero(is_aside))
+    shuffled = np.concatenate([shuffled_aside, random.permutation(np.flatnonzero(~is_aside))])
+    deciding_rows = first_row_per_cluster(clusters, shuffled)
+
+    is_in_traffic = random.random_sample(observations.n_units) < share
+    is_in_traffic[units[deciding_rows]] = is_aside[deciding_rows]
+    planning = np.flatnonzero(~is_aside & ~is_in_traffic[units])
+    return PolicySplit(
+        fitting=planning[~is_unknown[planning]],
+        planning=planning,
+        thresholds=np.sort(deciding_rows[is_aside[deciding_rows]]),
+        traffic=np.sort(first_row_per_cluster(units, shuffled)[is_in_traffic]),
+        share=share,
+    )
 
 
-def unseen_probabilities(calibrator: BaseEstimator, X: IndexableRows) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of the rows that the calibrator's probes were not trained on, and those rows' probabilities.
+def probabilities_and_overlap(
+    calibrator: BaseEstimator, X: IndexableRows, must_be_unseen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the probabilities of X, and whether the calibrator's probes were trained on each row.
 
-    If the probes were trained on more than a stray few of the rows, X is refused.
+    X is refused if they were trained on more than a stray few of the rows with the indices `must_be_unseen`.
     """
     *earlier_steps, final_step = steps_of(calibrator)
     for step in earlier_steps:
@@ -111,13 +166,18 @@ def unseen_probabilities(calibrator: BaseEstimator, X: IndexableRows) -> tuple[n
     if hasattr(final_step, "probe_logits"):
         X = final_step.probe_logits(X)
     if not isinstance(X, ProbeLogits):
-        return np.arange(len(X)), final_step.predict_proba(X)
+        return final_step.predict_proba(X), np.zeros(len(X), bool)
+    _refuse_training_rows(X[must_be_unseen])
+    # The other rows that the probes know are inputs that recur, as they will in use. They need no warning.
+    unmarked = replace(X, trained_on=np.zeros(len(X), bool))
+    return final_step.predict_proba(unmarked), X.trained_on
+
+
+def _refuse_training_rows(X: ProbeLogits) -> None:
     n_seen, overlap = shared_rows(X.trained_on, X.sketches, X.source)
     if n_seen > tolerated_overlap(len(X)):
         raise ValueError(f"The probes were trained on {n_seen:,} of these {len(X):,} rows. {_LEAK_REMEDY}")
     warn_of(overlap_note(overlap, "policy", "probes' training set"))
-    unseen = np.flatnonzero(~X.trained_on)
-    return unseen, final_step.predict_proba(X[unseen])
 
 
 def refuse_calibration_rows(calibrator: BaseEstimator, X: IndexableRows, y: np.ndarray) -> None:
@@ -131,37 +191,11 @@ def refuse_calibration_rows(calibrator: BaseEstimator, X: IndexableRows, y: np.n
         return
     if not isinstance(source_of(X), Activations):
         X = calibrator.checked(X)
-    keys = logit_keys(source_of(X).shifted_logits())
-    is_shared = np.isin(remembered_keys, keys)
-    if is_shared.sum() > tolerated_overlap(len(remembered_keys)) and not _are_scores_coarse(keys, y):
+    logits = source_of(X).shifted_logits()
+    keys = logit_keys(logits)
+    is_shared = np.isin(np.unique(remembered_keys), keys)  # An input that recurs in both sets counts once.
+    if is_shared.sum() > tolerated_overlap(len(is_shared)) and not labels_tell_rows_apart(keys, logits, y):
         raise ValueError(
             f"These rows include about {is_shared.mean():.0%} of the rows that the calibrator was fitted on. "
             f"{_LEAK_REMEDY}"
         )
-
-
-def _find_row_clusters(X: IndexableRows, y: np.ndarray, groups: ArrayLike | None) -> np.ndarray:
-    """Return each row's cluster number. Copies, near copies and the rows of a group are in the same cluster."""
-    if isinstance(X, Activations):
-        _, keys = content_keys(X)
-    else:
-        keys = logit_keys(np.asarray(X))
-        X = Activations(logits=np.asarray(X))
-    group_numbers = check_groups(groups, X)
-    if X.block_names:
-        group_numbers, note = with_near_copies(X, np.ones(len(X)), group_numbers)
-        warn_of(note)
-    elif _are_scores_coarse(keys, y):
-        keys = np.arange(len(X))
-    return find_clusters(keys, group_numbers)
-
-
-def _are_scores_coarse(keys: np.ndarray, y: np.ndarray) -> bool:
-    """Tell whether different inputs get equal scores, as with rounded scores or votes. Equal rows are then not copies.
-
-    The evidence is that very many rows have one key, or that rows with one key have different labels.
-    """
-    _, first_rows, key_indices, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    first_label_of_key = y[first_rows]
-    n_conflicts = (y != first_label_of_key[key_indices]).sum()
-    return bool(counts.max() > _MAX_COPIES or n_conflicts > tolerated_overlap(len(y)))

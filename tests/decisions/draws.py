@@ -39,6 +39,7 @@ def random_logits(n_rows, seed, n_classes=4, prior=None, margin=1.8):
 def policy_on_logits(n_rows, seed, n_classes=4, margin=1.8, **options):
     """Return a policy that is fitted on other `random_logits` than those of the same seed."""
     holdout = random_logits(n_rows, 10_000 + seed, n_classes, margin=margin)
+    options.setdefault("threshold_share", 0.5)
     return DecisionPolicy(TemperatureCalibrator(), **options).fit(*holdout)
 
 

@@ -37,12 +37,12 @@ def test_copies_count_once(noise):
     blocks = {name: X.block(name)[rows] for name in X.block_names}
     noisy = {name: block + noise * random.normal(size=block.shape) for name, block in blocks.items()}
     policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.9).fit(rebuilt(X, X.logits[rows], noisy), y[rows])
-    assert policy.n_threshold_rows_ == 200
+    assert policy.n_threshold_rows_ == 300
 
 
 def test_rows_with_coarse_scores_are_no_copies():
     policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.9).fit(np.sign(X.logits), y)
-    assert policy.n_threshold_rows_ == 200
+    assert policy.n_threshold_rows_ == 300
 
 
 def test_a_frozen_calibrator_leaves_all_rows_to_the_thresholds():

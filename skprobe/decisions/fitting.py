@@ -1,0 +1,127 @@
+"""Fit a policy's calibrator on its share of the hold-out rows, and find its classes by the names that users give."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+from skprobe.activations import Activations
+from skprobe.calibrators.base import BaseCalibrator
+from skprobe.calibrators.pipelines import class_names, last_step, network_order
+from skprobe.calibrators.platt import PlattCalibrator
+from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
+from skprobe.calibrators.temperature import TemperatureCalibrator
+from skprobe.calibrators.uncalibrated import Uncalibrated
+from skprobe.common.arrays import as_numpy
+from skprobe.common.state import defining_class
+from skprobe.decisions.threshold_rows import IndexableRows, take_rows
+from skprobe.labels.headers import header_of
+from skprobe.labels.order import Label
+from skprobe.labels.unknown import is_same_label
+from skprobe.messages import listing, option
+from skprobe.rows.validation import source_of
+
+
+def fit_calibrator(
+    template: BaseEstimator | None,
+    X: IndexableRows,
+    y: np.ndarray,
+    groups: ArrayLike | None,
+    rows: np.ndarray,
+    is_unknown: np.ndarray,
+) -> tuple[BaseEstimator, np.ndarray]:
+    """Return a copy of the calibrator that is fitted on `rows`, and their probabilities from cross-fitted probes."""
+    calibrator = ProbeScalingCalibrator() if template is None else clone(template)
+    all_labels = y[~is_unknown]
+    lacks_a_class = len(np.unique(y[rows])) < len(np.unique(all_labels))
+    row_groups = None if groups is None else as_numpy(groups)[rows]
+    steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
+    *earlier_steps, final_step = [step for step in steps if hasattr(step, "fit")]
+    if lacks_a_class:
+        for step in (*earlier_steps, final_step):
+            _set_all_classes(step, X, all_labels)
+
+    X, y = take_rows(X, rows), y[rows]
+    for step in earlier_steps:
+        options = _groups_option(step, row_groups)
+        if hasattr(step, "fit_transform"):
+            X = step.fit_transform(X, y, **options)  # Probes give logits here that are cross-fitted.
+        else:
+            X = step.fit(X, y, **options).transform(X)
+    options = _groups_option(final_step, row_groups)
+    if not isinstance(final_step, FrozenEstimator) and defining_class(final_step, "fit") is ProbeScalingCalibrator:
+        return calibrator, final_step.fit_predict_proba(X, y, **options)
+    return calibrator, final_step.fit(X, y, **options).predict_proba(X)
+
+
+def has_few_parameters(calibrator: BaseEstimator | None, X: IndexableRows, n_classes: int) -> bool:
+    """Tell whether the calibrator learns only a few numbers from X, so that a few hundred rows are enough for it."""
+    if calibrator is None or type(calibrator) is ProbeScalingCalibrator:
+        source = source_of(X)
+        return isinstance(source, Activations) and not source.block_names  # It is then temperature scaling.
+    if isinstance(calibrator, PlattCalibrator):
+        return n_classes <= 2
+    return isinstance(calibrator, Uncalibrated | TemperatureCalibrator)
+
+
+def positive_columns(calibrator: BaseEstimator, positive: Label | Sequence[Label] | None) -> np.ndarray:
+    """Return the indices in `classes_` of the positive classes. Only 0 and 1, or False and True, have a default."""
+    if positive is not None:
+        return columns_named(calibrator, "positive", positive)
+    names = class_names(calibrator)
+    if set(names) in ({0, 1}, {"0", "1"}, {"False", "True"}):  # In a set, False and True equal 0 and 1.
+        return columns_named(calibrator, "positive", max(names))
+    raise ValueError(
+        f"{option('min_recall')} needs to know which class to find. Name one or more of {listing(names)} with "
+        f"{option('positive')}."
+    )
+
+
+def columns_named(calibrator: BaseEstimator, name: str, value: Label | Sequence[Label]) -> np.ndarray:
+    """Return the indices in `classes_` of the classes that the option `name` gives, by their names or their labels."""
+    names = class_names(calibrator)
+    labels = last_step(calibrator).column_labels_.tolist()
+    wanted = [value] if np.isscalar(value) else list(value)  # type: ignore[arg-type]
+    if not wanted:
+        raise ValueError(f"{option(name)} is empty. Name one or more of {listing(names)}.")
+    columns = []
+    for each in wanted:
+        exact = [column for column, known in enumerate(names) if known == each]
+        respelled = [column for column, known in enumerate(names) if is_same_label(known, each)]
+        numbered = [column for column, known in enumerate(labels) if is_same_label(known, each)]
+        matches = exact or respelled or numbered
+        if len(matches) != 1:
+            raise ValueError(f"{option(name)} has {listing([each])}, which is not one of the classes {listing(names)}.")
+        columns += matches
+    return np.unique(network_order(calibrator)[columns])
+
+
+def _groups_option(step: BaseEstimator, groups: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Return the keyword that gives the groups to the step's `fit`, or none if it does not take them."""
+    if groups is None or isinstance(step, FrozenEstimator) or not has_fit_parameter(step, "groups"):
+        return {}
+    return {"groups": groups}
+
+
+def _set_all_classes(step: BaseEstimator, X: IndexableRows, y: np.ndarray) -> None:
+    """Set the step's option `classes` from all the labels, because the rows that it will be fitted on lack some.
+
+    A step that is frozen or has no such option, or whose option the user has set, is left alone.
+    """
+    options = step.get_params()
+    if isinstance(step, FrozenEstimator) or "classes" not in options or options["classes"] is not None:
+        return
+    source = source_of(X)
+    if header_of(X) is not None and isinstance(step, BaseCalibrator) and not isinstance(step, ProbeScalingCalibrator):
+        source = Activations(logits=X)
+    if isinstance(source, Activations):
+        classes, _ = source.schema.resolve_classes(y)
+        step.set_params(classes=classes)
+        return
+    has_label_for_each_column = len(np.unique(y)) == max(X.shape[1], 2)  # One logit stands for two classes.
+    if isinstance(step, ProbeScalingCalibrator) or has_label_for_each_column:
+        step.set_params(classes=np.unique(y))
