@@ -1,5 +1,6 @@
 """Describe a cache or a calibrator: as the plain values that --json prints, and as text."""
 
+import itertools
 import json
 import math
 import textwrap
@@ -12,10 +13,9 @@ from sklearn.base import BaseEstimator
 from skprobe.activations import Activations
 from skprobe.calibrators.catalogue import method_name
 from skprobe.calibrators.class_prior import resolve_prior
-from skprobe.calibrators.pipelines import class_names, last_step, listed, policy_of, steps_of
+from skprobe.calibrators.pipelines import class_names, last_step, listed, network_order, policy_of, steps_of, unknown_of
 from skprobe.common.arrays import row_chunks
 from skprobe.common.text_table import text_table
-from skprobe.decisions.guarantees import shortfalls
 from skprobe.decisions.policy import DecisionPolicy
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import NO_CLASS
@@ -137,17 +137,26 @@ def _describe_probe_scaling(calibrator: BaseEstimator) -> JSON:
 
 def _describe_policy(policy: DecisionPolicy) -> JSON:
     facts: JSON = {}
-    for name in ("coverage", "max_error", "confidence"):
+    for name in ("coverage", "max_error", "min_recall", "confidence"):
         value = getattr(policy, name)
         facts[name] = None if value is None else float(value)
+    positive = None
+    if policy.positive_columns_ is not None:
+        is_positive = np.isin(network_order(policy), policy.positive_columns_)
+        positive = list(itertools.compress(class_names(policy), is_positive))
+    accept_classes = None if policy.accept_classes is None else np.ravel(policy.accept_classes).tolist()
     return facts | {
+        "positive": positive,
+        "accept_classes": accept_classes,
+        "unknown": unknown_of(policy),
         "by_class": bool(policy.by_class),
         "set_score": policy.set_score,
         "n_threshold_rows": policy.n_threshold_rows_,
         "accepted_share": policy.accepted_share_,
+        "flagged_share": policy.flagged_share_,
         "mean_set_size": policy.mean_set_size_,
         "guarantees": policy.guarantees_,
-        "shortfalls": shortfalls(policy),
+        "shortfalls": policy.shortfalls_,
     }
 
 
@@ -206,6 +215,8 @@ def _policy_lines(facts: JSON) -> list[str]:
     }
     if facts["accepted_share"] is not None:
         summary["accepted"] = f"{facts['accepted_share']:.1%} of them"
+    if facts["flagged_share"] is not None:
+        summary["flagged"] = f"{facts['flagged_share']:.1%} of them"
     if facts["mean_set_size"] is not None:
         summary["mean set size"] = f"{facts['mean_set_size']:.2f}"
     lines = ["", *_name_value_lines(summary)]

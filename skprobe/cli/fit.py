@@ -1,7 +1,7 @@
 """skprobe fit: fit one calibrator, and save it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -10,6 +10,7 @@ from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_c
 from skprobe.cli import flags
 from skprobe.cli.choices import ClassPrior, compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
+from skprobe.cli.policy_flags import parse_threshold_share, policy_from_flags, resolve_class_flags
 from skprobe.common.ranks import sharing_work
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice, option, warn
@@ -40,15 +41,30 @@ def fit(
     max_error: Annotated[
         float | None, Option(help="Accept only rows among which at most this share is wrong, such as 0.01.")
     ] = None,
-    confidence: Annotated[float | None, Option(help="The chance that --max-error holds. The default is 0.9.")] = None,
-    by_class: Annotated[bool, Option("--by-class", help="Keep --coverage and --max-error within each class.")] = False,
+    accept_classes: Annotated[
+        str | None, Option(help="With --max-error: accept only predictions of these classes, separated by commas.")
+    ] = None,
+    min_recall: Annotated[
+        float | None, Option(help="Flag at least this share of the rows of the --positive class, such as 0.95.")
+    ] = None,
+    positive: Annotated[
+        str | None, Option(help="The class that --min-recall must find, or several, separated by commas.")
+    ] = None,
+    confidence: Annotated[
+        float | None, Option(help="The chance that --max-error or --min-recall holds. The default is 0.9.")
+    ] = None,
+    by_class: Annotated[bool, Option("--by-class", help="Keep each guarantee within each class.")] = False,
     set_score: Annotated[
         str | None,
         Option(help="How sets are built: probability (the default) gives the smallest, and adaptive no empty one."),
     ] = None,
     threshold_share: Annotated[
-        float | None,
-        Option(help="The share of rows that set the thresholds and do not fit the calibrator. The default is 0.5."),
+        str | None,
+        Option(
+            metavar="SHARE",
+            help="The share of rows that set the thresholds and do not fit the calibrator. The default, auto, leaves "
+            "the calibrator the rows that it needs.",
+        ),
     ] = None,
     device: Annotated[str, Option(help="Where probes train: auto, cpu, cuda or cuda:N.")] = "auto",
     force: flags.Force = False,
@@ -62,6 +78,7 @@ def fit(
     Examples:
       skprobe fit holdout.h5 --method auto -o calibrator.h5
       skprobe fit holdout.h5 --method auto --coverage 0.95 --max-error 0.01 -o calibrator.h5
+      skprobe fit holdout.h5 --min-recall 0.95 --positive 1 -o calibrator.h5
       skprobe fit holdout.h5 --class-prior uniform --keep-top -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 --probes linear,mlp -o calibrator.h5
@@ -72,13 +89,16 @@ def fit(
     check_choice("--method", method, ["auto", *METHODS])
     _check_flags_apply(method, train=train, probes=probes, class_prior=class_prior, keep_top=keep_top)
     kinds = None if probes is None else make_probes(probes)
-    policy = _policy(
+    policy = policy_from_flags(
         coverage=coverage,
         max_error=max_error,
+        accept_classes=accept_classes,
+        min_recall=min_recall,
+        positive=positive,
         confidence=confidence,
         by_class=by_class or None,
         set_score=set_score,
-        threshold_share=threshold_share,
+        threshold_share=parse_threshold_share(threshold_share),
     )
     from skprobe.calibrators.probing import with_trained_probes
     from skprobe.cli.describe import as_text, describe_calibrator
@@ -87,6 +107,8 @@ def fit(
 
     check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [])
+    if policy is not None:
+        resolve_class_flags(policy, X.schema)
     training = None if train is None else read_training(train, X)
     prior = parse_class_prior(class_prior, X.class_names)
     has_blocks = bool(X.block_names)
@@ -104,9 +126,8 @@ def fit(
     with sharing_work(device) as ranks:
         is_first = ranks.rank == 0
         if method == "auto":
-            # Choosing a method is part of fitting, so it must not see the rows that set a policy's thresholds.
-            rows = slice(None) if policy is None else policy.split(X, y).fitting
-            comparison = _compare(methods, (X[rows], y[rows]), training, prior, keep_top, shown=is_first)
+            rows = _rows_for_choosing(policy, (X, y))
+            comparison = _compare(methods, rows, training, prior, keep_top, shown=is_first)
             if is_first:
                 print(f"{comparison}\n", flush=True)
             method = comparison.recommended
@@ -127,19 +148,17 @@ def fit(
             print(as_text(out, facts, with_reading=is_cache(holdout)))
 
 
-def _policy(**flags: Any) -> "DecisionPolicy | None":
-    """Return an unfitted DecisionPolicy with the options that were given, or None if there are none."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    if not given:
-        return None
-    needs = {"confidence": ["max_error"], "set_score": ["coverage"]}
-    for name in given:
-        needed = needs.get(name, ["coverage", "max_error"])
-        if not given.keys() & needed:
-            raise ValueError(f"{option(name)} does nothing without {' or '.join(map(option, needed))}. Add that.")
-    policy = skprobe.DecisionPolicy(**given)
-    policy.check_options()
-    return policy
+def _rows_for_choosing(policy: "DecisionPolicy | None", data: "Labelled") -> "Labelled":
+    """Return the rows on which a method may be chosen, and hold the policy to the split that gave them.
+
+    Choosing a method is part of fitting, so it must not see the rows that set a policy's thresholds.
+    """
+    if policy is None:
+        return data
+    X, y = data
+    split = policy.split(X, y)
+    policy.set_params(threshold_share=split.share)  # "auto" would split anew for the method that is chosen.
+    return X[split.fitting], y[split.fitting]
 
 
 def _check_flags_apply(method: str, **flags: object) -> None:
