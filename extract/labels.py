@@ -37,16 +37,21 @@ class LabelMap:
     """Turns the labels of one source into the numbers of a model's logit columns.
 
     `order` says which class each column stands for, and where that came from. `unknown` is the label of the rows
-    that are of none of the classes.
+    that are of none of the classes. `has_next_step` is for an Extractor, whose labels a later step matches again.
     """
 
-    def __init__(self, source: Source, model: LoadedModel, options: Options, n_logits: int) -> None:
+    def __init__(
+        self, source: Source, model: LoadedModel, options: Options, n_logits: int, *, has_next_step: bool = False
+    ) -> None:
         self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
         self._is_prompted = isinstance(model.module, Verbalizer)
         self.unknown = _unknown_label(options)
         self._unknown_spellings = _unknown_spellings(source, options)
         evidence = _evidence(source, model, options, self.n_classes)
-        self.order = _class_order(evidence)
+        if has_next_step and self.unknown is None and options.keep_classes is None and _has_one_spare_label(evidence):
+            self.order = _order_without_sorting(evidence)
+        else:
+            self.order = _class_order(evidence)
         names = [label_text(name) for name in self.class_names or ()]
         self._index = ClassIndex(names, self.n_classes, self.order.aliases)
         # What the labels 0, 1, ... of a Dataset are called, apart from that of the rows of no class.
@@ -221,6 +226,19 @@ def _class_order(evidence: Evidence) -> ClassOrder:
     if order.source is OrderSource.SORTED_LABELS and not evidence.labels_are_exact:
         return replace(order, names=[normalised(name) for name in order.names or ()])
     return order
+
+
+def _has_one_spare_label(evidence: Evidence) -> bool:
+    """Tell whether the labels are names, and are one more than the classes. That one may mark the rows of no class."""
+    labels = evidence.labels or []
+    are_names = all(whole_number(label) is None for label in labels)
+    return are_names and _has_one_spelling_each(labels, evidence.n_classes + 1)
+
+
+def _order_without_sorting(evidence: Evidence) -> ClassOrder:
+    """Return the order of the classes. If only sorting can give it, the names are left for the next step to sort."""
+    order = find_class_order(replace(evidence, labels=None))
+    return ClassOrder(None, OrderSource.SORTED_LABELS) if order.names is None else order
 
 
 def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None:

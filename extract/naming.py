@@ -13,7 +13,7 @@ from extract.labels import LabelMap
 from extract.options import Options
 from extract.reading import reading_of
 from extract.sources.base import Source
-from skprobe.labels.order import Label
+from skprobe.labels.order import Label, OrderSource
 from skprobe.labels.unknown import NO_CLASS, warn_of_no_unknown_rows
 from skprobe.messages import listing
 from skprobe.network.loading import LoadedModel
@@ -46,7 +46,7 @@ class Naming:
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
     """Choose and name the columns as extraction would, but spell each class as the source's labels do."""
-    label_map = LabelMap(source, model, options, whole.n_logits or 0)
+    label_map = LabelMap(source, model, options, whole.n_logits or 0, has_next_step=True)
     labels = None if source.labels is None else _labels_to_match(source.labels, label_map)
     kept = KeptClasses(label_map, options.keep_classes, [labels])
     record = kept.record()
@@ -66,12 +66,14 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     return naming
 
 
-def _labels_to_match(labels: np.ndarray, label_map: LabelMap) -> np.ndarray:
-    """Return the labels of the rows that have a class.
+def _labels_to_match(labels: np.ndarray, label_map: LabelMap) -> np.ndarray | None:
+    """Return the labels of the rows that have a class, or None if only the next step can tell which those are.
 
     Without `unknown`, a single label that is no class is left to the next step. That may be a policy which has it as
     its own `unknown`, and any other step refuses it.
     """
+    if label_map.class_names is None and label_map.order.source is OrderSource.SORTED_LABELS:
+        return None
     if not _are_texts(labels):
         return labels
     if label_map.unknown is not None:

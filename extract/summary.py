@@ -56,7 +56,7 @@ def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     accuracy = f"the network's accuracy is {_accuracy(X[is_known], y[is_known]):.4f}"
     if is_known.all():
         return f"{sizes}; {accuracy}"
-    return f"{sizes}; without {counted(np.count_nonzero(~is_known))} of no class, {accuracy}"
+    return f"{sizes}; without {counted(int(np.sum(~is_known)))} of no class, {accuracy}"
 
 
 def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: list[str]) -> None:

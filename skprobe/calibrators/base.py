@@ -100,7 +100,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         targets = self._resolve_labels(X if isinstance(X, ProbeLogits) else source, y)
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._diagnose(source, y, targets, weights, logits)
-        self._remember_rows(logits)
+        self._remember_rows(logits, weights)
         used = _rows_with_weight(weights)
         self.fit_logits(logits[used], targets[used], weights[used])
         self.classes_ = np.sort(self.column_labels_)
@@ -205,12 +205,13 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         self.column_labels_, targets = resolve_classes(y, n_classes, schema.class_names, classes, header)
         return targets
 
-    def _remember_rows(self, logits: np.ndarray) -> None:
+    def _remember_rows(self, logits: np.ndarray, weights: np.ndarray) -> None:
         """Keep the hashes of a few hold-out rows, so that a policy can refuse to set its thresholds on the same rows.
 
         `skprobe.save` does not store these hashes.
         """
-        self._holdout_keys = logit_keys(logits[spread_over(len(logits), _REMEMBERED_ROWS)])
+        used = np.flatnonzero(weights)
+        self._holdout_keys = logit_keys(logits[used[spread_over(len(used), _REMEMBERED_ROWS)]])
 
     def _diagnose(
         self,

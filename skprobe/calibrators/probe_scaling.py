@@ -264,7 +264,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
             return HoldOut.of(R, last_probe - row_max(last_probe), targets, weights)
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._diagnose(R.source, y, targets, weights, logits, R.groups)
-        self._remember_rows(logits)
+        self._remember_rows(logits, weights)
         return HoldOut.of(R, logits, targets, weights)
 
     def _fit_beta(self, holdout: HoldOut, network_weight: float, priors: Priors | None) -> tuple[float, np.ndarray]:
