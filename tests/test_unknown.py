@@ -231,9 +231,30 @@ def test_an_extractor_tells_the_next_step(labels, options, rows):
     assert np.isfinite(cross_val_score(pipeline, INPUTS, labels, cv=2, scoring=scorer("nll"))).all()
 
 
-def test_a_label_that_no_step_knows_is_refused():
-    with pytest.raises(ValueError, match="'oos' in row .* give it as unknown="):
-        make_pipeline(Extractor(network(), classes=CLASSES), TemperatureCalibrator()).fit(INPUTS, NAMES)
+@pytest.mark.parametrize(
+    ("labels", "of_extractor", "of_policy"),
+    [
+        (NAMES, {"unknown": "oos"}, {"unknown": "oos"}),
+        (NAMES, {"unknown": "oos"}, {}),
+        (NAMES, {"classes": CLASSES}, {"unknown": "oos"}),
+        (NAMES, {}, {"unknown": "oos"}),
+        (Y, {}, {"unknown": -1}),
+    ],
+)
+def test_either_step_of_a_pipeline_may_name_the_label(labels, of_extractor, of_policy):
+    policy = skprobe.DecisionPolicy(TemperatureCalibrator(), max_error=0.1, **of_policy)
+    pipeline = make_pipeline(Extractor(network(), **of_extractor), policy).fit(INPUTS, labels)
+    is_accepted = policy.accept(pipeline[0].transform(INPUTS))
+    assert policy.classes_.tolist() == np.unique(labels[KNOWN]).tolist()
+    assert is_accepted.mean() > 0.5
+    assert np.mean(pipeline.predict(INPUTS)[is_accepted] != labels[is_accepted]) < 0.1
+    assert np.isfinite(scorer("nll")(pipeline, INPUTS, labels))
+
+
+@pytest.mark.parametrize("classes", [CLASSES, None])
+def test_a_label_that_no_step_knows_is_refused(classes):
+    with pytest.raises(ValueError, match="'oos'.* give it as unknown="):
+        make_pipeline(Extractor(network(), classes=classes), TemperatureCalibrator()).fit(INPUTS, NAMES)
 
 
 def write_scores(path, header, labels):
