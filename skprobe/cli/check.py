@@ -92,6 +92,7 @@ def check(
 
 def _load_policy(path: Path, reference: Path | None, options: ScoreOptions) -> "DecisionPolicy":
     """Return the saved policy. For a saved calibrator, return a policy around it that is fitted on `reference`."""
+    import numpy as np
     from sklearn.frozen import FrozenEstimator
 
     from skprobe.calibrators.pipelines import last_step
@@ -110,7 +111,12 @@ def _load_policy(path: Path, reference: Path | None, options: ScoreOptions) -> "
     X, columns = _read_rows(reference, options, None, fitted)
     if columns is None:
         raise ValueError(f"The reference {reference} has no labels. Give labelled rows like the hold-out set's.")
-    return skprobe.DecisionPolicy(FrozenEstimator(fitted)).fit(X, last_step(fitted).column_labels_[columns])
+    labels = last_step(fitted).column_labels_
+    unknown = None
+    if (columns < 0).any():
+        unknown = str(X.schema.provenance.unknown) if labels.dtype.kind in "UO" else int(min(labels.min(), 0)) - 1
+        labels = np.append(labels, unknown)  # The column -1 picks this last label.
+    return skprobe.DecisionPolicy(FrozenEstimator(fitted), unknown=unknown).fit(X, labels[columns])
 
 
 def _read_rows(

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
+from skprobe.calibrators.pipelines import unknown_of
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
@@ -46,6 +47,7 @@ _CAUSES = {"inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}
 _UNFAMILIAR = 0.01  # A row with at most this familiarity is called unfamiliar.
 _MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
 _FEW_ROWS = 50  # Below this, the user is warned that the tests have little power.
+_NOTABLE_REPEATS = 0.05  # A smaller share of repeated rows is mentioned only if it decides the result.
 _N_STRANGEST = 5
 
 
@@ -216,8 +218,8 @@ def check_rows(
     groups_text = None if len(tested) == len(examined) else _groups_text(activations, len(tested), groups is not None)
     _warn_of_few_rows(n_independent, len(old_samples.without_copies.rows), groups_text)
     notes = [] if groups_text is None else [f"The rows are in {groups_text}, and the tests used one row of each."]
-    if n_independent < len(tested):
-        is_hidden = bool(_failed_tests(by_row.p_values)) and not failed
+    is_hidden = bool(_failed_tests(by_row.p_values)) and not failed
+    if n_independent < len(tested) * (1 if is_hidden else 1 - _NOTABLE_REPEATS):
         notes.append(_repeats_note(activations, clusters, len(tested) - n_independent, is_hidden))
 
     n_effective = len(examined) * new_samples.every_row.size / len(tested)
@@ -251,10 +253,7 @@ def check_rows(
 def _targets(policy: CheckedPolicy, X: Activations, y: ArrayLike) -> np.ndarray:
     """Return the column of each label, which is -1 for a row of no class."""
     labels = check_labels(y, len(X))
-    unknown = getattr(policy, "unknown", None)
-    if unknown is None:
-        unknown = policy.reference_["schema"].provenance.unknown
-    has_class = ~unknown_rows(labels, X.schema, unknown)
+    has_class = ~unknown_rows(labels, X.schema, unknown_of(policy))
     targets = np.full(len(labels), NO_CLASS)
     if has_class.any():
         targets[has_class] = label_columns(labels[has_class], policy.classes_, "policy")
@@ -300,6 +299,7 @@ def _trials(
     """Return how each guarantee of the policy did, if any of the rows is one that it is about."""
     old_targets = policy.reference_["targets"]
     n_rows = policy.n_threshold_rows_
+    n_known = n_rows * np.mean(old_targets != NO_CLASS)
     if policy.by_class:
         true_classes, predicted_classes = targets, predicted
         shares = class_shares(old_targets, len(policy.classes_))
@@ -309,12 +309,18 @@ def _trials(
     trials = {}
     if policy.coverage is not None and "prediction_set" in decisions:
         is_missed = ~decisions["prediction_set"][np.arange(len(targets)), targets]
-        n_supporting = n_rows * np.mean(old_targets != NO_CLASS) * shares
-        trials["coverage"] = Trial(targets != NO_CLASS, is_missed, true_classes, 1 - policy.coverage, n_supporting)
+        trials["coverage"] = Trial(targets != NO_CLASS, is_missed, true_classes, 1 - policy.coverage, n_known * shares)
     if policy.max_error is not None and "accept" in decisions:
         n_supporting = n_rows * (policy.accepted_share_ or 0.0) * shares
         is_wrong = predicted != targets
         trials["error"] = Trial(decisions["accept"], is_wrong, predicted_classes, policy.max_error, n_supporting)
+    if policy.min_recall is not None and policy.positive_columns_ is not None:
+        is_positive = np.isin(targets, policy.positive_columns_)
+        if policy.by_class:
+            n_supporting = n_known * shares
+        else:
+            n_supporting = n_rows * np.isin(old_targets, policy.positive_columns_).mean(keepdims=True)
+        trials["recall"] = Trial(is_positive, ~decisions["flag"], true_classes, 1 - policy.min_recall, n_supporting)
     return {name: trial for name, trial in trials.items() if trial.applies.any()}
 
 
@@ -356,6 +362,9 @@ def _shares(
     if "accept" in decisions:
         shares["accepted_share"] = float(decisions["accept"].mean())
         shares["reference_accepted_share"] = policy.accepted_share_
+    if "flag" in decisions:
+        shares["flagged_share"] = float(decisions["flag"].mean())
+        shares["reference_flagged_share"] = policy.flagged_share_
     return shares
 
 

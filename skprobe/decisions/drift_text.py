@@ -29,6 +29,8 @@ def drift_text(result: DriftCheck) -> str:
     findings = [f"Drift: {result.cause or 'none found'}, in {counted(result.n_rows)}."]
     findings += [_finding(result, name) for name in result.failed_tests if name in result.sizes]
     details = [*_performance(result), *result.notes]
+    if result.class_shares is not None and result.p_values["class mix"] > _CHANCE_LEVEL:
+        details.insert(0, "The changes in the classes' shares are within chance.")
     if result.strangest_rows:
         details.append(f"The strangest rows are {listing(result.strangest_rows)}.")
     parts = [_wrapped(findings), _table(result), _wrapped(details), _wrapped([result.advice])]
