@@ -121,16 +121,18 @@ def read_for_calibrator(
     """
     file, columns = open_for_calibrator(path, options, calibrator, labels_path)
     labels_path = labels_path or labels_beside(path)
-    wanted = ("groups", "labels") if labels_path is None else ("groups", "ids")
+    wanted = ("groups", "ids", "labels") if labels_path is None else ("groups", "ids")
     chunks = list(stream_logits(file, columns, options, wanted))
     logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
     rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
     y = None
     if labels_path is not None or rows.labels is not None:
         y = match_labels(file, columns, labels_of(file, rows, labels_path, options), logits.argmax(axis=1))
-    tell_reading(path, schema_of(file, columns, options, labels_path, rows.groups, y))
-    recorded = {} if rows.groups is None else {"groups": rows.groups}
-    schema = Schema({}, logits.shape[1], provenance=Provenance(unknown=columns.unknown))
+    as_read = schema_of(file, columns, options, labels_path, rows.groups, y)
+    tell_reading(path, as_read)
+    recorded = {name: values for name, values in [("groups", rows.groups), ("row_ids", rows.ids)] if values is not None}
+    provenance = Provenance(unknown=columns.unknown, reading=as_read.provenance.reading)
+    schema = Schema({}, logits.shape[1], provenance=provenance)
     return Activations.from_store(ArrayStore(schema, len(logits), {None: logits}, recorded)), y
 
 

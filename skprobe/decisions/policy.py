@@ -243,7 +243,8 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         self._fit_sets(samples)
         self._fit_flags(samples)
         test = self._fit_acceptance(samples, self._planning_sample(data, targets, split, fitting_proba))
-        self.reference_ = fit_reference(self.calibrator_, *samples[0].known())
+        is_repeat = ~np.isin(observations.clusters[split.traffic], observations.clusters[split.thresholds])
+        self.reference_ = fit_reference(self.calibrator_, *samples[-1], is_repeat)
 
         self._copy_input_attributes()
         self.classes_ = self.calibrator_.classes_
