@@ -193,7 +193,8 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
             rows += f" (from {scored.groups_source})"
             remedy = (
                 "A group is rows that depend on each other, such as one speaker's. If these are such groups, add "
-                "others. If they only describe independent rows, as control and treated do, read the data without them."
+                "others. If they only describe independent rows, as control and treated do, leave them out or rename "
+                "their column."
             )
     return Note("few rows", f"{rows}, so there is no confidence interval, which needs {MIN_CLUSTERS}. {remedy}")
 

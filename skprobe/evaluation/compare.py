@@ -12,10 +12,9 @@ from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.class_prior import ClassPrior
+from skprobe.decisions.policy import DecisionPolicy
 from skprobe.evaluation.advice import conclude, warn_of_unusable_holdout
 from skprobe.evaluation.breakdown import (
-    COVERAGE,
-    MAX_ERRORS,
     TopPredictions,
     calibration_by_class,
     calibration_by_group,
@@ -32,7 +31,7 @@ from skprobe.evaluation.methods import (
     is_probe_scaling,
 )
 from skprobe.evaluation.practice import positive_column
-from skprobe.evaluation.splits import ComparisonSets, LabelledPair
+from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet
 from skprobe.labels.order import Label
 from skprobe.reporting.tables import Setup
 from skprobe.rows.validation import check_switch
@@ -175,7 +174,8 @@ def _fit_and_measure(
             predictions = predict(fits.calibrators, sets.folds, scored, method.labels, weights)
             outcome = measured.outcomes[set_name]
             outcome.add(name, predictions, fits.seconds)
-            outcome.add_decisions(name, predictions, unknown_confidence(fits.calibrators, scored), 0.5)
+            share = _threshold_share(method, sets.holdout)
+            outcome.add_trials(name, scored, unknown_confidence(fits.calibrators, scored), share)
             if scored is sets.first_scored:
                 measured.on_first_set[name] = TopPredictions.from_predictions(predictions)
             del predictions  # Free this table before the next one is made.
@@ -186,6 +186,13 @@ def _fit_and_measure(
         if is_probe_scaling(method.estimator) and sets.holdout.X.block_names:
             measured.contributions[name] = _contributions(fits.calibrators[0], method, sets)
     return measured
+
+
+def _threshold_share(method: Method, holdout: LabelledSet) -> float:
+    """Return the share of the hold-out set that a policy with this method would set aside for its thresholds."""
+    is_unknown = np.zeros(len(holdout.X), bool)
+    policy = DecisionPolicy(method.estimator)
+    return policy._threshold_share(holdout.X, holdout.columns, holdout.observations.n_clusters, is_unknown)
 
 
 def _contributions(calibrator: BaseEstimator, method: Method, sets: ComparisonSets) -> Contributions:
@@ -200,7 +207,7 @@ def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.nd
     n_train = 0
     if sets.training is not None and probe_method:
         n_train = len(sets.training.X)
-    column = positive_column(sets.holdout.columns, X.schema.n_classes)
+    column = positive_column(sets.holdout.columns, sets.holdout.class_names)
     return {
         "n_holdout": len(X),
         "n_unknown": sets.holdout.n_unknown,
@@ -227,7 +234,6 @@ def _report_details(sets: ComparisonSets, measured: _Measurements, recommended: 
         suspects = {"method": method, "rows": suspect_labels(measured.on_holdout[method], sets.holdout)}
     contributions = measured.contributions.get(recommended)
     return {
-        "decisions": {"coverage": COVERAGE, "max_errors": list(MAX_ERRORS), "methods": outcome.decisions},
         "by_class": calibration_by_class(measured.on_first_set[recommended], sets.first_scored),
         "by_group": calibration_by_group(measured.on_first_set[recommended], sets.first_scored),
         "doubtful_labels": suspects,

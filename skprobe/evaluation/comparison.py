@@ -2,16 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from skprobe.common.arrays import row_chunks
 from skprobe.common.extras import require
-from skprobe.evaluation.breakdown import MAX_ERRORS, DecisionFigures, mean_set_size
+from skprobe.evaluation.breakdown import COVERAGE, MAX_ERRORS, DecisionFigures, mean_set_size
 from skprobe.evaluation.migration import with_later_attributes
-from skprobe.evaluation.policy_trials import MAX_POLICY_ROWS, accepted_shares
+from skprobe.evaluation.policy_trials import MAX_POLICY_ROWS, PolicyTrials
 from skprobe.evaluation.practice import in_practice, positive_probabilities
 from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, Interval, paired_interval
 from skprobe.evaluation.splits import LabelledSet
@@ -40,7 +42,7 @@ class Outcome:
     n_unknown = 0
     n_policy_rows: int | None = None
     columns: np.ndarray | None = None
-    accepted: dict[str, np.ndarray] | None = None
+    _trials: Mapping[str, PolicyTrials] = MappingProxyType({})
 
     def __init__(self, scored: LabelledSet, holdout: LabelledSet, weights: np.ndarray | None) -> None:
         self.weights = weights
@@ -48,11 +50,8 @@ class Outcome:
         self.n_unknown = scored.n_unknown
         self.columns = scored.columns
         self.clusters = scored.clusters
-        self._all_clusters = scored.all_clusters
         # A policy would be fitted on the hold-out set, but a trial cannot draw more rows than were scored.
-        self.n_policy_rows = min(
-            int(holdout.all_clusters.max()) + 1, int(scored.all_clusters.max()) + 1, MAX_POLICY_ROWS
-        )
+        self.n_policy_rows = min(holdout.observations.n_clusters, scored.observations.n_clusters, MAX_POLICY_ROWS)
         chunks = row_chunks(len(scored.X), scored.X.schema.n_logits or 1)
         # This is the class that the network itself predicts for each row.
         self._network = np.concatenate([scored.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
@@ -61,8 +60,9 @@ class Outcome:
         self._losses: dict[str, dict[str, np.ndarray]] = {}
         self._seconds: dict[str, float] = {}
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
+        self._set_sizes: dict[str, float] = {}
+        # Only versions 0.1 and 0.2 filled this in. Since then, `decision_figures` computes it when it is needed.
         self.decisions: dict[str, DecisionFigures | None] = {}
-        self.accepted = {}  # The results of `accepted_shares`.
 
     @property
     def n_clusters(self) -> int:
@@ -103,21 +103,40 @@ class Outcome:
         }
         self._seconds[method] = seconds
         self.answers[method] = (predictions.confidence, predictions.hits)
-
-    def add_decisions(
-        self, method: str, predictions: LabelledPredictions, unknown_confidence: np.ndarray, threshold_share: float
-    ) -> None:
-        """Measure what a policy would do with a method's predictions. A row of no class is wrong if accepted."""
-        assert self.accepted is not None
-        assert self.n_policy_rows is not None
-        confidence = np.concatenate([predictions.confidence, unknown_confidence])
-        hits = np.concatenate([predictions.hits, np.zeros(self.n_unknown)])
-        shares = accepted_shares(confidence, hits, self._all_clusters, self.n_policy_rows, threshold_share)
-        self.accepted[method] = shares
-        self.decisions[method] = None
         if self.n_clusters > 1:
-            set_size = mean_set_size(predictions, self.clusters)
-            self.decisions[method] = {"set_size": set_size, "accepted": shares.mean(axis=0).tolist()}
+            self._set_sizes[method] = mean_set_size(predictions, self.clusters)
+
+    def add_trials(
+        self, method: str, scored: LabelledSet, unknown_confidence: np.ndarray, threshold_share: float
+    ) -> None:
+        """Prepare trials of a policy with a method that has been added. A row of no class is wrong if accepted."""
+        assert self.n_policy_rows is not None
+        confidence, hits = self.answers[method]
+        trials = PolicyTrials(
+            confidence=np.concatenate([confidence, unknown_confidence]),
+            is_wrong=np.concatenate([hits == 0, np.ones(self.n_unknown, bool)]),
+            units=scored.observations.units,
+            clusters=scored.observations.clusters,
+            n_policy_rows=self.n_policy_rows,
+            threshold_share=threshold_share,
+        )
+        self._trials = {**self._trials, method: trials}
+
+    def accepted_shares(self, method: str, max_error: float) -> np.ndarray:
+        """Return the share that a policy accepts in each trial. Version 0.2 kept only a mean, and 0.1 nothing."""
+        if method in self._trials:
+            return self._trials[method].accepted_shares(max_error)
+        figures = self.decisions[method]
+        return np.array([np.nan if figures is None else figures["accepted"][MAX_ERRORS.index(max_error)]])
+
+    def decision_figures(self, method: str) -> DecisionFigures | None:
+        """Return what a policy would give with this method, or None if the rows are one cluster."""
+        if method in self.decisions:
+            return self.decisions[method]
+        if method not in self._set_sizes:
+            return None
+        accepted = [float(self.accepted_shares(method, max_error).mean()) for max_error in MAX_ERRORS]
+        return {"set_size": self._set_sizes[method], "accepted": accepted}
 
     def scores(self, method: str) -> Figures:
         """Return the method's metrics, and its differences from the baseline with their 95% intervals."""
@@ -193,7 +212,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Return all results as plain values that JSON can hold. A figure that is not finite becomes None."""
-        return json.loads(json.dumps(self._summary(), default=str), parse_constant=lambda constant: None)
+        return json.loads(json.dumps(self._full_summary(), default=str), parse_constant=lambda constant: None)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return the scores as a pandas DataFrame that is indexed by method, with a row for each method and test set.
@@ -206,14 +225,14 @@ class Comparison:
         for name, scores in self.scores.items():
             for method, figures in scores.items():
                 row = {"method": method, "test": name, "recommended": method == self.recommended}
-                rows.append(row | _flat_figures(figures, self._outcomes[name].decisions[method]))
+                rows.append(row | _flat_figures(figures, self._outcomes[name].decision_figures(method)))
         return require("pandas").DataFrame(rows).set_index("method")
 
     def save_report(self, path: str | os.PathLike[str], title: str = "Calibration report") -> None:
         """Write one self-contained HTML page that leads with what changes in practice, and folds the rest away."""
         from skprobe.reporting.report import write_report  # Imported here, because it loads matplotlib.
 
-        summary = self._summary()
+        summary = self._full_summary()
         plot_data = {name: outcome.answers for name, outcome in self._outcomes.items()}
         positive_data = {}
         if self._positive_column is not None:
@@ -238,8 +257,15 @@ class Comparison:
         positive = self._setup["positive"]
         return None if positive is None else positive["column"]
 
+    def _full_summary(self) -> Summary:
+        """Return the values for the JSON and the report, which need every method's trials of a policy."""
+        first = next(iter(self._outcomes.values()))
+        methods = {method: first.decision_figures(method) for method in first.methods}
+        decisions = {"coverage": COVERAGE, "max_errors": list(MAX_ERRORS), "methods": methods}
+        return self._summary() | {"decisions": decisions}
+
     def _summary(self) -> Summary:
-        """Return the values from which the JSON, the tables and the report are all made."""
+        """Return the values that a terminal and a notebook show."""
         tests = {}
         for name, scores in self.scores.items():
             outcome = self._outcomes[name]

@@ -14,7 +14,6 @@ def with_later_attributes(state: dict[str, Any]) -> dict[str, Any]:
     recommended = _advised_method(state)
     first_outcome = next(iter(state["_outcomes"].values()))
     details = {
-        "decisions": {"coverage": None, "max_errors": [], "methods": first_outcome.decisions},
         "by_class": _calibration_of_all_classes(*first_outcome.answers[recommended]),
         "by_group": None,
         "doubtful_labels": None,

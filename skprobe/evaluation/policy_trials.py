@@ -1,32 +1,61 @@
 """Estimate how many rows a DecisionPolicy would accept, from the scored predictions and without fitting again."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from skprobe.common.statistics import first_row_per_cluster
-from skprobe.decisions.acceptance import acceptance_thresholds
-from skprobe.evaluation.breakdown import MAX_ERRORS
+from skprobe.decisions.acceptance import AcceptanceTest, Predictions
 
 MAX_POLICY_ROWS = 20_000  # More rows than this take time, and hardly change the share accepted.
-_N_DRAWS = 20  # Four further draws in five fall between the second least and the second greatest of these.
+_N_TRIALS = 20  # Four further trials in five fall between the second least and the second greatest of these.
+_CONFIDENCE = 0.9  # This is a policy's default.
 
 
-def accepted_shares(
-    confidence: np.ndarray, hits: np.ndarray, clusters: np.ndarray, n_policy_rows: int, threshold_share: float
-) -> np.ndarray:
-    """Return the share of the rows that a policy accepts, for each of several draws and each of MAX_ERRORS.
+@dataclass
+class PolicyTrials:
+    """Trials of a policy with one method's predictions. They take time, so they run only when they are asked for.
 
-    Each draw stands for another hold-out set of `n_policy_rows` independent rows, which are drawn with replacement.
-    The draws are the same for every method, so the methods can be compared draw by draw.
+    Each trial stands for another hold-out set of `n_policy_rows` independent rows, which are drawn with replacement.
+    Every method gets the same rows, so methods can be compared trial by trial.
     """
-    random = np.random.default_rng(0)
-    independent_rows = first_row_per_cluster(clusters, random.permutation(len(clusters)))
-    n_threshold_rows = max(1, int(threshold_share * n_policy_rows))
-    # Acceptance looks only at the top class. So it gets one column, and a wrong row's label is some other column.
-    proba = confidence[:, None]
-    targets = (hits == 0).astype(int)
-    thresholds = np.empty((_N_DRAWS, len(MAX_ERRORS)))
-    for draw in range(_N_DRAWS):
-        rows = random.choice(independent_rows, n_policy_rows)[:n_threshold_rows]
-        for index, max_error in enumerate(MAX_ERRORS):
-            (thresholds[draw, index],) = acceptance_thresholds(proba[rows], targets[rows], max_error)
-    return 1 - np.sort(confidence).searchsorted(thresholds) / len(confidence)
+
+    confidence: np.ndarray
+    is_wrong: np.ndarray
+    units: np.ndarray  # These two are the fields of a policy's `Observations`.
+    clusters: np.ndarray
+    n_policy_rows: int
+    threshold_share: float
+    _shares: dict[float, np.ndarray] = field(default_factory=dict)
+
+    def accepted_shares(self, max_error: float) -> np.ndarray:
+        """Return the share of all rows that the policy accepts, in each trial."""
+        if max_error not in self._shares:
+            thresholds = [test.thresholds(max_error).item() for test in self._tests()]
+            self._shares[max_error] = np.array([np.mean(self.confidence >= each) for each in thresholds])
+        return self._shares[max_error]
+
+    def _tests(self) -> Iterator[AcceptanceTest]:
+        """Yield each trial's test. As in a policy, a threshold must pass both with repeated rows and without them."""
+        random = np.random.default_rng(0)
+        shuffled = random.permutation(len(self.clusters))
+        distinct_rows = first_row_per_cluster(self.clusters, shuffled)
+        repeats = np.setdiff1d(first_row_per_cluster(self.units, shuffled), distinct_rows)
+        n_threshold_rows = max(1, int(self.threshold_share * self.n_policy_rows))
+        n_repeats = round(len(repeats) * n_threshold_rows / len(distinct_rows))
+        # One bound covers all classes, so the predicted class does not matter.
+        predictions = Predictions(self.confidence, np.zeros(len(self.confidence), int), self.is_wrong)
+        for _ in range(_N_TRIALS):
+            thresholds, planning = np.split(random.choice(distinct_rows, self.n_policy_rows), [n_threshold_rows])
+            samples = [predictions.take(thresholds)]
+            if n_repeats:
+                samples.append(predictions.take(np.concatenate([thresholds, random.choice(repeats, n_repeats)])))
+            yield AcceptanceTest(
+                samples=samples,
+                planning=predictions.take(planning),
+                rows_per_row=n_threshold_rows / max(len(planning), 1),
+                floors=np.zeros(1),
+                confidence=_CONFIDENCE,
+                by_class=False,
+            )

@@ -76,10 +76,16 @@ def in_practice(outcomes: Mapping[str, Outcome], recommended: str, positive: int
     return {name: _on_one_set(outcome, recommended, beside, bound, positive) for name, outcome in outcomes.items()}
 
 
-def positive_column(columns: np.ndarray, n_classes: int | None) -> int | None:
-    """Return the column of the positive one of two classes: the second, unless the first is clearly the rarer."""
-    if n_classes != 2:
+def positive_column(columns: np.ndarray, class_names: list[object]) -> int | None:
+    """Return the column of the positive class, or None unless there are two classes.
+
+    As for a policy, it is 1 or True. Of other classes it is the second, unless the first is clearly the rarer.
+    """
+    if len(class_names) != 2:
         return None
+    names = [str(name) for name in class_names]
+    if set(names) in ({"0", "1"}, {"False", "True"}):
+        return names.index(max(names))
     return 0 if np.mean(columns == 0) < _RARE_SHARE else 1
 
 
@@ -90,22 +96,24 @@ def positive_probabilities(outcome: Outcome, method: str, positive: int) -> tupl
     return proba, (outcome.columns == positive).astype(np.float64)
 
 
-def _telling_bound(outcome: Outcome, methods: list[str]) -> int:
-    """Return the index of the one of MAX_ERRORS that says the most about these methods. It favours none of them.
+def _telling_bound(outcome: Outcome, methods: list[str]) -> float:
+    """Return the one of MAX_ERRORS that says the most about these methods. It favours none of them.
 
     That is the loosest bound that is well below their error rates, since at a higher one every row is accepted. But if
-    the rows are too few for any of the methods to meet it in most draws, it is the next bound that one of them meets.
+    the rows are too few for any of the methods to meet it in most trials, it is the next bound that one of them meets.
     """
     n_right = max(outcome.answers[method][1].sum() for method in methods)
     error_rate = 1 - n_right / (outcome.n_rows + outcome.n_unknown)
     loosest = max(int(np.searchsorted(MAX_ERRORS, _BOUND_OVER_ERROR_RATE * error_rate)) - 1, 0)
-    for bound in range(loosest, len(MAX_ERRORS)):
-        if any(np.median(_accepted_shares(outcome, method, bound)) > 0 for method in methods):
+    for bound in MAX_ERRORS[loosest:]:
+        if any(np.median(outcome.accepted_shares(method, bound)) > 0 for method in methods):
             return bound
-    return loosest
+    return MAX_ERRORS[loosest]
 
 
-def _on_one_set(outcome: Outcome, recommended: str, beside: str | None, bound: int, positive: int | None) -> InPractice:
+def _on_one_set(
+    outcome: Outcome, recommended: str, beside: str | None, bound: float, positive: int | None
+) -> InPractice:
     methods = [recommended] if beside is None else [recommended, beside]
     figures = {method: _method_figures(outcome, method, bound, positive) for method in methods}
     accuracy_change = None
@@ -113,11 +121,11 @@ def _on_one_set(outcome: Outcome, recommended: str, beside: str | None, bound: i
     if beside is not None:
         mean, low, high = outcome.difference("accuracy", recommended, beside)
         accuracy_change = _estimate(outcome, mean, low, high)
-        changes = _accepted_shares(outcome, recommended, bound) - _accepted_shares(outcome, beside, bound)
-        without_review_change = _over_draws(outcome, changes)
+        changes = outcome.accepted_shares(recommended, bound) - outcome.accepted_shares(beside, bound)
+        without_review_change = _over_trials(outcome, changes)
     return {
         "beside": beside,
-        "max_error": MAX_ERRORS[bound],
+        "max_error": bound,
         "n_policy_rows": outcome.n_policy_rows,
         "methods": figures,
         "accuracy_change": accuracy_change,
@@ -125,12 +133,12 @@ def _on_one_set(outcome: Outcome, recommended: str, beside: str | None, bound: i
     }
 
 
-def _method_figures(outcome: Outcome, method: str, bound: int, positive: int | None) -> MethodInPractice:
+def _method_figures(outcome: Outcome, method: str, bound: float, positive: int | None) -> MethodInPractice:
     confidence, hits = outcome.answers[method]
     weights = np.ones(len(hits)) if outcome.weights is None else outcome.weights
     return {
         "accuracy": _share(outcome, hits, weights),
-        "without_review": _over_draws(outcome, _accepted_shares(outcome, method, bound)),
+        "without_review": _over_trials(outcome, outcome.accepted_shares(method, bound)),
         "confidence": _reliability(outcome, confidence, hits, weights),
         "positive": None if positive is None else _positive_figures(outcome, method, positive, weights),
     }
@@ -168,16 +176,8 @@ def _is_called_positive(outcome: Outcome, method: str, positive: int) -> np.ndar
     return (outcome.columns == positive) == (hits == 1)
 
 
-def _accepted_shares(outcome: Outcome, method: str, bound: int) -> np.ndarray:
-    """Return the share accepted in each draw. Version 0.2 kept only a mean, and version 0.1 nothing."""
-    if outcome.accepted is not None:
-        return outcome.accepted[method][:, bound]
-    figures = outcome.decisions[method]
-    return np.array([np.nan if figures is None else figures["accepted"][bound]])
-
-
-def _over_draws(outcome: Outcome, values: np.ndarray) -> Estimate:
-    """Return the mean of a figure over the draws, and the range of all but the least and the greatest draw."""
+def _over_trials(outcome: Outcome, values: np.ndarray) -> Estimate:
+    """Return the mean of a figure over the trials, and the range of all but the least and the greatest."""
     if len(values) == 1:
         return _estimate(outcome, float(values[0]), np.nan, np.nan)
     ordered = np.sort(values).tolist()

@@ -16,8 +16,9 @@ from skprobe.calibrators.base import without_masked_labels
 from skprobe.calibrators.class_prior import ClassPrior, resolve_prior
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import as_numpy, row_chunks
+from skprobe.decisions.threshold_rows import Observations, find_observations
 from skprobe.labels.order import Label
-from skprobe.labels.unknown import refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
+from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
 from skprobe.messages import option, warn
 from skprobe.reading import Reading
 from skprobe.rows.folds import deal_folds, find_clusters
@@ -157,18 +158,24 @@ class LabelledSet:
         return 0 if self.unknown is None else len(self.unknown.X)
 
     @cached_property
-    def all_clusters(self) -> np.ndarray:
-        """The cluster number of each row, and then of each row of no class."""
-        if self.unknown is None:
-            return self.clusters
-        keys = np.arange(self.n_unknown)
-        if self.X.block_names:
-            _, keys = np.unique(content_keys(self.unknown.X)[1], return_inverse=True)
+    def observations(self) -> Observations:
+        """Which rows a policy would take to belong together. The rows of no class come after the others."""
+        parts: list[LabelledSet | UnknownRows] = [self] if self.unknown is None else [self, self.unknown]
+        names = [part.group_names for part in parts if part.group_names is not None]
         groups = None
-        if self.group_names is not None and self.unknown.group_names is not None:
-            names = np.concatenate([self.group_names, self.unknown.group_names])
-            _, groups = np.unique(names.astype(str), return_inverse=True)
-        return find_clusters(np.concatenate([self.clusters, len(self.X) + keys]), groups)
+        if names:
+            _, groups = np.unique(np.concatenate(names).astype(str), return_inverse=True)
+        if not self.X.block_names:
+            logits = np.concatenate([part.X.logits for part in parts])
+            return find_observations(
+                logits, np.pad(self.columns, (0, self.n_unknown), constant_values=NO_CLASS), groups
+            )
+        keys = self.clusters  # These already join near copies, which are slow to find.
+        if self.unknown is not None:
+            unknown_keys = find_clusters(content_keys(self.unknown.X)[1], None)
+            keys = np.concatenate([keys, len(keys) + unknown_keys])
+        units = np.arange(len(keys)) if groups is None else groups
+        return Observations(units, find_clusters(keys, groups), has_groups=groups is not None)
 
     def take(self, rows: np.ndarray | slice) -> Subset:
         return Subset(self.X[rows], self.columns[rows], _select(self.groups, rows))

@@ -210,7 +210,7 @@ def _confidence_sentence(practice: Practice, method: str) -> str:
     aside = ""
     if beside is not None:
         aside = f" ({100 * practice['methods'][beside]['confidence']['gap']:.1f} {with_method(beside)})"
-    return f"The probability that a prediction is right {_trust(practice['methods'][method]['confidence'], aside)}."
+    return f"The probability given to the predicted class {_trust(practice['methods'][method]['confidence'], aside)}."
 
 
 def _trust(figures: Reliability, aside: str = "") -> str:

@@ -104,7 +104,7 @@ def _reliability_plots(
         ax.yaxis.label.set_text(axis_labels[1])
         if not has_bands:
             display.bands_.remove()
-            add_legend(ax, loc="upper left")
+        add_legend(ax, loc="upper left", handlelength=1.2)
 
     methods = sorted(data, key=lambda method: method != recommended)
     return {method: _base64_svg(partial(draw, method), width=3.2, height=3.3) for method in methods}

@@ -25,8 +25,10 @@ MODEL = "</dd><script>document.title='ran'</script>.py:build"
 VIEWER = """<meta charset="utf-8"><iframe src="report.html" width="360"></iframe><pre></pre><script>
 onload = () => {
   const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+  const folded = all("table").every(table => table.closest("details:not([open])") || table.closest(".wraps"));
+  all("details").forEach(each => each.open = true);
   document.querySelector("pre").textContent = JSON.stringify({
-    title: page.title, text: page.body.textContent, foreign: all("script, i, [onerror], [href]").length,
+    folded, title: page.title, text: page.body.textContent, foreign: all("script, i, [onerror], [href]").length,
     drawn: all("img").map(image => image.src.startsWith("data:") && image.naturalWidth > 0),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   });
@@ -70,7 +72,7 @@ def test_the_page_holds_every_test_set_and_leaves_matplotlib_alone(hostile, tmp_
 def test_no_blocks_and_a_thousand_classes(no_blocks, tmp_path):
     no_blocks.save_report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "<h2>Probes" not in page
+    assert "probe contributes" not in page
     assert re.search("<details><summary>1,000 names.*class 999</code></details>", page)
 
 
@@ -100,8 +102,9 @@ def test_in_a_browser_names_stay_text_and_plots_load(hostile, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
     seen = json.loads(unescape(re.search("<pre>(.*)</pre>", dom)[1]))
     assert seen["title"] == f"</title>{FILE}"
-    assert [name for name in [*CLASSES, f"Results: {FILE}", MODEL] if name not in seen["text"]] == []
+    assert [name for name in [*CLASSES, f"scores: {FILE}", MODEL] if name not in seen["text"]] == []
     assert seen["foreign"] == seen["overflow"] == 0
+    assert seen["folded"]
     assert seen["drawn"] == [True] * 9
 
 
