@@ -1,6 +1,7 @@
-"""Familiarity and the drift check. benchmarks/test_policy_sweeps.py measures their rates over many seeds."""
+"""Familiarity and the drift check. benchmarks/test_drift.py measures their rates over many seeds."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.decisions.draws import (
     policy_on_logits,
     random_logits,
 )
+from tests.decisions.traffic import KINDS, checks_without_drift, traffic, with_strangers
 from tests.synthetic import network_activations, rebuilt, with_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
@@ -142,3 +144,114 @@ def test_string_labels_and_a_frozen_calibrator_survive_saving(tmp_path):
     np.testing.assert_array_equal(loaded.familiarity(new), policy.familiarity(new))
     found = json.loads(json.dumps(loaded.check(new).to_dict()))
     assert found["classes"][np.argmax(found["class_prior"])] == "d"
+
+
+def test_a_few_strangers_raise_an_alarm_that_gives_their_share_and_their_rows():
+    results = []
+    for seed in range(10):
+        policy = DecisionPolicy(TemperatureCalibrator(), max_error=0.05).fit(*with_strangers(2000, 0, 100 + seed))
+        X, _ = with_strangers(1000, 0.05, seed)
+        results.append(policy.check(X))
+    assert sum("unfamiliar" in result.failed_tests and result.cause == "inputs" for result in results) >= 9
+    assert np.mean([result.sizes["unfamiliar"] for result in results]) == pytest.approx(0.05, abs=0.015)
+    result, familiarity = results[-1], policy.familiarity(X)
+    assert result.unfamiliar_share == np.mean(familiarity <= 0.01)
+    assert result.reference_unfamiliar_share == pytest.approx(0.01, abs=0.001)
+    assert (result.accepted_share, result.reference_accepted_share) == (policy.accept(X).mean(), policy.accepted_share_)
+    assert max(result.strangest_rows) < 50
+    assert re.search(rf"unfamiliar +1\.0% +{result.unfamiliar_share:.1%}\n", str(result))
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_repeated_rows_cause_no_false_alarms(kind):
+    checks = checks_without_drift(kind, n_draws=4, n_holdout=3000, n_new=20_000 if kind == "recurring" else 4000)
+    assert sum(any(result.drifted for result in pair) for pair in checks) <= 1
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_repeated_rows_do_not_hide_drift(kind):
+    policy = DecisionPolicy(TemperatureCalibrator()).fit(*traffic(kind, 3000, 1))
+    X, _ = traffic(kind, 3000, 2)
+    assert policy.check(np.vstack([X, random_logits(1500, 3)[0] / 3])).cause == "inputs"
+
+
+def test_figures_are_by_row_and_an_input_whose_labels_differ_is_no_copy():
+    policy = policy_on_logits(3000, 0, max_error=0.08)
+    X, y = traffic("one ambiguous input", 2000, 1)
+    result = policy.check(X, y)
+    is_wrong = policy.predict(X) != y
+    assert result.measured == pytest.approx(
+        {"accuracy": 1 - is_wrong.mean(), "error": is_wrong[policy.accept(X)].mean()}
+    )
+    assert "error" in result.failed_tests
+
+
+def test_a_flood_of_one_input_is_reported_without_an_alarm():
+    X, _ = random_logits(1000, 1)
+    X[600:] = 0
+    result = policy_on_logits(2000, 0).check(X)
+    assert (result.drifted, result.unfamiliar_share > 0.4, result.strangest_rows[0]) == (False, True, 600)
+    assert "row 600, comes 400 times" in result.notes[0]
+    assert "treat this as drift" in result.notes[0]
+
+
+def test_few_groups_are_called_groups_and_figures_are_still_by_row(policy):
+    X, y = network_activations(600, seed=4)
+    with pytest.warns(UserWarning, match="only 3 groups"):
+        result = policy.check(X, y, groups=np.arange(600) % 3)
+    assert result.measured["accuracy"] == np.mean(policy.predict(X) == y)
+
+
+def test_a_gap_within_chance_is_shown_beside_the_promise():
+    policy = policy_on_logits(3000, 0, max_error=0.05)
+    X, _ = random_logits(1000, 1)
+    y = policy.predict(X)
+    accepted = np.flatnonzero(policy.accept(X))
+    spoiled = accepted[: round(0.061 * len(accepted))]
+    y[spoiled] = (y[spoiled] + 1) % 4
+    text = " ".join(str(policy.check(X, y)).split())
+    share = len(spoiled) / len(accepted)
+    assert f"{share:.1%} are wrong, and the promise is at most 5%. The gap is within chance" in text
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_labels_test_the_recall_and_only_the_classes_that_may_be_accepted(by_class):
+    policy = policy_on_logits(4000, 0, max_error=0.1, accept_classes=0, min_recall=0.9, positive=1, by_class=by_class)
+    X, y = random_logits(2000, 1)
+    kept = policy.check(X, y)
+    assert not kept.drifted
+    assert kept.promised == {"error": 0.1, "recall": 0.9}
+    assert kept.measured["recall"] == pytest.approx(policy.flag(X)[y == 1].mean())
+    assert kept.measured["error"] == np.mean(y[policy.accept(X)] != 0)
+    assert (kept.flagged_share, kept.reference_flagged_share) == (policy.flag(X).mean(), policy.flagged_share_)
+    broken = policy.check(X, np.where((y == 2) & (np.arange(2000) < 1000), 1, y))
+    assert "recall" in broken.failed_tests
+    assert "error" not in broken.failed_tests
+
+
+def test_rows_of_no_class_are_expected_at_their_share_and_are_errors_if_accepted():
+    policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.9, max_error=0.1, unknown=-1)
+    policy.fit(*with_strangers(4000, 0.1, 0))
+    X, y = with_strangers(2000, 0.1, 1)
+    result = policy.check(X, y)
+    assert not result.drifted
+    assert not policy.check(X).drifted
+    assert result.reference_unfamiliar_share == pytest.approx(result.unfamiliar_share, abs=0.03)
+    assert result.measured["unknown"] == 0.1
+    assert policy.accept(X)[:200].any()
+    assert result.measured["error"] == np.mean((policy.predict(X) != y)[policy.accept(X)])
+    assert result.measured["coverage"] == pytest.approx(policy.predict_set(X)[np.arange(2000), y][200:].mean())
+    X, y = with_strangers(2000, 0.2, 2)
+    assert policy.check(X).cause == policy.check(X, y).cause == "inputs"
+
+
+def test_the_prior_of_many_classes_is_shrunk():
+    prior = np.r_[np.full(5, 10), np.ones(145)] / 195
+    X, y = random_logits(600, 1, 150, prior, margin=5)
+    policy = policy_on_logits(3000, 0, 150, margin=5)
+    counted = np.bincount(y, minlength=150) / 600
+    assert counted.min() == 0
+    np.testing.assert_array_equal(policy.check(X, y).class_prior, counted)
+    for estimate in (policy.check(X).class_prior, policy.check(X, y).suggested_prior):
+        assert estimate.min() > 1e-3
+        assert np.abs(estimate - prior).sum() < 0.9 * np.abs(counted - prior).sum()
