@@ -1,5 +1,6 @@
 """Build a DecisionPolicy from the flags of skprobe fit."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import skprobe
@@ -48,10 +49,19 @@ def parse_threshold_share(text: str | None) -> float | str | None:
 
 def resolve_class_flags(policy: "DecisionPolicy", schema: "Schema") -> None:
     """Replace the texts of --positive and --accept-classes by the classes of `schema` that they name."""
+    names = schema.class_names or range(schema.n_classes or 0)
+    if policy.min_recall is not None and policy.positive is None and not _are_zero_and_one(names):
+        # The policy would refuse this too, but only after the methods were compared and the probes were trained.
+        raise ValueError(f"--min-recall needs the class to find. Name one or more of {listing(names)} with --positive.")
     for name in ("positive", "accept_classes"):
         text = getattr(policy, name)
         if text is not None:
             policy.set_params(**{name: _parse_classes(name, text, schema)})
+
+
+def _are_zero_and_one(names: "Sequence[Label]") -> bool:
+    """Tell whether the classes are 0 and 1, or false and true, of which the second is positive by convention."""
+    return {str(name).strip().lower() for name in names} in ({"0", "1"}, {"0.0", "1.0"}, {"false", "true"})
 
 
 def _parse_classes(name: str, text: str, schema: "Schema") -> "list[Label]":

@@ -82,7 +82,7 @@ def test_the_choice_of_method_never_sees_a_threshold_row(run, scores, monkeypatc
         ("--coverage 0.9 --confidence 0.99", "without --max-error or --min-recall"),
         ("--max-error 0.1 --positive top", "--positive does nothing without --min-recall"),
         ("--min-recall 0.9 --accept-classes top", "--accept-classes does nothing without --max-error"),
-        ("--min-recall 0.9 --method temperature", "with --positive"),
+        ("--min-recall 0.9", "needs the class to find. Name one or more of 'top'"),
         ("--min-recall 0.9 --positive top,low", "--positive has 'low', but the classes are 'top'"),
         ("--coverage 0.9 --threshold-share half", "takes auto, or a share"),
     ],
@@ -163,3 +163,11 @@ def test_a_network_that_is_almost_always_right_but_never_sure_is_accepted(run):
     np.savez("s.npz", logits=logits, y=y)
     run("fit s.npz --logits --method auto --max-error 0.01 -o c.h5")
     assert skprobe.load("c.h5").accept(logits).mean() > 0.95
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (False, True), ("FALSE", "TRUE"), (0.0, 1.0)])
+def test_one_or_true_is_positive_by_default(run, labels):
+    X, y = network_activations(200, n_classes=2, widths=[])
+    pd.DataFrame({"logit": X.logits[:, 1] - X.logits[:, 0], "label": np.array(labels)[y]}).to_csv("s.csv", index=False)
+    run("fit s.csv --logits --method temperature --min-recall 0.8 -o c.h5")
+    assert skprobe.load("c.h5").flag(20 * np.eye(2)).tolist() == [False, True]
