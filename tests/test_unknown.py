@@ -1,5 +1,6 @@
 """Rows of no class keep their own label from extraction on, and nothing takes them for rows of a class."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -273,6 +274,15 @@ def test_a_score_file_may_hold_them(header, labels, unknown, tmp_path):
     assert_array_equal(read_scores(path, ScoreOptions(logits=True), like=X.schema)[1], Y)
     with pytest.raises(ValueError, match="If a label marks rows of no class"):
         read_scores(path, ScoreOptions(logits=True))
+
+
+def test_a_policy_from_a_score_file_remembers_the_label(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scores(Path("scores.csv"), "cat,owl,pig", NAMES)
+    fit = CliRunner().invoke(app, "fit scores.csv --logits --unknown oos --max-error 0.1 -o policy.h5")
+    assert f"{np.sum(~KNOWN)} rows of no class, labelled 'oos'" in fit.output
+    check = CliRunner().invoke(app, "check policy.h5 scores.csv --logits --json")
+    assert json.loads(check.stdout)["measured"]["unknown"] == pytest.approx(np.mean(~KNOWN))
 
 
 def test_a_score_files_label_is_checked(tmp_path):

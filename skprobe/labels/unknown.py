@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from skprobe.labels.matching import label_key, label_text, whole_number
+from skprobe.labels.matching import label_key, label_text
 from skprobe.labels.order import Label
 from skprobe.messages import listing, option, warn
 
@@ -52,22 +52,7 @@ def unknown_rows(y: np.ndarray, schema: _Schema | None, unknown: Label | None = 
         return has_label(y, unknown)
     if _is_as_stored(y, schema):
         return y == NO_CLASS
-    is_unknown = has_label(y, recorded) | has_label(y, unknown)
-    if y.dtype.kind in "if" and not any(is_same_label(name, NO_CLASS) for name in schema.class_names or ()):
-        is_unknown |= y == NO_CLASS
-    return is_unknown
-
-
-def labels_of_columns(columns: np.ndarray, column_labels: np.ndarray, unknown: Label | None) -> np.ndarray:
-    """Return the label of each column number. A row of no class gets one that `unknown_rows` recognises."""
-    is_unknown = columns == NO_CLASS
-    if not is_unknown.any():
-        return column_labels[columns]
-    if column_labels.dtype.kind in "UO":
-        return np.where(is_unknown, str(unknown), column_labels[columns])
-    number = whole_number(label_text(unknown))
-    is_numbered = column_labels.tolist() == list(range(len(column_labels)))
-    return np.where(is_unknown, NO_CLASS if is_numbered or number is None else number, column_labels[columns])
+    return has_label(y, recorded) | has_label(y, unknown)
 
 
 def _is_as_stored(y: np.ndarray, schema: _Schema) -> bool:

@@ -164,9 +164,10 @@ def with_near_copies(
     groups_option = advice(shell="--group-column when you extract", python="groups=")
     return joined, Note(
         "near copies",
-        f"The {set_name} holds near copies of its own rows, such as augmented images, so its {len(used):,} rows count "
-        f"as only {n_joined:,}. The copies that were found are kept together, but any that differ more are missed, and "
-        f"make the probes look too good. Use each original once, or give its copies one group with {groups_option}.",
+        f"The {set_name} holds near copies of its own rows, such as augmented images or reworded texts, so its "
+        f"{len(used):,} rows count as only {n_joined:,}. The copies that were found are kept together, but any that "
+        "differ more are missed, and make the probes look too good. Use each original once, or give its copies one "
+        f"group with {groups_option}. If new rows will recur in the same way, leave them as they are.",
     )
 
 
