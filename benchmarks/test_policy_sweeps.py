@@ -23,6 +23,20 @@ def test_guarantees_on_probabilities_that_are_not_calibrated(n_rows, score, by_c
         assert rates["accepted"] > 0.5
 
 
+@pytest.mark.parametrize("kind", draws.HOLDOUT_KINDS)
+def test_guarantees_with_rare_positives_ties_and_repeats(kind):
+    rates = draws.check_holdout_kind(kind, N_DRAWS, n_new_rows=50_000)
+    print(kind, {name: round(float(rate), 4) for name, rate in rates.items()})
+    assert rates["accepted"] > 0.2
+    assert rates["flagged"] < 0.8
+
+
+def test_where_every_planned_threshold_errs_just_too_often():
+    n_failures = draws.count_worst_case_failures_with_a_plan(N_DRAWS)
+    print(n_failures)
+    assert 0 < n_failures <= binom.ppf(0.99, N_DRAWS, 0.1)
+
+
 def test_where_every_threshold_errs_just_too_often():
     n_failures = draws.count_worst_case_failures(2 * N_DRAWS)
     print(n_failures)

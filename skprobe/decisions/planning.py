@@ -21,9 +21,9 @@ _FIXED_STARTS = {1e-4: 0.02, 0.01: 0.03, 0.3: 0.1, 1: 0.55, 3: 0.18, 10: 0.08, 3
 MAIN_PART = max(_FIXED_STARTS.values())  # No plan gives its main start less than this.
 
 # The next three were chosen on synthetic scores and on 20 Newsgroups. The first two are parts of the level.
-_PLANNED_PART = 0.6  # This goes to the candidate that is the most likely to pass.
-_SPREAD_PART = 0.2  # This is spread over all the planning rows' scores. The fixed starts share what is left.
-_PRIOR_PRECISION = (1.0, 4.0)  # How firmly the intercept and the slope of the error curve are held at 0 and 1.
+_PLANNED_PART = 0.9  # This goes to the candidate that is the most likely to pass.
+_SPREAD_PART = 0.05  # This is spread over all the planning rows' scores. The fixed starts share what is left.
+_PRIOR_PRECISION = (0.3, 1.0)  # How firmly the intercept and the slope of the error curve are held at 0 and 1.
 
 _MIN_PLANNING_ROWS = 20
 _N_QUANTILES = 50

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import binom
 
-from skprobe import DecisionPolicy, TemperatureCalibrator
+from skprobe import Activations, DecisionPolicy, TemperatureCalibrator
 from skprobe.decisions.acceptance import acceptance_thresholds, accepted
 from skprobe.decisions.sets import prediction_sets, set_thresholds
 from tests.synthetic import network_activations
@@ -14,6 +14,7 @@ from tests.synthetic import network_activations
 N_CLASSES = 3
 COVERAGE = 0.9
 MAX_ERROR = 0.08
+MIN_RECALL = 0.9
 CONFIDENCE = 0.9
 SHIFTED_PRIOR = np.array([10, 1, 1, 1]) / 13
 
@@ -64,17 +65,90 @@ def miscalibrated_draws(n_draws, n_rows, by_class, score):
         yield _measure(proba, y, sets, is_accepted, by_class)
 
 
-def check_guarantees(draws):
-    """Assert that each rate misses its guarantee by no more than chance explains, and return the mean rates."""
+def check_guarantees(draws, n_shared_rows=np.inf):
+    """Assert that each rate misses its guarantee by no more than chance explains, and return the mean rates.
+
+    If all draws were measured on the same new rows, `n_shared_rows` counts those, as their noise does not average out.
+    """
     coverages, errors, accepted_shares = map(np.array, zip(*draws, strict=True))
     n_draws = len(errors)
-    assert (coverages.mean(axis=0) >= COVERAGE - 3 * coverages.std(axis=0) / np.sqrt(n_draws)).all()
+    variances = coverages.var(axis=0) / n_draws + COVERAGE * (1 - COVERAGE) / n_shared_rows
+    assert (coverages.mean(axis=0) >= COVERAGE - 3 * np.sqrt(variances)).all()
     assert (errors > MAX_ERROR).sum() <= binom.ppf(0.99, n_draws, 1 - CONFIDENCE)
     return {
         "coverage": coverages.mean(axis=0).min(),
         "broken": np.mean(errors > MAX_ERROR),
         "accepted": accepted_shares.mean(),
     }
+
+
+def plain_rows(n_rows, seed):
+    """Return logits of two classes, of which about a ninth are predicted wrongly, and their labels."""
+    return random_logits(n_rows, seed, n_classes=2, margin=1.75)
+
+
+def rare_positives(n_rows, seed):
+    """Return rows of which 4% are positive."""
+    return random_logits(n_rows, seed, n_classes=2, prior=[0.96, 0.04], margin=1.75)
+
+
+def tied_scores(n_rows, seed):
+    """Return rows whose single logit takes only about ten values."""
+    logits, y = plain_rows(n_rows, seed)
+    return np.round((logits[:, 1:] - logits[:, :1]) / 5), y
+
+
+def ambiguous_input(n_rows, seed):
+    """Return independent rows, of which 15% are one input. It is predicted negative, and is positive half the time."""
+    random = np.random.default_rng([seed, 1])
+    logits, y = plain_rows(n_rows, seed)
+    is_that_input = random.random(n_rows) < 0.15
+    logits[is_that_input] = [6, 0]
+    return logits, y
+
+
+def ambiguous_input_with_a_hidden_layer(n_rows, seed):
+    """Return `ambiguous_input` as activations, whose hidden layer is the same for the same input."""
+    logits, y = ambiguous_input(n_rows, seed)
+    hidden = np.random.default_rng([seed, 2]).normal(size=(n_rows, 4)).astype(np.float32)
+    hidden[logits[:, 1] == 0] = 1
+    return Activations({"hidden": hidden}, logits), y
+
+
+# Each kind of hold-out set has a source of rows, a number of them to draw, and the number of copies of each.
+HOLDOUT_KINDS = {
+    "4% positives": (rare_positives, 3000, 1),
+    "ties": (tied_scores, 1000, 1),
+    "30 copies": (plain_rows, 300, 30),
+    "10 copies, and 21 of one": (plain_rows, 300, [21] + [10] * 299),
+    "30 copies of ties": (tied_scores, 300, 30),
+    "one input is 15%": (ambiguous_input, 2000, 1),
+    "one input is 15%, with a hidden layer": (ambiguous_input_with_a_hidden_layer, 2000, 1),
+}
+
+
+def check_holdout_kind(kind, n_draws, n_new_rows):
+    """Assert that all three guarantees hold on new rows, but for what chance explains, and return the mean rates."""
+    source, n_rows, n_copies = HOLDOUT_KINDS[kind]
+    X_new, y_new = source(n_new_rows, _FIRST_NEW_SEED)
+    draws = []
+    recalls = []
+    flagged_shares = []
+    for seed in range(n_draws):
+        X, y = source(n_rows, seed)
+        rows = np.repeat(np.arange(n_rows), n_copies)
+        policy = DecisionPolicy(TemperatureCalibrator(), coverage=COVERAGE, max_error=MAX_ERROR, random_state=seed)
+        proba = policy.fit(X[rows], y[rows]).predict_proba(X_new)
+        sets = prediction_sets(proba, policy.set_thresholds_)
+        draws.append(_measure(proba, y_new, sets, accepted(proba, policy.accept_thresholds_), by_class=False))
+        policy = DecisionPolicy(TemperatureCalibrator(), min_recall=MIN_RECALL, random_state=seed)
+        is_flagged = policy.fit(X[rows], y[rows]).flag(X_new)
+        recalls.append(is_flagged[y_new == 1].mean())
+        flagged_shares.append(is_flagged.mean())
+    is_short = np.array(recalls) < MIN_RECALL
+    assert is_short.sum() <= binom.ppf(0.99, n_draws, 1 - CONFIDENCE)
+    rates = check_guarantees(draws, n_shared_rows=n_new_rows)
+    return rates | {"short of the recall": is_short.mean(), "flagged": np.mean(flagged_shares)}
 
 
 def count_worst_case_failures(n_draws):
@@ -86,6 +160,32 @@ def count_worst_case_failures(n_draws):
         is_wrong = random.random(1000) < MAX_ERROR + 1e-6
         n_failures += np.isfinite(acceptance_thresholds(proba, is_wrong.astype(int), MAX_ERROR)[0])
     return n_failures
+
+
+def count_worst_case_failures_with_a_plan(n_draws):
+    """Return the same count for whole policies, whose tests are planned on the calibrator's rows."""
+    n_failures = 0
+    for seed in range(n_draws):
+        random = np.random.default_rng(seed)
+        logits = np.c_[random.exponential(4, 1000), np.zeros(1000)]
+        is_wrong = random.random(1000) < MAX_ERROR + 1e-6
+        policy = DecisionPolicy(TemperatureCalibrator(), max_error=MAX_ERROR).fit(logits, is_wrong.astype(int))
+        n_failures += np.isfinite(policy.accept_thresholds_[0])
+    return n_failures
+
+
+def shares_accepted(logits, y, max_error, n_draws):
+    """Fit policies on 1,000 random rows each. Return the share of the other rows that each accepts, and their errors."""
+    shares = []
+    errors = []
+    for seed in range(n_draws):
+        holdout, others = np.split(np.random.default_rng(seed).permutation(len(y)), [1000])
+        policy = DecisionPolicy(TemperatureCalibrator(), max_error=max_error).fit(logits[holdout], y[holdout])
+        is_accepted = policy.accept(logits[others])
+        is_wrong = logits[others].argmax(axis=1) != y[others]
+        shares.append(is_accepted.mean())
+        errors.append(is_wrong[is_accepted].sum() / max(is_accepted.sum(), 1))
+    return np.array(shares), np.array(errors)
 
 
 def count_false_alarms(n_draws, n_rows, n_classes, margin, with_labels):

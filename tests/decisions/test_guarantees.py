@@ -1,4 +1,4 @@
-"""Coverage and the error bound hold at their stated rates. benchmarks/test_policy_sweeps.py runs many more seeds."""
+"""Coverage, recall and the error bound hold at their stated rates. benchmarks/test_policy_sweeps.py runs more seeds."""
 
 import pytest
 from scipy.stats import binom
@@ -6,7 +6,9 @@ from scipy.stats import binom
 from skprobe import ProbeScalingCalibrator
 from tests.decisions.draws import (
     COVERAGE,
+    HOLDOUT_KINDS,
     check_guarantees,
+    check_holdout_kind,
     count_worst_case_failures,
     miscalibrated_draws,
     policy_draws,
@@ -21,6 +23,14 @@ def test_on_probabilities_that_are_not_calibrated(n_rows, score, by_class):
     assert rates["coverage"] < COVERAGE + 0.03
     if n_rows == 2000:
         assert rates["accepted"] > 0.4  # The benchmark, whose mean is less noisy, asks for 0.5.
+
+
+@pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+@pytest.mark.parametrize("kind", HOLDOUT_KINDS)
+def test_with_rare_positives_ties_and_repeats(kind):
+    rates = check_holdout_kind(kind, n_draws=10, n_new_rows=5000)
+    assert rates["accepted"] > 0.2
+    assert rates["flagged"] < 0.8
 
 
 def test_where_every_threshold_errs_just_too_often():
