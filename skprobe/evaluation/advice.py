@@ -7,7 +7,7 @@ import numpy as np
 
 from skprobe.calibrators.catalogue import traits_of
 from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
-from skprobe.evaluation.comparison import Outcome
+from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
 from skprobe.messages import counted, listing, option
@@ -58,8 +58,8 @@ def conclude(
     if seen_note is not None and setup["n_folds"] and "uncalibrated" in candidates:
         recommended = "uncalibrated"
         advice = (
-            "Leave the network uncalibrated for now. It seems to have been trained on these rows, so they cannot show "
-            "how it does on new ones. If you know that it never saw them, use "
+            "Leave the network uncalibrated for now. It may have been trained on these rows, and then they cannot "
+            "show how it does on new ones. If you know that it never saw them, use "
             f"{traits_of(_best_calibration(outcome, candidates)).title}."
         )
     else:

@@ -20,7 +20,7 @@ from skprobe.evaluation.breakdown import (
     calibration_by_group,
     suspect_labels,
 )
-from skprobe.evaluation.comparison import Comparison, Outcome
+from skprobe.evaluation.comparison import Comparison
 from skprobe.evaluation.fitting import fit_methods, predict, unknown_confidence
 from skprobe.evaluation.methods import (
     GivenMethods,
@@ -30,6 +30,7 @@ from skprobe.evaluation.methods import (
     frozen_probes,
     is_probe_scaling,
 )
+from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.practice import positive_column
 from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet
 from skprobe.labels.order import Label

@@ -1,181 +1,21 @@
-"""The results of `compare`: an `Outcome` for each set of scored rows, and the `Comparison` that the user gets."""
+"""Comparison: the result of `compare`, as the user gets it."""
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from skprobe.common.arrays import row_chunks
 from skprobe.common.extras import require
-from skprobe.evaluation.breakdown import COVERAGE, MAX_ERRORS, DecisionFigures, mean_set_size
+from skprobe.evaluation.breakdown import COVERAGE, MAX_ERRORS, DecisionFigures
 from skprobe.evaluation.migration import with_later_attributes
-from skprobe.evaluation.policy_trials import MAX_POLICY_ROWS, PolicyTrials
+from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.practice import in_practice, positive_probabilities
-from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, Interval, paired_interval
-from skprobe.evaluation.splits import LabelledSet
 from skprobe.reporting.lead import Summary
 from skprobe.reporting.tables import Figures, Setup, as_html, as_text
-from skprobe.scoring.calibration_error import noise_floor
 from skprobe.scoring.contributions import Contributions
-from skprobe.scoring.predictions import LabelledPredictions
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# On a large test set, even the chance difference between two fits of one method is significant. Half a percent of
-# the NLL is more than that, and less than any gain that is worth serving.
-_MIN_GAIN = 0.005
-
-
-class Outcome:
-    """The results of every method on one set of rows.
-
-    It keeps a few numbers for each row and method, and not the tables of probabilities. NLL is the negative
-    log-likelihood.
-    """
-
-    # The pickles of versions 0.1 and 0.2 lack these attributes.
-    n_unknown = 0
-    n_policy_rows: int | None = None
-    columns: np.ndarray | None = None
-    _trials: Mapping[str, PolicyTrials] = MappingProxyType({})
-
-    def __init__(self, scored: LabelledSet, holdout: LabelledSet, weights: np.ndarray | None) -> None:
-        self.weights = weights
-        self.n_rows = len(scored.X)
-        self.n_unknown = scored.n_unknown
-        self.columns = scored.columns
-        self.clusters = scored.clusters
-        # A policy would be fitted on the hold-out set, but a trial cannot draw more rows than were scored.
-        self.n_policy_rows = min(holdout.observations.n_clusters, scored.observations.n_clusters, MAX_POLICY_ROWS)
-        chunks = row_chunks(len(scored.X), scored.X.schema.n_logits or 1)
-        # This is the class that the network itself predicts for each row.
-        self._network = np.concatenate([scored.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
-        # The keys of all these dicts are the names of the methods.
-        self._metrics: dict[str, Figures] = {}
-        self._losses: dict[str, dict[str, np.ndarray]] = {}
-        self._seconds: dict[str, float] = {}
-        self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
-        self._set_sizes: dict[str, float] = {}
-        # Only versions 0.1 and 0.2 filled this in. Since then, `decision_figures` computes it when it is needed.
-        self.decisions: dict[str, DecisionFigures | None] = {}
-
-    @property
-    def n_clusters(self) -> int:
-        """The number of independent rows. A group, or a row with its copies, counts as one."""
-        return int(self.clusters.max()) + 1
-
-    @property
-    def has_intervals(self) -> bool:
-        """Whether there are enough independent rows to say how large the noise is."""
-        return self.n_clusters >= MIN_CLUSTERS
-
-    @property
-    def methods(self) -> list[str]:
-        return list(self._metrics)
-
-    def add(self, method: str, predictions: LabelledPredictions, seconds: float) -> None:
-        """Score a method's predictions. `seconds` is how long one fit of the method took."""
-        is_right = predictions.hits == 1
-        network_is_right = self._network == predictions.columns
-        self._metrics[method] = {
-            "nll": predictions.nll(),
-            "brier": predictions.brier(),
-            "accuracy": predictions.accuracy(),
-            "auc": predictions.auc(),
-            "ece": predictions.ece(),
-            "smooth_ece": predictions.smooth_ece(),
-            "ks": predictions.ks(),
-            "aurc": predictions.aurc(),
-            "ece_floor": noise_floor(predictions.confidence),
-            "changed": int((predictions.predicted != self._network).sum()),
-            "changed_for_better": int((is_right & ~network_is_right).sum()),
-            "changed_for_worse": int((network_is_right & ~is_right).sum()),
-        }
-        self._losses[method] = {
-            "nll": predictions.log_losses,
-            "brier": predictions.brier_losses,
-            "accuracy": predictions.hits,
-        }
-        self._seconds[method] = seconds
-        self.answers[method] = (predictions.confidence, predictions.hits)
-        if self.n_clusters > 1:
-            self._set_sizes[method] = mean_set_size(predictions, self.clusters)
-
-    def add_trials(
-        self, method: str, scored: LabelledSet, unknown_confidence: np.ndarray, threshold_share: float
-    ) -> None:
-        """Prepare trials of a policy with a method that has been added. A row of no class is wrong if accepted."""
-        assert self.n_policy_rows is not None
-        confidence, hits = self.answers[method]
-        trials = PolicyTrials(
-            confidence=np.concatenate([confidence, unknown_confidence]),
-            is_wrong=np.concatenate([hits == 0, np.ones(self.n_unknown, bool)]),
-            units=scored.observations.units,
-            clusters=scored.observations.clusters,
-            n_policy_rows=self.n_policy_rows,
-            threshold_share=threshold_share,
-        )
-        self._trials = {**self._trials, method: trials}
-
-    def accepted_shares(self, method: str, max_error: float) -> np.ndarray:
-        """Return the share that a policy accepts in each trial. Version 0.2 kept only a mean, and 0.1 nothing."""
-        if method in self._trials:
-            return self._trials[method].accepted_shares(max_error)
-        figures = self.decisions[method]
-        return np.array([np.nan if figures is None else figures["accepted"][MAX_ERRORS.index(max_error)]])
-
-    def decision_figures(self, method: str) -> DecisionFigures | None:
-        """Return what a policy would give with this method, or None if the rows are one cluster."""
-        if method in self.decisions:
-            return self.decisions[method]
-        if method not in self._set_sizes:
-            return None
-        accepted = [float(self.accepted_shares(method, max_error).mean()) for max_error in MAX_ERRORS]
-        return {"set_size": self._set_sizes[method], "accepted": accepted}
-
-    def scores(self, method: str) -> Figures:
-        """Return the method's metrics, and its differences from the baseline with their 95% intervals."""
-        scores = dict(self._metrics[method])
-        for metric in self._losses[method]:
-            difference = self.difference(metric, method, BASELINE)
-            scores[f"{metric}_difference"] = difference.mean
-            scores[f"{metric}_interval"] = [difference.low, difference.high]
-        scores["fit_seconds"] = self._seconds[method]
-        return scores
-
-    def nll(self, method: str) -> float:
-        return float(self._metrics[method]["nll"])
-
-    def mean_confidence(self, method: str) -> float:
-        confidence, _ = self.answers[method]
-        return float(confidence.mean())
-
-    def gain(self, method: str, other: str) -> float:
-        """Return how much lower the NLL of `method` is than that of `other`, as a share of the latter."""
-        if self.nll(other) == 0:
-            return 0.0
-        return 1 - self.nll(method) / self.nll(other)
-
-    def difference(self, metric: str, method: str, other: str, level: float = 0.95) -> Interval:
-        """Return the metric of `method` minus that of `other`, with a paired confidence interval."""
-        with np.errstate(invalid="ignore"):  # Both losses may be infinite.
-            differences = self._losses[method][metric] - self._losses[other][metric]
-        return paired_interval(differences, self.clusters, self.weights, level)
-
-    def verdict(self, method: str | None, other: str = BASELINE) -> str:
-        """Return "better", "worse" or "no clear difference", for the NLL of `method` against that of `other`."""
-        if method is not None and self.has_intervals and abs(self.gain(method, other)) >= _MIN_GAIN:
-            difference = self.difference("nll", method, other)
-            if difference.high < 0:
-                return "better"
-            if difference.low > 0:
-                return "worse"
-        return "no clear difference"
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,19 +3,15 @@
 The keys of the typed dicts here are keys of the entry "in_practice" of `Comparison.to_dict()`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
 from skprobe.evaluation.breakdown import MAX_ERRORS
+from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.significance import BASELINE, share_interval
 from skprobe.scoring.calibration_error import binned_error, chance_limit
-
-if TYPE_CHECKING:
-    from skprobe.evaluation.comparison import Outcome
 
 _N_BINS = 15  # The table's ECE has the same bins.
 _RARE_SHARE = 1 / 3
@@ -93,7 +89,7 @@ def positive_probabilities(outcome: Outcome, method: str, positive: int) -> tupl
     """Return each row's probability of the positive one of two classes, and 1.0 where that is the row's label."""
     confidence, _ = outcome.answers[method]
     proba = np.where(_is_called_positive(outcome, method, positive), confidence, 1 - confidence).clip(0, 1)
-    return proba, (outcome.columns == positive).astype(np.float64)
+    return proba, np.where(outcome.columns == positive, 1.0, 0.0)
 
 
 def _telling_bound(outcome: Outcome, methods: list[str]) -> float:

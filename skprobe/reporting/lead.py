@@ -190,12 +190,12 @@ def _review_sentence(practice: Practice, method: str) -> str:
             "No rows can go without review yet, because these labelled rows are too few, or have too many confident "
             f"errors, to guarantee at most {bound} wrong."
         )
-    start = (
-        f"{percent(share['value']).capitalize()} of the rows can go without review, with at most {bound} of them wrong"
-    )
+    start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the rows can go without review"
     low, high = share["interval"]
     if math.isfinite(low) and percent(low) != percent(high):
-        start += f" ({percent(low)} to {percent(high)}, depending on which rows you label)"
+        start += (
+            f" ({percent(low)} to {percent(high)}, depending on which {practice['n_policy_rows']:,} rows are labelled)"
+        )
     beside = practice["beside"]
     if beside is None:
         return f"{start}."

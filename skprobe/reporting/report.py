@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import style
@@ -117,7 +118,7 @@ def _risk_plot(data: PlotData, recommended: str) -> str:
         colours = itertools.cycle(_OTHER_COLOURS)
         for method, (confidence, hits) in data.items():
             coverage, risk, _ = risk_coverage(confidence, hits, np.ones(len(hits)))
-            line = {"color": _RECOMMENDED_COLOUR, "linewidth": 2.4, "zorder": 3}
+            line: dict[str, Any] = {"color": _RECOMMENDED_COLOUR, "linewidth": 2.4, "zorder": 3}
             if method != recommended:
                 line = {"color": next(colours), "linewidth": 0.9}
             RiskCoverageDisplay(coverage, risk).plot(ax, label=short_name(_marked(method, recommended)), **line)

@@ -66,7 +66,7 @@ def chance_limit(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, clus
     variances = np.bincount(bins, weights**2 * scores * np.maximum(1 - scores, 0))
     residuals = weights * (hits - scores)
     bin_means = np.bincount(bins, residuals)[bins] / np.bincount(bins)[bins]
-    variances *= design_effect(residuals - bin_means, clusters)
+    variances = variances * design_effect(residuals - bin_means, clusters)
     mean = np.sqrt(2 / np.pi * variances).sum()
     deviation = np.sqrt((1 - 2 / np.pi) * variances.sum())
     return float((mean + 2 * deviation) / weights.sum())

@@ -202,3 +202,14 @@ def test_a_progress_bar_is_shown_only_on_a_terminal(is_terminal, progress, monke
     monkeypatch.setattr(sys, "stderr", stream)
     compare(*random_logits(100, 0), methods=[], progress=progress)
     assert "5/5" in stream.getvalue() if is_terminal and progress else not stream.getvalue()
+
+
+def test_rows_of_no_class_may_share_groups_and_have_hidden_layers():
+    X, y = network_activations(240)
+    names = np.array(["a", "b", "c", "d"])
+    labels = np.where(np.arange(240) % 8 == 0, "oos", names[y])
+    groups = np.arange(240) // 4
+    result = compare(X, labels, methods=[], groups=groups, classes=names, unknown="oos")
+    found = result.to_dict()
+    assert (found["setup"]["n_holdout"], found["setup"]["n_unknown"]) == (210, 30)
+    assert practice_of(result)["n_policy_rows"] == 60
