@@ -179,24 +179,29 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
     """Return a note if a set has too few independent rows for a confidence interval, and say what ties its rows."""
     if outcome.has_intervals:
         return None
-    rows = f"The {scored.description} has"
+    rows = counted(outcome.n_rows)
     if outcome.n_clusters == outcome.n_rows:
-        rows += f" only {counted(outcome.n_rows)}"
-        remedy = "Label more rows, and compare again."
-    else:
-        rows += f" {counted(outcome.n_rows)} in only {counted(outcome.n_clusters, 'group')}"
-        remedy = "Add other groups."
-        if scored.group_names is None:
-            rows += " of copies"
-            remedy = "Add other rows."
-        elif scored.groups_source is not None:
-            rows += f" (from {scored.groups_source})"
-            remedy = (
-                "A group is rows that depend on each other, such as one speaker's. If these are such groups, add "
-                "others. If they only describe independent rows, as control and treated do, leave them out or rename "
-                "their column."
-            )
-    return Note("few rows", f"{rows}, so there is no confidence interval, which needs {MIN_CLUSTERS}. {remedy}")
+        return Note(
+            "few rows",
+            f"The {scored.description} has only {rows}, and it takes {MIN_CLUSTERS} to tell a difference from noise. "
+            "Label more rows, and compare again.",
+        )
+    groups = counted(outcome.n_clusters, "group")
+    remedy = "Add other groups."
+    if scored.group_names is None:
+        groups += " of copies"
+        remedy = "Add other rows."
+    elif scored.groups_source is not None:
+        groups += f" (from {scored.groups_source})"
+        remedy = (
+            "A group is rows that depend on each other, such as one speaker's. If these are such groups, add others. "
+            "If they only describe independent rows, as control and treated do, leave them out or rename their column."
+        )
+    return Note(
+        "few rows",
+        f"The {scored.description} has {rows} in only {groups}, so there is no confidence interval, which needs "
+        f"{MIN_CLUSTERS}. {remedy}",
+    )
 
 
 def _few_rows_note(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:

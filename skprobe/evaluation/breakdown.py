@@ -44,7 +44,7 @@ class DecisionFigures(TypedDict):
 class SubsetCalibration(TypedDict):
     """The calibration of one class or group. By chance, its gap stays within `margin` 95% of the time.
 
-    With too few independent rows, the margin is NaN.
+    If the rows are tied into a few groups, the margin is NaN.
     """
 
     name: object
@@ -134,7 +134,7 @@ def _calibration_by_subset(
     z_scores = np.abs(n_expected_right - n_right) / standard_errors
 
     margins = 1.96 * standard_errors
-    if scored.clusters.max() + 1 < MIN_CLUSTERS:
+    if scored.clusters.max() + 1 < min(MIN_CLUSTERS, len(scored.X)):
         margins[:] = np.nan
 
     large_subsets = np.flatnonzero(counts >= _MIN_SUBSET_ROWS)

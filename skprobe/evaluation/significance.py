@@ -28,15 +28,16 @@ def paired_interval(
 ) -> Interval:
     """Return the weighted mean of row-by-row differences, with a t interval from cluster-robust standard errors.
 
-    `clusters` numbers each row's cluster from zero. With fewer than MIN_CLUSTERS, or a mean that is not finite, there
-    is no interval, and its ends are NaN.
+    `clusters` numbers each row's cluster from zero. There is no interval, and its ends are NaN, if the mean is not
+    finite, if there is one row, or if the rows are tied into fewer than MIN_CLUSTERS groups.
     """
     if weights is None:
         weights = np.ones(len(differences))
     normalised_weights = weights / weights.sum()
     mean = float(normalised_weights @ differences)
     n_clusters = int(clusters.max()) + 1
-    if n_clusters < MIN_CLUSTERS or not np.isfinite(mean):
+    has_few_groups = n_clusters < min(MIN_CLUSTERS, len(clusters))
+    if n_clusters < 2 or has_few_groups or not np.isfinite(mean):
         return Interval(mean, np.nan, np.nan)
     cluster_residuals = np.bincount(clusters, normalised_weights * (differences - mean))
     standard_error = np.sqrt(np.square(cluster_residuals).sum() * n_clusters / (n_clusters - 1))

@@ -63,10 +63,10 @@ def chance_limit(scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, clus
     Each bin's gap is taken to be normal. The limit is two standard deviations above the mean of their absolute sum.
     """
     bins, _ = assign_bins(scores, weights, n_bins, "uniform")
-    variances = np.bincount(bins, weights**2 * scores * np.maximum(1 - scores, 0))
     residuals = weights * (hits - scores)
     bin_means = np.bincount(bins, residuals)[bins] / np.bincount(bins)[bins]
-    variances = variances * design_effect(residuals - bin_means, clusters)
+    inflation = design_effect(residuals - bin_means, clusters)
+    variances = inflation * np.bincount(bins, weights**2 * scores * np.maximum(1 - scores, 0))
     mean = np.sqrt(2 / np.pi * variances).sum()
     deviation = np.sqrt((1 - 2 / np.pi) * variances.sum())
     return float((mean + 2 * deviation) / weights.sum())
