@@ -153,6 +153,7 @@ def _describe_policy(policy: DecisionPolicy) -> JSON:
         "set_score": policy.set_score,
         "n_threshold_rows": policy.n_threshold_rows_,
         "accepted_share": policy.accepted_share_,
+        "turns_away_unfamiliar": policy.rejection_ is not None,
         "flagged_share": policy.flagged_share_,
         "mean_set_size": policy.mean_set_size_,
         "guarantees": policy.guarantees_,
@@ -215,6 +216,8 @@ def _policy_lines(facts: JSON) -> list[str]:
     }
     if facts["accepted_share"] is not None:
         summary["accepted"] = f"{facts['accepted_share']:.1%} of them"
+    if facts["turns_away_unfamiliar"]:
+        summary["never accepted"] = "rows that look unfamiliar, however confident their prediction is"
     if facts["flagged_share"] is not None:
         summary["flagged"] = f"{facts['flagged_share']:.1%} of them"
     if facts["mean_set_size"] is not None:
@@ -222,7 +225,9 @@ def _policy_lines(facts: JSON) -> list[str]:
     lines = ["", *_name_value_lines(summary)]
     sentences = facts["guarantees"] + facts["shortfalls"]
     if sentences:
-        lines += ["", *textwrap.wrap(" ".join(sentences), 100)]
+        lines.append("")
+    for sentence in sentences:
+        lines += textwrap.wrap(sentence, 100)
     return lines
 
 

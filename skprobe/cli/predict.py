@@ -9,7 +9,7 @@ import skprobe
 from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.files.options import ScoreOptions
-from skprobe.messages import counted, escaped
+from skprobe.messages import counted, escaped, warn
 from skprobe.terminal.progress import progress_bar
 
 _DECISION_VERBS = {"accept": "Accepted", "flag": "Flagged"}
@@ -37,6 +37,8 @@ def predict(
     from skprobe.files.predictions import write_predictions
     from skprobe.storage.cache.reader import CacheStore
 
+    if options.unknown is not None:
+        warn("--unknown does nothing here, because predict reads no labels. Give it to skprobe fit.")
     fitted = skprobe.load(calibrator)
     stream = open_stream(new, options, fitted)
     if is_cache(new):  # Opening a score file has already said what was read.

@@ -51,7 +51,7 @@ class _CalibratedPipelineMixin:
         """Return the labels and scores of one row. The predicted class's entry also gets a policy's decisions."""
         result = super().postprocess(model_outputs, *args, **options)  # type: ignore[misc]
         entries = result if isinstance(result, list) else [result]
-        predicted = max(entries, key=itemgetter("score"), default={})
+        predicted: dict[str, object] = max(entries, key=itemgetter("score"), default={})
         logits = model_outputs["logits"][0]
         for name, values in model_outputs.items():
             if values.ndim == 1:

@@ -69,3 +69,8 @@ def test_auto_says_when_the_prior_goes_unused(run, scores):
     result = run("fit scores.npz --logits --method auto --class-prior uniform -o c.h5")
     assert "Recommended: temperature." in result.stdout
     assert "no use of --class-prior" in result.stderr
+
+
+def test_predict_says_that_it_has_no_use_for_unknown(run, scores):
+    run("fit scores.npz --logits --method temperature -o c.h5")
+    assert "--unknown does nothing here" in run("predict c.h5 scores.npz --logits --unknown oos -o p.csv").stderr

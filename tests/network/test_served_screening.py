@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import skprobe
 from extract import extract_activations
 from skprobe import CalibratedModel, DecisionPolicy, TemperatureCalibrator
+from skprobe.cli.describe import as_text, describe_calibrator
 from skprobe.serving.agreement import check_exported
 from tests import hugging_face as hf
 from tests.synthetic import images, trained_cnn
@@ -58,6 +59,13 @@ def test_the_served_model_decides_as_the_policy_does(case):
     model, policy, inputs, X = case
     with torch.no_grad():
         assert_decides_as_the_policy(CalibratedModel(model, policy)(torch.tensor(inputs)), policy, X)
+
+
+def test_info_says_that_unfamiliar_rows_are_turned_away(case, tmp_path):
+    skprobe.save(case[1], tmp_path / "policy.h5")
+    facts = describe_calibrator(skprobe.load(tmp_path / "policy.h5"), tmp_path / "policy.h5")
+    assert (facts["policy"]["positive"], facts["policy"]["accept_classes"]) == (["top"], ["base"])
+    assert "never accepted rows that look unfamiliar" in as_text(tmp_path / "policy.h5", facts)
 
 
 @pytest.mark.slow
