@@ -8,7 +8,7 @@ import numpy as np
 from skprobe.calibrators.catalogue import traits_of
 from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
 from skprobe.evaluation.outcome import Outcome
-from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS
+from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, has_few_groups
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
 from skprobe.messages import counted, listing, option
 from skprobe.reporting.tables import Setup
@@ -176,16 +176,15 @@ def _seen_by_network_note(sets: ComparisonSets, diagnostics: Diagnostics) -> Not
 
 
 def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
-    """Return a note if a set has too few independent rows for a confidence interval, and say what ties its rows."""
+    """Return a note if a set has too few independent rows to compare methods, and say what ties its rows."""
     if outcome.has_intervals:
         return None
     rows = counted(outcome.n_rows)
+    effect = f"and it takes {MIN_CLUSTERS} to tell a difference from noise"
+    if has_few_groups(outcome.clusters):
+        effect = "so there is no confidence interval"
     if outcome.n_clusters == outcome.n_rows:
-        return Note(
-            "few rows",
-            f"The {scored.description} has only {rows}, and it takes {MIN_CLUSTERS} to tell a difference from noise. "
-            "Label more rows, and compare again.",
-        )
+        return Note("few rows", f"The {scored.description} has only {rows}, {effect}. Label more rows.")
     groups = counted(outcome.n_clusters, "group")
     remedy = "Add other groups."
     if scored.group_names is None:
@@ -197,11 +196,7 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
             "A group is rows that depend on each other, such as one speaker's. If these are such groups, add others. "
             "If they only describe independent rows, as control and treated do, leave them out or rename their column."
         )
-    return Note(
-        "few rows",
-        f"The {scored.description} has {rows} in only {groups}, so there is no confidence interval, which needs "
-        f"{MIN_CLUSTERS}. {remedy}",
-    )
+    return Note("few rows", f"The {scored.description} has {rows} in only {groups}, {effect}. {remedy}")
 
 
 def _few_rows_note(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.sets import prediction_sets, set_thresholds
-from skprobe.evaluation.significance import MIN_CLUSTERS
+from skprobe.evaluation.significance import has_few_groups
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.scoring.predictions import LabelledPredictions
 
@@ -134,7 +134,7 @@ def _calibration_by_subset(
     z_scores = np.abs(n_expected_right - n_right) / standard_errors
 
     margins = 1.96 * standard_errors
-    if scored.clusters.max() + 1 < min(MIN_CLUSTERS, len(scored.X)):
+    if has_few_groups(scored.clusters):
         margins[:] = np.nan
 
     large_subsets = np.flatnonzero(counts >= _MIN_SUBSET_ROWS)

@@ -13,6 +13,7 @@ from skprobe.scoring.calibration_error import design_effect, wilson_interval
 
 BASELINE = "temperature"  # Every method is compared with this one.
 MIN_CLUSTERS = 20  # The log loss is so skewed that an interval over fewer rows or groups cannot be trusted.
+_MIN_GROUPS = 10  # Fewer groups say so little about how groups vary that no interval is shown at all.
 
 
 class Interval(NamedTuple):
@@ -23,21 +24,25 @@ class Interval(NamedTuple):
     high: float
 
 
+def has_few_groups(clusters: np.ndarray) -> bool:
+    """Tell whether the rows are tied into so few groups that no figure of them has an interval."""
+    return int(clusters.max()) + 1 < min(_MIN_GROUPS, len(clusters))
+
+
 def paired_interval(
     differences: np.ndarray, clusters: np.ndarray, weights: np.ndarray | None = None, level: float = 0.95
 ) -> Interval:
     """Return the weighted mean of row-by-row differences, with a t interval from cluster-robust standard errors.
 
     `clusters` numbers each row's cluster from zero. There is no interval, and its ends are NaN, if the mean is not
-    finite, if there is one row, or if the rows are tied into fewer than MIN_CLUSTERS groups.
+    finite, if there is one row, or if the rows are tied into fewer than _MIN_GROUPS groups.
     """
     if weights is None:
         weights = np.ones(len(differences))
     normalised_weights = weights / weights.sum()
     mean = float(normalised_weights @ differences)
     n_clusters = int(clusters.max()) + 1
-    has_few_groups = n_clusters < min(MIN_CLUSTERS, len(clusters))
-    if n_clusters < 2 or has_few_groups or not np.isfinite(mean):
+    if n_clusters < 2 or has_few_groups(clusters) or not np.isfinite(mean):
         return Interval(mean, np.nan, np.nan)
     cluster_residuals = np.bincount(clusters, normalised_weights * (differences - mean))
     standard_error = np.sqrt(np.square(cluster_residuals).sum() * n_clusters / (n_clusters - 1))
