@@ -22,7 +22,6 @@ MOVES: dict[str, dict[str, str]] = {
     "skprobe.cache.reader": {"CacheStore": "skprobe.storage.cache.reader.CacheStore"},
     "skprobe.evaluation.breakdown": {"Guesses": "skprobe.evaluation.breakdown.TopPredictions"},
     "skprobe.evaluation.contributions": {"Contributions": "skprobe.scoring.contributions.Contributions"},
-    "skprobe.evaluation.outcome": {"Outcome": "skprobe.evaluation.comparison.Outcome"},
     "skprobe.network.answering": {
         "Answering": "skprobe.network.verbalizer.Verbalizer",
         "_AnswerHead": "skprobe.network.verbalizer._AnswerHead",

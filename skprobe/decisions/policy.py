@@ -232,7 +232,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         if self.unknown is not None and not is_unknown.any():
             warn_of_no_unknown_rows(self.unknown)
         observations = find_observations(data, labels, groups)
-        share = self._threshold_share(data, labels, observations.n_clusters, is_unknown)
+        share = self.share_for_thresholds(data, labels, observations.n_clusters, is_unknown)
         split = split_rows(observations, is_unknown, share, self.random_state)
         fitting_proba = self._fit_calibrator(data, labels, groups, is_unknown, split)
         refuse_unknown_class(self.unknown, class_names(self.calibrator_))
@@ -327,7 +327,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
 
-    # The next four methods are meant for skprobe's own commands and served models.
+    # The next five methods are meant for skprobe's own commands and served models.
 
     def check_options(self) -> None:
         """Refuse options that are out of range or of the wrong type."""
@@ -352,8 +352,19 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         """
         is_unknown = self._unknown_rows(X, y)
         observations = find_observations(X, y, groups)
-        share = self._threshold_share(X, y, observations.n_clusters, is_unknown)
+        share = self.share_for_thresholds(X, y, observations.n_clusters, is_unknown)
         return split_rows(observations, is_unknown, share, self.random_state)
+
+    def share_for_thresholds(self, X: IndexableRows, y: np.ndarray, n_clusters: int, is_unknown: np.ndarray) -> float:
+        """Return the share of the rows to set aside for the thresholds."""
+        all_but_a_few = 1 - min(_SMALL_CALIBRATOR_SHARE, _SMALL_CALIBRATOR_ROWS / n_clusters)
+        if self._is_frozen:
+            needs_planning = self.max_error is not None and is_unknown.any()
+            return all_but_a_few if needs_planning else 1
+        if self.threshold_share != "auto":
+            return float(self.threshold_share)
+        n_classes = len(np.unique(y[~is_unknown]))
+        return all_but_a_few if has_few_parameters(self.calibrator, X, n_classes) else 0.5
 
     def decisions(self, X: Activations | ArrayLike, proba: np.ndarray) -> dict[str, np.ndarray]:
         """Return "accept", "flag", "prediction_set" and "familiarity", as far as this policy gives them.
@@ -414,17 +425,6 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         # Another row's label stands in for the unknown ones, so that an error can name the right row.
         stand_ins = np.where(is_unknown, y[is_unknown.argmin()], y)
         return np.where(is_unknown, NO_CLASS, label_columns(stand_ins, self.calibrator_.classes_, "calibrator"))
-
-    def _threshold_share(self, X: IndexableRows, y: np.ndarray, n_clusters: int, is_unknown: np.ndarray) -> float:
-        """Return the share of the rows to set aside for the thresholds."""
-        all_but_a_few = 1 - min(_SMALL_CALIBRATOR_SHARE, _SMALL_CALIBRATOR_ROWS / n_clusters)
-        if self._is_frozen:
-            needs_planning = self.max_error is not None and is_unknown.any()
-            return all_but_a_few if needs_planning else 1
-        if self.threshold_share != "auto":
-            return float(self.threshold_share)
-        n_classes = len(np.unique(y[~is_unknown]))
-        return all_but_a_few if has_few_parameters(self.calibrator, X, n_classes) else 0.5
 
     def _fit_calibrator(
         self, X: IndexableRows, y: np.ndarray, groups: ArrayLike | None, is_unknown: np.ndarray, split: PolicySplit

@@ -193,7 +193,7 @@ def _threshold_share(method: Method, holdout: LabelledSet) -> float:
     """Return the share of the hold-out set that a policy with this method would set aside for its thresholds."""
     is_unknown = np.zeros(len(holdout.X), bool)
     policy = DecisionPolicy(method.estimator)
-    return policy._threshold_share(holdout.X, holdout.columns, holdout.observations.n_clusters, is_unknown)
+    return policy.share_for_thresholds(holdout.X, holdout.columns, holdout.observations.n_clusters, is_unknown)
 
 
 def _contributions(calibrator: BaseEstimator, method: Method, sets: ComparisonSets) -> Contributions:
