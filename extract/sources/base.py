@@ -28,7 +28,7 @@ class Batch:
     # others, and `order` has the index of each row of all those passes.
     later: list[Inputs] = field(default_factory=list)
     order: NDArray[np.int64] | None = None
-    groups: NDArray[Any] | None = None  # The groups that a Dataset's items name, as they are stored.
+    groups: NDArray[Any] | None = None  # Groups that only reading the rows shows, as they are stored.
 
     def __len__(self) -> int:
         if self.order is not None:

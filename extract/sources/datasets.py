@@ -1,5 +1,6 @@
 """Sources that read a torch Dataset or DataLoader. They get the inputs and the labels in the same pass."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -12,11 +13,13 @@ from torch.utils import data
 
 from extract.options import Options
 from extract.sources.base import Batch, Source
+from extract.sources.collated import items_of_rows, labels_in_order
+from extract.sources.groups import as_stored
 from extract.sources.item_layout import FirstRows
 from extract.sources.items import BatchReader, ItemReader
 from extract.sources.tables import label_names_of
 from extract.sources.workers import IndexedSource, count_workers
-from skprobe.messages import option
+from skprobe.messages import option, warn
 from skprobe.network.inputs import mapped, tensors_in
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import TextPreprocessor
@@ -24,8 +27,13 @@ from skprobe.reading import Parts
 
 # These samplers shuffle, repeat or divide the rows for training. They are ignored, as calibration needs each row once.
 _TRAINING_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+_ORDER_KEEPING_COLLATES = (data.default_collate, data.default_convert)
 _LAYOUT_ROWS = 16  # This many rows are read first, to tell the label from the other parts of an item.
 _MORE_LAYOUT_ROWS = 256  # If those leave a doubt, this many more are read.
+_GROUPS_FROM_COLLATE = (
+    "Put each group in its item, and make the collate function return the groups in the order of its rows, as in "
+    "(inputs, labels, {'group': groups})."
+)
 
 
 def from_torch(dataset_or_loader: Any, model: LoadedModel, options: Options) -> Source:
@@ -103,6 +111,8 @@ class DatasetSource(_ItemSource, IndexedSource):
         self._indices = range(len(dataset)) if indices is None else indices
         self.n_rows = len(self._indices)
         self._collate = None
+        self._stored_groups: NDArray[Any] | None = None  # These are set if they must follow the user's `collate_fn`.
+        self._has_warned_of_order = False
         if loader is not None and loader.collate_fn is not data.default_collate:
             self._collate = loader.collate_fn
 
@@ -127,7 +137,7 @@ class DatasetSource(_ItemSource, IndexedSource):
         return self._collate is not None
 
     def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
-        """Give each item of the Dataset a group. A sampler picks and orders the groups as it does the items."""
+        """Give each item of the Dataset a group. A sampler and a `collate_fn` pick and order them with the items."""
         are_numbered = all(isinstance(index, SupportsIndex) for index in self._indices)
         if are_numbered and not isinstance(self._indices, range):
             if len(groups) != len(self.dataset):
@@ -137,15 +147,60 @@ class DatasetSource(_ItemSource, IndexedSource):
                 )
             groups = groups[np.array(self._indices, np.int64)]
         super().use_groups(groups, parts)
+        if self.has_own_collate:
+            self._stored_groups = as_stored(groups)
 
     def _read(self, rows: Sequence[int]) -> Batch:
-        return self._reader(self._fetch(rows))
+        if self._stored_groups is None:
+            return self._reader(self._fetch(rows))
+        items = self._items(rows)
+        alone: list[Batch | None] = [None]  # A Dataset's `__getitems__` may return its items already joined.
+        if isinstance(items, list) and len(items) == len(rows):
+            alone = [self._collated_alone(item) for item in items]
+        batch = self._reader(self._collated(items))
+        batch.groups = self._groups_of_rows(batch, alone, self._stored_groups[list(rows)])
+        return batch
+
+    def _collated_alone(self, item: object) -> Batch | None:
+        """Return the batch that the user's `collate_fn` makes of one item, or None if it makes none."""
+        try:
+            batch = self._reader(self._collated([copy.copy(item)]))  # The function may take parts out of its items.
+        except Exception:  # It may drop this item, and then fail on the empty list.
+            return None
+        assert batch.inputs is not None
+        return replace(batch, inputs=batch.inputs.map(torch.clone))  # It may use its memory again.
+
+    def _groups_of_rows(self, batch: Batch, alone: Sequence[Batch | None], groups: NDArray[Any]) -> NDArray[Any]:
+        """Return the group of each row of a collated batch, given the group of each item and its batch alone."""
+        if (groups == groups[0]).all():
+            return groups[:1].repeat(len(batch))
+        items = items_of_rows(batch, alone)
+        if items is not None:
+            return groups[items]
+        fault = (
+            f"{option('groups')} cannot follow the rows through the loader's collate function, which gives an item "
+            "other values in a batch than alone"
+        )
+        labels = labels_in_order(alone)
+        labels_moved = labels is not None and batch.labels is not None and not np.array_equal(labels, batch.labels)
+        if labels_moved or len(batch) != len(groups):
+            raise ValueError(f"{fault}, and changes the rows' order, number or labels. {_GROUPS_FROM_COLLATE}")
+        labels_show_order = labels is not None and (labels != labels[0]).any()
+        if not labels_show_order and not self._has_warned_of_order:
+            self._has_warned_of_order = True
+            warn(f"{fault}. If it sorts a batch, the groups are on the wrong rows. {_GROUPS_FROM_COLLATE}")
+        return groups
 
     def _fetch(self, rows: Sequence[int]) -> Any:
         """Return the items of these rows, or the batch that the user's own `collate_fn` makes of them."""
+        return self._collated(self._items(rows))
+
+    def _items(self, rows: Sequence[int]) -> Any:
         indices = [self._indices[row] for row in rows]
         get_items = getattr(self.dataset, "__getitems__", None)
-        items = get_items(indices) if get_items else [self.dataset[index] for index in indices]
+        return get_items(indices) if get_items else [self.dataset[index] for index in indices]
+
+    def _collated(self, items: Any) -> Any:
         return items if self._collate is None else self._collate(items)
 
     def _first_rows(self) -> FirstRows:
@@ -212,6 +267,11 @@ class StreamSource(_ItemSource):
             raise ValueError(
                 f"{option('groups')} cannot follow a loader that shuffles its batches, or takes them from several "
                 "workers in turn. Give its Dataset, or give each item a key 'group'."
+            )
+        if isinstance(loader, data.DataLoader) and loader.collate_fn not in _ORDER_KEEPING_COLLATES:
+            warn(
+                f"{option('groups')} cannot follow the rows of a stream through its collate function. If that sorts a "
+                f"batch, the groups are on the wrong rows. {_GROUPS_FROM_COLLATE}"
             )
         super().use_groups(groups, parts)
 

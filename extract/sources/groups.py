@@ -52,12 +52,18 @@ def checked_groups(values: object, owner: str) -> np.ndarray:
     return column if column.dtype.kind == "f" else texts
 
 
-def stored_item_groups(values: object) -> np.ndarray:
-    """Return the groups of one batch of items, in a type that is the same for nearly all batches."""
-    groups = checked_groups(values, "A batch of the Dataset")
+def as_stored(groups: np.ndarray) -> np.ndarray:
+    """Return groups as numbers if they are numbers, and otherwise as UTF-8 bytes."""
     if groups.dtype.kind != "U":
         return groups
-    encoded = np.char.encode(groups, "utf-8", "surrogateescape")
+    return np.char.encode(groups, "utf-8", "surrogateescape")
+
+
+def stored_item_groups(values: object) -> np.ndarray:
+    """Return the groups of one batch of items, in a type that is the same for nearly all batches."""
+    encoded = as_stored(checked_groups(values, "A batch of the Dataset"))
+    if encoded.dtype.kind != "S":
+        return encoded
     width = (encoded.dtype.itemsize // _WIDTH_STEP + 1) * _WIDTH_STEP
     return encoded.astype(f"S{width}")
 

@@ -22,13 +22,18 @@ from extract.sources.images import are_image_paths
 from extract.sources.item_layout import LABEL_KEYS, FirstRows, choose_layout
 from skprobe.images.decoding import check_some_are_images
 from skprobe.images.preprocessor import ImagePreprocessor, require_image_preprocessor
-from skprobe.network.inputs import Inputs
+from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.texts import TextPreprocessor, require_text_preprocessor
 
 # The model's arguments, for one row or for a batch. Keyword arguments are a single dict in the list.
 ArgumentList = list[Any]
+
+_JOINED_ROWS = (
+    "If a batch joins its rows end to end, as graphs' nodes are joined, pad each row instead and join them inside the "
+    "model, as the recipe for graphs in docs/recipes.md does."
+)
 
 
 class ItemReader:
@@ -102,14 +107,30 @@ def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool) -> Bat
         args = [torch.as_tensor(value) if isinstance(value, np.ndarray) else value for value in arguments]
         inputs = Inputs(tuple(args))
     if next(inputs.tensors(), None) is None:
+        _refuse_objects_of_tensors(arguments)
         raise ValueError(
             "The Dataset's items hold no tensors. Make each item (input, label), with the input as the model "
             "takes it: tokenise texts, and give images a transform."
         )
     column = None if no_labels else as_column(labels, "labels")
     if column is not None and len(column) != len(inputs):
-        raise ValueError(f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis.")
+        raise ValueError(
+            f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis of every "
+            f"tensor, one entry for each label. {_JOINED_ROWS}"
+        )
     return Batch(inputs, column)
+
+
+def _refuse_objects_of_tensors(arguments: ArgumentList) -> None:
+    """Refuse an argument that keeps its tensors in attributes, as a batch of graphs does."""
+    for argument in arguments:
+        attributes = list(getattr(argument, "__dict__", {}).values())
+        if next(tensors_in(attributes), None) is not None:
+            raise ValueError(
+                f"The data gives a {type(argument).__name__}, whose tensors skprobe cannot divide into rows. Give the "
+                "tensors in a tuple or a dict, with the rows on their first axis, and wrap the model in a module that "
+                f"builds that object from them. {_JOINED_ROWS}"
+            )
 
 
 def _stack_arguments(rows: list[ArgumentList]) -> ArgumentList:

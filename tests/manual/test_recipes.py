@@ -1,6 +1,7 @@
 """Each recipe of docs/recipes.md, run as it is written, and the refusals that point to that page."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +51,36 @@ def check_served(names, model, new_inputs):
     X_new, _ = extract_activations(model, (new_inputs, None), like=calibrator, dtype="float32")
     assert_allclose(names["probabilities"].detach(), calibrator.predict_proba(X_new), atol=1e-4)
     assert np.ptp(calibrator.predict_proba(names["X"]), axis=0).max() > 0.2
+
+
+class GraphNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.message = nn.Linear(3, 8)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+
+    def forward(self, x, edge_index, batch):
+        nodes = self.message(x).relu()
+        nodes = nodes.index_add(0, edge_index[1], nodes[edge_index[0]])
+        return self.head(nodes.new_zeros(int(batch.max()) + 1, 8).index_add(0, batch, nodes))
+
+
+@pytest.mark.filterwarnings("error:.*(padding|batch)")
+def test_graphs():
+    torch.manual_seed(0)
+    sizes = torch.randint(3, 9, (60,)).tolist()
+    graphs = [
+        SimpleNamespace(x=torch.randn(size, 3) + index % 2, edge_index=torch.randint(size, (2, size + 2)), y=index % 2)
+        for index, size in enumerate(sizes)
+    ]
+    gnn = GraphNet()
+    names, (code,) = recipe("Graphs")
+    names.update(gnn=gnn, graphs=graphs, new_graphs=graphs[:5])
+    exec(code, names)
+    alone = [gnn(graph.x, graph.edge_index, torch.zeros(len(graph.x), dtype=torch.int64)) for graph in graphs]
+    assert_allclose(names["X"].logits, torch.cat(alone).detach(), atol=1e-4)
+    assert list(names["X"].block_names) == ["gnn.head.1"]
+    assert_allclose(names["probabilities"].detach(), names["calibrator"].predict_proba(names["X"])[:5], atol=1e-2)
 
 
 def tiny_audio_classifier():
