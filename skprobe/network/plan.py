@@ -105,22 +105,28 @@ def make_plan(
     adds_padding = _adds_own_padding(model)
     taps: list[Tap] = []
     shapes: list[Shape] = []
+    may_fold = not is_automatic or _has_only_folded_blocks(chosen, shapes_for_three, example)
     for call, activation in chosen:
-        batch_axis = _batch_axis(call.shape, shapes_for_three.get(call.label))
+        batch_axis = _batch_axis(call.shape, shapes_for_three.get(call.label), may_fold)
         if batch_axis is None or call.shape is None:
             if is_automatic:
                 continue
             raise ValueError(
                 f"The block {call.label!r} does not give a tensor with one entry for each row (its shape for 2 "
-                f"rows is {call.shape}). Choose the module around it."
+                f"rows is {call.shape}). Choose a module that runs after the model has pooled each row's parts, or "
+                "one around it."
             )
         row_shape = call.shape[:batch_axis] + call.shape[batch_axis + 1 :]
-        pooling = _pooling(call, row_shape, batch_axis, mask, budget, adds_padding)
+        if call.shape[batch_axis] == len(two_rows):
+            pooling = _pooling(call, row_shape, batch_axis, mask, budget, adds_padding)
+        else:  # The mask covers a row, and not one of its parts.
+            pooling = replace(_pooling(call, row_shape, batch_axis, None, budget, False), folded="by row")
         new_taps = [Tap(call.label, pooling, activation)]
         if isinstance(model, Verbalizer) and len(row_shape) == 2 and pooling.channels_last:
             new_taps = mean_and_last_token(Tap(call.label, replace(pooling, grid=(1,), prefix=None), activation))
         taps += new_taps
         shapes += [row_shape] * len(new_taps)
+    taps = _with_order_of_parts(model, taps, example, logits_at)
     output_kind, logits_block = _output_kind(trace_of_two, scores)
     return Plan(taps, shapes, output_kind, logits_block, logits_at)
 
@@ -231,13 +237,54 @@ def _adds_own_padding(model: nn.Module) -> bool:
     return any(hasattr(getattr(module, "config", None), "attention_window") for module in model.modules())
 
 
-def _batch_axis(for_two_rows: Shape | None, for_three_rows: Shape | None) -> int | None:
-    """Return the axis that grew from 2 to 3 between two shapes of a block, or None unless that is the only change."""
+def _has_only_folded_blocks(blocks: list[Block], shapes_for_three: dict[str, Shape | None], example: Inputs) -> bool:
+    """Tell whether no block has one entry for each row, and the model's only input gives all rows equally many parts.
+
+    A second input may be a mask, by which the model takes another number of parts from each row.
+    """
+    has_rows = any(_batch_axis(call.shape, shapes_for_three.get(call.label), False) is not None for call, _ in blocks)
+    return not has_rows and len(list(example.tensors())) == 1
+
+
+def _with_order_of_parts(model: nn.Module, taps: list[Tap], example: Inputs, logits_at: Route | None) -> list[Tap]:
+    """Give each folded block the order of parts under which a row's features change least in other company."""
+    by_row = [tap for tap in taps if tap.pooling.folded]
+    if not by_row:
+        return taps
+    by_part = [replace(tap, pooling=replace(tap.pooling, folded="by part")) for tap in by_row]
+    changes_by_row = _changes_in_company(model, by_row, example, logits_at)
+    changes_by_part = _changes_in_company(model, by_part, example, logits_at)
+    better = {tap.name: tap for tap in by_part if changes_by_part[tap.name] < changes_by_row[tap.name]}
+    return [better.get(tap.name, tap) for tap in taps]
+
+
+def _changes_in_company(
+    model: nn.Module, taps: list[Tap], example: Inputs, logits_at: Route | None
+) -> dict[str, float]:
+    """Return how far each block's features differ between two copies of a row that are in a batch with another."""
+    inputs = example.take([0, 0, len(example) - 1])
+    network = TappedNetwork(model, taps, logits_at=logits_at)
+    try:
+        with torch.no_grad():
+            collected, _ = network.run(inputs.args, inputs.kwargs)
+    finally:
+        network.release()
+    return {name: float((features[0] - features[1]).norm()) for name, features in collected.features.items()}
+
+
+def _batch_axis(for_two_rows: Shape | None, for_three_rows: Shape | None, may_fold: bool) -> int | None:
+    """Return the axis that grew from 2 to 3 between two shapes of a block, or None unless that is the only change.
+
+    If `may_fold`, it may have grown by that ratio from any length.
+    """
     if for_two_rows is None or for_three_rows is None or len(for_two_rows) != len(for_three_rows):
         return None
     lengths = list(zip(for_two_rows, for_three_rows, strict=True))
     changed = [axis for axis, (before, after) in enumerate(lengths) if before != after]
-    if len(changed) == 1 and lengths[changed[0]] == (2, 3):
+    if len(changed) != 1:
+        return None
+    before, after = lengths[changed[0]]
+    if 3 * before == 2 * after and (may_fold or before == 2):
         return changed[0]
     return None
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from skprobe.messages import option
 from skprobe.network.inputs import main_tensor
 from skprobe.network.lengths import Padding, Spans
 
@@ -113,6 +114,21 @@ class Pooling:
     last: bool = False  # Only the last token is taken.
     overpadded: bool = False  # The model adds padding of its own, after the tokens that the mask covers.
     frames: Frames | None = None  # This is set if the mask must first be brought to the block's length or axes.
+    # A model may fold the parts of a row, such as frames or crops, into the batch axis. They are then averaged. This is
+    # "by row" if each row's parts are adjacent, and "by part" if the same part of all rows is.
+    folded: str | None = None
+
+    def mean_of_parts(self, output: Tensor, n_rows: int) -> Tensor:
+        """Return a folded block's output with one entry for each row on its batch axis: the mean of the row's parts."""
+        axis = self.batch_axis
+        if not torch.compiler.is_compiling() and output.shape[axis] % n_rows:
+            raise ValueError(
+                f"A block gave {output.shape[axis]} entries for {n_rows} rows, so the rows differ in their number of "
+                f"parts. Choose {option('blocks')} that come after the model has pooled each row's parts."
+            )
+        if self.folded == "by row":
+            return output.unflatten(axis, (n_rows, -1)).mean(axis + 1, dtype=torch.float32)
+        return output.unflatten(axis, (-1, n_rows)).mean(axis, dtype=torch.float32)
 
     @classmethod
     def fitting(cls, shape: Shape, batch_axis: int, channels_last: bool, masked: bool, budget: int | None) -> Self:

@@ -32,7 +32,7 @@ _MASK_ARGUMENTS = {
     "pad_mask": False,
 }
 TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
-_STORED_ONLY_IF_SET = ("last", "overpadded", "frames")  # Version 0.1 does not have these fields of a Pooling.
+_STORED_ONLY_IF_SET = ("last", "overpadded", "frames", "folded")  # Version 0.1 lacks these fields of a Pooling.
 
 
 def is_usual_mask(padding: Padding) -> bool:
@@ -91,6 +91,7 @@ class _Pass:
 
     taps: dict[str, list[Tap]]  # These are listed under the label of the call that they read.
     spans: dict[Padding, Spans | None]  # The real positions of the inputs, for the blocks that are pooled by frames.
+    first_input: Tensor | None  # It shows the number of rows.
     mask: TokenMask | None = None
     mask_is_certain: bool = False
     n_calls: dict[str, int] = field(default_factory=dict)  # How often each tapped module has run.
@@ -123,6 +124,8 @@ class _PoolHook:
         with full_precision(tensor):
             for tap in taps:
                 activated = tensor if tap.activation is None else getattr(functional, tap.activation)(tensor)
+                if tap.pooling.folded and current.first_input is not None:
+                    activated = tap.pooling.mean_of_parts(activated, current.first_input.shape[0])
                 frames = tap.pooling.frames
                 spans = None if frames is None else current.spans[frames.padding]
                 current.features[tap.name] = tap.pooling(activated, current.mask, spans)
@@ -227,7 +230,7 @@ class TappedNetwork(nn.Module):
         spans = {}
         for padding in self._paddings:
             spans[padding] = padding.spans(by_name(Inputs(args, dict(kwargs)), self._parameter_names))
-        collected = _Pass(self._by_call, spans)
+        collected = _Pass(self._by_call, spans, next(tensors_in((args, kwargs)), None))
         _thread.current = collected
         try:
             result = self.model(*args, **kwargs)

@@ -2,6 +2,9 @@
 
 The *signal* is every floating-point tensor that is computed from the model's first input. For a model of token ids, it
 starts at the first embedding. Masks, positions and weights are not part of it.
+
+The signal is lost where it passes through complex numbers, integers, numpy or TorchScript. If it then never reaches the
+model's result, the pass is followed again, and the signal is taken up at the next layer after each such gap.
 """
 
 from collections import Counter
@@ -104,7 +107,16 @@ class Trace:
 
 def trace(model: nn.Module, inputs: Inputs) -> Trace:
     """Run the model on `inputs`, and return the record of that pass."""
-    flow = _SignalFlow(next(inputs.tensors()), len(inputs))
+    traced = _follow(model, inputs, bridges_gaps=False)
+    results = [tensor for tensor in tensors_in(traced.result) if tensor.is_floating_point()]
+    if results and not any(tensor in traced.signal for tensor in results):
+        return _follow(model, inputs, bridges_gaps=True)
+    return traced
+
+
+def _follow(model: nn.Module, inputs: Inputs, bridges_gaps: bool) -> Trace:
+    """Trace one pass. If `bridges_gaps`, a layer that gets no signal is taken to read the latest operation."""
+    flow = _SignalFlow(next(inputs.tensors()), len(inputs), bridges_gaps)
     names = {module: name for name, module in model.named_modules()}
     n_calls: Counter[str] = Counter()
     outside = Call("", 1, model, 0)  # This is the parent of the model's own call.
@@ -159,8 +171,9 @@ def _record_output(call: Call, output: object, signal: WeakIdKeyDictionary) -> N
 class _SignalFlow(TorchFunctionMode):
     """A context that follows the signal through every torch function, and the axis that its channels lie on."""
 
-    def __init__(self, first_input: Tensor, n_rows: int) -> None:
+    def __init__(self, first_input: Tensor, n_rows: int, bridges_gaps: bool) -> None:
         super().__init__()
+        self._bridges_gaps = bridges_gaps
         self.n_rows = n_rows
         self.operations = [Operation("input", [])]
         self.row_permutations: list[int] = []
@@ -190,14 +203,18 @@ class _SignalFlow(TorchFunctionMode):
         in_signal = [tensor for tensor in arguments if tensor in self.signal]
         outputs = [tensor for tensor in tensors_in(written) if tensor.is_floating_point() or tensor.is_quantized]
         is_layer = name in _CONVOLUTIONS or name in _LINEAR or (name in _PRODUCTS and len(in_signal) == 1)
-        starts_signal = not self._has_started and (is_layer or name in _EMBEDDINGS)
+        may_start = not self._has_started or (self._bridges_gaps and not in_signal)
+        starts_signal = may_start and (is_layer or name in _EMBEDDINGS)
         if not outputs or not (in_signal or starts_signal):
             return
+        sources = [self.signal[tensor].producer for tensor in in_signal]
+        if starts_signal and self._has_started:
+            sources = [len(self.operations) - 1]
         self._has_started = True
         if is_layer:
             self.used_parameters.update(id(tensor) for tensor in arguments if isinstance(tensor, nn.Parameter))
         index = len(self.operations)
-        self.operations.append(Operation(name, [self.signal[tensor].producer for tensor in in_signal], is_layer))
+        self.operations.append(Operation(name, sources, is_layer))
         for output in outputs:
             axis: int | None
             if name in _CONVOLUTIONS:
