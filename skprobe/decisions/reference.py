@@ -50,7 +50,7 @@ class Reference(TypedDict):
     to_uniform: np.ndarray  # Factors that adapt the calibrated probabilities to equally common classes.
     overconfidence: float  # The mean confidence minus the accuracy.
     clusters: NotRequired[np.ndarray]  # Rows with the same input have the same number. Version 0.2 kept one of each.
-    is_repeat: NotRequired[np.ndarray]  # Whether each reference row repeats a row that the calibrator saw.
+    is_repeat: NotRequired[np.ndarray]  # Whether each reference row repeats one that the calibrator or scorer saw.
 
 
 def fit_reference(
@@ -70,10 +70,11 @@ def fit_reference(
         is_repeat = np.zeros(len(activations), bool)
     used = spread_over(len(activations), _MAX_ROWS + _MAX_MODEL_ROWS)
     clusters = input_clusters(activations[used])
-    is_kept = ~_are_likely_copies(clusters, is_repeat[used])
-    used = used[is_kept]
-    _, clusters = np.unique(clusters[is_kept], return_inverse=True)
-    model, others = _fit_model_on_some_rows(calibrator, activations[used], proba[used], targets[used], clusters)
+    model, is_left, is_in_model = _fit_model_on_some_rows(
+        calibrator, activations[used], proba[used], targets[used], clusters
+    )
+    is_repeat = is_repeat[used] | is_in_model
+    others = np.flatnonzero(is_left & ~_are_likely_copies(clusters, is_repeat))
     others = others[spread_over(len(others), _MAX_ROWS)]
     rows = used[others]
     features = row_features(model, activations[rows], np.log(proba[rows]))
@@ -103,7 +104,7 @@ def fit_reference(
         "to_uniform": correction / (prior + 1 / len(targets)),  # One more row of each class avoids dividing by zero.
         "overconfidence": float(overconfidence),
         "clusters": clusters[others],
-        "is_repeat": is_repeat[rows],
+        "is_repeat": is_repeat[others],
     }
 
 
@@ -181,28 +182,31 @@ def rescaled_confidence(proba: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 def _fit_model_on_some_rows(
     calibrator: BaseEstimator, X: Activations, proba: np.ndarray, targets: np.ndarray, clusters: np.ndarray
-) -> tuple[NonconformityModel, np.ndarray]:
-    """Fit the nonconformity model on a random part of the rows. Return it, and the indices of the rows that are left.
+) -> tuple[NonconformityModel, np.ndarray, np.ndarray]:
+    """Fit the nonconformity model on a random part of the rows, with each input once and no rows of no class.
 
-    The hidden layers are used only if both X and the calibrator's own rows have them. Otherwise there is nothing to
-    fit, and all rows are left. The model sees each input once, and no rows of no class.
+    Return the model, whether each row is left for the reference, and whether the model was given its input. Every row
+    has the same chance to be left, so a common input keeps its share. The hidden layers are used only if both X and the
+    calibrator's own rows have them. Otherwise there is nothing to fit, and all rows are left.
     """
     fitted_schema = getattr(steps_of(calibrator)[0], "schema_", X.schema)
     if X.block_names and fitted_schema.block_sizes:
-        originals = _likely_originals(clusters)
-        distinct = np.unique(originals)
-        n_chosen = min(int(_MODEL_SHARE * len(distinct)), _MAX_MODEL_ROWS)
-        is_chosen = np.isin(originals, np.random.default_rng(0).permutation(distinct)[:n_chosen])
-        model_rows = np.sort(first_row_per_cluster(clusters, np.flatnonzero(is_chosen & (targets >= 0))))
+        first_rows = np.sort(first_row_per_cluster(clusters, np.arange(len(X))))
+        random = np.random.default_rng(0)
+        chosen = random.permutation(first_rows)[: min(int(_MODEL_SHARE * len(first_rows)), _MAX_MODEL_ROWS)]
+        is_in_model = np.isin(clusters, clusters[chosen])
+        is_left = random.random(len(X)) >= len(chosen) / len(first_rows)
+        is_left[first_rows] = ~is_in_model[first_rows]
+        model_rows = np.sort(chosen[targets[chosen] >= 0])
         if len(model_rows):
             model = fit_nonconformity_model(X[model_rows], np.log(proba[model_rows]))
             if model["blocks"]:
-                return model, np.flatnonzero(~is_chosen)
-    return {"blocks": {}}, np.arange(len(X))
+                return model, is_left, is_in_model
+    return {"blocks": {}}, np.ones(len(X), bool), np.zeros(len(X), bool)
 
 
 def _are_likely_copies(clusters: np.ndarray, is_repeat: np.ndarray) -> np.ndarray:
-    """Return which repeats of the calibrator's rows are likely to be mere copies, which it would be too sure of.
+    """Return which repeats of fitted rows are likely to be mere copies, which would look too familiar.
 
     They are, if a third of the other inputs repeat too, and they come not much more often than those do.
     """
@@ -211,21 +215,6 @@ def _are_likely_copies(clusters: np.ndarray, is_repeat: np.ndarray) -> np.ndarra
     if not len(of_others) or np.mean(of_others > 1) < 1 / 3:
         return np.zeros(len(clusters), bool)
     return is_repeat & (counts[clusters] <= 2 * np.median(of_others))
-
-
-def _likely_originals(clusters: np.ndarray) -> np.ndarray:
-    """Return, for each row, the index of the row that it is likely to be a copy of, which may be its own.
-
-    If the typical input has ten rows, one with fifty is taken to have come five times. Splitting by these keeps copies
-    together, and still leaves a common input its share of the rows on both sides.
-    """
-    counts = np.bincount(clusters)
-    n_arrivals = np.rint(counts / np.median(counts)).clip(min=1).astype(int)
-    order = np.argsort(clusters, kind="stable")
-    starts = (counts.cumsum() - counts)[clusters[order]]
-    originals = np.empty_like(order)
-    originals[order] = order[starts + (np.arange(len(order)) - starts) % n_arrivals[clusters[order]]]
-    return originals
 
 
 def _given_prior(calibrator: BaseEstimator) -> np.ndarray:

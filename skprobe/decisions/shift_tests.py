@@ -62,7 +62,7 @@ def shift_between(reference: Reference, new: TestedRows, old: TestedRows, freque
         weights_before = np.full(len(old.targets), 1 / len(old.targets))
         weights_now = weights_for_prior(old.targets, class_shares(old.targets, len(likely)) * likely / expected)
 
-    inputs_p_value, inputs_size, feature = _input_shift(new, old, frequencies)
+    inputs_p_value, inputs_size, feature = _input_shift(new, old, frequencies, weights_before)
     unfamiliar_p_value, excess = _excess_of_unfamiliar_rows(new, old, weights_now)
     mix_p_value = _label_shift_p_value(new, old, weights_before, len(likely))
     return Shift(
@@ -132,13 +132,18 @@ def _share_at_least_first(statistics: np.ndarray) -> float:
     return float(np.mean(statistics >= statistics[0] * (1 - 1e-9)))  # The margin lets ties count despite rounding.
 
 
-def _input_shift(new: TestedRows, old: TestedRows, frequencies: np.ndarray) -> tuple[float, float, int]:
+def _input_shift(
+    new: TestedRows, old: TestedRows, frequencies: np.ndarray, weights_before: np.ndarray
+) -> tuple[float, float, int]:
     """Test whether the mean rank of any feature differs from the old rows', once those have the new `frequencies`.
 
     Return the p-value, the size of the clearest change, and its feature. Each feature gets a two-sided t test, with
     Bonferroni's correction. First, an offset for each row's label, or else its prediction, is subtracted from its
     ranks, so that every true class has a mean of about zero. Any mixture of classes then has that mean too, so an
     error in `frequencies` hardly matters. Rows of no class are one more class, which comes first.
+
+    With few rows of each class, the offsets are noisy. So a feature must also differ without them, from the old rows
+    with `weights_before`.
     """
     assert old.targets is not None
     if min(new.size, old.size) < _MIN_ROWS_FOR_T_TEST:
@@ -158,6 +163,10 @@ def _input_shift(new: TestedRows, old: TestedRows, frequencies: np.ndarray) -> t
 
     ranks = stats.rankdata(features, axis=0) / len(features)
     ranks -= ranks[:n_old].mean(axis=0)
+    plain_differences = ranks[n_old:].mean(axis=0) - weights_before @ ranks[:n_old]
+    plain_variances = ranks.var(axis=0) * (1 / new.size + weights_before @ weights_before / old.worth)
+    plain_t_values = np.abs(plain_differences) / np.maximum(np.sqrt(plain_variances), 1e-9)
+
     class_counts = np.bincount(old_targets, minlength=len(prior))
     ranks -= _class_offsets(ranks[:n_old], classes[:n_old], old_targets, class_counts)[classes]
     old_ranks, new_ranks = np.split(ranks, [n_old])
@@ -170,7 +179,7 @@ def _input_shift(new: TestedRows, old: TestedRows, frequencies: np.ndarray) -> t
     old_mean_variances = np.maximum(row_variances * inverse_old_size, old_weights**2 @ old_ranks**2 / old.worth)
     standard_errors = np.sqrt(row_variances / new.size + old_mean_variances)
 
-    t_values = np.abs(differences) / np.maximum(standard_errors, 1e-9)
+    t_values = np.minimum(np.abs(differences) / np.maximum(standard_errors, 1e-9), plain_t_values)
     feature = int(t_values.argmax())
     degrees_of_freedom = max(min(new.size, 1 / inverse_old_size) - 1, 1)
     p_value = min(1, 2 * len(t_values) * stats.t.sf(t_values[feature], degrees_of_freedom))

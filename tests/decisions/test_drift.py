@@ -255,3 +255,13 @@ def test_the_prior_of_many_classes_is_shrunk():
     for estimate in (policy.check(X).class_prior, policy.check(X, y).suggested_prior):
         assert estimate.min() > 1e-3
         assert np.abs(estimate - prior).sum() < 0.9 * np.abs(counted - prior).sum()
+
+
+def test_copies_of_rows_that_were_fitted_on_do_not_bias_the_reference():
+    n_alarms = 0
+    for seed in range(8):
+        X, y = network_activations(400, seed=seed, widths=(100, 100))
+        twice = np.repeat(np.arange(400), 2)
+        policy = DecisionPolicy(TemperatureCalibrator()).fit(X[twice], y[twice])
+        n_alarms += policy.check(network_activations(1000, seed=100 + seed, widths=(100, 100))[0]).drifted
+    assert n_alarms <= 1
