@@ -15,8 +15,10 @@ from skprobe.calibrators.base import BaseCalibrator
 from skprobe.calibrators.pipelines import class_names, policy_of, steps_of
 from skprobe.common.torch_settings import usual_torch
 from skprobe.messages import advice, option
+from skprobe.network.alignment import TokenAlignment
 from skprobe.network.copies import Weights, working_copy
 from skprobe.network.identity import has_fingerprint, response_to_noise
+from skprobe.network.inputs import Inputs
 from skprobe.network.loading.from_object import from_object, is_composite
 from skprobe.network.placement import device_of
 from skprobe.network.plan import tapped_network
@@ -64,9 +66,11 @@ class CalibratedModel(nn.Module):
     It runs a copy of the model in eval mode, so changes to either do not affect the other. The calibration is computed
     in float32, also under autocast or after `.half()`.
 
+    If skprobe tokenised the texts that were calibrated, served texts may be padded on either side.
+
     For a prompted language model, pass the language model itself. The module then takes the `input_ids` and
-    `attention_mask` of finished prompts, padded on the right. These weights are shared and not copied, so do not train
-    the language model afterwards.
+    `attention_mask` of finished prompts. These weights are shared and not copied, so do not train the language model
+    afterwards.
 
     Parameters
     ----------
@@ -83,6 +87,8 @@ class CalibratedModel(nn.Module):
     class_names : list of length n_classes
         The name or label of each column.
     """
+
+    _alignment: TokenAlignment | None = None  # A module that an earlier version pickled has none.
 
     @usual_torch()
     def __init__(
@@ -123,6 +129,7 @@ class CalibratedModel(nn.Module):
         self.class_names = class_names(final)
         self._signature = _picklable_signature(classifier)
         self._image_size = None if allow_other_sizes else ImageSize.recorded(provenance, classifier)
+        self._alignment = TokenAlignment.recorded(provenance, classifier)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -133,6 +140,9 @@ class CalibratedModel(nn.Module):
         """Run the network once, and return its calibrated logits, with the decisions if there is a policy."""
         if self._image_size is not None:
             self._image_size.warn_if_different(args, kwargs)
+        if self._alignment is not None:
+            aligned = self._alignment(Inputs(args, kwargs))
+            args, kwargs = aligned.args, aligned.kwargs
         pooled, logits = self.network(*args, **kwargs)
         if logits.shape[1] != len(self.class_names):
             raise ValueError(
