@@ -14,6 +14,10 @@ from tests.released import examples, surface
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 
 RELEASES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
+# The guarantees hold with either value, and docs/upgrading.md says how to get the earlier split.
+CHANGED_ON_PURPOSE = {
+    "signatures": [f"0.2.0/skprobe.DecisionPolicy/defaults/threshold_share was '0.5', and is {repr('auto')!r}"]
+}
 
 
 def breaks(released, today, place=""):
@@ -40,7 +44,7 @@ def breaks_in(part, today):
 
 @pytest.mark.parametrize("part", ["names", "signatures", "flags", "descriptions"])
 def test_declarations_are_kept(part):
-    assert breaks_in(part, getattr(surface, part)()) == []
+    assert breaks_in(part, getattr(surface, part)()) == CHANGED_ON_PURPOSE.get(part, [])
 
 
 @pytest.mark.slow
