@@ -25,7 +25,7 @@ def test_guarantees_on_probabilities_that_are_not_calibrated(n_rows, score, by_c
 
 @pytest.mark.parametrize("kind", draws.HOLDOUT_KINDS)
 def test_guarantees_with_rare_positives_ties_and_repeats(kind):
-    rates = draws.check_holdout_kind(kind, N_DRAWS, n_new_rows=50_000)
+    rates = draws.check_holdout_kind(kind, N_DRAWS, n_new_rows=4_000_000)
     print(kind, {name: round(float(rate), 4) for name, rate in rates.items()})
     assert rates["accepted"] > 0.2
     assert rates["flagged"] < 0.8

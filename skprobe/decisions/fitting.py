@@ -32,18 +32,16 @@ def fit_calibrator(
     y: np.ndarray,
     groups: ArrayLike | None,
     rows: np.ndarray,
-    is_unknown: np.ndarray,
 ) -> tuple[BaseEstimator, np.ndarray]:
     """Return a copy of the calibrator that is fitted on `rows`, and their probabilities from cross-fitted probes."""
     calibrator = ProbeScalingCalibrator() if template is None else clone(template)
-    all_labels = y[~is_unknown]
-    lacks_a_class = len(np.unique(y[rows])) < len(np.unique(all_labels))
+    lacks_a_class = len(np.unique(y[rows])) < len(np.unique(y))
     row_groups = None if groups is None else as_numpy(groups)[rows]
     steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
     *earlier_steps, final_step = [step for step in steps if hasattr(step, "fit")]
     if lacks_a_class:
         for step in (*earlier_steps, final_step):
-            _set_all_classes(step, X, all_labels)
+            _set_all_classes(step, X, y)
 
     X, y = take_rows(X, rows), y[rows]
     for step in earlier_steps:

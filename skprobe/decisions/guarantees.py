@@ -250,7 +250,10 @@ def _errors_seen(test: AcceptanceTest, columns: np.ndarray, max_error: float, un
         seen += f", and at best {best.n_wrong:,} of the {best.n_accepted:,} most confident"
     if best.n_accepted < n_needed:
         return f"{seen}. {too_few}"
-    return f"{seen} ({best.n_wrong / best.n_accepted:.1%}). Showing a bound takes a rate that is clearly below it."
+    seen += f" ({best.n_wrong / best.n_accepted:.1%})"
+    if best.p_value < 1 - test.confidence:
+        return f"{seen}. That is the best of many thresholds, and those that were chosen in advance did not pass."
+    return f"{seen}. Showing a bound takes a rate that is clearly below it."
 
 
 def _rare_classes_message(policy: FittedThresholds, evidence: Evidence) -> str | None:

@@ -18,7 +18,8 @@ _LOG_ODDS_RATIOS = np.arange(-30, 15, _STEP) + _STEP / 2
 # The ratio 1 gets the largest part: with calibrated probabilities, many rows pass it, and their error rate is well
 # below max_error. The lowest ratios are for overconfident models, and the highest for underconfident ones.
 _FIXED_STARTS = {1e-4: 0.02, 0.01: 0.03, 0.3: 0.1, 1: 0.55, 3: 0.18, 10: 0.08, 30: 0.02, 100: 0.01, 1e4: 0.01}
-MAIN_PART = max(_FIXED_STARTS.values())  # No plan gives its main start less than this.
+_EVEN_STARTS = dict.fromkeys(np.geomspace(1e-3, 1e2, 16).tolist(), 1.0)
+MAIN_PART = max(_FIXED_STARTS.values())
 
 # The next three were chosen on synthetic scores and on 20 Newsgroups. The first two are parts of the level.
 _PLANNED_PART = 0.9  # This goes to the candidate that is the most likely to pass.
@@ -45,38 +46,42 @@ def planned_sequence(
     """Return the sequence for rows like the planning rows, which have these top probabilities and errors.
 
     `rows_per_row` is the number of rows that will be tested for each planning row. `start_everywhere` is for a caller
-    that may have to stop at a strict threshold, and cannot know at which.
+    that may have to stop at a strict threshold, and cannot know at which. Half of the level is then spread evenly.
     """
     candidates = expit(-logit(max_error) - _LOG_ODDS_RATIOS)
     if len(confidences) < _MIN_PLANNING_ROWS:
-        return Sequence(candidates, _fixed_parts(candidates, max_error, start_everywhere))
-
-    log_odds = logit(confidences).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
-    quantiles = expit(_cuts_below_quantiles(log_odds))
-    candidates = np.unique(np.concatenate([candidates, quantiles]))[::-1]
-    spread = _parts_at(candidates, quantiles, np.ones(len(quantiles)))
+        parts = _parts_at_ratios(candidates, max_error, _FIXED_STARTS)
+        spread = _parts_at_ratios(candidates, max_error, _EVEN_STARTS)
+    else:
+        log_odds = logit(confidences).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+        quantiles = expit(_cuts_below_quantiles(log_odds))
+        candidates = np.unique(np.concatenate([candidates, quantiles]))[::-1]
+        best_start = _most_likely_to_pass(quantiles, log_odds, is_wrong, max_error, rows_per_row)
+        planned = _parts_at(candidates, np.array([best_start]), np.ones(1))
+        spread = _parts_at(candidates, quantiles, np.ones(len(quantiles)))
+        fixed = _parts_at_ratios(candidates, max_error, _FIXED_STARTS)
+        parts = _PLANNED_PART * planned + _SPREAD_PART * spread + (1 - _PLANNED_PART - _SPREAD_PART) * fixed
     if start_everywhere:
-        return Sequence(candidates, spread)
-
-    is_accepted = expit(log_odds) >= quantiles[:, None]
-    n_accepted = rows_per_row * is_accepted.sum(axis=1)
-    n_wrong = rows_per_row * (is_accepted @ _chances_of_error(log_odds, is_wrong))
-    # This is the binomial distribution function, for counts that need not be whole numbers.
-    expected_p_values = betainc(n_accepted - n_wrong, n_wrong + 1, 1 - max_error)
-    best = _parts_at(candidates, quantiles[[expected_p_values.argmin()]], np.ones(1))
-    fixed = _fixed_parts(candidates, max_error, start_everywhere=False)
-    parts = _PLANNED_PART * best + _SPREAD_PART * spread + (1 - _PLANNED_PART - _SPREAD_PART) * fixed
+        parts = (parts + spread) / 2
     return Sequence(candidates, parts)
 
 
-def _fixed_parts(candidates: np.ndarray, max_error: float, start_everywhere: bool) -> np.ndarray:
-    """Return the parts of the candidates when nothing is known about the scores."""
-    ratios = np.array(list(_FIXED_STARTS))
-    weights = np.array(list(_FIXED_STARTS.values()))
-    if start_everywhere:
-        ratios = np.geomspace(1e-3, 1e2, 16)
-        weights = np.ones(len(ratios))
-    return _parts_at(candidates, expit(-logit(max_error) - np.log(ratios)), weights)
+def _most_likely_to_pass(
+    thresholds: np.ndarray, log_odds: np.ndarray, is_wrong: np.ndarray, max_error: float, rows_per_row: float
+) -> float:
+    """Return the threshold whose test has the lowest p-value, if the tested rows have the expected counts."""
+    is_accepted = expit(log_odds) >= thresholds[:, None]
+    n_accepted = rows_per_row * is_accepted.sum(axis=1)
+    n_wrong = rows_per_row * (is_accepted @ _chances_of_error(log_odds, is_wrong))
+    # This is the binomial distribution function, for counts that need not be whole numbers.
+    p_values = betainc(n_accepted - n_wrong, n_wrong + 1, 1 - max_error)
+    return float(thresholds[p_values.argmin()])
+
+
+def _parts_at_ratios(candidates: np.ndarray, max_error: float, starts: dict[float, float]) -> np.ndarray:
+    """Return the parts of the candidates, where `starts` maps odds ratios to their weights."""
+    thresholds = expit(-logit(max_error) - np.log(list(starts)))
+    return _parts_at(candidates, thresholds, np.array(list(starts.values())))
 
 
 def _parts_at(candidates: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> np.ndarray:

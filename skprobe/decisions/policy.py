@@ -31,6 +31,7 @@ from skprobe.decisions.threshold_rows import (
     find_observations,
     indexable_rows,
     label_columns,
+    labels_and_unknown,
     probabilities_and_overlap,
     refuse_calibration_rows,
     refuse_raw_inputs,
@@ -38,9 +39,9 @@ from skprobe.decisions.threshold_rows import (
     take_rows,
 )
 from skprobe.labels.order import Label
-from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
+from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, warn_of_no_unknown_rows
 from skprobe.messages import advice, check_choice, listing, option, warn
-from skprobe.rows.validation import check_labels, check_switch, source_of
+from skprobe.rows.validation import check_switch
 
 if TYPE_CHECKING:
     from skprobe.decisions.served import ServedPolicy
@@ -227,17 +228,16 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         self.__dict__.pop("classes_", None)  # If this fit fails, the policy must not look fitted.
         self.check_options()
         data = indexable_rows(X)
-        labels = check_labels(y, len(data))
-        is_unknown = self._unknown_rows(data, labels)
+        labels, is_unknown = labels_and_unknown(data, y, self.unknown)
         if self.unknown is not None and not is_unknown.any():
             warn_of_no_unknown_rows(self.unknown)
         observations = find_observations(data, labels, groups)
         share = self.share_for_thresholds(data, labels, observations.n_clusters, is_unknown)
         split = split_rows(observations, is_unknown, share, self.random_state)
-        fitting_proba = self._fit_calibrator(data, labels, groups, is_unknown, split)
+        fitting_proba = self._fit_calibrator(data, labels, groups, split)
         refuse_unknown_class(self.unknown, class_names(self.calibrator_))
 
-        targets = self._label_columns(labels, is_unknown)
+        targets = np.where(is_unknown, NO_CLASS, label_columns(labels, self.calibrator_.classes_, "calibrator"))
         samples = self._threshold_samples(data, targets, split)
         self.n_threshold_rows_ = len(samples[0].targets)
         self._fit_sets(samples)
@@ -350,7 +350,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         With `threshold_share="auto"` they depend on the calibrator. A caller that chooses the calibrator on the fitting
         rows must therefore set `threshold_share` to the split's `share` before it fits the policy.
         """
-        is_unknown = self._unknown_rows(X, y)
+        y, is_unknown = labels_and_unknown(X, y, self.unknown)
         observations = find_observations(X, y, groups)
         share = self.share_for_thresholds(X, y, observations.n_clusters, is_unknown)
         return split_rows(observations, is_unknown, share, self.random_state)
@@ -414,20 +414,8 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         assert self.flag_threshold_ is not None
         return flagged(proba, self.positive_columns_, self.flag_threshold_)
 
-    def _unknown_rows(self, X: IndexableRows, y: np.ndarray) -> np.ndarray:
-        source = source_of(X)
-        return unknown_rows(y, source.schema if isinstance(source, Activations) else None, self.unknown)
-
-    def _label_columns(self, y: np.ndarray, is_unknown: np.ndarray) -> np.ndarray:
-        """Return the index of each label in the calibrator's classes, or -1 for a row of no class."""
-        if is_unknown.all():
-            raise ValueError("Every row is of no class, so there is nothing to calibrate. Add rows of the classes.")
-        # Another row's label stands in for the unknown ones, so that an error can name the right row.
-        stand_ins = np.where(is_unknown, y[is_unknown.argmin()], y)
-        return np.where(is_unknown, NO_CLASS, label_columns(stand_ins, self.calibrator_.classes_, "calibrator"))
-
     def _fit_calibrator(
-        self, X: IndexableRows, y: np.ndarray, groups: ArrayLike | None, is_unknown: np.ndarray, split: PolicySplit
+        self, X: IndexableRows, y: np.ndarray, groups: ArrayLike | None, split: PolicySplit
     ) -> np.ndarray | None:
         """Set `calibrator_`. Unless it is frozen, return the probabilities of the rows that it was fitted on."""
         if self._is_frozen:
@@ -440,7 +428,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
                 "X has only 1 sample or group, or too few that are of a class, so it cannot be split between the "
                 "calibrator and the thresholds. Use a few hundred."
             )
-        self.calibrator_, proba = fit_calibrator(self.calibrator, X, y, groups, split.fitting, is_unknown)
+        self.calibrator_, proba = fit_calibrator(self.calibrator, X, y, groups, split.fitting)
         return proba
 
     def _planning_sample(

@@ -18,12 +18,14 @@ from skprobe.calibrators.pipelines import steps_of
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.repeats import labels_tell_rows_apart, repeat_clusters
 from skprobe.labels.headers import header_of
+from skprobe.labels.order import Label
 from skprobe.labels.targets import columns_of
+from skprobe.labels.unknown import has_label, unknown_rows
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap
 from skprobe.rows.notes import warn_of
-from skprobe.rows.validation import check_groups, source_of
+from skprobe.rows.validation import check_groups, check_labels, source_of
 
 # Rows that can be counted and indexed: Activations, ProbeLogits, a numpy array or a DataFrame. They share no type.
 IndexableRows = Any
@@ -84,6 +86,25 @@ def take_rows(X: IndexableRows, rows: np.ndarray) -> IndexableRows:
     if hasattr(X, "iloc"):
         return X.iloc[rows]
     return X[rows]
+
+
+def labels_and_unknown(X: IndexableRows, y: ArrayLike, unknown: Label | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the checked labels, and which rows are of no class. Those rows get another row's label as a stand-in.
+
+    So the labels are all of one type, even if y has numbers for the classes and a word for no class.
+    """
+    is_unknown = np.zeros(len(X), bool)
+    may_be_mixed = isinstance(y, list | tuple) or getattr(y, "dtype", None) == np.dtype(object)
+    if unknown is not None and may_be_mixed and np.shape(y) == is_unknown.shape:
+        values = np.asarray(y, object)
+        is_unknown = has_label(values, unknown)
+        y = np.where(is_unknown, values[[is_unknown.argmin()]], values)
+    labels = check_labels(y, len(X))
+    source = source_of(X)
+    is_unknown |= unknown_rows(labels, source.schema if isinstance(source, Activations) else None, unknown)
+    if is_unknown.all():
+        raise ValueError("Every row is of no class, so there is nothing to calibrate. Add rows of the classes.")
+    return np.where(is_unknown, labels[[is_unknown.argmin()]], labels), is_unknown
 
 
 def label_columns(y: np.ndarray, classes: np.ndarray, owner: str) -> np.ndarray:

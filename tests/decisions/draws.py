@@ -130,7 +130,7 @@ HOLDOUT_KINDS = {
 def check_holdout_kind(kind, n_draws, n_new_rows):
     """Assert that all three guarantees hold on new rows, but for what chance explains, and return the mean rates."""
     source, n_rows, n_copies = HOLDOUT_KINDS[kind]
-    X_new, y_new = source(n_new_rows, _FIRST_NEW_SEED)
+    X_new, y_new, counts = _tallied(*source(n_new_rows, _FIRST_NEW_SEED))
     draws = []
     recalls = []
     flagged_shares = []
@@ -138,17 +138,33 @@ def check_holdout_kind(kind, n_draws, n_new_rows):
         X, y = source(n_rows, seed)
         rows = np.repeat(np.arange(n_rows), n_copies)
         policy = DecisionPolicy(TemperatureCalibrator(), coverage=COVERAGE, max_error=MAX_ERROR, random_state=seed)
-        proba = policy.fit(X[rows], y[rows]).predict_proba(X_new)
-        sets = prediction_sets(proba, policy.set_thresholds_)
-        draws.append(_measure(proba, y_new, sets, accepted(proba, policy.accept_thresholds_), by_class=False))
+        policy.fit(X[rows], y[rows])
+        is_covered = policy.predict_set(X_new)[np.arange(len(y_new)), y_new]
+        n_accepted = counts * policy.accept(X_new)
+        error = n_accepted[policy.predict(X_new) != y_new].sum() / max(n_accepted.sum(), 1)
+        draws.append(Draw([np.average(is_covered, weights=counts)], error, n_accepted.sum() / n_new_rows))
         policy = DecisionPolicy(TemperatureCalibrator(), min_recall=MIN_RECALL, random_state=seed)
         is_flagged = policy.fit(X[rows], y[rows]).flag(X_new)
-        recalls.append(is_flagged[y_new == 1].mean())
-        flagged_shares.append(is_flagged.mean())
+        recalls.append(np.average(is_flagged, weights=counts * y_new))
+        flagged_shares.append(np.average(is_flagged, weights=counts))
     is_short = np.array(recalls) < MIN_RECALL
     assert is_short.sum() <= binom.ppf(0.99, n_draws, 1 - CONFIDENCE)
     rates = check_guarantees(draws, n_shared_rows=n_new_rows)
     return rates | {"short of the recall": is_short.mean(), "flagged": np.mean(flagged_shares)}
+
+
+def _tallied(X, y):
+    """Return the distinct rows of two classes once their logits are rounded to 0.01, their labels, and their counts.
+
+    Every draw is measured on the same new rows, whose noise would shift all the rates alike. This makes millions cheap.
+    """
+    logits = getattr(X, "logits", X)
+    has_one_logit = logits.shape[1] == 1
+    differences = logits[:, 0] if has_one_logit else logits[:, 1] - logits[:, 0]
+    codes, counts = np.unique(2 * np.rint(100 * differences).astype(int) + y, return_counts=True)
+    hundredths, labels = np.divmod(codes, 2)
+    distinct = np.c_[np.zeros(len(codes)), hundredths / 100]
+    return distinct[:, 1:] if has_one_logit else distinct, labels, counts
 
 
 def count_worst_case_failures(n_draws):
@@ -175,7 +191,7 @@ def count_worst_case_failures_with_a_plan(n_draws):
 
 
 def shares_accepted(logits, y, max_error, n_draws):
-    """Fit policies on 1,000 random rows each. Return the share of the other rows that each accepts, and their errors."""
+    """Fit policies on 1,000 random rows each. Return the share of other rows that each accepts, and their errors."""
     shares = []
     errors = []
     for seed in range(n_draws):

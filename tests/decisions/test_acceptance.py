@@ -67,7 +67,7 @@ def test_tests_are_planned_on_cross_fitted_probabilities(in_pipeline):
     if in_pipeline:
         calibrator = make_pipeline(LinearProbes(), ProbeScalingCalibrator())
         expected = calibrator[-1].fit_predict_proba(calibrator[0].fit_transform(X, y), y)
-    _, proba = fit_calibrator(calibrator, X, y, None, np.arange(300), np.zeros(300, bool))
+    _, proba = fit_calibrator(calibrator, X, y, None, np.arange(300))
     np.testing.assert_allclose(proba, expected)
     assert not np.allclose(proba, calibrator.predict_proba(X))
 

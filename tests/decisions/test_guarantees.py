@@ -28,7 +28,7 @@ def test_on_probabilities_that_are_not_calibrated(n_rows, score, by_class):
 @pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
 @pytest.mark.parametrize("kind", HOLDOUT_KINDS)
 def test_with_rare_positives_ties_and_repeats(kind):
-    rates = check_holdout_kind(kind, n_draws=10, n_new_rows=5000)
+    rates = check_holdout_kind(kind, n_draws=8, n_new_rows=50_000)
     assert rates["accepted"] > 0.2
     assert rates["flagged"] < 0.8
 

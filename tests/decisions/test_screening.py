@@ -94,7 +94,7 @@ def test_a_bound_above_the_prevalence_is_warned_of():
 def test_only_the_given_classes_are_accepted_and_the_bound_is_for_them():
     def rows(seed):
         logits, y = random_logits(6000, seed, n_classes=3, margin=2.5)
-        return logits + [0, 6, 0], y  # The second class is predicted too often.
+        return logits + np.array([0, 6, 0]), y  # The second class is predicted too often.
 
     policy = DecisionPolicy(Uncalibrated(), max_error=0.05, accept_classes=[1]).fit(*rows(0))
     X, y = rows(1)

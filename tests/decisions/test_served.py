@@ -101,6 +101,23 @@ def test_an_onnx_file_has_named_outputs(model, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_onnx_file_flags_rows_and_turns_unfamiliar_ones_away(model, tmp_path):
+    inputs, y = images(1600)
+    labels = NAMES[y].astype(object)
+    inputs[::8] *= 4  # These are predicted with confidence, but their hidden layers are unusual.
+    labels[::8] = "oos"
+    X, _ = extract_activations(model, (inputs, None), dtype="float32", classes=NAMES.tolist())
+    options = {"max_error": 0.08, "unknown": "oos", "min_recall": 0.6, "positive": "top"}
+    policy = DecisionPolicy(TemperatureCalibrator(), **options).fit(X, labels)
+    assert policy.accept(X)[::8].mean() < 0.1 < policy.accept(X).mean()
+    export_verified(policy, LoadedModel(model), tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(str(tmp_path / "model.onnx"))
+    is_accepted, is_flagged = session.run(["accept", "flag"], {"input": inputs[:200]})
+    assert_array_equal(is_accepted, policy.accept(X[:200]))
+    assert_array_equal(is_flagged, policy.flag(X[:200]))
+
+
+@pytest.mark.slow
 def test_a_file_that_decides_otherwise_is_not_kept(model, tmp_path, monkeypatch):
     right = served._accepted
     monkeypatch.setattr(served, "_accepted", lambda *arguments: ~right(*arguments))

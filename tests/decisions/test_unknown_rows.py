@@ -66,3 +66,14 @@ def test_unfamiliar_rows_are_turned_away_in_numpy_in_torch_and_after_saving(is_f
 def test_a_label_that_no_row_has_is_warned_of():
     with pytest.warns(CalibrationWarning, match="No row has the label 'oos'"):
         DecisionPolicy(TemperatureCalibrator(), unknown="oos").fit(*random_logits(200, 0))
+
+
+@pytest.mark.parametrize("convert", [list, lambda labels: labels])
+def test_a_word_for_no_class_may_stand_among_numbers(convert):
+    logits, y = random_logits(1000, 0, n_classes=12, margin=3)
+    mixed = y.astype(object)
+    mixed[::50], y[::50] = "oos", -1
+    expected = DecisionPolicy(TemperatureCalibrator(), max_error=0.1, unknown=-1).fit(logits, y)
+    policy = DecisionPolicy(TemperatureCalibrator(), max_error=0.1, unknown="oos").fit(logits, convert(mixed))
+    assert_array_equal(policy.predict(logits), expected.predict(logits))
+    assert policy.accepted_share_ == expected.accepted_share_ > 0
