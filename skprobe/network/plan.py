@@ -84,15 +84,18 @@ def make_plan(
     budget: int | None,
     output: str | None = None,
     class_counts: ClassCounts = frozenset,
+    *,
+    as_version_0_2: bool = False,
 ) -> Plan:
     """Trace the model on rows of `example`, and plan how to read `blocks` with at most `budget` features each.
 
     `output` names the logits among several outputs. Without it, `class_counts` may help to find them.
+    `as_version_0_2` chooses no blocks that are folded or lie behind a gap in the trace, since that version did not.
     """
     # One shape cannot show which axis holds the rows. So the model runs twice, to see which axis grows with the batch.
     two_rows = example.take([0, len(example) - 1])
-    trace_of_two = _trace_or_explain(model, two_rows)
-    trace_of_three = _trace_or_explain(model, example.take([0, 0, len(example) - 1]))
+    trace_of_two = _trace_or_explain(model, two_rows, not as_version_0_2)
+    trace_of_three = _trace_or_explain(model, example.take([0, 0, len(example) - 1]), not as_version_0_2)
     shapes_for_three = {call.label: call.shape for call in trace_of_three.root.walk()}
 
     logits_at = _find_logits(trace_of_three, output, class_counts)
@@ -105,7 +108,9 @@ def make_plan(
     adds_padding = _adds_own_padding(model)
     taps: list[Tap] = []
     shapes: list[Shape] = []
-    may_fold = not is_automatic or _has_only_folded_blocks(chosen, shapes_for_three, example)
+    may_fold = not is_automatic
+    if is_automatic and not as_version_0_2:
+        may_fold = _has_only_folded_blocks(chosen, shapes_for_three, example)
     for call, activation in chosen:
         batch_axis = _batch_axis(call.shape, shapes_for_three.get(call.label), may_fold)
         if batch_axis is None or call.shape is None:
@@ -141,10 +146,10 @@ def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> 
         )
 
 
-def _trace_or_explain(model: nn.Module, inputs: Inputs) -> Trace:
+def _trace_or_explain(model: nn.Module, inputs: Inputs, may_bridge_gaps: bool = True) -> Trace:
     """Trace the model. If it fails, raise an error that says what it was given and what to change."""
     try:
-        return trace(model, inputs)
+        return trace(model, inputs, may_bridge_gaps)
     except (RuntimeError, TypeError, IndexError, AttributeError, AssertionError) as error:
         _check_has_head(model, error)
         given = [f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}" for tensor in inputs.tensors()]

@@ -105,11 +105,11 @@ class Trace:
         return replace(self, root=replace(self.root, producer=self.producer_of(tensor)), result=tensor)
 
 
-def trace(model: nn.Module, inputs: Inputs) -> Trace:
+def trace(model: nn.Module, inputs: Inputs, may_bridge_gaps: bool = True) -> Trace:
     """Run the model on `inputs`, and return the record of that pass."""
     traced = _follow(model, inputs, bridges_gaps=False)
     results = [tensor for tensor in tensors_in(traced.result) if tensor.is_floating_point()]
-    if results and not any(tensor in traced.signal for tensor in results):
+    if may_bridge_gaps and results and not any(tensor in traced.signal for tensor in results):
         return _follow(model, inputs, bridges_gaps=True)
     return traced
 

@@ -9,6 +9,8 @@ from torch import nn
 
 import skprobe
 from extract import extract_activations
+from skprobe.network.inputs import Inputs
+from skprobe.network.plan import make_plan
 
 
 def scripted():
@@ -93,3 +95,9 @@ def test_a_folded_block_is_served_and_exported(tmp_path):
     skprobe.export(model, calibrator, tmp_path / "video.pt2")
     for served in (skprobe.CalibratedModel(model, calibrator), torch.export.load(tmp_path / "video.pt2").module()):
         assert_allclose(served(clips[:5]).softmax(1).detach(), calibrator.predict_proba(X)[:5], atol=1e-4)
+
+
+def test_the_plan_of_version_0_2_can_be_repeated_for_its_caches():
+    for model, x in [(WithGap(GAPS["fft"](), 0), torch.randn(2, 4, 16)), (Video(True), torch.randn(2, 3, 3, 4, 4))]:
+        assert make_plan(model, Inputs((x,)), "auto", 64).taps
+        assert not make_plan(model, Inputs((x,)), "auto", 64, as_version_0_2=True).taps
