@@ -106,7 +106,7 @@ class Job:
         self._n_surveyed = sum(map(len, self._reader.read_ahead))
         example = first_inputs.take([0, len(first_inputs) - 1]).suited_to(self._network, self.device)
         keep_lengths_on_cpu(self._network, example)
-        self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model))
+        self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model), to_match)
         if options.output is not None:
             check_output(self._network, example, self.plan, options.output)
         self._row_check = RowCheck(self._network, self.device, options)
@@ -211,11 +211,16 @@ class Job:
         ]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
-    def _make_plan(self, example: Inputs, class_counts: ClassCounts) -> Plan:
+    def _make_plan(self, example: Inputs, class_counts: ClassCounts, to_match: Provenance | None) -> Plan:
         options = self.options
         if options.earlier is not None and options.blocks == "auto":
             return options.earlier.plan()
-        return make_plan(self._network, example, options.blocks, options.max_features, options.output, class_counts)
+        arguments = (self._network, example, options.blocks, options.max_features, options.output, class_counts)
+        if to_match is not None and to_match.reading is None:  # The rows are from version 0.2 or earlier.
+            plan = make_plan(*arguments, as_version_0_2=True)
+            if plan.is_recorded_in(to_match):
+                return plan
+        return make_plan(*arguments)
 
     def _class_counts(self, model: LoadedModel) -> set[int]:
         return possible_class_counts(self.source, model, self.options, self._reader.labels_to_count())
