@@ -83,7 +83,7 @@ def columns_named(calibrator: BaseEstimator, name: str, value: Label | Sequence[
     """Return the indices in `classes_` of the classes that the option `name` gives, by their names or their labels."""
     names = class_names(calibrator)
     labels = last_step(calibrator).column_labels_.tolist()
-    wanted = [value] if np.isscalar(value) else list(value)  # type: ignore[arg-type]
+    wanted = [value] if np.isscalar(value) else list(value)
     if not wanted:
         raise ValueError(f"{option(name)} is empty. Name one or more of {listing(names)}.")
     columns = []

@@ -15,7 +15,7 @@ def repeat_clusters(X: Activations | np.ndarray, y: np.ndarray, groups: np.ndarr
         return find_clusters(input_keys(logit_keys(X), X, y), groups)
     _, keys = content_keys(X)
     if not X.block_names:
-        return find_clusters(input_keys(keys, X.logits, y), groups)
+        return find_clusters(input_keys(keys, X.shifted_logits(), y), groups)
     groups, note = with_near_copies(X, np.ones(len(X)), groups)
     warn_of(note)
     return find_clusters(keys, groups)

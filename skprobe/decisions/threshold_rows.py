@@ -21,6 +21,7 @@ from skprobe.labels.headers import header_of
 from skprobe.labels.order import Label
 from skprobe.labels.targets import columns_of
 from skprobe.labels.unknown import has_label, unknown_rows
+from skprobe.messages import warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap
@@ -215,8 +216,10 @@ def refuse_calibration_rows(calibrator: BaseEstimator, X: IndexableRows, y: np.n
     logits = source_of(X).shifted_logits()
     keys = logit_keys(logits)
     is_shared = np.isin(np.unique(remembered_keys), keys)  # An input that recurs in both sets counts once.
-    if is_shared.sum() > tolerated_overlap(len(is_shared)) and not labels_tell_rows_apart(keys, logits, y):
-        raise ValueError(
-            f"These rows include about {is_shared.mean():.0%} of the rows that the calibrator was fitted on. "
-            f"{_LEAK_REMEDY}"
-        )
+    if is_shared.sum() <= tolerated_overlap(len(is_shared)) or labels_tell_rows_apart(keys, logits, y):
+        return
+    overlap = f"about {is_shared.mean():.0%} of the rows that the calibrator was fitted on"
+    if len(np.unique(keys)) > len(keys) / 2:
+        raise ValueError(f"These rows include {overlap}. {_LEAK_REMEDY}")
+    # Most of these rows repeat each other, so equal scores do not prove that two rows are the same.
+    warn(f"These rows have the scores of {overlap}. Unless the scores are rounded, that is a leak. {_LEAK_REMEDY}")

@@ -63,6 +63,15 @@ def test_a_group_for_each_row_says_that_equal_scores_are_no_copies():
     assert DecisionPolicy(TemperatureCalibrator(), max_error=0.05).fit(votes, y, np.arange(400)).accepted_share_ == 1
 
 
+def test_rounded_scores_without_errors_are_not_refused_as_a_leak():
+    y = np.arange(400) % 2
+    votes = 3.0 * np.eye(2)[y]
+    calibrator = FrozenEstimator(TemperatureCalibrator().fit(votes[:100], y[:100]))
+    with pytest.warns(CalibrationWarning, match="Unless the scores are rounded, that is a leak"):
+        policy = DecisionPolicy(calibrator, max_error=0.05).fit(votes[100:], y[100:], np.arange(300))
+    assert policy.accepted_share_ == 1
+
+
 def test_too_few_groups_are_called_groups():
     X, y = network_activations(300)
     policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.9, max_error=0.1, min_recall=0.9, positive=1)
