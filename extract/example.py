@@ -21,7 +21,7 @@ MAX_ROWS = 256  # Reading stops after this many rows, so that the whole hold-out
 _ROWS_ALONE = 4
 
 
-class _Calibrated(EarlierExtraction):
+class _CalibratedExtraction(EarlierExtraction):
     """The calibrator's extraction. An example may be tensors where that had raw inputs, as the file takes tensors."""
 
     def check(self, found: Schema) -> None:
@@ -44,7 +44,7 @@ def read_example(
         model = with_prompt(model, options)
     if options.earlier is not None:
         earlier = _with_weights_of(model, options.earlier) if allow_other_weights else options.earlier
-        options = replace(options, earlier=_Calibrated(**vars(earlier)))
+        options = replace(options, earlier=_CalibratedExtraction(**vars(earlier)))
     if isinstance(data, Mapping):  # These are the model's keyword arguments, with no labels beside them.
         data = (data, None)
     job = _plan(model, data, options)

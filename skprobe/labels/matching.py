@@ -105,10 +105,6 @@ class ClassIndex:
         self.accepts_column_numbers = all(whole_number(name) in (None, column) for column, name in enumerate(names))
         self._first_label_by_form: dict[str, str] = {}  # One example of each way in which labels have been written.
 
-    @property
-    def is_numbered(self) -> bool:  # FORWARDER
-        return self.accepts_column_numbers
-
     def is_name(self, label: str) -> bool:
         """Tell whether a label is a name or an alias of some class, and not just a column's number."""
         return label_key(label) in self._by_key

@@ -27,7 +27,7 @@ class Finding(NamedTuple):
     sentence: str
 
 
-class Bar(NamedTuple):
+class MethodBar(NamedTuple):
     """One method's bar. `length` and `span` are shares of the panel's width."""
 
     method: str
@@ -41,7 +41,7 @@ class Panel(NamedTuple):
 
     title: str
     subtitle: str
-    bars: list[Bar]
+    bars: list[MethodBar]
 
 
 def findings(summary: Summary) -> list[Finding]:
@@ -246,14 +246,14 @@ def _judgement(change: Estimate) -> str:
     return ", a difference that may be chance"
 
 
-def _share_bar(method: str, estimate: Estimate, decimals: int) -> Bar:
+def _share_bar(method: str, estimate: Estimate, decimals: int) -> MethodBar:
     value = estimate["value"]
     low, high = estimate["interval"]
     span = (low, high) if math.isfinite(low) else None
-    return Bar(method, percent(value, decimals), 0.0 if math.isnan(value) else value, span)
+    return MethodBar(method, percent(value, decimals), 0.0 if math.isnan(value) else value, span)
 
 
-def _gap_bar(method: str, figures: Reliability, scale: float) -> Bar:
+def _gap_bar(method: str, figures: Reliability, scale: float) -> MethodBar:
     by_chance = figures["gap_by_chance"]
     span = (0.0, by_chance / scale) if math.isfinite(by_chance) else None
-    return Bar(method, points(figures["gap"]), figures["gap"] / scale, span)
+    return MethodBar(method, points(figures["gap"]), figures["gap"] / scale, span)

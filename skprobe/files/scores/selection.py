@@ -90,7 +90,7 @@ def _without_confidence(table: Table, columns: list[int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _ColumnChoice:
     columns: list[int]
     is_certain: bool = False
 
@@ -108,16 +108,16 @@ class _Chooser:
         self._names = table.normalised_header
         self._profiles = table.survey.profiles
 
-    def choose(self) -> _Choice:
+    def choose(self) -> _ColumnChoice:
         columns = self._all_columns
         if not self._table.has_header:
             self._refuse_whole_numbers(columns)
-            return _Choice(columns)
+            return _ColumnChoice(columns)
         if len(columns) == 1:
-            return _Choice(columns)
+            return _ColumnChoice(columns)
         if None not in map(whole_number, self._table.names(columns)):  # Such names say nothing about the columns.
             self._refuse_whole_numbers(columns)
-            return _Choice(columns)
+            return _ColumnChoice(columns)
         family = self._by_family(columns)
         if self._options.probabilities:
             by_sum = self._by_sum(columns, family)
@@ -129,12 +129,12 @@ class _Chooser:
             self._refuse_probabilities_beside_others(self._without_metadata(columns))
         lone = self._lone_score(columns)
         if lone is not None:
-            return _Choice([lone])
+            return _ColumnChoice([lone])
         columns = self._without_metadata(columns)
         self._refuse_broken_pattern(columns)
-        return _Choice(columns)
+        return _ColumnChoice(columns)
 
-    def _by_family(self, columns: list[int]) -> _Choice | None:
+    def _by_family(self, columns: list[int]) -> _ColumnChoice | None:
         """Choose the columns whose names share an affix, if there is no doubt about which affix marks the scores."""
         families = find_families(self._table.names(columns))
         certain = [family for family in families if family.is_certainly_scores]
@@ -155,7 +155,7 @@ class _Chooser:
             self._refuse_whole_numbers(classes)
         elif any(map(self._is_known_class, others)) or self._repeats_other_columns(family, others):
             return None
-        return _Choice(classes, is_certain=classes == members and (family.is_certainly_scores or not others))
+        return _ColumnChoice(classes, is_certain=classes == members and (family.is_certainly_scores or not others))
 
     def _without_statistics(self, columns: list[int], family: Family) -> list[int]:
         """Return the members of a family, without any such as "logit_max"."""
@@ -171,12 +171,12 @@ class _Chooser:
         """Tell whether a family such as "prob_cat, prob_dog" repeats other columns that are called "cat, dog"."""
         return set(map(normalised, family.classes.values())) <= {self._names[column] for column in others}
 
-    def _by_sum(self, columns: list[int], family: _Choice | None) -> _Choice | None:
+    def _by_sum(self, columns: list[int], family: _ColumnChoice | None) -> _ColumnChoice | None:
         """Choose the probabilities that sum to 1 in each row."""
         if family is not None:
             tolerance = SUM_TOLERANCE if family.is_certain else _EXACT_SUM_TOLERANCE
             if _sums_to_one(self._values(family.columns), tolerance):
-                return _Choice(family.columns, is_certain=True)
+                return _ColumnChoice(family.columns, is_certain=True)
         found = self._summing_to_one(columns)
         if found is None or any(map(self._is_known_class, _without(columns, found))):
             return None
@@ -184,9 +184,9 @@ class _Chooser:
         zeros = [column for column in found if not self._values([column]).any()]
         metadata = [column for column in zeros if self._is_metadata(column)]
         if metadata and self._may_keep_only(_without(found, metadata), found):
-            return _Choice(_without(found, metadata))
+            return _ColumnChoice(_without(found, metadata))
         is_exact = _sums_to_one(self._values(found), _EXACT_SUM_TOLERANCE)
-        return _Choice(found, is_certain=is_exact and found != columns)
+        return _ColumnChoice(found, is_certain=is_exact and found != columns)
 
     def _summing_to_one(self, columns: list[int]) -> list[int] | None:
         """Return two or more of these columns that sum to 1 in the first rows, and all of them if possible."""
