@@ -155,6 +155,7 @@ class CheckedPolicy(FittedThresholds, Protocol):
 
     calibrator_: BaseEstimator
     reference_: Reference
+    flagged_share_: float | None
 
     def predict_proba(self, X: Activations | ArrayLike) -> np.ndarray: ...
 
