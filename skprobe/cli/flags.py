@@ -23,7 +23,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 
 ClassPrior = Annotated[
     str | None,
-    Option(help="Class frequencies where the model will run: uniform, cat=0.9,dog=0.1, or a number for each column."),
+    Option(
+        help="Class frequencies where the model will run: uniform, cat=0.9,dog=0.1, a number for each column, or a "
+        ".json file from skprobe check --save-prior."
+    ),
 ]
 KeepTop = Annotated[bool, Option("--keep-top", help="Never change the network's predicted class.")]
 
