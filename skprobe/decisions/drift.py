@@ -1,13 +1,12 @@
 """Drift detection: whether a batch of new rows differs from the hold-out set, in what way, and by how much.
 
 `shift_tests` compares the rows with the policy's reference, and `guarantee_tests` tests the guarantees if there are
-labels. `drift_samples` chooses the rows for both, and `drift_text` explains the result.
+labels. `drift_samples` chooses the rows for both, and `drift_result` explains the result. Version 0.2's joblib files
+look for `DriftCheck` in this module.
 """
 
 from __future__ import annotations
 
-from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,8 +18,8 @@ from skprobe.calibrators.pipelines import unknown_of
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
+from skprobe.decisions.drift_result import DriftCheck, advice_for, failed_tests_of
 from skprobe.decisions.drift_samples import Sample, one_row_per_group, samples_of
-from skprobe.decisions.drift_text import advice_for, drift_text
 from skprobe.decisions.familiarity import conformal_p_values, nonconformity_scores
 from skprobe.decisions.guarantee_tests import Trial
 from skprobe.decisions.guarantees import FittedThresholds
@@ -40,114 +39,12 @@ from skprobe.messages import counted, warn
 from skprobe.reading import Reading
 from skprobe.rows.validation import check_groups, check_labels
 
-# The significance level of each test, in the order in which causes are named. They add up to a false alarm rate of
-# 4.4%. The rest of the promised 5% is a margin for the tests that are approximate.
-_LEVELS = {"inputs": 0.01, "unfamiliar": 0.015, "class mix": 0.01, "coverage": 0.003, "error": 0.003, "recall": 0.003}
 _CAUSES = {"inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}  # The others' is "guarantees".
 _UNFAMILIAR = 0.01  # A row with at most this familiarity is called unfamiliar.
 _MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
 _FEW_ROWS = 50  # Below this, the user is warned that the tests have little power.
 _NOTABLE_REPEATS = 0.05  # A smaller share of repeated rows is mentioned only if it decides the result.
 _N_STRANGEST = 5
-
-
-@dataclass(frozen=True, repr=False)
-class DriftCheck:
-    """The result of `DecisionPolicy.check`. Printing it explains the result. Every share counts rows as they came.
-
-    Attributes
-    ----------
-    drifted : bool
-        Whether any test found drift. On rows like the hold-out set's, this happens in at most 5% of checks. False
-        does not show that nothing has changed.
-    cause : "inputs", "class mix", "guarantees" or None
-        The first of these that was found. "class mix" is label shift: a change in the class frequencies.
-    unfamiliar_share, reference_unfamiliar_share : float
-        The share of the new rows, and of the reference rows, with a familiarity of at most 0.01. With under 99
-        reference rows, the limit is the lowest familiarity that is possible.
-    accepted_share, reference_accepted_share, flagged_share, reference_flagged_share : float or None
-        The shares that the policy accepts and flags, if it does.
-    class_shares, reference_class_shares : array of shape (n_classes,)
-        The share of each label, or without labels of each prediction, in the order of `classes`.
-    strangest_rows : list
-        The ids of the least familiar inputs, or their row numbers from zero if they have no ids.
-    class_prior : array of shape (n_classes,)
-        The class frequencies of the new rows, in the order of `classes`. Without labels this is `suggested_prior`.
-    suggested_prior : array of shape (n_classes,)
-        The frequencies to fit with after label shift. They are shrunk towards the earlier ones as far as chance
-        explains the difference, so that a rare class does not get a frequency of zero.
-    expected_accuracy : float
-        The accuracy, estimated without labels. It cannot be trusted if the inputs have changed.
-    p_values : dict of str to float
-        The p-value of each test: "inputs", "unfamiliar" and "class mix", and with labels those of `promised`.
-    sizes : dict of str to float
-        How large each change is. "inputs" is the chance that a new row has a higher value of `changed_feature` than
-        a reference row. "unfamiliar" is the share of rows that must be of a new kind. "class mix" is the share of
-        rows that would have to change class.
-    changed_feature : str
-        The feature in which the test of the inputs saw the clearest change.
-    measured : dict of str to float
-        What the labels show, if there are any: the "accuracy", the share that is "unknown" if any row is of no class,
-        and a figure for each key of `promised`.
-    promised : dict of str to float
-        The guarantees that were tested: the "coverage" of the prediction sets, the "error" rate of the accepted
-        rows, and the "recall" of the flags.
-    advice : str
-        What to do about the result.
-    notes : list of str
-        What groups and repeated rows meant for the tests.
-    classes : list
-    n_rows : int
-        How many rows were examined.
-    n_independent : int
-        How many of those are left if a group, or a row with its copies, counts once.
-    """
-
-    drifted: bool
-    cause: str | None
-    class_prior: np.ndarray
-    expected_accuracy: float
-    p_values: dict[str, float]
-    measured: dict[str, float]
-    advice: str
-    classes: list[object]
-    n_rows: int
-    n_independent: int
-    # A result that version 0.2 saved lacks the rest, and gets these defaults.
-    unfamiliar_share: float | None = None
-    reference_unfamiliar_share: float | None = None
-    accepted_share: float | None = None
-    reference_accepted_share: float | None = None
-    flagged_share: float | None = None
-    reference_flagged_share: float | None = None
-    class_shares: np.ndarray | None = None
-    reference_class_shares: np.ndarray | None = None
-    suggested_prior: np.ndarray | None = None
-    changed_feature: str | None = None
-    strangest_rows: list[object] = field(default_factory=list)
-    sizes: dict[str, float] = field(default_factory=dict)
-    promised: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def failed_tests(self) -> list[str]:
-        """The keys of `p_values` whose tests raised an alarm."""
-        return _failed_tests(self.p_values)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return all attributes as plain values that JSON can hold."""
-        values = deepcopy(vars(self))
-        return values | {name: value.tolist() for name, value in values.items() if isinstance(value, np.ndarray)}
-
-    def __getattr__(self, name: str) -> Any:
-        """Return an empty list or dict for such a field of a result that version 0.2 saved."""
-        make_default = getattr(self.__dataclass_fields__.get(name), "default_factory", None)
-        if not callable(make_default):
-            raise AttributeError(f"'DriftCheck' object has no attribute {name!r}", name=name, obj=self)
-        return make_default()
-
-    def __repr__(self) -> str:
-        return drift_text(self)
 
 
 class CheckedPolicy(FittedThresholds, Protocol):
@@ -213,13 +110,13 @@ def check_rows(
         shifts.append(shift)
     by_row, without_copies = shifts
     p_values = {name: max(p_value, without_copies.p_values[name]) for name, p_value in by_row.p_values.items()}
-    failed = _failed_tests(p_values)
+    failed = failed_tests_of(p_values)
 
     n_independent = len(new_samples.without_copies.rows)
     groups_text = None if len(tested) == len(examined) else _groups_text(activations, len(tested), groups is not None)
     _warn_of_few_rows(n_independent, len(old_samples.without_copies.rows), groups_text)
     notes = [] if groups_text is None else [f"The rows are in {groups_text}, and the tests used one row of each."]
-    is_hidden = bool(_failed_tests(by_row.p_values)) and not failed
+    is_hidden = bool(failed_tests_of(by_row.p_values)) and not failed
     if n_independent < len(tested) * (1 if is_hidden else 1 - _NOTABLE_REPEATS):
         notes.append(_repeats_note(activations, clusters, len(tested) - n_independent, is_hidden))
 
@@ -367,10 +264,6 @@ def _shares(
         shares["flagged_share"] = float(decisions["flag"].mean())
         shares["reference_flagged_share"] = policy.flagged_share_
     return shares
-
-
-def _failed_tests(p_values: dict[str, float]) -> list[str]:
-    return [name for name, level in _LEVELS.items() if p_values.get(name, 1) <= level]
 
 
 def _groups_text(X: Activations, n_groups: int, is_given: bool) -> str:

@@ -1,9 +1,11 @@
-"""The words of a drift check: what changed and by how much, before and now, and what to do."""
+"""The result of a drift check, and its words: what changed and by how much, before and now, and what to do."""
 
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +13,9 @@ from skprobe import messages
 from skprobe.common.text_table import text_table
 from skprobe.messages import counted, escaped, listing, option
 
-if TYPE_CHECKING:
-    from skprobe.decisions.drift import DriftCheck
-
+# The significance level of each test, in the order in which causes are named. They add up to a false alarm rate of
+# 4.4%. The rest of the promised 5% is a margin for the tests that are approximate.
+_LEVELS = {"inputs": 0.01, "unfamiliar": 0.015, "class mix": 0.01, "coverage": 0.003, "error": 0.003, "recall": 0.003}
 _WIDTH = 110
 _N_CLASSES_SHOWN = 5
 _CHANCE_LEVEL = 0.05  # A gap with a larger p-value is said to be within chance.
@@ -24,7 +26,111 @@ _MEASUREMENTS = {
 }
 
 
-def drift_text(result: DriftCheck) -> str:
+@dataclass(frozen=True, repr=False)
+class DriftCheck:
+    """The result of `DecisionPolicy.check`. Printing it explains the result. Every share counts rows as they came.
+
+    Attributes
+    ----------
+    drifted : bool
+        Whether any test found drift. On rows like the hold-out set's, this happens in at most 5% of checks. False
+        does not show that nothing has changed.
+    cause : "inputs", "class mix", "guarantees" or None
+        The first of these that was found. "class mix" is label shift: a change in the class frequencies.
+    unfamiliar_share, reference_unfamiliar_share : float
+        The share of the new rows, and of the reference rows, with a familiarity of at most 0.01. With under 99
+        reference rows, the limit is the lowest familiarity that is possible.
+    accepted_share, reference_accepted_share, flagged_share, reference_flagged_share : float or None
+        The shares that the policy accepts and flags, if it does.
+    class_shares, reference_class_shares : array of shape (n_classes,)
+        The share of each label, or without labels of each prediction, in the order of `classes`.
+    strangest_rows : list
+        The ids of the least familiar inputs, or their row numbers from zero if they have no ids.
+    class_prior : array of shape (n_classes,)
+        The class frequencies of the new rows, in the order of `classes`. Without labels this is `suggested_prior`.
+    suggested_prior : array of shape (n_classes,)
+        The frequencies to fit with after label shift. They are shrunk towards the earlier ones as far as chance
+        explains the difference, so that a rare class does not get a frequency of zero.
+    expected_accuracy : float
+        The accuracy, estimated without labels. It cannot be trusted if the inputs have changed.
+    p_values : dict of str to float
+        The p-value of each test: "inputs", "unfamiliar" and "class mix", and with labels those of `promised`.
+    sizes : dict of str to float
+        How large each change is. "inputs" is the chance that a new row has a higher value of `changed_feature` than
+        a reference row. "unfamiliar" is the share of rows that must be of a new kind. "class mix" is the share of
+        rows that would have to change class.
+    changed_feature : str
+        The feature in which the test of the inputs saw the clearest change.
+    measured : dict of str to float
+        What the labels show, if there are any: the "accuracy", the share that is "unknown" if any row is of no class,
+        and a figure for each key of `promised`.
+    promised : dict of str to float
+        The guarantees that were tested: the "coverage" of the prediction sets, the "error" rate of the accepted
+        rows, and the "recall" of the flags.
+    advice : str
+        What to do about the result.
+    notes : list of str
+        What groups and repeated rows meant for the tests.
+    classes : list
+    n_rows : int
+        How many rows were examined.
+    n_independent : int
+        How many of those are left if a group, or a row with its copies, counts once.
+    """
+
+    drifted: bool
+    cause: str | None
+    class_prior: np.ndarray
+    expected_accuracy: float
+    p_values: dict[str, float]
+    measured: dict[str, float]
+    advice: str
+    classes: list[object]
+    n_rows: int
+    n_independent: int
+    # A result that version 0.2 saved lacks the rest, and gets these defaults.
+    unfamiliar_share: float | None = None
+    reference_unfamiliar_share: float | None = None
+    accepted_share: float | None = None
+    reference_accepted_share: float | None = None
+    flagged_share: float | None = None
+    reference_flagged_share: float | None = None
+    class_shares: np.ndarray | None = None
+    reference_class_shares: np.ndarray | None = None
+    suggested_prior: np.ndarray | None = None
+    changed_feature: str | None = None
+    strangest_rows: list[object] = field(default_factory=list)
+    sizes: dict[str, float] = field(default_factory=dict)
+    promised: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failed_tests(self) -> list[str]:
+        """The keys of `p_values` whose tests raised an alarm."""
+        return failed_tests_of(self.p_values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return all attributes as plain values that JSON can hold."""
+        values = deepcopy(vars(self))
+        return values | {name: value.tolist() for name, value in values.items() if isinstance(value, np.ndarray)}
+
+    def __getattr__(self, name: str) -> Any:
+        """Return an empty list or dict for such a field of a result that version 0.2 saved."""
+        make_default = getattr(self.__dataclass_fields__.get(name), "default_factory", None)
+        if not callable(make_default):
+            raise AttributeError(f"'DriftCheck' object has no attribute {name!r}", name=name, obj=self)
+        return make_default()
+
+    def __repr__(self) -> str:
+        return _text(self)
+
+
+def failed_tests_of(p_values: dict[str, float]) -> list[str]:
+    """Return the names of the tests whose p-values raise an alarm."""
+    return [name for name, level in _LEVELS.items() if p_values.get(name, 1) <= level]
+
+
+def _text(result: DriftCheck) -> str:
     """Return the findings of a check, a table of shares before and now, what the labels show, and the advice."""
     findings = [f"Drift: {result.cause or 'none found'}, in {counted(result.n_rows)}."]
     findings += [_finding(result, name) for name in result.failed_tests if name in result.sizes]
