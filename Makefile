@@ -46,8 +46,8 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -e ".[dev]"
-	touch $@ .venv/.base
+	$(BIN)/pip install $(PIP_ARGS) -e ".[dev,docs]"
+	touch $@ .venv/.base .venv/.docs
 
 .venv/.docs: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e ".[docs]"

@@ -62,7 +62,7 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     if _are_texts(labels):
         return replace(naming, class_names=_spelled_as_labels(kept, np.unique(labels)))
     if labels.dtype.kind in "biuf":
-        _check_numeric_labels(kept, np.unique(labels))
+        _check_numeric_labels(kept, np.unique(labels), has_unknown=label_map.unknown is not None)
     return naming
 
 
@@ -100,10 +100,11 @@ def _spelled_as_labels(kept: KeptClasses, labels: np.ndarray) -> list[str]:
     return [spellings.get(index, str(name)) for index, name in enumerate(names)]
 
 
-def _check_numeric_labels(kept: KeptClasses, labels: np.ndarray) -> None:
+def _check_numeric_labels(kept: KeptClasses, labels: np.ndarray, has_unknown: bool) -> None:
     """Refuse numbers that mean some classes to the network, and that a calibrator would read as other columns."""
-    if not np.isin(labels, np.arange(NO_CLASS, kept.n_classes)).all():
-        return  # The calibrator refuses these itself.
+    lowest = NO_CLASS if has_unknown else 0
+    if not np.isin(labels, np.arange(lowest, kept.n_classes)).all():
+        return  # The calibrator matches these by name, or refuses them.
     try:
         indices = kept.stored_labels(labels)
     except ValueError:

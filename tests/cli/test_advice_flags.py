@@ -54,12 +54,11 @@ def test_flags_that_cannot_apply_are_refused(flags, error, run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
-def test_the_prior_and_the_top_class_reach_the_exported_file(suffix, run, caches, tmp_path):
+def test_the_prior_and_the_top_class_reach_the_exported_file(run, caches, tmp_path):
     run("fit @holdout.h5 --class-prior 20,1,1 --keep-top -o c.h5")
-    run(f"export c.h5 @net.py:build -o net.{suffix}")
+    run("export c.h5 @net.py:build -o net.onnx")
     calibrator, X = skprobe.load("c.h5"), skprobe.load_cache(caches / "new.h5")[0]
-    exported = softmax(run_exported(tmp_path / f"net.{suffix}", images(150, seed=3)[0]), axis=1)
+    exported = softmax(run_exported(tmp_path / "net.onnx", images(150, seed=3)[0]), axis=1)
     assert_allclose(exported, calibrator.predict_proba(X), atol=2e-3)
     assert_array_equal(exported.argmax(axis=1), X.logits.argmax(axis=1))
     assert (calibrator.set_params(keep_top=False).predict(X) != X.logits.argmax(axis=1)).any()

@@ -193,7 +193,7 @@ def test_the_commands_take_the_flags_and_predict_checks_the_columns(run, scores)
         table[:150].to_excel(book, sheet_name="val", index=False)
         table[150:].to_excel(book, sheet_name="new", index=False)
     run("fit s.xlsx --sheet val --logits --score-columns logit --method temperature -o c.h5")
-    assert "left out       the column 'weight'" in run("predict c.h5 s.xlsx --sheet new --logits -o p.npz").stderr
+    assert "left out       the columns 'weight'" in run("predict c.h5 s.xlsx --sheet new --logits -o p.npz").stderr
     assert "50 rows" in run("predict c.h5 s.xlsx --sheet new --logits --score-columns logit -o p.npz").stdout
     np.savetxt("p.csv", [[0, 1], [0.5, 0.5]], "%g", ",")
     assert "2 rows" in run("predict c.h5 p.csv --probabilities --no-header -o p.npz").stdout

@@ -193,7 +193,9 @@ def test_the_commands_show_the_original_numbers(folder, name):
     onnx = pytest.importorskip("onnx")
     run(extract_app, "net.py:build data.npz --keep-classes present -o kept.h5")
     run(app, "fit kept.h5 --method temperature -o calibrator.h5")
-    assert re.search(r"3: 2, 5, 9\s+kept classes +2,5,9", run(app, "info calibrator.h5"))
+    described = run(app, "info calibrator.h5")
+    assert re.search(r"classes +3 of the network.s 12: 2, 5, 9", described)
+    assert re.search(r"kept classes +2,5,9", described)
     run(app, "predict calibrator.h5 kept.h5 -o found.npz")
     assert np.unique(np.load("found.npz")["predicted"]).tolist() == KEPT
 

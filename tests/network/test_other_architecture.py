@@ -76,7 +76,8 @@ def test_a_model_that_draws_random_numbers_leaves_no_record():
             return x + torch.rand_like(x)
 
     assert rows_of(network()).schema.provenance.noise_reference is not None
-    assert rows_of(network(pool=Noisy())).schema.provenance.noise_reference is None
+    with pytest.warns(CalibrationWarning, match="The model is random"):
+        assert rows_of(network(pool=Noisy())).schema.provenance.noise_reference is None
 
 
 class WithFeatures(nn.Module):
