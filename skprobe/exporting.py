@@ -5,6 +5,7 @@ This is the one module of skprobe that imports `extract`, whose readers it needs
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from sklearn.base import BaseEstimator
@@ -12,11 +13,23 @@ from sklearn.base import BaseEstimator
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common.torch_settings import building_model
 from skprobe.images.options import ImageOptions
+from skprobe.messages import escaped
 from skprobe.network.loading import load_model
 from skprobe.network.loading.factories import defined_in_file
 from skprobe.network.loading.from_transformers import Precision
+from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.serving.export import ExportReport, check_format, export_verified
 from skprobe.storage.saving import load
+
+
+@dataclass(frozen=True)
+class TextExportReport(ExportReport):
+    """The report for a model of texts. The file takes tokens, so `preprocessing` says how a server must make them."""
+
+    preprocessing: str
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\nYour code must prepare the inputs: {escaped(self.preprocessing)}."
 
 
 def export(
@@ -58,7 +71,7 @@ def export(
     -------
     report : object
         Print it to see the files, the shape of each input with its free axes, and the result of the check. It has
-        them as `files`, `inputs`, `limits` and `difference`.
+        them as `files`, `inputs`, `limits` and `difference`. For texts it also says how they must be prepared.
     """
     path = Path(path).expanduser()
     check_format(path)
@@ -90,4 +103,7 @@ def export(
 
         columns = {"text_column": text_column, "pair_column": pair_column, "image_column": image_column}
         batches = read_example(loaded, example, calibrator, allow_other_weights, **columns)
-    return export_verified(calibrator, loaded, path, allow_other_weights, batches)
+    report = export_verified(calibrator, loaded, path, allow_other_weights, batches)
+    if provenance.preprocessing is not None and isinstance(loaded.preprocessor, TextPreprocessor):
+        return TextExportReport(**vars(report), preprocessing=provenance.describe_preprocessing())
+    return report

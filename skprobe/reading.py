@@ -18,6 +18,7 @@ from skprobe.provenance import JSON, Provenance
 from skprobe.schema import Schema
 
 NAME_WIDTH = 14  # The values of a block start in the same column, whichever lines it has.
+EXTRA_KEYWORDS = "extra keywords"  # The role of the parts of an item that only reach a model's `**kwargs`.
 
 _TITLE = "What was read:"
 _MAX_LISTED = 8
@@ -78,6 +79,7 @@ class Reading:
     preprocessing_set_by: list[str] = field(default_factory=list)  # The options or files that chose the image steps.
     answers: list[Answer] = field(default_factory=list)
     n_unknown: int | None = None  # The number of rows of no class, if they were counted.
+    labels_by_name: bool = False  # Whether the labels were names of classes, and not numbers of columns.
 
     @classmethod
     def from_provenance(cls, provenance: Provenance) -> Self | None:
@@ -94,6 +96,7 @@ class Reading:
             preprocessing_set_by=stored["preprocessing_set_by"],
             answers=[Answer(each["class_name"], each["word"], each["token"]) for each in stored["answers"]],
             n_unknown=stored.get("n_unknown"),
+            labels_by_name=stored.get("labels_by_name", False),
         )
 
     def to_json(self) -> JSON:
@@ -103,6 +106,12 @@ class Reading:
     def recorded_in(self, schema: Schema) -> Schema:
         """Return the schema with this record in its provenance."""
         return replace(schema, provenance=replace(schema.provenance, reading=self.to_json()))
+
+
+def has_labels_by_name(provenance: Provenance) -> bool:
+    """Tell whether the record shows that the labels were matched to the columns by their names."""
+    reading = Reading.from_provenance(provenance)
+    return reading is not None and reading.labels_by_name
 
 
 def count_groups(groups: np.ndarray | None) -> int | None:
@@ -129,7 +138,7 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
     provenance = schema.provenance
     recorded = Reading.from_provenance(provenance)
     reading = recorded or Reading()
-    rows = [(role, str(parts)) for role, parts in reading.used.items() if role != "groups"]
+    rows = [(role, _role_text(role, parts)) for role, parts in reading.used.items() if role != "groups"]
     if recorded is None and provenance.score_columns:
         rows.append(("scores", f"the columns for {_quoted(provenance.score_columns)}"))
     if reading.left_out is not None:
@@ -142,6 +151,12 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
     rows += _preprocessing_rows(provenance, reading)
     rows += _answer_rows(provenance, reading)
     return rows
+
+
+def _role_text(role: str, parts: Parts) -> str:
+    if role == EXTRA_KEYWORDS:
+        return f"{parts}: not among the model's named arguments, so passed to its **kwargs, which may ignore them"
+    return str(parts)
 
 
 def _groups_text(parts: Parts | None, n_groups: int | None) -> str:
@@ -177,14 +192,11 @@ def _class_rows(schema: Schema, reading: Reading) -> list[tuple[str, str]]:
 
 
 def _preprocessing_rows(provenance: Provenance, reading: Reading) -> list[tuple[str, str]]:
-    """Return the lines that give the length limit of texts, or the preparation and the shape of other inputs."""
+    """Return the lines that say how the inputs are prepared, and the shape of those that are not texts."""
     record = provenance.preprocessing or {}
     if not record and not provenance.is_extracted:
         return []
-    if "max_length" in record and not record["max_length"]:
-        text = "texts are tokenised, with no limit on their length"
-    else:
-        text = provenance.describe_preprocessing()
+    text = provenance.describe_preprocessing()
     if provenance.text_pairs:
         text = f"pairs of {text}" if text.startswith("texts") else f"{text}; each row is a pair of texts"
     if reading.preprocessing_set_by:

@@ -49,7 +49,8 @@ def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     source = _open_data(data, model, options)
     if options.groups is not None:
         source.use_groups(*read_groups(options.groups))
-    if options.max_length is not None and source.preprocessing is None:
+    is_limit_from_like = options.earlier is not None and "max_length" in options.earlier.recorded_options()
+    if options.max_length is not None and not is_limit_from_like and source.preprocessing is None:
         warn(f"{option('max_length')} has no effect, because the data is tokens already. Cut them yourself.")
     if options.augment is None:
         return source

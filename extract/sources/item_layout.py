@@ -25,6 +25,7 @@ from skprobe.network.copies import unwrapped
 from skprobe.network.keras_network import KerasNetwork
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.reading import EXTRA_KEYWORDS
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
 _GROUP_KEYS = {normalised(name) for name in names_in(INPUT_ROLES["group"])}
@@ -106,6 +107,7 @@ class ItemLayout:
     argument_names: tuple[Hashable, ...] | None = None  # The keyword of each input, unless they go by position.
     inner_label_key: str | None = None  # If the label's part is a dict, the label's key inside that dict.
     group_path: KeyPath | None = None
+    extra_keys: tuple[Hashable, ...] = ()  # The inputs that go to `**kwargs`, beside those that `forward` names.
 
     def split(self, item: object) -> tuple[list[object], object]:
         """Return the model's arguments and the label. Keyword arguments come as a single dict in the list."""
@@ -128,7 +130,9 @@ class ItemLayout:
         """Return the parts of an item for each role, and the parts that have none, in Python's notation."""
         if not isinstance(item, Mapping | tuple | list):
             return {"inputs": ["item"]}, []
-        paths: dict[str, list[KeyPath]] = {"inputs": [(key,) for key in self.input_keys]}
+        paths: dict[str, list[KeyPath]] = {"inputs": [(key,) for key in self.input_keys if key not in self.extra_keys]}
+        if self.extra_keys:
+            paths[EXTRA_KEYWORDS] = [(key,) for key in self.extra_keys]
         if self.label_key is not None:
             inner = () if self.inner_label_key is None else (self.inner_label_key,)
             paths["labels"] = [(self.label_key, *inner)]
@@ -386,7 +390,8 @@ def _dict_layout(
         if forward.has_var_keywords:
             inputs += [part for part in unmatched if part.key not in LABEL_KEYS]
         input_keys = tuple(part.key for part in candidates if part in inputs)
-        layout = ItemLayout(input_keys, label_key, argument_names=input_keys)
+        extra_keys = tuple(key for key in input_keys if key not in matched_keys) if matched else ()
+        layout = ItemLayout(input_keys, label_key, argument_names=input_keys, extra_keys=extra_keys)
     else:
         # The main input may lie under a key of another name, as in {"image": x, "label": y}.
         free = [part for part in candidates if part not in matched and (part.key,) != group_path]

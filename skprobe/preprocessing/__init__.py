@@ -70,13 +70,32 @@ def describe_record(record: JSON | None) -> str:
     if record["kind"] == "transform":
         return f"images go through {record['transform']}, which is opaque: its steps are not known"
     if record["kind"] in ("tokenizer", "prompt"):
-        action = "put in the prompt and tokenised" if record.get("prompt") else "tokenised"
-        if record.get("own_tokens"):
-            action += " as the model object does it"
-        if not record.get("max_length"):
-            return f"texts are {action}, with no length limit"
-        return f"texts are {action}, to at most {record['max_length']:,} tokens"
+        return _describe_text_steps(record)
+    if record["kind"] == "tokenizer function":
+        return f"texts go through the function {record['function']}, whose steps are not known"
     return f"the model's own ({record['kind']}), whose steps are not known"
+
+
+def _describe_text_steps(record: JSON) -> str:
+    """Say everything that a record of texts holds beyond the plain call of the tokenizer, in the order of the steps."""
+    steps = []
+    if record.get("prefix"):
+        steps.append(f"given the prefix {record['prefix']!r}")
+    if record.get("prompt"):
+        steps.append("put in the prompt and the chat template," if record.get("chat") else "put in the prompt")
+    steps.append("tokenised")
+    text = f"texts are {' and '.join(steps)}"
+    if record.get("own_tokens"):
+        text += " as the model object does it, which is not as its tokenizer alone does"
+    if not record.get("max_length"):
+        text += ", with no limit on their length"
+    else:
+        text += f", to at most {record['max_length']:,} tokens"
+        if record.get("truncation_side") == "left":
+            text += ", cut on the left"
+    if record.get("padding_side") == "left":
+        text += ", padded on the left"
+    return text
 
 
 def as_stored(record: JSON) -> JSON:

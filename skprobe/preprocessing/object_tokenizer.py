@@ -42,7 +42,7 @@ class ObjectTokenizer(TextPreprocessor):
         self.max_length = self.plain.max_length
         self.max_positions = self.plain.max_positions
         self._argument_names = list(self.plain.tokenize([_SAMPLE]))
-        sample_tokens = [self._tokens(row) for row in _samples(self.plain)]
+        sample_tokens = [self._tokens(row) for row in samples_of(self.plain)]
         digest = xxhash.xxh3_64_hexdigest(json.dumps(sample_tokens, sort_keys=True).encode())
         self.record = self.plain.record | {"own_tokens": digest}
 
@@ -59,7 +59,7 @@ class ObjectTokenizer(TextPreprocessor):
 
     def agrees_with_plain(self) -> bool:
         """Tell whether the object gives the samples the very tokens that its tokenizer alone gives them."""
-        return all(self._tokens(row) == self._plain_tokens(row) for row in _samples(self.plain))
+        return all(self._tokens(row) == self._plain_tokens(row) for row in samples_of(self.plain))
 
     def _tokens(self, row: TextRow) -> Tokens:
         try:
@@ -109,7 +109,7 @@ def as_object_does(plain: TextPreprocessor, tokenize_row: TokenizeRow, own_limit
         return plain
 
 
-def _samples(plain: TextPreprocessor) -> list[TextRow]:
+def samples_of(plain: TextPreprocessor) -> list[TextRow]:
     """Return texts, and pairs if they are taken, that are short, odd, in the tokenizer's own words, and too long."""
     step = max(1, len(plain.tokenizer) // _SAMPLED_TOKENS)
     token_ids = list(range(0, len(plain.tokenizer), step))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from skprobe.images.preprocessor import ImagePreprocessor
+from skprobe.messages import warn
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.names import tokenizer_name
+from skprobe.preprocessing.repeating import why_not_repeatable
 from skprobe.provenance import Provenance
 
 _WITH_PILLOW = "Use Pillow's Image.resize with this interpolation, on each channel."
@@ -35,6 +37,7 @@ def export_metadata(
     """Return the entries of the metadata, each as JSON. `guarantees` are a policy's sentences.
 
     `image_steps` is null for texts. It is also null where the steps are not known, as `preprocessing_text` then says.
+    If the entries are not enough to give texts their tokens, that text says so, and there is a warning.
     """
     preprocessor = model.preprocessor
     is_as_recorded = preprocessor is not None and preprocessor.record == provenance.preprocessing
@@ -47,10 +50,19 @@ def export_metadata(
     tokenizer = provenance.tokenizer
     if tokenizer is None and is_as_recorded:  # Version 0.2 recorded only a digest of the tokenizer.
         tokenizer = tokenizer_name(preprocessor)
+    text = provenance.describe_preprocessing()
+    obstacle = why_not_repeatable(provenance.preprocessing, preprocessor)
+    if obstacle is not None:
+        text += f". This cannot be repeated from the metadata alone: {obstacle}"
+        warn(
+            f"The file's metadata is not enough to prepare texts for it: {obstacle}. Other tokens give wrong "
+            "probabilities, with no error. Make the tokens in your server with the same object or code as here, or "
+            "serve with skprobe.calibrated_pipeline."
+        )
     entries = {
         "class_names": class_names,
         "preprocessing": provenance.preprocessing,
-        "preprocessing_text": provenance.describe_preprocessing(),
+        "preprocessing_text": text,
         "image_steps": steps,
         "tokenizer": tokenizer,
         "input_columns": provenance.input_header,
