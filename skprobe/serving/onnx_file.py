@@ -20,9 +20,16 @@ def save_onnx(program: ExportedProgram, inputs: Sequence[FileInput], metadata: d
     # A model with a policy returns a dict, and torch keeps the keys of that dict as the context.
     output_names = program.call_spec.out_spec.context or ["logits"]
     by_name = {described.name: described for described in inputs}
-    converted = torch.onnx.export(
-        program, input_names=list(by_name), output_names=output_names, dynamo=True, verbose=False
-    )
+    try:
+        converted = torch.onnx.export(
+            program, input_names=list(by_name), output_names=output_names, dynamo=True, verbose=False
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = " ".join(str(error.__cause__ or error).split())  # torch's own message is advice on reporting a bug.
+        raise ValueError(
+            f"torch cannot convert this model to ONNX ({cause:.300}). End the file's name in .pt2, which needs no "
+            "conversion, or serve the model from Python with skprobe.CalibratedModel."
+        ) from error
     assert converted is not None
     ir = require("onnxscript").ir
     model = converted.model

@@ -1,6 +1,8 @@
 """Trace a calibrated model with torch.export, leaving some axes of its inputs free."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -19,6 +21,7 @@ def traced(served: CalibratedModel, batch: Inputs, inputs: Sequence[FileInput]) 
     The batch must have several rows, because torch.export takes a size of 1 for a constant.
     """
     batch = batch.map(torch.clone)
+    served = _declaring(served, batch.kwargs)
     shapes = torch.export.ShapesCollection()
     for tensor, described in zip(batch.tensors(), inputs, strict=True):
         shapes[tensor] = dict.fromkeys(described.free_axes, torch.export.Dim.DYNAMIC)
@@ -33,6 +36,19 @@ def traced(served: CalibratedModel, batch: Inputs, inputs: Sequence[FileInput]) 
             f"torch.export cannot trace this model with a varying {free} size ({cause:.300}). "
             "Serve it from Python with skprobe.CalibratedModel."
         ) from error
+
+
+def _declaring(served: CalibratedModel, names: Iterable[str]) -> CalibratedModel:
+    """Return a shallow copy whose signature lists these keyword arguments, even those that `**kwargs` takes.
+
+    torch.export writes checks of the inputs' sizes into the program, and they fail on an input that is not listed.
+    """
+    declared = served._signature.parameters
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names if name not in declared]
+    parameters = sorted([*declared.values(), *added], key=lambda parameter: parameter.kind)
+    duplicate = copy.copy(served)
+    duplicate._signature = inspect.Signature(parameters)
+    return duplicate
 
 
 @contextmanager
