@@ -62,12 +62,13 @@ class ReferenceOutput(TypedDict):
 
     `rounding` is how far they may move by rounding alone, as a share of the largest. For texts, `tokens` is a digest
     of the tokenizer's output. If the logits are not the model's first output, `logits` holds that first output, as in
-    version 0.2, and `chosen` holds the logits.
+    version 0.2, and `chosen` holds the logits. `inputs` describes the noise, if it was given a length of its own.
     """
 
     tokens: NotRequired[str]
     logits: list[float]
     chosen: NotRequired[list[float]]
+    inputs: NotRequired[list[InputRecord]]
     rounding: float
 
 
@@ -94,7 +95,7 @@ class Provenance:
     weights_key: str | None = None  # Which weights were taken, if the checkpoint had several.
     images: ImagesRecord | None = None
     text_reference: ReferenceOutput | None = None  # For two fixed texts, if the user's code tokenises.
-    noise_reference: ReferenceOutput | None = None  # For fixed noise, if all inputs are floats.
+    noise_reference: ReferenceOutput | None = None  # For fixed noise, if the model takes it.
     kept_classes: KeptClassesRecord | None = None
     unknown: str | int | None = None  # The label that rows of no class had. They are stored with the label -1.
     score_columns: list[str] | None = None  # The headers of a score file's class columns.
@@ -139,6 +140,13 @@ class Provenance:
         if self.preprocessing is not None and self.preprocessing.get("kind") == "prompt":
             return self.preprocessing
         return None
+
+    @property
+    def noise_inputs(self) -> list[InputRecord]:
+        """The names, shapes and types of the noise that `noise_reference` was recorded for."""
+        if self.noise_reference is not None and "inputs" in self.noise_reference:
+            return self.noise_reference["inputs"]
+        return self.inputs or []
 
     @property
     def image_steps(self) -> list[ImageStep] | None:
@@ -205,7 +213,7 @@ class Provenance:
         self._check_preprocessing(other)
         self.check_text_pairs(other.text_pairs)
         self.check_text_reference(other.text_reference)
-        if self.inputs == other.inputs:  # Inputs of other shapes were given other noise.
+        if self.noise_inputs == other.noise_inputs:  # Inputs of other shapes were given other noise.
             self.warn_if_built_otherwise(other.noise_reference)
 
     def check_text_pairs(self, are_pairs: bool | None) -> None:
@@ -245,8 +253,8 @@ class Provenance:
         if self.is_built_otherwise(found):
             warn(
                 "The model has the weights that were calibrated, but gives other logits for the same input, so the "
-                "calibration does not hold for it. Weights do not show pooling, strides or activations: build the "
-                "model as it was built for the extraction, or extract and calibrate again."
+                "calibration does not hold for it. Weights do not show pooling, strides, activations or which adapter "
+                "is active: build and set the model as it was for the extraction, or extract and calibrate again."
             )
 
     def _check_preprocessing(self, other: "Provenance") -> None:

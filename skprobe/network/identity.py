@@ -6,7 +6,7 @@ Are these the same weights?
     second, *plain* fingerprint. `weights_provenance` gives both, and `has_fingerprint` accepts either.
 
 Do the same weights compute the same function?
-    A stride, an activation or a prompt is in no weight, but it changes the logits. So caches and calibrators also
+    A stride, a prompt or the choice of an adapter is in no weight, but changes the logits. So caches and calibrators
     record a *reference output*, which is the logits for fixed inputs: `text_reference` for two texts, and
     `noise_reference` for random numbers. Version 0.2 took a model's first output for its logits, so that output is
     still recorded as "logits". If the logits are another output, they are recorded beside it as "chosen".
@@ -41,6 +41,7 @@ from skprobe.common.extras import is_instance
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
 from skprobe.network.logits import logits_in
+from skprobe.network.noise import are_floats, noise_for, with_fixed_length
 from skprobe.network.padding import rounding_of
 from skprobe.network.placement import device_of, offloaded_weight, places_itself
 from skprobe.network.verbalizer import Verbalizer
@@ -51,13 +52,15 @@ from skprobe.provenance import InputRecord, Provenance, ReferenceOutput, referen
 _CHUNK_SIZE = 2**22  # Weights are converted to float32 this many at a time, as one tensor may take gigabytes.
 
 _TEXTS = ["A good film.", "Who is it that made this bad one, and where?"]
-_NOISE_ROWS = 2
 _NOISE_COLUMNS = 16  # Only this many logits of a row are recorded, to keep a file's header small.
 # This leaves room for TF32. In float16, which has as many digits, the logits of a ResNet-18 moved by 0.003.
 _NOISE_ROUNDING = 0.02
 _REPEAT_ROUNDING = 1e-5  # Two runs of a model that draws no random numbers agree this closely.
 
 _SCALARS = (str, int, float, bool, type(None))
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))  # These hold a module's mode, hooks, tensors and submodules.
+_MAX_SETTINGS = 256  # A longer list or dict is data, such as a vocabulary, and too slow to read on every call.
+_MAX_DEPTH = 3
 _FILE_ARGUMENTS = {"model", "weights", "tokenizer", "transform", "like", "prompt", "answers", "classes", "keep_classes"}
 
 
@@ -192,7 +195,21 @@ def text_reference(model: _Loaded, logits_at: Sequence[str] | None = None) -> Re
 def noise_reference(
     model: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None = None
 ) -> ReferenceOutput | None:
-    """Return `response_to_noise` if it is fit to be recorded, or None if the model gives other logits on each run."""
+    """Return `response_to_noise` if it is fit to be recorded, or None if the model gives other logits on each run.
+
+    Sequences of integers get a fixed length if the model allows it, so that the record is the same for any data.
+    """
+    if not are_floats(inputs):
+        shortened = with_fixed_length(inputs)
+        reference = _repeatable_response(model, shortened, logits_at)
+        if reference is not None:
+            return {**reference, "inputs": shortened}
+    return _repeatable_response(model, inputs, logits_at)
+
+
+def _repeatable_response(
+    model: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None
+) -> ReferenceOutput | None:
     first = response_to_noise(model, inputs, logits_at)
     if first is None:
         return None
@@ -207,9 +224,9 @@ def response_to_noise(
 ) -> ReferenceOutput | None:
     """Return the model's first few logits for fixed noise that has the shapes of the recorded `inputs`.
 
-    The result is None unless all the inputs are floats and the model gives finite logits for the noise.
+    The result is None unless the model gives finite logits for the noise.
     """
-    if not inputs or not all("float" in record["dtype"] for record in inputs):
+    if not inputs:
         return None
     network = working_copy(model)
     for module in network.modules():
@@ -217,10 +234,11 @@ def response_to_noise(
         # them, so tests/network/test_private_apis.py watches this attribute.
         module._forward_hooks.clear()
     try:
-        outputs = _outputs_of(network, _noise(inputs), logits_at)
+        noise = noise_for(network, inputs)
+        outputs = _outputs_of(network, noise, logits_at)
         if not all(output.isfinite().all() for output in outputs):
             return None
-        first_columns = [output.reshape(_NOISE_ROWS, -1)[:, :_NOISE_COLUMNS] for output in outputs]
+        first_columns = [output.reshape(len(noise), -1)[:, :_NOISE_COLUMNS] for output in outputs]
     except Exception:  # The user's code may check the range of its inputs.
         return None
     return _reference(first_columns, max(_NOISE_ROUNDING, rounding_of(network)))
@@ -244,19 +262,6 @@ def _reference(outputs: list[Tensor], rounding: float) -> ReferenceOutput:
     if len(outputs) > 1:
         reference["chosen"] = outputs[1].flatten().tolist()
     return reference
-
-
-def _noise(inputs: list[InputRecord]) -> Inputs:
-    random = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every version of numpy.
-    args = []
-    kwargs = {}
-    for record in inputs:
-        tensor = torch.from_numpy(random.random_sample((_NOISE_ROWS, *record["shape"]))).float()
-        if record["name"] is None:
-            args.append(tensor)
-        else:
-            kwargs[record["name"]] = tensor
-    return Inputs(tuple(args), kwargs)
 
 
 # May an interrupted extraction go on with this model?
@@ -332,11 +337,15 @@ def _value_key(value: object) -> object:
 
 
 def _module_key(model: nn.Module) -> list[object]:
-    """Return the id and the scalar settings of each submodule, and the address and version of each tensor."""
+    """Return the id and the plain settings of each submodule, and the address and version of each tensor."""
     key: list[object] = []
+    held: dict[int, object] = {}  # Many modules may hold one object, such as a config, which is read only once.
     for module in model.modules():
-        settings = [value for name, value in vars(module).items() if type(value) in _SCALARS and name != "training"]
-        key.append((id(module), settings))
+        values = [value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES]
+        key.append((id(module), [_plain_settings(value) for value in values]))
+        held.update((id(value), value) for value in values if hasattr(value, "__dict__"))
+    for holder in held.values():
+        key.append([value for name, value in vars(holder).items() if type(value) in _SCALARS and name[:1] != "_"])
     for _, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
         address = tensor.data_ptr() if _is_plain_tensor(tensor) else id(tensor)
         # torch counts the writes to a tensor, unless it was made in inference mode. The count has no public name, so
@@ -344,6 +353,17 @@ def _module_key(model: nn.Module) -> list[object]:
         n_writes = 0 if tensor.is_inference() else tensor._version
         key.append((address, n_writes))
     return key
+
+
+def _plain_settings(value: object, depth: int = 0) -> object:
+    """Return a scalar as it is, and a copy of the scalars in short lists, sets and dicts. Anything else gives None."""
+    if type(value) in _SCALARS:
+        return value
+    if not isinstance(value, dict | list | tuple | set) or len(value) > _MAX_SETTINGS or depth > _MAX_DEPTH:
+        return None
+    members = value.items() if isinstance(value, dict) else value
+    settings = [_plain_settings(member, depth + 1) for member in members]
+    return [setting for setting in settings if setting is not None]
 
 
 def _modules_in(model: object) -> list[nn.Module]:

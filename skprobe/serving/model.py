@@ -172,7 +172,7 @@ def noise_output(model: nn.Module, provenance: Provenance) -> ReferenceOutput | 
     """Return the model's logits for the fixed noise, if the extraction recorded some to compare them with."""
     if provenance.noise_reference is None:
         return None
-    return response_to_noise(model, provenance.inputs or [], provenance.logits_at)
+    return response_to_noise(model, provenance.noise_inputs, provenance.logits_at)
 
 
 def named_outputs(result: ServedOutput) -> dict[str, Tensor]:
