@@ -198,30 +198,11 @@ def columns_of(y: np.ndarray, labels: np.ndarray, description: str, fix: str) ->
 
 
 def check_numbering(
-    y: np.ndarray,
-    columns: NDArray[np.intp],
-    predicted: NDArray[np.intp],
-    class_names: Sequence[Label] | None,
-    matched_by_name: bool = False,
+    y: np.ndarray, columns: NDArray[np.intp], predicted: NDArray[np.intp], class_names: Sequence[Label] | None
 ) -> None:
-    """Refuse or warn of labels that seem to number the classes in another order than the network does.
-
-    If an extraction of the rows `matched_by_name` its labels to the columns, `y` may be right and the network poor.
-    Then nothing is refused.
-    """
+    """Refuse or warn of labels that seem to number the classes in another order than the network does."""
     if class_names is not None and _is_numeric(y):
-        fault = _sorted_numbering(columns, predicted, class_names)
-        if fault is not None:
-            if not matched_by_name:
-                raise ValueError(
-                    f"{fault} Give the labels as class names, or number them as the network does."
-                    f"{_renumbering_advice()}"
-                )
-            warn(
-                f"{fault} They are used as they stand. If y is the extraction's own, which was matched by name, check "
-                f"the network's class names. If not, number it as the network does.{_renumbering_advice()}"
-            )
-            return
+        _refuse_sorted_numbering(columns, predicted, class_names)
     misnumbered = misnumbered_class(columns, predicted)
     if misnumbered is None:
         return
@@ -235,21 +216,21 @@ def check_numbering(
     )
 
 
-def _sorted_numbering(
+def _refuse_sorted_numbering(
     columns: NDArray[np.intp], predicted: NDArray[np.intp], class_names: Sequence[Label]
-) -> str | None:
-    """Return a sentence if numeric labels are much more accurate as indices into the sorted class names, or None."""
+) -> None:
+    """Refuse numeric labels that are much more accurate when they are read as indices into the sorted class names."""
     is_right = columns == predicted
     is_right_if_sorted = np.argsort(np.asarray(class_names), kind="stable")[columns] == predicted
     gained = np.count_nonzero(is_right_if_sorted & ~is_right)
     lost = np.count_nonzero(is_right & ~is_right_if_sorted)
     by_chance = 3 * np.sqrt(gained + lost)  # This is three standard deviations of a sign test.
-    if gained - lost <= max(0.1 * len(columns), by_chance):
-        return None
-    return (
-        f"The labels seem to number the classes in sorted order, not in the network's ({listing(class_names)}): "
-        f"the accuracy is {is_right.mean():.2f} as they stand, and {is_right_if_sorted.mean():.2f} in sorted order."
-    )
+    if gained - lost > max(0.1 * len(columns), by_chance):
+        raise ValueError(
+            f"The labels seem to number the classes in sorted order, not in the network's ({listing(class_names)}): "
+            f"the accuracy is {is_right.mean():.2f} as they stand, and {is_right_if_sorted.mean():.2f} in sorted "
+            f"order. Give the labels as class names, or number them as the network does.{_renumbering_advice()}"
+        )
 
 
 def _as_column_numbers(y: np.ndarray, n_classes: int, arguments: ArgumentNames) -> tuple[np.ndarray, NDArray[np.intp]]:
