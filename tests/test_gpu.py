@@ -55,7 +55,8 @@ def test_extraction(options, tolerance, tmp_path):
     model, data, shared = trained_cnn(0.2), images(1001), {"dtype": "float32", "max_features": 40}
     X, y = extract_activations(model, data, tmp_path / "gpu.h5", **shared, **options)
     expected = extract_activations(model, data, device="cpu", **shared, mc_dropout=options.get("mc_dropout"))[0]
-    assert_allclose(X.to_numpy(), expected.to_numpy(), atol=0.05 if "amp" in options else tolerance)
+    # Features reach 17 here, where the step between two bfloat16 numbers is 0.125.
+    assert_allclose(X.to_numpy(), expected.to_numpy(), atol=0.15 if "amp" in options else tolerance)
     assert_array_equal(y, data[1])
     assert next(model.parameters()).device.type == "cpu"
 
