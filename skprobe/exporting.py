@@ -5,7 +5,7 @@ This is the one module of skprobe that imports `extract`, whose readers it needs
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from sklearn.base import BaseEstimator
@@ -13,23 +13,12 @@ from sklearn.base import BaseEstimator
 from skprobe.calibrators.pipelines import last_step
 from skprobe.common.torch_settings import building_model
 from skprobe.images.options import ImageOptions
-from skprobe.messages import escaped
 from skprobe.network.loading import load_model
 from skprobe.network.loading.factories import defined_in_file
 from skprobe.network.loading.from_transformers import Precision
 from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.serving.export import ExportReport, check_format, export_verified
 from skprobe.storage.saving import load
-
-
-@dataclass(frozen=True)
-class TextExportReport(ExportReport):
-    """The report for a model of texts. The file takes tokens, so `preprocessing` says how a server must make them."""
-
-    preprocessing: str
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}\nYour code must prepare the inputs: {escaped(self.preprocessing)}."
 
 
 def export(
@@ -105,5 +94,5 @@ def export(
         batches = read_example(loaded, example, calibrator, allow_other_weights, **columns)
     report = export_verified(calibrator, loaded, path, allow_other_weights, batches)
     if provenance.preprocessing is not None and isinstance(loaded.preprocessor, TextPreprocessor):
-        return TextExportReport(**vars(report), preprocessing=provenance.describe_preprocessing())
+        return replace(report, preprocessing=provenance.describe_preprocessing())
     return report

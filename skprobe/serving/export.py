@@ -62,6 +62,8 @@ class ExportReport:
         The number of rows that the file was run on.
     had_example : bool
         Whether those rows were the example's. If not, they were made up.
+    preprocessing : str or None
+        For a model of texts, whose file takes tokens, how a server must make them.
     """
 
     files: dict[Path, int]
@@ -70,6 +72,7 @@ class ExportReport:
     difference: float
     n_rows: int
     had_example: bool
+    preprocessing: str | None = None
 
     def __str__(self) -> str:
         (path, size), *others = self.files.items()
@@ -80,6 +83,8 @@ class ExportReport:
         lines += [f"{other}: {size_text(size)} of weights; keep it beside {path.name}" for other, size in others]
         lines += [f"Input {described}" for described in self.inputs]
         lines += [f"The file holds only for a {axis} of at most {size:,}." for axis, size in self.limits.items()]
+        if self.preprocessing is not None:
+            lines.append(f"Your code must prepare the inputs: {self.preprocessing}.")
         return "\n".join(map(escaped, lines))
 
 
