@@ -106,7 +106,7 @@ def fit(
     from skprobe.files.scores import labels_beside
 
     check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
-    [(X, y)] = read_labelled([holdout], options, [labels] if labels else [])
+    [(X, y)] = read_labelled([holdout], options, [labels] if labels else [], for_policy=policy is not None)
     if policy is not None:
         resolve_class_flags(policy, X.schema)
     training = None if train is None else read_training(train, X)

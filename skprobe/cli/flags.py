@@ -37,6 +37,7 @@ _SCORE_FLAGS = {
     "unknown": Option(help="The label of rows that are of none of the classes. A cache records its own."),
     "label_column": Option(help="The column or array of labels in a score file. 'y_*' matches one-hot columns."),
     "id_column": Option(help="The column of row ids in a score file."),
+    "group_column": Option(help="The column or array that says which rows belong together, such as the patient."),
     "score_columns": Option(help="The columns of scores, separated by commas. * matches any text."),
     "delimiter": Option(help="The delimiter of a score file, such as ';' or 'tab'."),
     "encoding": Option(help="The encoding of a score file, such as cp1251."),

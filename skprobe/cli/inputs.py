@@ -17,11 +17,12 @@ from skprobe.files.scores import (
     arrange,
     labels_beside,
     open_scores,
-    read_scores,
+    read_rows,
     stream_logits,
 )
 from skprobe.files.scores.base import ScoreRows
 from skprobe.files.scores.columns import match_labels
+from skprobe.files.scores.groups import warn_of_unused_groups
 from skprobe.files.scores.labels import labels_of
 from skprobe.files.scores.reading import schema_of
 from skprobe.labels.unknown import is_same_label, refuse_unknown_class
@@ -54,8 +55,13 @@ def check_options_apply(paths: Sequence[Path], options: ScoreOptions, labels: Se
         raise ValueError(f"{flag} is for score files, and {paths[0]} is a cache. Leave it out.")
 
 
-def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path]) -> list[Labelled]:
-    """Return the rows and labels of each file. The first is the hold-out set, and gives the others their classes."""
+def read_labelled(
+    paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path], *, for_policy: bool = False
+) -> list[Labelled]:
+    """Return the rows and labels of each file. The first is the hold-out set, and gives the others their classes.
+
+    A policy's guarantees need independent rows, so `for_policy` warns of a score file whose rows seem to be in groups.
+    """
     check_options_apply(paths, options, labels)
     n_score_files = sum(not is_cache(path) for path in paths)
     if labels and len(labels) != n_score_files:
@@ -73,8 +79,12 @@ def read_labelled(paths: Sequence[Path], options: ScoreOptions, labels: Sequence
             continue
         labels_path = next(remaining_labels, None)
         like = sets[0][0].schema if sets else None
-        X, y = read_scores(path, options, labels_path, like)
+        file = open_scores(path, options, labels_path, like, keep_rows=True)
+        X, y = read_rows(file, options, labels_path, like)
         tell_reading(path, X.schema)
+        if for_policy:
+            warn_of_unused_groups(file, X.row_ids, X.class_names or range(file.width))
+        del file  # It may hold all the cells of the table.
         sets.append((X, y))
     return sets
 
@@ -130,6 +140,7 @@ def read_for_calibrator(
         y = match_labels(file, columns, labels_of(file, rows, labels_path, options), logits.argmax(axis=1))
     as_read = schema_of(file, columns, options, labels_path, rows.groups, y)
     tell_reading(path, as_read)
+    warn_of_unused_groups(file, rows.ids, columns.names or range(file.width))
     recorded = {name: values for name, values in [("groups", rows.groups), ("row_ids", rows.ids)] if values is not None}
     provenance = Provenance(unknown=columns.unknown, reading=as_read.provenance.reading)
     schema = Schema({}, logits.shape[1], provenance=provenance)

@@ -13,6 +13,7 @@ class ScoreOptions:
     unknown: str | None = None
     label_column: str | None = None
     id_column: str | None = None
+    group_column: str | None = None
     score_columns: str | None = None
     delimiter: str | None = None
     encoding: str | None = None

@@ -4,8 +4,8 @@ import math
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,6 +18,8 @@ from skprobe.files.compression import check_expansion
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import tensors
 from skprobe.files.scores.base import (
+    MAX_ID_LENGTH,
+    N_SAMPLED_ROWS,
     ColumnUse,
     ScoreFile,
     ScoreRows,
@@ -153,6 +155,11 @@ def open_arrays(path: Path, options: ScoreOptions, has_label_file: bool) -> Scor
     """Open a file of arrays as a score file, and give each array its role."""
     names, arrays = _list_arrays(path)
     if names.header == [""]:
+        if options.group_column is not None:
+            raise ValueError(
+                f"{path} is a single array, so it has nothing for --group-column. Save the scores and the groups "
+                "together with numpy.savez."
+            )
         return _score_file(arrays[0], {}, ColumnUse(scores=[""]))
     options = without_label_files_column(names, options, has_label_file)
     named = named_score_columns(names, options)
@@ -186,7 +193,9 @@ def open_arrays(path: Path, options: ScoreOptions, has_label_file: bool) -> Scor
         predictions=role_names.get("predictions"),
         left_out=names.names(index for index in unused if index not in (scores, roles.get("predictions"))),
     )
-    return _score_file(arrays[scores], {role: arrays[index] for role, index in roles.items()}, use)
+    file = _score_file(arrays[scores], {role: arrays[index] for role, index in roles.items()}, use)
+    left_out = {name: array for name, array in zip(names.header, arrays, strict=True) if name in use.left_out}
+    return replace(file, sample_left_out=partial(_sample_left_out, left_out, file.n_rows))
 
 
 def read_label_array(path: Path, options: ScoreOptions) -> np.ndarray:
@@ -212,6 +221,17 @@ def _list_arrays(path: Path) -> tuple[NamedColumns, list[_Array]]:
     else:
         arrays = {name: _LoadedArray(path, name, values) for name, values in tensors.read_tensors(path).items()}
     return NamedColumns(path, list(arrays)), list(arrays.values())
+
+
+def _sample_left_out(arrays: dict[str, _Array], n_rows: int) -> dict[str, list[str]]:
+    """Return the first values of those arrays that have a whole number or a short text for each row."""
+    widest = np.dtype((np.str_, MAX_ID_LENGTH)).itemsize
+    samples = {}
+    for name, array in arrays.items():
+        with suppress(ValueError):  # An array that is left out may be damaged, and that must not stop the run.
+            if array.shape == (n_rows,) and array.dtype.kind in "iuUS" and array.dtype.itemsize <= widest:
+                samples[name] = decoded(next(array.chunks(N_SAMPLED_ROWS))).astype(str).tolist()
+    return samples
 
 
 def _holds_predictions(normalised_name: str, array: _Array) -> bool:

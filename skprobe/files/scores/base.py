@@ -16,6 +16,11 @@ from skprobe.files.tables.table import NamedColumns
 
 NAME_THE_SCORES = "Name the score columns with --score-columns"
 
+# These bound the search for groups among the columns that are left out.
+MIN_GROUPS = 50
+MAX_ID_LENGTH = 64
+N_SAMPLED_ROWS = 50_000
+
 # The usual names of an array, or of a column of lists, that holds all the scores.
 _LOGITS = ("logits", "logit")
 _PROBABILITIES = ("probabilities", "probability", "probs", "prob", "proba", "probas", "p", "y_proba", "pred_probs")
@@ -70,14 +75,16 @@ class ScoreFile:
     names_are_classes: bool = False  # Otherwise the names may have affixes, as "p_cat" and "logit 0" do.
     # A second column of labels is compared like predictions, but it may also hold the true labels again.
     has_certain_predictions: bool = False
+    # This reads the first cells of those left-out columns that may hold ids, and returns them by the column's name.
+    sample_left_out: Callable[[], dict[str, list[str]]] = dict
 
 
 def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Collection[int] = ()) -> int | None:
     """Return the column of the "label", "id" or "group": the one that the options name, or one with a usual name."""
-    name = {"label": options.label_column, "id": options.id_column}.get(role)
+    name = {"label": options.label_column, "id": options.id_column, "group": options.group_column}[role]
     flag = f"--{role}-column"
     if name is None:
-        return find_usual(table, role, SCORE_ROLES[role], taken, None if role == "group" else flag)
+        return find_usual(table, role, SCORE_ROLES[role], taken, flag)
     if not table.find([name]):
         name = name.removeprefix(COMMENT)  # The user may have copied the first name of a header that is a comment.
     return find_named(table, name, flag)

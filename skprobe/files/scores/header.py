@@ -32,7 +32,8 @@ def read_score_table(
     )
     if options.header is False:
         return read(header=False)
-    named = [name for name in (options.label_column, options.id_column) if name and not name.isdigit()]
+    given = (options.label_column, options.id_column, options.group_column)
+    named = [name for name in given if name and not name.isdigit()]
     expected = [*names_in(*SCORE_ROLES.values()), *named]
     if options.header or always_has_header(path):
         return read(expected=expected)

@@ -12,6 +12,9 @@ from skprobe.files.labels import listed_labels
 from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, names_in
 from skprobe.files.scores.base import (
+    MAX_ID_LENGTH,
+    MIN_GROUPS,
+    N_SAMPLED_ROWS,
     NAME_THE_SCORES,
     ColumnUse,
     ScoreFile,
@@ -88,6 +91,7 @@ def open_table(
         chunks=partial(_read_chunks, table, roles, names),
         locate=partial(_locate, table),
         has_certain_predictions=is_named_prediction,
+        sample_left_out=partial(_sample_left_out, table, roles),
     )
 
 
@@ -99,7 +103,7 @@ def _roles_by_name(table: Table, options: ScoreOptions) -> _Roles:
         roles.labels = [label]
     roles.ids = find_role(table, "id", options, roles.scores)
     roles.groups = find_role(table, "group", options, roles.scores)
-    for role, column in (("label", label), ("id", roles.ids)):
+    for role, column in (("label", label), ("id", roles.ids), ("group", roles.groups)):
         if column is not None and column in roles.scores:
             raise ValueError(
                 f"{table.path}: {table.header[column]!r} cannot be both the {role} and one of --score-columns."
@@ -117,7 +121,8 @@ def _assign_other_roles(
         _refuse_fractions_in_roles(table, roles, options, other_labels)
     if roles.ids is None:
         roles.ids = next((column for column in indexes if column not in (*roles.labels, roles.groups)), None)
-    id_like = [column for column in table.find(names_in(SCORE_ROLES["id"])) if not profiles[column].has_fractions]
+    id_names = names_in(SCORE_ROLES["id"], SCORE_ROLES["group"])
+    id_like = [column for column in table.find(id_names) if not profiles[column].has_fractions]
     taken = {*roles.labels, roles.ids, roles.groups, *indexes, *id_like}
     free = [column for column in range(len(table.header)) if column not in taken]
     candidates = [column for column in free if not _is_decision(table, column)]
@@ -150,7 +155,9 @@ def _refuse_fractions_in_roles(table: Table, roles: _Roles, options: ScoreOption
                 f"{table.path}: column {column + 1} has no name, and is no index. Give it a name, or name the score "
                 "columns with --score-columns."
             )
-    doubtful = {"group": roles.groups}
+    doubtful = {}
+    if options.group_column is None:
+        doubtful["group"] = roles.groups
     if options.id_column is None:
         doubtful["id"] = roles.ids
     if len(roles.labels) == 1 and profiles[roles.labels[0]].has_fractions and other_labels() is not None:
@@ -263,6 +270,28 @@ def _column_use(table: Table, roles: _Roles) -> ColumnUse:
         predictions=name(roles.predictions),
         left_out=[each for column, each in enumerate(table.header) if column not in used],
     )
+
+
+def _sample_left_out(table: Table, roles: _Roles) -> dict[str, list[str]]:
+    """Return the first cells of the left-out columns that may hold ids. Nothing is read if the survey shows none."""
+    survey = table.survey
+    left_out = set(range(len(table.header))) - {*roles.columns(), *_index_columns(table)}
+    cells = table.first_texts(sorted(left_out.difference(survey.columns)), N_SAMPLED_ROWS)
+    candidates = []
+    for column in sorted(left_out.intersection(survey.columns)):
+        profile = survey.profiles[column]
+        may_repeat = not (profile.has_fractions or (profile.has_numbers and profile.is_increasing))
+        has_many = MIN_GROUPS <= len(profile.distinct) < survey.n_rows
+        if may_repeat and has_many and max(map(len, profile.distinct)) <= MAX_ID_LENGTH:
+            candidates.append(column)
+    n_rows = 0
+    for chunk in table.chunks(candidates) if candidates else ():
+        for column in candidates:
+            cells.setdefault(column, []).extend(chunk.texts(column))
+        n_rows += len(chunk)
+        if n_rows >= N_SAMPLED_ROWS:
+            break
+    return {table.header[column]: texts for column, texts in cells.items()}
 
 
 def _read_chunks(
