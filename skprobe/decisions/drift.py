@@ -32,14 +32,15 @@ from skprobe.decisions.reference import (
     input_clusters,
     rescaled_confidence,
 )
-from skprobe.decisions.shift_tests import Shift, TestedRows, shift_between
+from skprobe.decisions.shift_tests import Shift, TestedRows, has_unknown_labels, shift_between
 from skprobe.decisions.threshold_rows import label_columns, take_rows
 from skprobe.labels.unknown import NO_CLASS, unknown_rows
-from skprobe.messages import counted, warn
+from skprobe.messages import advice, counted, warn
 from skprobe.reading import Reading
 from skprobe.rows.validation import check_groups, check_labels
 
-_CAUSES = {"inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}  # The others' is "guarantees".
+# The cause of the other tests is "guarantees".
+_CAUSES = {"unknown": "inputs", "inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}
 _UNFAMILIAR = 0.01  # A row with at most this familiarity is called unfamiliar.
 _MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
 _FEW_ROWS = 50  # Below this, the user is warned that the tests have little power.
@@ -81,6 +82,8 @@ def check_rows(
     group_numbers = check_groups(groups, activations)
     if group_numbers is not None:
         group_numbers = group_numbers[examined]
+    elif reference.get("has_groups"):
+        _warn_of_no_groups()
     if targets is not None:
         targets = targets[examined]
     activations = activations[examined]
@@ -109,7 +112,7 @@ def check_rows(
         shift.p_values.update({name: trial.p_value(tested, new_sample) for name, trial in trials.items()})
         shifts.append(shift)
     by_row, without_copies = shifts
-    p_values = {name: max(p_value, without_copies.p_values[name]) for name, p_value in by_row.p_values.items()}
+    p_values = {name: max(p_value, without_copies.p_values.get(name, 1)) for name, p_value in by_row.p_values.items()}
     failed = failed_tests_of(p_values)
 
     n_independent = len(new_samples.without_copies.rows)
@@ -227,8 +230,8 @@ def _measurements(new: TestedRows, trials: dict[str, Trial]) -> tuple[dict[str, 
     if new.targets is None:
         return {}, {}
     measured = {"accuracy": float(np.mean(new.predicted == new.targets))}
-    if (new.targets == NO_CLASS).any():
-        measured["unknown"] = float(np.mean(new.targets == NO_CLASS))
+    if new.unknown_share:
+        measured["unknown"] = new.unknown_share
     promised = {}
     for name, trial in trials.items():
         if name == "error":
@@ -257,6 +260,9 @@ def _shares(
         "class_shares": np.bincount(new_classes + 1, minlength=n_bins)[1:] / len(new_classes),
         "reference_class_shares": np.bincount(old_classes + 1, minlength=n_bins)[1:] / len(old_classes),
     }
+    if has_unknown_labels(new, old):
+        shares["unknown_share"] = new.unknown_share
+        shares["reference_unknown_share"] = old.unknown_share
     if "accept" in decisions:
         shares["accepted_share"] = float(decisions["accept"].mean())
         shares["reference_accepted_share"] = policy.accepted_share_
@@ -285,6 +291,17 @@ def _repeats_note(X: Activations, clusters: np.ndarray, n_repeats: int, is_hidde
     if is_hidden:
         text += " With them there would be one, so if the repeats are real traffic, treat this as drift."
     return text
+
+
+def _warn_of_no_groups() -> None:
+    remedy = advice(
+        shell="Give the new rows their groups, as the hold-out set was given them.",
+        python="Pass groups= to check. If each row is a group of its own, pass groups=np.arange(len(X)).",
+    )
+    warn(
+        "The policy was fitted with groups, but these rows have none, so each counts as independent. If several are "
+        f"of one group, that causes false alarms. {remedy}"
+    )
 
 
 def _warn_of_few_rows(n_new: int, n_reference: int, groups_text: str | None) -> None:

@@ -14,8 +14,16 @@ from skprobe.common.text_table import text_table
 from skprobe.messages import counted, escaped, listing, option
 
 # The significance level of each test, in the order in which causes are named. They add up to a false alarm rate of
-# 4.4%. The rest of the promised 5% is a margin for the tests that are approximate.
-_LEVELS = {"inputs": 0.01, "unfamiliar": 0.015, "class mix": 0.01, "coverage": 0.003, "error": 0.003, "recall": 0.003}
+# 4.4%, or 4.7% with rows of no class. The rest of the promised 5% is a margin for the tests that are approximate.
+_LEVELS = {
+    "unknown": 0.003,
+    "inputs": 0.01,
+    "unfamiliar": 0.015,
+    "class mix": 0.01,
+    "coverage": 0.003,
+    "error": 0.003,
+    "recall": 0.003,
+}
 _WIDTH = 110
 _N_CLASSES_SHOWN = 5
 _CHANCE_LEVEL = 0.05  # A gap with a larger p-value is said to be within chance.
@@ -42,6 +50,8 @@ class DriftCheck:
         reference rows, the limit is the lowest familiarity that is possible.
     accepted_share, reference_accepted_share, flagged_share, reference_flagged_share : float or None
         The shares that the policy accepts and flags, if it does.
+    unknown_share, reference_unknown_share : float or None
+        The shares that are labelled as of no class, if there are labels and either set has such rows.
     class_shares, reference_class_shares : array of shape (n_classes,)
         The share of each label, or without labels of each prediction, in the order of `classes`.
     strangest_rows : list
@@ -55,10 +65,11 @@ class DriftCheck:
         The accuracy, estimated without labels. It cannot be trusted if the inputs have changed.
     p_values : dict of str to float
         The p-value of each test: "inputs", "unfamiliar" and "class mix", and with labels those of `promised`.
+        "unknown" is the test of `unknown_share`, if that is given.
     sizes : dict of str to float
         How large each change is. "inputs" is the chance that a new row has a higher value of `changed_feature` than
         a reference row. "unfamiliar" is the share of rows that must be of a new kind. "class mix" is the share of
-        rows that would have to change class.
+        rows that would have to change class. "unknown" is the rise in the share of rows of no class.
     changed_feature : str
         The feature in which the test of the inputs saw the clearest change.
     measured : dict of str to float
@@ -99,6 +110,8 @@ class DriftCheck:
     reference_class_shares: np.ndarray | None = None
     suggested_prior: np.ndarray | None = None
     changed_feature: str | None = None
+    unknown_share: float | None = None
+    reference_unknown_share: float | None = None
     strangest_rows: list[object] = field(default_factory=list)
     sizes: dict[str, float] = field(default_factory=dict)
     promised: dict[str, float] = field(default_factory=dict)
@@ -136,7 +149,8 @@ def _text(result: DriftCheck) -> str:
     findings += [_finding(result, name) for name in result.failed_tests if name in result.sizes]
     details = [*_performance(result), *result.notes]
     if result.class_shares is not None and result.p_values["class mix"] > _CHANCE_LEVEL:
-        details.insert(0, "The changes in the classes' shares are within chance.")
+        among = "" if result.unknown_share is None else ", among the rows that have a class,"
+        details.insert(0, f"The changes in the classes' shares{among} are within chance.")
     if result.strangest_rows:
         details.append(f"The strangest rows are {listing(result.strangest_rows)}.")
     parts = [_wrapped(findings), _table(result), _wrapped(details), _wrapped([result.advice])]
@@ -162,6 +176,11 @@ def advice_for(failed_tests: list[str], has_labels: bool) -> str:
             f"classes. To correct the probabilities, fit again with {setting}, which needs no new labels. Of the "
             f"guarantees, only the recall of one class and coverage with {option('by_class', True)} still hold."
         )
+    if failed_tests[0] == "unknown":
+        return (
+            "Check that these rows are a random sample, and that rows of no class were labelled as in the hold-out "
+            "set. If so, fit again on rows like these. With more rows of no class, the bound on errors may not hold."
+        )
     if failed_tests[0] in _MEASUREMENTS:
         return "A guarantee fails by more than chance explains. Fit again on rows like these."
     if has_labels and failed_tests[0] == "inputs":
@@ -185,6 +204,11 @@ def _finding(result: DriftCheck, name: str) -> str:
     """Say what one test of the rows found, and how large that change is."""
     size = result.sizes[name]
     p_value = _p_value_text(result.p_values[name])
+    if name == "unknown":
+        return (
+            f"The share of rows of no class has changed from {result.reference_unknown_share:.1%} to "
+            f"{result.unknown_share:.1%} ({p_value})."
+        )
     if name == "unfamiliar":
         return f"More rows are unfamiliar ({p_value}). About {size:.0%} of the rows, or more, are of a new kind."
     if name == "class mix":
@@ -206,6 +230,7 @@ def _table(result: DriftCheck) -> list[str]:
         ("accepted", result.reference_accepted_share, result.accepted_share),
         ("flagged", result.reference_flagged_share, result.flagged_share),
         ("unfamiliar", result.reference_unfamiliar_share, result.unfamiliar_share),
+        ("of no class", result.reference_unknown_share, result.unknown_share),
     ]
     if result.class_shares is not None and result.reference_class_shares is not None:
         before, now = result.reference_class_shares, result.class_shares

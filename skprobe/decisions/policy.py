@@ -245,6 +245,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         test = self._fit_acceptance(samples, self._planning_sample(data, targets, split, fitting_proba))
         is_repeat = ~np.isin(observations.clusters[split.traffic], observations.clusters[split.thresholds])
         self.reference_ = fit_reference(self.calibrator_, *samples[-1], is_repeat)
+        self.reference_["has_groups"] = observations.n_units < len(labels)
 
         self._copy_input_attributes()
         self.classes_ = self.calibrator_.classes_

@@ -51,6 +51,7 @@ class Reference(TypedDict):
     overconfidence: float  # The mean confidence minus the accuracy.
     clusters: NotRequired[np.ndarray]  # Rows with the same input have the same number. Version 0.2 kept one of each.
     is_repeat: NotRequired[np.ndarray]  # Whether each reference row repeats one that the calibrator or scorer saw.
+    has_groups: NotRequired[bool]  # Whether the hold-out set had a group of several rows.
 
 
 def fit_reference(

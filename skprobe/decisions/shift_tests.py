@@ -1,5 +1,6 @@
 """Two-sample tests of new rows against the reference. Each p-value allows for the sampling noise of both.
 
+- "unknown": the share of rows that are labelled as of no class has changed. This runs only if either set has some.
 - "inputs": the bulk of the inputs has changed, by more than a change of class frequencies explains.
 - "unfamiliar": more rows are unfamiliar, which finds a few strange rows among many ordinary ones.
 - "class mix": the class frequencies have changed, which is called label shift.
@@ -41,9 +42,15 @@ class TestedRows(NamedTuple):
         """The share of an independent row that each row is worth."""
         return self.size / len(self.scores)
 
+    @property
+    def unknown_share(self) -> float:
+        """The share of the rows that are of no class. It needs labels."""
+        assert self.targets is not None
+        return float(np.mean(self.targets < 0))
+
 
 class Shift(NamedTuple):
-    """What the three tests found. `DriftCheck` explains the p-values and the sizes."""
+    """What the tests found. `DriftCheck` explains the p-values and the sizes."""
 
     p_values: dict[str, float]
     sizes: dict[str, float]
@@ -51,7 +58,7 @@ class Shift(NamedTuple):
 
 
 def shift_between(reference: Reference, new: TestedRows, old: TestedRows, frequencies: np.ndarray) -> Shift:
-    """Run the three tests. `old` holds reference rows, and `frequencies` are those of the new rows' classes."""
+    """Run the tests. `old` holds reference rows, and `frequencies` are those of the new rows' classes."""
     assert old.targets is not None
     expected = expected_frequencies(reference)
     likely = shrunk(frequencies, new.size, towards=expected)
@@ -65,11 +72,23 @@ def shift_between(reference: Reference, new: TestedRows, old: TestedRows, freque
     inputs_p_value, inputs_size, feature = _input_shift(new, old, frequencies, weights_before)
     unfamiliar_p_value, excess = _excess_of_unfamiliar_rows(new, old, weights_now)
     mix_p_value = _label_shift_p_value(new, old, weights_before, len(likely))
-    return Shift(
-        p_values={"inputs": inputs_p_value, "unfamiliar": unfamiliar_p_value, "class mix": mix_p_value},
-        sizes={"inputs": inputs_size, "unfamiliar": excess, "class mix": float(np.abs(likely - expected).sum() / 2)},
-        feature=feature,
-    )
+    p_values = {"inputs": inputs_p_value, "unfamiliar": unfamiliar_p_value, "class mix": mix_p_value}
+    sizes = {"inputs": inputs_size, "unfamiliar": excess, "class mix": float(np.abs(likely - expected).sum() / 2)}
+    if has_unknown_labels(new, old):
+        p_values["unknown"] = _unknown_share_p_value(new, old)
+        sizes["unknown"] = new.unknown_share - old.unknown_share
+    return Shift(p_values, sizes, feature)
+
+
+def has_unknown_labels(new: TestedRows, old: TestedRows) -> bool:
+    """Tell whether the new rows have labels, and a row of either set is of no class."""
+    return new.targets is not None and new.unknown_share + old.unknown_share > 0
+
+
+def _unknown_share_p_value(new: TestedRows, old: TestedRows) -> float:
+    """Test whether rows of no class are as frequent as before, with Fisher's exact test."""
+    counts = [_whole_counts(rows.size * np.array([rows.unknown_share, 1 - rows.unknown_share])) for rows in (new, old)]
+    return float(stats.fisher_exact(counts).pvalue)
 
 
 def _label_shift_p_value(new: TestedRows, old: TestedRows, old_weights: np.ndarray, n_classes: int) -> float:
@@ -80,7 +99,7 @@ def _label_shift_p_value(new: TestedRows, old: TestedRows, old_weights: np.ndarr
     new_classes, old_classes = new.predicted, old.predicted
     if new.targets is not None and old.targets is not None:
         new_classes, old_classes = new.targets, old.targets
-    # Rows of no class are counted in a first bin, which is dropped. The test of unfamiliar rows sees them.
+    # Rows of no class are counted in a first bin, which is dropped. Their share has a test of its own.
     new_counts = np.bincount(new_classes + 1, minlength=n_classes + 1)[1:] * new.worth
     old_counts = np.bincount(old_classes + 1, old_weights, n_classes + 1)[1:] * old.worth / (old_weights @ old_weights)
     counts = _permuted_counts(new_counts, old_counts)
@@ -96,8 +115,6 @@ def _excess_of_unfamiliar_rows(new: TestedRows, old: TestedRows, old_weights: np
     of one limit. The excess is the largest share of the new rows that must be of another kind to explain a gap.
     """
     scores = np.r_[new.scores, old.scores]
-    if new.targets is not None and old.targets is not None:
-        scores[np.r_[new.targets, old.targets] < 0] = np.inf  # Nothing is less familiar than a row of no class.
     tail_shares = stats.rankdata(-scores) / len(scores)
     points = np.ceil(2 * np.log2(_TAIL_SHARE / tail_shares)).clip(min=0).astype(int)
     new_points, old_points = np.split(points, [len(new.scores)])
@@ -151,12 +168,12 @@ def _input_shift(
     n_old = len(old.targets)
     features = np.vstack([old.features, new.features])
     classes = np.r_[old.predicted, new.predicted]
-    unknown_share = np.mean(old.targets < 0)
+    unknown_share = old.unknown_share
     if new.targets is not None:
         targets = np.r_[old.targets, new.targets]
         features = np.column_stack([features, classes == targets])  # Whether a row is predicted rightly.
         classes = targets
-        unknown_share = np.mean(new.targets < 0)
+        unknown_share = new.unknown_share
     prior = np.r_[unknown_share, (1 - unknown_share) * frequencies]
     classes = classes + 1
     old_targets = old.targets + 1

@@ -265,3 +265,24 @@ def test_copies_of_rows_that_were_fitted_on_do_not_bias_the_reference():
         policy = DecisionPolicy(TemperatureCalibrator()).fit(X[twice], y[twice])
         n_alarms += policy.check(network_activations(1000, seed=100 + seed, widths=(100, 100))[0]).drifted
     assert n_alarms <= 1
+
+
+@pytest.mark.parametrize(("before", "now"), [(0.12, 0.3), (0.3, 0.6), (0.3, 0.12)])
+def test_labels_show_a_change_in_the_share_of_rows_of_no_class(before, now):
+    policy = DecisionPolicy(TemperatureCalibrator(), unknown=-1).fit(*with_strangers(1000, before, 0))
+    result = policy.check(*with_strangers(500, now, 1))
+    assert (result.cause, result.failed_tests[0], result.unknown_share) == ("inputs", "unknown", now)
+    assert result.reference_unknown_share == pytest.approx(before, abs=0.02)
+    assert re.search(rf"of no class +{result.reference_unknown_share:.1%} +{now:.1%}\n", str(result))
+    assert not policy.check(*with_strangers(500, before, 1)).drifted
+
+
+def test_rows_without_the_groups_that_the_fit_had_get_a_warning(tmp_path, recwarn):
+    (X, y), (new, _) = random_logits(600, 0), random_logits(200, 1)
+    policy = DecisionPolicy(TemperatureCalibrator()).fit(X, y, groups=np.arange(600) // 2)
+    skprobe.save(policy, tmp_path / "policy.h5")
+    with pytest.warns(UserWarning, match="fitted with groups, but these rows have none"):
+        skprobe.load(tmp_path / "policy.h5").check(new)
+    policy.check(new, groups=np.arange(200))
+    policy.fit(X, y, groups=np.arange(600)).check(new)
+    assert not recwarn.list
