@@ -31,6 +31,10 @@ def compare(
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
     keep_top: flags.KeepTop = False,
+    max_error: Annotated[
+        float | None,
+        Option(help="Show how many rows can go without review if at most this share may be wrong, such as 0.05."),
+    ] = None,
     report: Annotated[Path | None, Option(help="Also write the advice, tables and plots to this HTML file.")] = None,
     as_json: flags.Json = False,
     jobs: Annotated[int, Option(help="How many folds to fit in parallel. Give -1 to use every core.")] = 1,
@@ -76,7 +80,13 @@ def compare(
     with progress_bar("Fitting", None) as bar:
         sets = ComparisonSets.checked(holdout_data, train=training_data, test=tests)
         result = run_comparison(
-            sets, estimators, class_prior=prior, keep_top=keep_top, n_jobs=jobs, on_progress=bar.show
+            sets,
+            estimators,
+            class_prior=prior,
+            keep_top=keep_top,
+            max_error=max_error,
+            n_jobs=jobs,
+            on_progress=bar.show,
         )
     print(json.dumps(result.to_dict(), indent=2) if as_json else result, flush=True)
     if report is not None:

@@ -127,7 +127,7 @@ def fit(
         is_first = ranks.rank == 0
         if method == "auto":
             rows = _rows_for_choosing(policy, (X, y))
-            comparison = _compare(methods, rows, training, prior, keep_top, shown=is_first)
+            comparison = _compare(methods, rows, training, prior, keep_top, max_error, shown=is_first)
             if is_first:
                 print(f"{comparison}\n", flush=True)
             method = comparison.recommended
@@ -181,6 +181,7 @@ def _compare(
     training: "Labelled | None",
     prior: ClassPrior,
     keep_top: bool,
+    max_error: float | None,
     shown: bool,
 ) -> "Comparison":
     """Compare the methods by cross-validation, with a progress bar if `shown`."""
@@ -189,4 +190,6 @@ def _compare(
 
     with progress_bar("Comparing", None, shown=shown) as bar:
         sets = ComparisonSets.checked(data, train=training, test=None)
-        return run_comparison(sets, methods, class_prior=prior, keep_top=keep_top, on_progress=bar.show)
+        return run_comparison(
+            sets, methods, class_prior=prior, keep_top=keep_top, max_error=max_error, on_progress=bar.show
+        )

@@ -53,6 +53,7 @@ def compare(
     class_prior: ClassPrior | None = None,
     keep_top: bool = False,
     unknown: Label | None = None,
+    max_error: float | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Compare calibrators on the same rows, recommend one, and test probe scaling against temperature scaling.
@@ -88,7 +89,10 @@ def compare(
         with `keep_top=True`.
     unknown : label, optional
         The label of rows that are of none of the classes. The default is the one that extraction recorded. No method
-        is fitted or scored on these rows, but they count as errors in the share that can go without review.
+        is fitted on these rows, and the table of scores leaves them out. The leading figures count them as errors.
+    max_error : float between 0 and 1, optional
+        The share of errors that is allowed among the rows that go without review, in the leading figures. The default
+        is whichever of 1%, 5% and 15% suits the error rate. It does not affect the recommendation.
     progress : bool
         Show a progress bar on standard error, if that is a terminal.
 
@@ -99,7 +103,9 @@ def compare(
     """
     check_switch("progress", progress)
     sets = ComparisonSets.checked((X, y), train=train, test=test, groups=groups, classes=classes, unknown=unknown)
-    run = partial(run_comparison, sets, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top)
+    run = partial(
+        run_comparison, sets, methods, n_jobs=n_jobs, class_prior=class_prior, keep_top=keep_top, max_error=max_error
+    )
     is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     if not (progress and is_terminal):
         return run()
@@ -123,11 +129,15 @@ def run_comparison(
     *,
     class_prior: ClassPrior | None,
     keep_top: bool,
+    max_error: float | None = None,
     n_jobs: int | None = None,
     on_progress: Callable[[int, int], None] = lambda n_done, n_total: None,
 ) -> Comparison:
     """Do the work of `compare` on checked sets. `on_progress` is told how many fits are done, and of how many."""
     check_switch("keep_top", keep_top)
+    if max_error is not None:
+        DecisionPolicy(max_error=max_error).check_options()
+        max_error = float(max_error)
     prior = None if class_prior is None else sets.holdout.resolve_prior(class_prior)
     methods, probe_method = choose_methods(given_methods, sets.holdout, prior, keep_top)
     overlap_notes = sets.check_overlap(frozen_probes(methods))
@@ -150,6 +160,7 @@ def run_comparison(
         _contributions=None if probe_method is None else measured.contributions.get(probe_method),
         _outcomes=outcomes,
         _details=_report_details(sets, measured, conclusion.recommended),
+        _max_error=max_error,
     )
 
 

@@ -49,6 +49,7 @@ class Comparison:
     _contributions: Contributions | None  # These are of the method that the verdict is about.
     _outcomes: dict[str, Outcome] = field(compare=False)
     _details: dict[str, object] = field(default_factory=dict)  # The further parts of the report, by their JSON keys.
+    _max_error: float | None = None  # The bound on errors that the user chose for the leading figures.
 
     def to_dict(self) -> dict[str, Any]:
         """Return all results as plain values that JSON can hold. A figure that is not finite becomes None."""
@@ -121,7 +122,7 @@ class Comparison:
             "notes": self.notes,
             "verdict": self.verdict,
             "advice": self.advice,
-            "in_practice": in_practice(self._outcomes, self.recommended, self._positive_column),
+            "in_practice": in_practice(self._outcomes, self.recommended, self._positive_column, self._max_error),
             "setup": self._setup,
             "tests": tests,
             "probes": None if self._contributions is None else asdict(self._contributions),

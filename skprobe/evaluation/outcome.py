@@ -110,6 +110,11 @@ class Outcome:
         )
         self._trials = {**self._trials, method: trials}
 
+    def all_answers(self, method: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the confidence, the hits and the clusters of all rows. Those of no class come last, and are wrong."""
+        trials = self._trials[method]
+        return trials.confidence, np.where(trials.is_wrong, 0.0, 1.0), trials.clusters
+
     def accepted_shares(self, method: str, max_error: float) -> np.ndarray:
         """Return the share that a policy accepts in each trial. Version 0.2 kept only a mean, and 0.1 nothing."""
         if method in self._trials:

@@ -42,13 +42,21 @@ class PositiveFigures(TypedDict):
     reliability: Reliability
 
 
+class AllRowsFigures(TypedDict):
+    """One method's figures if the rows of no class are counted too. Every prediction for such a row is wrong."""
+
+    accuracy: Estimate
+    confidence: Reliability
+
+
 class MethodInPractice(TypedDict):
-    """One method's figures on one set."""
+    """One method's figures on one set. Only `without_review` and `all_rows` count the rows of no class."""
 
     accuracy: Estimate
     without_review: Estimate
     confidence: Reliability
     positive: PositiveFigures | None
+    all_rows: AllRowsFigures | None  # It is None if every row has a class.
 
 
 class InPractice(TypedDict):
@@ -62,13 +70,18 @@ class InPractice(TypedDict):
     without_review_change: Estimate | None
 
 
-def in_practice(outcomes: Mapping[str, Outcome], recommended: str, positive: int | None) -> dict[str, InPractice]:
-    """Return the figures that a report leads with, for each scored set. `positive` is the positive class's column."""
+def in_practice(
+    outcomes: Mapping[str, Outcome], recommended: str, positive: int | None, max_error: float | None
+) -> dict[str, InPractice]:
+    """Return the figures that a report leads with, for each scored set.
+
+    `positive` is the positive class's column. `max_error` is the user's bound on errors, or None to have one chosen.
+    """
     first = next(iter(outcomes.values()))
     beside: str | None = BASELINE
     if recommended == BASELINE:
         beside = "uncalibrated" if "uncalibrated" in first.methods else None
-    bound = _telling_bound(first, [recommended, beside or recommended])
+    bound = max_error or _telling_bound(first, [recommended, beside or recommended])
     return {name: _on_one_set(outcome, recommended, beside, bound, positive) for name, outcome in outcomes.items()}
 
 
@@ -135,8 +148,19 @@ def _method_figures(outcome: Outcome, method: str, bound: float, positive: int |
     return {
         "accuracy": _share(outcome, hits, weights),
         "without_review": _over_trials(outcome, outcome.accepted_shares(method, bound)),
-        "confidence": _reliability(outcome, confidence, hits, weights),
+        "confidence": _reliability(outcome, confidence, hits, weights, outcome.clusters),
         "positive": None if positive is None else _positive_figures(outcome, method, positive, weights),
+        "all_rows": _all_rows_figures(outcome, method, weights) if outcome.n_unknown else None,
+    }
+
+
+def _all_rows_figures(outcome: Outcome, method: str, known_weights: np.ndarray) -> AllRowsFigures:
+    confidence, hits, clusters = outcome.all_answers(method)
+    # A class prior shifts weight among the classes, and leaves the rows of no class their share.
+    weights = np.concatenate([known_weights / known_weights.mean(), np.ones(outcome.n_unknown)])
+    return {
+        "accuracy": _estimate(outcome, *share_interval(hits, clusters, weights)),
+        "confidence": _reliability(outcome, confidence, hits, weights, clusters),
     }
 
 
@@ -146,7 +170,7 @@ def _positive_figures(outcome: Outcome, method: str, positive: int, weights: np.
     return {
         "recall": _share(outcome, hits, weights * is_positive),
         "precision": _share(outcome, hits, weights * _is_called_positive(outcome, method, positive)),
-        "reliability": _reliability(outcome, proba, is_positive, weights),
+        "reliability": _reliability(outcome, proba, is_positive, weights, outcome.clusters),
     }
 
 
@@ -154,10 +178,12 @@ def _share(outcome: Outcome, hits: np.ndarray, weights: np.ndarray) -> Estimate:
     return _estimate(outcome, *share_interval(hits, outcome.clusters, weights))
 
 
-def _reliability(outcome: Outcome, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> Reliability:
+def _reliability(
+    outcome: Outcome, scores: np.ndarray, hits: np.ndarray, weights: np.ndarray, clusters: np.ndarray
+) -> Reliability:
     gap_by_chance = np.nan
     if outcome.has_intervals:
-        gap_by_chance = chance_limit(scores, hits, weights, outcome.clusters, _N_BINS)
+        gap_by_chance = chance_limit(scores, hits, weights, clusters, _N_BINS)
     return {
         "probability": float(np.average(scores, weights=weights)),
         "frequency": float(np.average(hits, weights=weights)),

@@ -1,10 +1,11 @@
 """What a comparison leads with: three sentences on what changes in practice, and the bars that picture them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from skprobe.calibrators.catalogue import traits_of
-from skprobe.messages import listing
+from skprobe.messages import counted, listing
 
 # These are JSON objects, which docs/evaluation.md describes. A Summary is `Comparison.to_dict()`, except that it may
 # hold figures that are not finite. A Practice is one set's entry of its "in_practice".
@@ -18,6 +19,20 @@ Reliability = dict[str, float]
 _SMALL_GAP = 0.02
 _UNTESTABLE_GAP = 0.05
 _NOTES_THAT_VOID_FIGURES = ("seen by network", "near copies", "class subset")
+_METHOD_MEANINGS = {
+    "uncalibrated": "leaves the model's probabilities as they are",
+    "temperature": "makes all predictions more or less confident by one factor, and is the usual, simplest method",
+    "platt": "rescales and shifts the model's scores, so it can also correct a bias towards a class",
+    "isotonic": "maps the model's probabilities to observed frequencies, by a rising curve of steps",
+    "spline": "maps the model's probabilities to observed frequencies, by a smooth curve",
+    "matrix": "computes each class's score anew, as a weighted sum of the model's scores for all classes",
+    "last layer": "trains a new output layer on the model's last hidden layer, and uses it in place of the model's own",
+    "probe": "combines the model's scores with those of probes, which are small classifiers on its hidden layers",
+    "memory": (
+        "combines the model's scores with those of probes, which are small classifiers on its hidden layers, and with "
+        "a vote of the most similar labelled rows, which it remembers"
+    ),
+}
 
 
 class Finding(NamedTuple):
@@ -47,9 +62,10 @@ class Panel(NamedTuple):
 def findings(summary: Summary) -> list[Finding]:
     """Return a sentence each on accuracy, on the rows that need no review and on the confidence, for the first set."""
     practice = next(iter(summary["in_practice"].values()))
+    test = next(iter(summary["tests"].values()))
     method = summary["recommended"]
     return [
-        Finding("Accuracy", _accuracy_sentence(practice, method)),
+        Finding("Accuracy", _accuracy_sentence(practice, method, test["n_rows"], test["n_unknown"])),
         Finding("Without review", _review_sentence(practice, method)),
         Finding("Confidence", _confidence_sentence(practice, method)),
     ]
@@ -58,7 +74,7 @@ def findings(summary: Summary) -> list[Finding]:
 def panels(summary: Summary) -> list[Panel]:
     """Return the picture of the three findings."""
     practice = next(iter(summary["in_practice"].values()))
-    methods = practice["methods"]
+    methods = {method: on_all_rows(figures) for method, figures in practice["methods"].items()}
     limits = [figures["confidence"][key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
     gap_scale = max(2 * _UNTESTABLE_GAP, *filter(math.isfinite, limits))
     return [
@@ -69,7 +85,7 @@ def panels(summary: Summary) -> list[Panel]:
         ),
         Panel(
             "Without review",
-            f"at most {practice['max_error']:.0%} of them wrong",
+            f"at most {_bound_text(practice)} of them wrong",
             [_share_bar(method, figures["without_review"], 0) for method, figures in methods.items()],
         ),
         Panel(
@@ -78,6 +94,22 @@ def panels(summary: Summary) -> list[Panel]:
             [_gap_bar(method, figures["confidence"], gap_scale) for method, figures in methods.items()],
         ),
     ]
+
+
+def on_all_rows(figures: dict[str, Any]) -> dict[str, Any]:
+    """Return one method's figures in practice, with an accuracy and a confidence that count any rows of no class."""
+    return figures | (figures["all_rows"] or {})
+
+
+def methods_text(summary: Summary) -> str:
+    """Say what the recommended method does, and the one that stands beside it."""
+    return meanings(next(iter(summary["in_practice"].values()))["methods"])
+
+
+def meanings(methods: Iterable[str]) -> str:
+    """Return a sentence on what each of some methods does. A method of the user's own gets none."""
+    built_in = [method for method in methods if method in _METHOD_MEANINGS]
+    return " ".join(f"The method {method!r} {_METHOD_MEANINGS[method]}." for method in built_in)
 
 
 def caution(summary: Summary) -> str | None:
@@ -97,8 +129,8 @@ def unknown_text(summary: Summary) -> str | None:
         return None
     listed = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
     return (
-        f"Rows of no class: {listed}. No method is fitted on them. Among the scored rows, they count as errors in the "
-        "share without review, and in no other figure."
+        f"Rows of no class: {listed}. No method is fitted on them. They are also left out of the NLL, which decides "
+        "the recommendation, and of the other detailed scores."
     )
 
 
@@ -122,9 +154,12 @@ def positive_text(summary: Summary) -> str | None:
     if math.isnan(figures["precision"]["value"]):
         right = f"No row is predicted as {name}, so there is no precision"
     reliability = figures["reliability"]
+    scope = (
+        "These figures leave out the rows of no class. " if next(iter(summary["tests"].values()))["n_unknown"] else ""
+    )
     return (
-        f"{found}. {right}. The class is {percent(reliability['frequency'], 1)} of the rows, and its probability, "
-        f"which averages {percent(reliability['probability'], 1)}, {_trust(reliability)}."
+        f"{scope}{found}. {right}. The class is {percent(reliability['frequency'], 1)} of the rows, and its "
+        f"probability, which averages {percent(reliability['probability'], 1)}, {_trust(reliability)}."
     )
 
 
@@ -167,22 +202,38 @@ def with_method(method: str) -> str:
     return "with no calibration" if method == "uncalibrated" else f"with {traits_of(method).title}"
 
 
-def _accuracy_sentence(practice: Practice, method: str) -> str:
-    accuracy = percent(practice["methods"][method]["accuracy"]["value"], 1).capitalize()
-    start = f"{accuracy} of the predictions are right"
+def _bound_text(practice: Practice) -> str:
+    return f"{100 * practice['max_error']:g}%"
+
+
+def _accuracy_sentence(practice: Practice, method: str, n_known: int, n_unknown: int) -> str:
+    accuracy = percent(on_all_rows(practice["methods"][method])["accuracy"]["value"], 1).capitalize()
+    against = _other_accuracy(practice)
+    if not n_unknown:
+        return f"{accuracy} of the predictions are right{against}."
+    on_known = percent(practice["methods"][method]["accuracy"]["value"], 1)
+    return (
+        f"{accuracy} of all {n_known + n_unknown:,} predictions are right{against}. That counts as wrong the "
+        f"{counted(n_unknown)} whose true answer is none of the model's classes. Of the other {n_known:,}, "
+        f"{on_known} are right."
+    )
+
+
+def _other_accuracy(practice: Practice) -> str:
+    """Return the end of a sentence, which compares the accuracy with the other method's, if there is one."""
     beside = practice["beside"]
     if beside is None:
-        return f"{start}."
+        return ""
     change = practice["accuracy_change"]
     if abs(change["value"]) < 1e-12:
-        return f"{start}, the same as {with_method(beside)}."
-    other = percent(practice["methods"][beside]["accuracy"]["value"], 1)
-    return f"{start}, against {other} {with_method(beside)}{_judgement(change)}."
+        return f", the same as {with_method(beside)}"
+    other = percent(on_all_rows(practice["methods"][beside])["accuracy"]["value"], 1)
+    return f", against {other} {with_method(beside)}{_judgement(change)}"
 
 
 def _review_sentence(practice: Practice, method: str) -> str:
     share = practice["methods"][method]["without_review"]
-    bound = f"{practice['max_error']:.0%}"
+    bound = _bound_text(practice)
     if math.isnan(share["value"]):
         return "This comparison did not measure how many rows can go without review."
     if not any(figures["without_review"]["value"] for figures in practice["methods"].values()):
@@ -209,8 +260,13 @@ def _confidence_sentence(practice: Practice, method: str) -> str:
     beside = practice["beside"]
     aside = ""
     if beside is not None:
-        aside = f" ({100 * practice['methods'][beside]['confidence']['gap']:.1f} {with_method(beside)})"
-    return f"The probability given to the predicted class {_trust(practice['methods'][method]['confidence'], aside)}."
+        gap = on_all_rows(practice["methods"][beside])["confidence"]["gap"]
+        aside = f" ({100 * gap:.1f} {with_method(beside)})"
+    figures = practice["methods"][method]
+    claim = f"probability given to the predicted class {_trust(on_all_rows(figures)['confidence'], aside)}"
+    if figures["all_rows"] is None:
+        return f"The {claim}."
+    return f"Over all rows, the {claim}. On only the rows that have a class, it {_trust(figures['confidence'])}."
 
 
 def _trust(figures: Reliability, aside: str = "") -> str:

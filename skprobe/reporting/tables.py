@@ -58,7 +58,8 @@ _VERDICT_MEANINGS = {
 
 def as_text(summary: Summary) -> str:
     """Return the recommendation, what changes in practice and the notes, followed by a table for each scored set."""
-    lines = [escaped(f"Recommended: {summary['recommended']}. {summary['advice']}"), NLL_MEANING, ""]
+    lines = [escaped(f"Recommended: {summary['recommended']}. {summary['advice']}")]
+    lines.extend([_wrapped(lead.methods_text(summary)), NLL_MEANING, ""])
     caution = lead.caution(summary)
     if caution is not None:
         lines.append(_wrapped(caution))
@@ -134,6 +135,8 @@ def caption(summary: Summary, name: str) -> str:
     if setup["n_train"]:
         text += f", with probes from {counted(setup['n_train'], 'training row')}"
     text += "."
+    if test["n_unknown"]:
+        text += f" This leaves out {counted(test['n_unknown'])} of no class."
     if len(summary["tests"]) > 1 and setup["judged"] is not None:
         text += f" Probe scaling against temperature scaling: {test['verdict']}."
     return text

@@ -171,3 +171,9 @@ def test_one_or_true_is_positive_by_default(run, labels):
     pd.DataFrame({"logit": X.logits[:, 1] - X.logits[:, 0], "label": np.array(labels)[y]}).to_csv("s.csv", index=False)
     run("fit s.csv --logits --method temperature --min-recall 0.8 -o c.h5")
     assert skprobe.load("c.h5").flag(20 * np.eye(2)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("command", ["compare --methods temperature", "fit --method auto -o policy.h5"])
+def test_a_comparison_speaks_of_the_bound_that_was_asked_for(run, scores, command):
+    printed = " ".join(run(f"{command} scores.npz --logits --max-error 0.25").stdout.split())
+    assert "at most 25%" in printed.partition("Without review:")[2].partition("Confidence:")[0]

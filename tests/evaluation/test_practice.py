@@ -144,7 +144,7 @@ def test_the_share_without_review_is_what_policies_accept(n_copies):
 
 
 @pytest.mark.parametrize("with_test", [False, True])
-def test_rows_of_no_class_change_only_the_share_without_review(with_test):
+def test_rows_of_no_class_are_errors_in_the_lead_and_change_no_score(with_test):
     X, y = random_logits(3000, 0)
     labels = np.where(np.arange(3000) % 5 == 0, 99, y)
 
@@ -158,8 +158,25 @@ def test_rows_of_no_class_change_only_the_share_without_review(with_test):
     without = compared(np.flatnonzero(labels != 99))
     assert result.to_frame()["nll"].tolist() == without.to_frame()["nll"].tolist()
     assert f"Rows of no class: {300 if with_test else 600} in the hold-out set" in said(result)
+    figures = practice_of(result)["methods"][result.recommended]
+    accuracy = 0.8 * without.to_frame()["accuracy"].item()
+    assert figures["all_rows"]["accuracy"]["value"] == pytest.approx(accuracy)
+    assert f"{accuracy:.1%} of all {1500 if with_test else 3000:,} predictions are right" in said(result)
+    assert "Over all rows, the probability given to the predicted class is too high" in said(result)
+    assert "The method 'temperature' makes" in said(result)
     # A fifth of the rows are wrong at any confidence, so no threshold can keep the errors under 15%.
     assert result.to_frame()["accepted_at_15%"].item() < 0.05 < 0.5 < without.to_frame()["accepted_at_15%"].item()
+
+
+def test_the_user_may_choose_the_bound_on_errors():
+    X, y = random_logits(1000, 0)
+    strict, loose = (compare(X, y, methods=[], max_error=bound) for bound in (0.025, 0.3))
+    assert "at most 2.5%" in said(strict)
+    assert "at most 30%" in said(loose)
+    shares = [practice_of(each)["methods"]["temperature"]["without_review"]["value"] for each in (strict, loose)]
+    assert shares[0] < shares[1]
+    with pytest.raises(ValueError, match="max_error"):
+        compare(X, y, methods=[], max_error=5)
 
 
 def test_an_unknown_label_that_is_absent_or_a_class_is_pointed_out():
