@@ -22,7 +22,14 @@ from skprobe.messages import advice, counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.notes import needs_diagnostics, warn_of
-from skprobe.rows.validation import check_activations, check_labels, check_weights, leave_out_unknown, source_of
+from skprobe.rows.validation import (
+    _look_like_probabilities,
+    check_activations,
+    check_labels,
+    check_weights,
+    leave_out_unknown,
+    source_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +39,8 @@ if TYPE_CHECKING:
 CalibratorInput: TypeAlias = Activations | ProbeLogits | ArrayLike
 
 _REMEMBERED_ROWS = 256
+_ROWS_LOOKED_AT = 1000  # The first rows show whether X holds probabilities.
+_MIN_TELLING_VALUES = 20  # Fewer logits may well look like probabilities by chance.
 
 
 class BaseCalibrator(ClassifierMixin, StoredEstimator):
@@ -52,8 +61,11 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         The labels in sorted order, as scikit-learn assumes.
     column_labels_ : array of shape (n_classes,)
         The same labels, in the network's order.
+    fitted_on_probabilities_ : True
+        This is set only if the logits of the fit looked like probabilities. Such rows then get no warning later.
     """
 
+    stored: ClassVar[tuple[str, ...]] = ("fitted_on_probabilities_",)
     classes: ArrayLike | None = None  # This is the default for a subclass whose constructor does not take the option.
     _learns_class_mix: ClassVar[bool] = True  # Whether the method can pick up the hold-out set's class frequencies.
     __metadata_request__fit = {"sample_weight": True}
@@ -101,6 +113,8 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         weights = without_masked_labels(logits[np.arange(len(y)), targets], weights)
         self._diagnose(source, y, targets, weights, logits)
         self._remember_rows(logits, weights)
+        if _has_probabilities(source):
+            self.fitted_on_probabilities_ = True
         used = _rows_with_weight(weights)
         self.fit_logits(logits[used], targets[used], weights[used])
         self.classes_ = np.sort(self.column_labels_)
@@ -143,7 +157,10 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
 
     def checked(self, X: CalibratorInput) -> Activations | ProbeLogits:
         """Return X in the form that prediction takes. Raise an error if X does not match the data of the fit."""
-        return check_activations(self, X, reset=False, plain="logits")
+        activations = check_activations(self, X, reset=False, plain="logits")
+        if not isinstance(source_of(X), Activations):
+            self._warn_of_probabilities(activations)
+        return activations
 
     def head(self, probes: Probes = None) -> Head:
         """Return the prediction as a torch module, for serving. In a Pipeline, `probes` is the step before this one."""
@@ -192,6 +209,17 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     def _forget_fit(self) -> None:
         """Mark the calibrator as unfitted, so that a fit that fails halfway leaves nothing to predict with."""
         self.__dict__.pop("classes_", None)
+        self.__dict__.pop("fitted_on_probabilities_", None)
+
+    def _warn_of_probabilities(self, X: Activations) -> None:
+        """Warn if new rows look like probabilities, and those of the fit did not."""
+        if hasattr(self, "fitted_on_probabilities_") or X.shape[0] * X.shape[1] < _MIN_TELLING_VALUES:
+            return
+        if _has_probabilities(X):
+            warn(
+                "The rows of X look like probabilities, but are read as logits. If the calibrator was fitted on "
+                "logits, the results are wrong: pass logits, or Activations.from_probabilities(X)."
+            )
 
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
         """Set `column_labels_`, and return the logit column of each row's label."""
@@ -240,7 +268,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         else:
             warn_of(diagnostics.seen_by_network())
         if self._learns_class_mix and getattr(self, "class_prior", None) is None:
-            warn_of(diagnostics.class_mix())
+            warn_of(diagnostics.class_mix(takes_prior=hasattr(self, "class_prior")))
         if diagnostics.n_absent:
             consequence = advice(
                 shell="The calibration of those classes cannot be checked until you add rows of them.",
@@ -248,6 +276,11 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
                 'skprobe.metrics.scorer("nll") instead.',
             )
             warn(f"The hold-out set lacks {diagnostics.n_absent:,} of the {logits.shape[1]:,} classes. {consequence}")
+
+
+def _has_probabilities(X: Activations) -> bool:
+    """Tell whether what X holds as logits looks like probabilities."""
+    return _look_like_probabilities(X.stored(None, slice(_ROWS_LOOKED_AT)))
 
 
 def _rows_with_weight(weights: np.ndarray) -> slice | np.ndarray:

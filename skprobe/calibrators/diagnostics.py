@@ -103,10 +103,11 @@ class Diagnostics:
             f"{self._models.temperature.loss:.3f}. If they do occur, add rows of them.",
         )
 
-    def class_mix(self, best_gain: float = 0.0) -> Note | None:
+    def class_mix(self, best_gain: float = 0.0, *, takes_prior: bool | None = None) -> Note | None:
         """Return a note if the classes are unbalanced in a way that the network does not expect.
 
         `best_gain` is the share of temperature scaling's loss that the best method of a comparison removes.
+        `takes_prior` says whether the method at hand has the option `class_prior`. A comparison leaves it None.
         """
         counts = np.bincount(self.targets, self.weights) * self.n_rows / self.weights.sum()
         counts = counts[counts > 0]
@@ -127,11 +128,17 @@ class Diagnostics:
             effect = f"{min(gain / best_gain, 1):.0%} of the best method's gain comes from learning this class mix"
         else:
             effect = f"learning this class mix lowers the log loss by {gain:.0%}"
+        example = f"as in {option('class_prior', 'uniform')} for equally common classes"
+        if takes_prior is None:
+            remedy = f"give probe scaling the live frequencies, {example}"
+        elif takes_prior:
+            remedy = f"give the live frequencies, {example}"
+        else:
+            remedy = "fit on rows that have the live mix, or use temperature scaling, which does not learn the mix"
         return Note(
             "class mix",
             f"The hold-out set's commonest class has {ratio:,.3g} times as many rows as its rarest, and {effect}. If "
-            "live data has the same mix, the gain is real. If not, it can turn into a loss, so give probe scaling the "
-            f"live frequencies, as in {option('class_prior', 'uniform')} for equally common classes.",
+            f"live data has the same mix, the gain is real. If not, it can turn into a loss, so {remedy}.",
         )
 
     def seen_by_network(self) -> Note | None:

@@ -134,7 +134,7 @@ def rows_for_error(max_error: float, confidence: float = 0.9, n_bounds: int = 1)
     return math.ceil(math.log(level) / math.log1p(-max_error))
 
 
-class Outcome(NamedTuple):
+class ThresholdResult(NamedTuple):
     """How many rows one threshold accepts, how many of those are wrong, and the p-value of its test."""
 
     n_accepted: int
@@ -142,12 +142,12 @@ class Outcome(NamedTuple):
     p_value: float
 
 
-def best_evidence(sample: Predictions, max_error: float) -> Outcome:
+def best_evidence(sample: Predictions, max_error: float) -> ThresholdResult:
     """Return the result at the threshold that comes nearest to showing the bound."""
     n_accepted, n_wrong = _counts(sample, np.unique(sample.confidences))
     p_values = bdtr(n_wrong, n_accepted, max_error)
     best = p_values.argmin()
-    return Outcome(int(n_accepted[best]), int(n_wrong[best]), float(p_values[best]))
+    return ThresholdResult(int(n_accepted[best]), int(n_wrong[best]), float(p_values[best]))
 
 
 def _p_values(sample: Predictions, candidates: np.ndarray, max_error: float) -> np.ndarray:

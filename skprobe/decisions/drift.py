@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import unknown_of
+from skprobe.calibrators.pipelines import last_step, unknown_of
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
@@ -139,6 +139,7 @@ def check_rows(
         measured=measured,
         advice=advice_for(failed, has_labels=targets is not None),
         classes=policy.classes_.tolist(),
+        class_names=_names_of_numbered_classes(policy, activations),
         n_rows=len(examined),
         n_independent=n_independent,
         suggested_prior=suggested_prior,
@@ -157,8 +158,17 @@ def _targets(policy: CheckedPolicy, X: Activations, y: ArrayLike) -> np.ndarray:
     has_class = ~unknown_rows(labels, X.schema, unknown_of(policy))
     targets = np.full(len(labels), NO_CLASS)
     if has_class.any():
-        targets[has_class] = label_columns(labels[has_class], policy.classes_, "policy")
+        targets[has_class] = label_columns(labels[has_class], X.schema, policy.calibrator_, "policy")
     return targets
+
+
+def _names_of_numbered_classes(policy: CheckedPolicy, X: Activations) -> list[object] | None:
+    """Return the names of the columns, if the policy's classes are column numbers and the fit or X has names."""
+    numbers = list(range(len(policy.classes_)))
+    if last_step(policy.calibrator_).column_labels_.tolist() != numbers:
+        return None
+    names = last_step(policy.calibrator_).schema_.class_names or X.class_names
+    return list(names) if names else None
 
 
 def _new_rows(reference: Reference, X: Activations, proba: np.ndarray, targets: np.ndarray | None) -> TestedRows:

@@ -83,6 +83,8 @@ class DriftCheck:
     notes : list of str
         What groups and repeated rows meant for the tests.
     classes : list
+    class_names : list or None
+        The name of each class, if `classes` holds the numbers of columns that have names.
     n_rows : int
         How many rows were examined.
     n_independent : int
@@ -110,6 +112,7 @@ class DriftCheck:
     reference_class_shares: np.ndarray | None = None
     suggested_prior: np.ndarray | None = None
     changed_feature: str | None = None
+    class_names: list[object] | None = None
     unknown_share: float | None = None
     reference_unknown_share: float | None = None
     strangest_rows: list[object] = field(default_factory=list)
@@ -239,7 +242,8 @@ def _table(result: DriftCheck) -> list[str]:
         if "class mix" in result.failed_tests and fell_most not in shown:
             shown.append(fell_most)
         verb = "labelled" if result.measured else "predicted"
-        shares += [(f"{verb} {result.classes[index]!r:.60}", before[index], now[index]) for index in shown]
+        names = result.class_names or result.classes
+        shares += [(f"{verb} {names[index]!r:.60}", before[index], now[index]) for index in shown]
     rows = [(name, f"{before:.1%}", f"{now:.1%}") for name, before, now in shares if now is not None]
     if not rows:  # A result that version 0.2 saved has no shares.
         return []

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.special import bdtri
 from sklearn.base import BaseEstimator
 
 from skprobe.calibrators.pipelines import class_names, network_order
-from skprobe.decisions.acceptance import AcceptanceTest, best_evidence, rows_for_error
+from skprobe.decisions.acceptance import AcceptanceTest, ThresholdResult, best_evidence, rows_for_error
 from skprobe.decisions.recall import rows_for_recall
+from skprobe.decisions.rejection import Rejection
 from skprobe.decisions.sets import rows_for_coverage
 from skprobe.decisions.threshold_rows import Observations
 from skprobe.labels.unknown import NO_CLASS
@@ -43,10 +45,10 @@ class FittedThresholds(Protocol):
     flag_threshold_: float | None
     positive_columns_: np.ndarray | None
     n_threshold_rows_: int
-    shortfalls_: list[str]
+    rejection_: Rejection | None
 
 
-class Evidence(NamedTuple):
+class FitRecord(NamedTuple):
     """What a fit saw. Targets are the columns of labels, with -1 for a row of no class."""
 
     observations: Observations
@@ -56,9 +58,9 @@ class Evidence(NamedTuple):
     acceptance: AcceptanceTest | None
 
 
-def guarantees(policy: FittedThresholds, evidence: Evidence) -> list[str]:
+def guarantees(policy: FittedThresholds, record: FitRecord) -> list[str]:
     """Return a sentence for each guarantee, followed by the condition under which they hold."""
-    has_unknown = bool((evidence.targets == NO_CLASS).any())
+    has_unknown = bool((record.targets == NO_CLASS).any())
     sure = f"With {_percent(policy.confidence)} confidence"
     sentences = []
     if policy.coverage is not None:
@@ -69,13 +71,15 @@ def guarantees(policy: FittedThresholds, evidence: Evidence) -> list[str]:
             f"On average, the prediction set contains the true class for at least {_percent(policy.coverage)} "
             f"of {rows}."
         )
-    if policy.max_error is not None and evidence.acceptance is not None:
+    if policy.max_error is not None and record.acceptance is not None:
         scope = ", within every predicted class" if policy.by_class else ""
         sentence = f"{sure}, at most {_percent(policy.max_error)} of accepted rows are wrong{scope}."
         if has_unknown:
             sentence += " An accepted row of no class counts as wrong."
+        if policy.rejection_ is not None:
+            sentence += " The most unfamiliar rows are never accepted."
         if policy.accept_classes is not None:
-            sentence += f" Only predictions of {_named(policy, evidence.acceptance.columns)} are accepted."
+            sentence += f" Only predictions of {_named(policy, record.acceptance.columns)} are accepted."
         sentences.append(sentence)
     if policy.min_recall is not None and policy.positive_columns_ is not None:
         classes = _named(policy, policy.positive_columns_)
@@ -87,13 +91,13 @@ def guarantees(policy: FittedThresholds, evidence: Evidence) -> list[str]:
         sentences.append(sentence)
     if sentences:
         condition = "This holds while new rows are like the hold-out set's."
-        if evidence.observations.has_groups:
+        if record.observations.has_groups:
             condition += " A group of rows counts as one row."
-        sentences.append(f"{condition} {_repeats_text(evidence.observations)}".strip())
+        sentences.append(f"{condition} {_repeats_text(record.observations)}".strip())
     return sentences
 
 
-def cautions(policy: FittedThresholds, evidence: Evidence) -> list[str]:
+def cautions(policy: FittedThresholds, record: FitRecord) -> list[str]:
     """Return a message for each option that was set but has no effect, and for rows that count for little."""
     messages = []
     if policy.confidence != _DEFAULT_CONFIDENCE and policy.max_error is None and policy.min_recall is None:
@@ -105,24 +109,19 @@ def cautions(policy: FittedThresholds, evidence: Evidence) -> list[str]:
         messages.append(f"{option('positive')} has no effect without {option('min_recall')}. Add that.")
     if policy.accept_classes is not None and policy.max_error is None:
         messages.append(f"{option('accept_classes')} has no effect without {option('max_error')}. Add that.")
-    repeats = _many_repeats_message(policy, evidence)
+    repeats = _many_repeats_message(policy, record)
     if repeats is not None:
         messages.append(repeats)
     return messages
 
 
-def shortfalls(policy: FittedThresholds) -> list[str]:
-    """Return what `find_shortfalls` found when the policy was fitted."""
-    return policy.shortfalls_
-
-
-def find_shortfalls(policy: FittedThresholds, evidence: Evidence) -> list[str]:
+def find_shortfalls(policy: FittedThresholds, record: FitRecord) -> list[str]:
     """Return a message, with the fix, for each guarantee that is met in a way that is of little use."""
     messages = [
-        _full_sets_message(policy, evidence),
-        _all_flagged_message(policy, evidence),
-        _nothing_accepted_message(policy, evidence),
-        _rare_classes_message(policy, evidence),
+        _full_sets_message(policy, record),
+        _all_flagged_message(policy, record),
+        _nothing_accepted_message(policy, record),
+        _rare_classes_message(policy, record),
     ]
     return [message for message in messages if message is not None]
 
@@ -144,42 +143,42 @@ def _repeats_text(observations: Observations) -> str:
     return f"{merged}. Repeats may be copies or real traffic, so each threshold holds both with them and without."
 
 
-def _many_repeats_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
-    observations = evidence.observations
+def _many_repeats_message(policy: FittedThresholds, record: FitRecord) -> str | None:
+    observations = record.observations
     has_guarantee = any(bound is not None for bound in (policy.coverage, policy.max_error, policy.min_recall))
     if not has_guarantee or observations.n_clusters > (1 - _NOTABLE_MERGED_SHARE) * observations.n_units:
         return None
     message = _repeats_text(observations)
-    if evidence.schema is not None and not evidence.schema.block_sizes and not observations.has_groups:
+    if record.schema is not None and not record.schema.block_sizes and not observations.has_groups:
         message += " If they are different inputs whose scores were rounded, use the scores in full precision"
         message += advice(shell=".", python=", or pass groups=np.arange(len(y)) to fit.")
     return message
 
 
-def _full_sets_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+def _full_sets_message(policy: FittedThresholds, record: FitRecord) -> str | None:
     thresholds = policy.set_thresholds_
     if policy.coverage is None or thresholds is None or np.isfinite(thresholds).all():
         return None
-    unit = _unit(evidence)
+    unit = _unit(record)
     needed = counted(rows_for_coverage(policy.coverage), unit)
     if policy.by_class:
         return (
             f"These classes are in every prediction set: {_named(policy, np.flatnonzero(np.isinf(thresholds)))}. A "
             f"coverage of {_percent(policy.coverage)} needs {needed} of each class to set its threshold, and they have "
-            f"fewer. {_groups_text(evidence)}Add {unit}s of these classes."
+            f"fewer. {_groups_text(record)}Add {unit}s of these classes."
         )
-    n_known = (evidence.threshold_targets != NO_CLASS).sum()
+    n_known = (record.threshold_targets != NO_CLASS).sum()
     return (
         f"Every prediction set contains every class. A coverage of {_percent(policy.coverage)} needs {needed} to set "
-        f"the threshold, and it was set on {n_known:,}. {_groups_text(evidence)}Add {unit}s, or ask for less coverage."
+        f"the threshold, and it was set on {n_known:,}. {_groups_text(record)}Add {unit}s, or ask for less coverage."
     )
 
 
-def _all_flagged_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+def _all_flagged_message(policy: FittedThresholds, record: FitRecord) -> str | None:
     positive = policy.positive_columns_
     if policy.min_recall is None or positive is None or policy.flag_threshold_ != 0:
         return None
-    counts = (evidence.threshold_targets == positive[:, None]).sum(axis=1)
+    counts = (record.threshold_targets == positive[:, None]).sum(axis=1)
     if policy.by_class:
         n_needed = rows_for_recall(policy.min_recall, policy.confidence, n_bounds=len(positive))
         positive = positive[[counts.argmin()]]
@@ -194,17 +193,17 @@ def _all_flagged_message(policy: FittedThresholds, evidence: Evidence) -> str | 
             f"Every row is flagged, because too many rows of {classes} get no probability of being so for {recall}. "
             "Check their labels, or ask for less recall."
         )
-    unit = _unit(evidence)
-    n_in_all = math.ceil(n_needed * evidence.observations.n_clusters / policy.n_threshold_rows_)
+    unit = _unit(record)
+    n_in_all = math.ceil(n_needed * record.observations.n_clusters / policy.n_threshold_rows_)
     return (
         f"Every row is flagged, because {recall} needs {counted(n_needed, unit)} of {classes} among those set aside "
-        f"for the thresholds, and there are {n_found:,}. {_groups_text(evidence)}Use a hold-out set with about "
+        f"for the thresholds, and there are {n_found:,}. {_groups_text(record)}Use a hold-out set with about "
         f"{n_in_all:,} or more, or ask for less recall."
     )
 
 
-def _nothing_accepted_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
-    test = evidence.acceptance
+def _nothing_accepted_message(policy: FittedThresholds, record: FitRecord) -> str | None:
+    test = record.acceptance
     if policy.max_error is None or policy.accept_thresholds_ is None or test is None:
         return None
     failed = test.columns[np.isinf(policy.accept_thresholds_[test.columns])]
@@ -218,26 +217,27 @@ def _nothing_accepted_message(policy: FittedThresholds, evidence: Evidence) -> s
     if np.isfinite(without_flags.thresholds(policy.max_error)[failed]).all():
         return (
             f"{problem}, because a flagged row is never accepted as another class, and too few rows are surely not "
-            f"flagged to show that at most {_percent(policy.max_error)} of them are wrong. Add {_unit(evidence)}s, or "
+            f"flagged to show that at most {_percent(policy.max_error)} of them are wrong. Add {_unit(record)}s, or "
             f"lower {option('min_recall')}."
         )
     worst = failed[:1] if policy.by_class else failed
-    remedy = f"Add {_unit(evidence)}s"
+    remedy = f"Add {_unit(record)}s"
     passing = (bound for bound in _ROUND_BOUNDS if bound > policy.max_error and test.passes(worst, bound))
     least = next(passing, None)
     if least is not None:
         remedy += f", or allow more errors: the least that would pass is {option('max_error', least)}"
     scope = f"For {_named(policy, worst)}: " if policy.by_class else ""
     return (
-        f"{problem}, because the {counted(policy.n_threshold_rows_, _unit(evidence))} set aside for the thresholds "
-        f"cannot show that the error rate is at most {_percent(policy.max_error)}. {_groups_text(evidence)}{scope}"
-        f"{_errors_seen(test, worst, policy.max_error, _unit(evidence))} {remedy}."
+        f"{problem}, because the {counted(policy.n_threshold_rows_, _unit(record))} set aside for the thresholds "
+        f"cannot show that the error rate is at most {_percent(policy.max_error)}. {_groups_text(record)}{scope}"
+        f"{_errors_seen(test, worst, policy.max_error, _unit(record))} {remedy}."
     )
 
 
 def _errors_seen(test: AcceptanceTest, columns: np.ndarray, max_error: float, unit: str) -> str:
     """Say how many predictions of these classes were wrong, in the sample that is the furthest from passing."""
-    n_needed = rows_for_error(max_error, test.confidence, n_bounds=len(test.columns) if test.by_class else 1)
+    n_bounds = len(test.columns) if test.by_class else 1
+    n_needed = rows_for_error(max_error, test.confidence, n_bounds)
     too_few = f"It takes about {n_needed:,} confident {unit}s if none of them is wrong, and more otherwise."
     samples = [sample.of_classes(columns) for sample in test.samples]
     if not len(samples[0].columns):
@@ -251,16 +251,33 @@ def _errors_seen(test: AcceptanceTest, columns: np.ndarray, max_error: float, un
     if best.n_accepted < n_needed:
         return f"{seen}. {too_few}"
     seen += f" ({best.n_wrong / best.n_accepted:.1%})"
-    if best.p_value < 1 - test.confidence:
-        return f"{seen}. That is the best of many thresholds, and those that were chosen in advance did not pass."
-    return f"{seen}. Showing a bound takes a rate that is clearly below it."
+    return f"{seen}. {_why_not_enough(best, test.confidence, n_bounds, unit)}"
 
 
-def _rare_classes_message(policy: FittedThresholds, evidence: Evidence) -> str | None:
+def _why_not_enough(best: ThresholdResult, confidence: float, n_bounds: int, unit: str) -> str:
+    """Say why the errors at the best threshold do not show the bound, even if their rate is below it."""
+    level = (1 - confidence) / n_bounds
+    if best.p_value < level:
+        text = (
+            "But that threshold was picked after seeing the errors, so its rate may be luck. Only thresholds that were "
+            "chosen beforehand count, and none of those passed."
+        )
+    else:
+        upper_limit = bdtri(best.n_wrong, best.n_accepted, level) if best.n_wrong < best.n_accepted else 1
+        text = f"With {counted(best.n_accepted, unit)}, the true rate could be as high as {upper_limit:.1%}."
+    if n_bounds > 1:
+        text += (
+            f" With {option('by_class', True)}, the bound must hold for {n_bounds:,} classes at once, so each is "
+            f"tested at {100 * (1 - level):.4g}% confidence."
+        )
+    return text
+
+
+def _rare_classes_message(policy: FittedThresholds, record: FitRecord) -> str | None:
     """Warn if always predicting the commonest class would meet `max_error`, which then protects no other class."""
     if policy.max_error is None or policy.accept_thresholds_ is None or policy.min_recall is not None:
         return None
-    counts = np.bincount(evidence.targets[evidence.targets != NO_CLASS], minlength=len(policy.classes_))
+    counts = np.bincount(record.targets[record.targets != NO_CLASS], minlength=len(policy.classes_))
     commonest = counts.argmax()
     prevalence = 1 - counts[commonest] / counts.sum()
     if prevalence > policy.max_error or np.isinf(policy.accept_thresholds_[commonest]):
@@ -274,16 +291,16 @@ def _rare_classes_message(policy: FittedThresholds, evidence: Evidence) -> str |
     )
 
 
-def _unit(evidence: Evidence) -> str:
-    return "group" if evidence.observations.has_groups else "row"
+def _unit(record: FitRecord) -> str:
+    return "group" if record.observations.has_groups else "row"
 
 
-def _groups_text(evidence: Evidence) -> str:
+def _groups_text(record: FitRecord) -> str:
     """Say that groups count in place of rows, and which column they are from. Without groups, the text is empty."""
-    observations = evidence.observations
+    observations = record.observations
     if not observations.has_groups:
         return ""
-    reading = None if evidence.schema is None else Reading.from_provenance(evidence.schema.provenance)
+    reading = None if record.schema is None else Reading.from_provenance(record.schema.provenance)
     source = ""
     if reading is not None and "groups" in reading.used:
         source = f", from {reading.used['groups']}"

@@ -20,7 +20,7 @@ from skprobe.common.state import State, StoredEstimator
 from skprobe.decisions.acceptance import AcceptanceTest, Predictions, accepted
 from skprobe.decisions.drift import DriftCheck, check_drift
 from skprobe.decisions.fitting import columns_named, fit_calibrator, has_few_parameters, positive_columns
-from skprobe.decisions.guarantees import Evidence, cautions, find_shortfalls, guarantees
+from skprobe.decisions.guarantees import FitRecord, cautions, find_shortfalls, guarantees
 from skprobe.decisions.recall import flag_threshold, flagged
 from skprobe.decisions.reference import as_activations, familiarity, fit_reference
 from skprobe.decisions.rejection import Rejection, is_kept, plan_rejection
@@ -136,6 +136,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
     positive_columns_ : array of indices into `classes_`, or None
     rejection_ : dict or None
         The rule by which unfamiliar rows are never accepted, if rows of no class made one worth having.
+        `guarantees_` says in words whether there is one.
     n_threshold_rows_ : int
         Repeated rows count once here.
     mean_set_size_, accepted_share_, flagged_share_ : float or None
@@ -237,7 +238,8 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         fitting_proba = self._fit_calibrator(data, labels, groups, split)
         refuse_unknown_class(self.unknown, class_names(self.calibrator_))
 
-        targets = np.where(is_unknown, NO_CLASS, label_columns(labels, self.calibrator_.classes_, "calibrator"))
+        schema = as_activations(self.calibrator_, data).schema
+        targets = np.where(is_unknown, NO_CLASS, label_columns(labels, schema, self.calibrator_, "calibrator"))
         samples = self._threshold_samples(data, targets, split)
         self.n_threshold_rows_ = len(samples[0].targets)
         self._fit_sets(samples)
@@ -249,11 +251,10 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
 
         self._copy_input_attributes()
         self.classes_ = self.calibrator_.classes_
-        schema = as_activations(self.calibrator_, data).schema if groups is None else None
-        evidence = Evidence(observations, schema, targets, samples[0].targets, test)
-        self.guarantees_ = guarantees(self, evidence)
-        self.shortfalls_ = find_shortfalls(self, evidence)
-        for message in [*cautions(self, evidence), *self.shortfalls_]:
+        record = FitRecord(observations, schema if groups is None else None, targets, samples[0].targets, test)
+        self.guarantees_ = guarantees(self, record)
+        self.shortfalls_ = find_shortfalls(self, record)
+        for message in [*cautions(self, record), *self.shortfalls_]:
             warn(message)
         self._warn_of_class_prior()
         return self

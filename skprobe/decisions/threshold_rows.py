@@ -4,6 +4,7 @@ Equal rows may be copies of one observation, or an input that really recurs. So 
 input, which is right for copies, and rows as they come, which is right for real traffic. A threshold must hold on both.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import steps_of
+from skprobe.calibrators.pipelines import last_step, network_order, steps_of
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.repeats import labels_tell_rows_apart, repeat_clusters
 from skprobe.labels.headers import header_of
@@ -27,6 +28,7 @@ from skprobe.rows.identity import logit_keys
 from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overlap
 from skprobe.rows.notes import warn_of
 from skprobe.rows.validation import check_groups, check_labels, source_of
+from skprobe.schema import Schema
 
 # Rows that can be counted and indexed: Activations, ProbeLogits, a numpy array or a DataFrame. They share no type.
 IndexableRows = Any
@@ -108,8 +110,19 @@ def labels_and_unknown(X: IndexableRows, y: ArrayLike, unknown: Label | None) ->
     return np.where(is_unknown, labels[[is_unknown.argmin()]], labels), is_unknown
 
 
-def label_columns(y: np.ndarray, classes: np.ndarray, owner: str) -> np.ndarray:
-    """Return the index of each label in `classes`. `owner` says whose classes they are, for the error message."""
+def label_columns(y: np.ndarray, schema: Schema, calibrator: BaseEstimator, owner: str) -> np.ndarray:
+    """Return the index of each label in the calibrator's `classes_`. `schema` is that of the labels' rows.
+
+    Where the columns have names, labels may be those names or column numbers, whichever the calibrator was fitted on.
+    `owner` says whose classes they are, for the error message.
+    """
+    classes = calibrator.classes_
+    if not schema.class_names and y.dtype.kind in "UO":
+        schema = last_step(calibrator).schema_
+    if schema.class_names and not set(y.tolist()) <= set(classes.tolist()):
+        with suppress(ValueError):  # The error below lists the labels that the calibrator knows.
+            _, columns = schema.resolve_classes(y)
+            return network_order(calibrator)[columns]
     return columns_of(y, classes, f"{owner}'s classes", f"Use the labels that the {owner} was fitted on.")
 
 

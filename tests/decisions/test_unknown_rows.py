@@ -52,6 +52,7 @@ def test_unfamiliar_rows_are_turned_away_in_numpy_in_torch_and_after_saving(is_f
     X, y = traffic(3000, 1)
     is_accepted = policy.accept(X)
     assert is_accepted.mean() > 0.75
+    assert "unfamiliar rows are never accepted" in policy.guarantees_[0]
     assert (policy.predict(X) != y)[is_accepted].mean() <= 0.03
 
     calibrated, logits = torch.tensor(policy.predict_log_proba(X)).float(), torch.tensor(X.logits).float()
