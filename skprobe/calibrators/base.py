@@ -23,11 +23,11 @@ from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.validation import (
-    _look_like_probabilities,
     check_activations,
     check_labels,
     check_weights,
     leave_out_unknown,
+    look_like_probabilities,
     source_of,
 )
 
@@ -280,7 +280,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
 
 def _has_probabilities(X: Activations) -> bool:
     """Tell whether what X holds as logits looks like probabilities."""
-    return _look_like_probabilities(X.stored(None, slice(_ROWS_LOOKED_AT)))
+    return look_like_probabilities(X.stored(None, slice(_ROWS_LOOKED_AT)))
 
 
 def _rows_with_weight(weights: np.ndarray) -> slice | np.ndarray:

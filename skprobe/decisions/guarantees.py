@@ -135,8 +135,8 @@ def _repeats_text(observations: Observations) -> str:
     clusters = observations.clusters[first_rows]
     example = np.sort(first_rows[clusters == np.bincount(clusters).argmax()])
     if observations.has_groups:
-        merged = f"{n_merged:,} of the {observations.n_units:,} groups share a row with another, and were merged, as "
-        merged += f"the groups of rows {listing(example, 3)} were"
+        merged = f"Groups that hold an equal row were merged, such as those of rows {listing(example, 3)}. That "
+        merged += f"leaves {observations.n_clusters:,} of {observations.n_units:,} groups"
     else:
         merged = f"{n_merged:,} of the {observations.n_units:,} rows repeat another, and were merged, as rows "
         merged += f"{listing(example, 3)} were"

@@ -113,7 +113,7 @@ def _array_as_logits(estimator: BaseEstimator, X: object, reset: bool) -> Activa
         # The estimator's `n_features_in_` counts the blocks of its fit too, so a blank estimator checks the array.
         return Activations(logits=_float_array(BaseEstimator(), X, reset=True)).with_header(header_of(X))
     array = _float_array(estimator, X, reset)
-    if reset and _look_like_probabilities(array):
+    if reset and look_like_probabilities(array):
         remedy = advice(shell="use --probabilities", python="pass Activations.from_probabilities(X)")
         warn(f"The rows of X look like probabilities, but are read as logits. If they are probabilities, {remedy}.")
     return Activations(logits=array).with_header(header_of(X))
@@ -126,7 +126,7 @@ def _float_array(estimator: BaseEstimator, X: object, reset: bool) -> np.ndarray
     return validate_data(estimator, X, reset=reset, dtype=_FLOAT_TYPES, ensure_all_finite=False)
 
 
-def _look_like_probabilities(values: np.ndarray) -> bool:
+def look_like_probabilities(values: np.ndarray) -> bool:
     """Return whether the first rows lie between 0 and 1 and, if they have several columns, sum to one."""
     first_rows = values[:1000].astype(np.float64)
     if not ((first_rows >= 0) & (first_rows <= 1)).all():

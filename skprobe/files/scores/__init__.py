@@ -138,7 +138,7 @@ class _LogitConverter:
         self._file = file
         self._order = columns.order
         self._are_logits = options.logits
-        self._look_like_probabilities = True
+        self.look_like_probabilities = True
         self._n_rows = 0
 
     def convert(self, rows: ScoreRows) -> NDArray[np.floating]:
@@ -152,15 +152,15 @@ class _LogitConverter:
         self._n_rows += len(scores)
         if not self._are_logits:
             return Activations.from_probabilities(scores).stored(None)[:, self._order]
-        if self._look_like_probabilities and _find_bad_probability(scores) is not None:
-            self._look_like_probabilities = False
+        if self.look_like_probabilities and _find_bad_probability(scores) is not None:
+            self.look_like_probabilities = False
         if self._file.width == 1:
             scores = np.hstack([np.zeros_like(scores), scores])
         return scores[:, self._order]
 
     def finish(self) -> None:
         """Warn if all the supposed logits could be probabilities."""
-        if self._are_logits and self._look_like_probabilities:
+        if self._are_logits and self.look_like_probabilities:
             warn(
                 f"The scores in {self._file.path} look like probabilities, but are read as logits. If they are "
                 "probabilities, pass --probabilities."
