@@ -3,13 +3,15 @@ BIN := .venv/bin
 OLDEST ?= .venv-oldest
 PYTEST_ARGS ?= -n auto --maxprocesses 4
 
-.PHONY: demo test quick lint docs gpu oldest
+.PHONY: demo test suite quick lint docs gpu oldest
 
 demo: .venv/.base
 	$(BIN)/python docs/examples/digits.py
 
-test: .venv/.dev lint
-	$(BIN)/pytest -n auto --maxprocesses 4
+test: lint suite
+
+suite: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 quick: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"

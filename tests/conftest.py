@@ -1,13 +1,19 @@
+import gc
 import os
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from tests.synthetic import network_activations
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers, and the commands they start, share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    threadpool_limits(1)  # numpy is loaded by now, and has read the environment.
+
+# The libraries hold millions of objects, which the garbage collector would otherwise walk again and again.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):
