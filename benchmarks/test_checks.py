@@ -18,6 +18,7 @@ import skprobe
 from benchmarks.reference import DISTILBERT, images, network
 from extract import extract_activations, job
 from extract.row_check import RowCheck
+from skprobe.network import identity
 from skprobe.network.copies import Snapshot
 from tests.language_models import TEXTS, classifier, tiny_tokenizer, transformers
 from tests.network.test_families import LAYERS
@@ -38,6 +39,7 @@ CHECKS = [
     (Snapshot, "__init__"),
     (Snapshot, "warn_if_changed"),
     (job, "check_own_logits"),
+    (identity, "noise_reference"),
 ]
 
 

@@ -210,10 +210,13 @@ def noise_reference(
 def _repeatable_response(
     model: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None
 ) -> ReferenceOutput | None:
-    first = response_to_noise(model, inputs, logits_at)
+    if not inputs:
+        return None
+    network = _copy_without_hooks(model)  # Copying the weights takes longer than the two runs, so both use one copy.
+    first = _response(network, inputs, logits_at)
     if first is None:
         return None
-    second = response_to_noise(model, inputs, logits_at)
+    second = _response(network, inputs, logits_at)
     if second is None or not references_agree(first, second, _REPEAT_ROUNDING):
         return None
     return first
@@ -228,11 +231,19 @@ def response_to_noise(
     """
     if not inputs:
         return None
+    return _response(_copy_without_hooks(model), inputs, logits_at)
+
+
+def _copy_without_hooks(model: nn.Module) -> nn.Module:
     network = working_copy(model)
     for module in network.modules():
         # The user's hooks may record what they see, and should not see this noise. torch has no public way to clear
         # them, so tests/network/test_private_apis.py watches this attribute.
         module._forward_hooks.clear()
+    return network
+
+
+def _response(network: nn.Module, inputs: list[InputRecord], logits_at: Sequence[str] | None) -> ReferenceOutput | None:
     try:
         noise = noise_for(network, inputs)
         outputs = _outputs_of(network, noise, logits_at)
