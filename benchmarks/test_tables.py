@@ -34,22 +34,24 @@ def fit_arguments(path):
     return ["fit", str(path), "--logits", "--force", "-o", str(path.with_suffix(".h5"))]
 
 
-def test_fit_in_a_warm_process(benchmark, scores_csv):
+def test_fit_in_a_warm_process(benchmark, scores_csv, report):
     def fit():
         result = CliRunner().invoke(app, fit_arguments(scores_csv))
         assert result.exit_code == 0, result.output
 
     ratio, _ = relative_time(benchmark, fit, lambda: pd.read_csv(scores_csv), rounds=5)
+    report(f"fit takes {ratio:.1f} times as long as pandas.read_csv")
     assert ratio <= MAX_RATIO
 
 
-def test_fit_in_a_fresh_process(benchmark, scores_csv):
+def test_fit_in_a_fresh_process(benchmark, scores_csv, report):
     def python(*arguments):
         return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
     fit = python("-m", "skprobe", *fit_arguments(scores_csv))
     read = python("-c", f"import pandas; pandas.read_csv({str(scores_csv)!r})")
     ratio, _ = relative_time(benchmark, fit, read, rounds=3)
+    report(f"fit takes {ratio:.1f} times as long as pandas.read_csv")
     assert ratio <= MAX_RATIO
 
 
