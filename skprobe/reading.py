@@ -79,7 +79,6 @@ class Reading:
     preprocessing_set_by: list[str] = field(default_factory=list)  # The options or files that chose the image steps.
     answers: list[Answer] = field(default_factory=list)
     n_unknown: int | None = None  # The number of rows of no class, if they were counted.
-    labels_by_name: bool = False  # Whether the labels were names of classes, and not numbers of columns.
 
     @classmethod
     def from_provenance(cls, provenance: Provenance) -> Self | None:
@@ -96,7 +95,6 @@ class Reading:
             preprocessing_set_by=stored["preprocessing_set_by"],
             answers=[Answer(each["class_name"], each["word"], each["token"]) for each in stored["answers"]],
             n_unknown=stored.get("n_unknown"),
-            labels_by_name=stored.get("labels_by_name", False),
         )
 
     def to_json(self) -> JSON:
@@ -106,12 +104,6 @@ class Reading:
     def recorded_in(self, schema: Schema) -> Schema:
         """Return the schema with this record in its provenance."""
         return replace(schema, provenance=replace(schema.provenance, reading=self.to_json()))
-
-
-def has_labels_by_name(provenance: Provenance) -> bool:
-    """Tell whether the record shows that the labels were matched to the columns by their names."""
-    reading = Reading.from_provenance(provenance)
-    return reading is not None and reading.labels_by_name
 
 
 def count_groups(groups: np.ndarray | None) -> int | None:
