@@ -51,7 +51,7 @@ def check_own_logits(model: LoadedModel, network: nn.Module, source: Source, dev
     for row in _rows_to_compare(raw_inputs, model.preprocessor):
         try:
             inputs = Inputs(*model.preprocessor.prepare([raw_inputs[row]]))
-            if _are_equal(inputs, Inputs(*original.preprocessor.prepare([raw_inputs[row]]))):
+            if inputs.has_same_tensors(Inputs(*original.preprocessor.prepare([raw_inputs[row]]))):
                 differences[row] = _difference(original, raw_inputs[row], network, inputs.suited_to(network, device))
         except Exception:  # The object is the user's code. The run itself reports a row that we cannot read.
             continue
@@ -85,10 +85,6 @@ def _kind_of_image(image: object) -> object:
     if isinstance(image, str):
         return os.path.splitext(image)[1].lower()
     return image.mode if isinstance(image, Image.Image) else None
-
-
-def _are_equal(first: Inputs, second: Inputs) -> bool:
-    return all(torch.equal(one, other) for one, other in zip(first.tensors(), second.tensors(), strict=True))
 
 
 def _difference(original: Original, raw_input: object, network: nn.Module, inputs: Inputs) -> float:

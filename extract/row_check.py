@@ -353,11 +353,11 @@ def _together_and_alone(source: IndexedSource, rows: list[int]) -> tuple[Inputs,
     different = []
     for index in batch.indices[: len(together)]:
         alone = _read_alone(source, rows[index])
-        is_different = not any(_are_equal(alone, row) for row in in_batch)
+        is_different = not any(alone.has_same_tensors(row) for row in in_batch)
         # A row that is different on every reading comes from a random transform, which is no fault of the model.
-        if is_different and _are_equal(alone, _read_alone(source, rows[index])):
+        if is_different and alone.has_same_tensors(_read_alone(source, rows[index])):
             different.append(alone)
-    if different and not _are_equal(together, next(source.batches_of(rows, len(rows))).passes[0]):
+    if different and not together.has_same_tensors(next(source.batches_of(rows, len(rows))).passes[0]):
         return together, []
     different.sort(key=lambda inputs: next(inputs.tensors()).numel())
     return together, different[:_N_ROWS_ALONE]
@@ -365,10 +365,6 @@ def _together_and_alone(source: IndexedSource, rows: list[int]) -> tuple[Inputs,
 
 def _read_alone(source: IndexedSource, row: int) -> Inputs:
     return next(source.batches_of([row], 1)).passes[0].map(torch.clone)
-
-
-def _are_equal(first: Inputs, second: Inputs) -> bool:
-    return all(torch.equal(one, other) for one, other in zip(first.tensors(), second.tensors(), strict=True))
 
 
 def _shapes(inputs: Inputs) -> list[torch.Size]:

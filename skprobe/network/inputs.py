@@ -25,6 +25,10 @@ class Inputs:
         """Yield every tensor in the arguments, the positional ones first."""
         return tensors_in((self.args, self.kwargs))
 
+    def has_same_tensors(self, other: "Inputs") -> bool:
+        """Tell whether the tensors of both are equal, one by one. Both must hold the same number of tensors."""
+        return all(torch.equal(own, theirs) for own, theirs in zip(self.tensors(), other.tensors(), strict=True))
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         """Return the same arguments with `change` applied to each tensor."""
         return Inputs(mapped(self.args, change), mapped(self.kwargs, change))
