@@ -41,6 +41,14 @@ def train(network: nn.Module, rows: Rows, epochs: int, seed: int, checkpoint: Pa
     network.eval()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Tell whether the device computes in bfloat16 itself. Imitating that is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def _run_epoch(
     network: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -58,7 +66,7 @@ def _run_epoch(
         optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * progress)) / 2
         x = images[batch] / 255
         x = torch.where(torch.rand(len(x), 1, 1, 1, device=device) < 0.5, x.flip(3), x)
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
             loss = nn.functional.cross_entropy(network(x), labels[batch])
         optimizer.zero_grad()
         loss.backward()
