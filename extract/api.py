@@ -39,6 +39,7 @@ def extract_activations(
     batch_size: int | None = None,
     device: str | torch.device = "auto",
     *,
+    task: str = "auto",
     dtype: str = "float16",
     classes: Sequence[Any] | str | os.PathLike[str] | None = None,
     keep_classes: Sequence[Any] | str | os.PathLike[str] | None = None,
@@ -48,6 +49,11 @@ def extract_activations(
     prompt: str | os.PathLike[str] | None = None,
     answers: Sequence[str] | Mapping[Any, str] | str | None = None,
     chat: bool = False,
+    response_column: str | None = None,
+    generate: int | None = None,
+    reference_column: str | None = None,
+    positions: int | None = None,
+    ignore_label: str | int | None = None,
     like: object = None,
     tokenizer: object = None,
     max_length: int | None = None,
@@ -98,6 +104,9 @@ def extract_activations(
         The rows in one forward pass. The default is a DataLoader's own batch size, or else 64.
     device : "auto" or a torch device
         Where the network runs.
+    task : "auto", "classes", "responses", "tokens", "pixels" or "multilabel"
+        What one row is: an input with one class, a prompt with a response, a word, a pixel, or an input with any
+        number of labels. "auto" takes what the model or the other options say, and otherwise "classes".
     dtype : "float16" or "float32"
         The type in which features are stored. A block that float16 cannot hold becomes float32.
     classes : sequence, or the path of a file with one name a line, optional
@@ -119,6 +128,16 @@ def extract_activations(
         The words that may follow the prompt. A class's logit is that of its word's first token.
     chat : bool
         Wrap the prompt in the model's chat template, as the user's message.
+    response_column : str, optional
+        The table's column of responses to the prompt. Each is scored, and its label is 1 if it is right and 0 if not.
+    generate : int, optional
+        Let the model write the responses, greedily, in at most this many tokens.
+    reference_column : str, optional
+        The table's column of right answers. The responses are labelled by matching them with these.
+    positions : int, optional
+        The number of pixels that are sampled from each image.
+    ignore_label : str or int, optional
+        The label of pixels or words that have none. They give no row.
     like : fitted calibrator, Activations, or the path of a saved calibrator or a cache, optional
         Extract as its rows were extracted. Another model, or an option that contradicts its record, is refused.
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
@@ -143,7 +162,7 @@ def extract_activations(
     mc_dropout : int, optional
         Average this many passes with only dropout switched on (Monte Carlo dropout).
     seed : int
-        The seed of the dropout masks.
+        The seed of the dropout masks, and of the sample of pixels.
     amp : bool
         Run the network in mixed precision. A prompted model that is stored in bfloat16 is also loaded in that type.
     skip_bad : bool
@@ -204,6 +223,7 @@ def load_for_extraction(model: object, options: Options) -> LoadedModel:
         load_model,
         model,
         options.weights,
+        task=options.given_task,
         weights_key=options.weights_key,
         tokenizer=options.tokenizer,
         max_length=options.max_length,

@@ -241,6 +241,7 @@ class Job:
         provenance = replace(
             fingerprints,
             model=model.spec,
+            task=None if model.task == "classes" else model.task,
             preprocessing=json.loads(json.dumps(self.source.preprocessing)),
             max_features=options.max_features,
             mc_dropout={"passes": options.mc_dropout, "seed": options.seed} if options.mc_dropout else None,

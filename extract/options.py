@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast, get_args
 
 from skprobe.images.options import ImageOptions
 from skprobe.labels.unknown import checked_unknown
 from skprobe.messages import check_choice, option
+from skprobe.tasks import TASKS, Task
 
 if TYPE_CHECKING:
     import torch
@@ -48,6 +49,10 @@ class Spec:
 @dataclass(frozen=True)
 class Options:
     """The checked options of one extraction, in the order of `--help`. `extract_activations` describes them fully."""
+
+    task: Annotated[
+        str, Spec(str, f"What a row is: {', '.join(TASKS)}; or auto, as the model says.", choices=("auto", *TASKS))
+    ] = "auto"
 
     # The model and its preprocessing.
     weights: Annotated[FilePath | None, Spec(Path, "A fine-tuned checkpoint: its file, or a Trainer's folder.")] = None
@@ -88,7 +93,7 @@ class Options:
         str, Spec(str, "Store features as float16 or float32.", choices=("float16", "float32"), keeps_fit=True)
     ] = "float16"
     mc_dropout: Annotated[int | None, Spec(int, "Average this many passes with only dropout on.", minimum=1)] = None
-    seed: Annotated[int, Spec(int, "The seed of the dropout masks.", minimum=0)] = 0
+    seed: Annotated[int, Spec(int, "The seed of the dropout masks, and of the sample of pixels.", minimum=0)] = 0
     amp: Annotated[bool, Spec(bool, "Run the network in mixed precision.", keeps_fit=True)] = False
 
     # The rows and their classes.
@@ -123,6 +128,24 @@ class Options:
         Spec(str, "The words that may follow the prompt: a,b or CLASS=WORD,CLASS=WORD."),
     ] = None
     chat: Annotated[bool, Spec(bool, "Wrap the prompt in the model's chat template.")] = False
+
+    # A language model's responses.
+    response_column: Annotated[str | None, Spec(str, "The column of responses to score.", for_tables=True)] = None
+    generate: Annotated[
+        int | None, Spec(int, "Let the model write the responses, greedily, in at most this many tokens.", minimum=1)
+    ] = None
+    reference_column: Annotated[
+        str | None,
+        Spec(str, "The column of right answers, which label the responses.", for_tables=True, in_extractor=False),
+    ] = None
+
+    # Tokens and pixels.
+    positions: Annotated[
+        int | None, Spec(int, "How many pixels to sample from each image.", minimum=1, in_extractor=False)
+    ] = None
+    ignore_label: Annotated[
+        str | int | None, Spec(str, "The label of pixels or words that have none, such as 255.", in_extractor=False)
+    ] = None
 
     # Labels and tables.
     no_labels: Annotated[bool, Spec(bool, "Read the data as unlabelled.", in_extractor=False)] = False
@@ -160,6 +183,15 @@ class Options:
     def images(self) -> ImageOptions:
         """The options that say how to prepare images, parsed and checked."""
         return ImageOptions.parsed(self.transform, self.image_size, self.resize, self.mean, self.std)
+
+    @property
+    def given_task(self) -> Task | None:
+        """The task that the options name or imply, or None if they leave it to the model."""
+        if self.task != "auto":
+            return cast(Task, self.task)
+        if self.response_column is not None or self.generate is not None:
+            return "responses"
+        return None if self.positions is None else "pixels"
 
     def following_like(self) -> Self:
         """Read `like`, and return these options with the ones that it records filled in.
@@ -204,7 +236,7 @@ class Options:
 
     def _check_combinations(self) -> None:
         is_prompted = self.prompt is not None or self.answers is not None or self.chat
-        if is_prompted and (self.prompt is None or self.answers is None):
+        if is_prompted and self.given_task != "responses" and (self.prompt is None or self.answers is None):
             raise ValueError(f"A prompted model needs both {option('prompt')} and {option('answers')}. Give both.")
         if self.no_labels and self.label_column is not None:
             raise ValueError(f"{option('no_labels', True)} and {option('label_column')} contradict. Drop one of them.")

@@ -11,6 +11,7 @@ import numpy as np
 from skprobe.images.steps import ImageStep, describe_steps
 from skprobe.messages import option, warn
 from skprobe.preprocessing import describe_record
+from skprobe.tasks import ROW_OF, Task
 
 JSON = dict[str, Any]
 
@@ -106,6 +107,9 @@ class Provenance:
     tokenizer: str | None = field(default=None, compare=False)  # The name that the tokenizer was loaded by.
     text_pairs: bool | None = None  # Whether each row was two texts. None if the rows were not raw texts, or in 0.2.
     reading: JSON | None = field(default=None, compare=False)  # A stored `skprobe.reading.Reading`. It is only shown.
+    task: Task | None = (
+        None  # None stands for "classes" in an extraction. For other rows, it means that none was given.
+    )
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 
@@ -133,6 +137,13 @@ class Provenance:
     def is_extracted(self) -> bool:
         """Whether the logits came from a network that skprobe ran."""
         return self.fingerprint is not None
+
+    @property
+    def known_task(self) -> Task | None:
+        """The task, or None for rows that were made by hand or read from a score file and do not say it."""
+        if self.task is None and self.is_extracted:
+            return "classes"
+        return self.task
 
     @property
     def prompt(self) -> JSON | None:
@@ -175,6 +186,16 @@ class Provenance:
         if self.plain_fingerprint is not None and other.plain_fingerprint is not None:
             return self.fingerprint == other.fingerprint
         return (self.plain_fingerprint or self.fingerprint) == (other.plain_fingerprint or other.fingerprint)
+
+    def check_same_task(self, other: "Provenance") -> None:
+        """Refuse `other` if its rows are of another task."""
+        expected = self.known_task
+        found = other.known_task
+        if expected is not None and found is not None and expected != found:
+            raise ValueError(
+                f"Each row of X is {ROW_OF[found]}, but each row fitted on was {ROW_OF[expected]}. Give both the same "
+                f"{option('task')}."
+            )
 
     def check_same_logits_source(self, other: "Provenance") -> None:
         """Refuse `other` if its logits answer another prompt, or are another of the model's outputs."""

@@ -11,6 +11,7 @@ from skprobe.labels.headers import check_header, check_same_inputs, check_same_s
 from skprobe.labels.targets import resolve_classes
 from skprobe.messages import listing, option
 from skprobe.provenance import JSON, Provenance
+from skprobe.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Schema:
     def n_classes(self) -> int | None:
         """The number of classes, or None without logits. One logit stands for two classes."""
         return None if self.n_logits is None else max(self.n_logits, 2)
+
+    @property
+    def task(self) -> Task:
+        """What one row is. Rows that do not say are inputs with one class each."""
+        return self.provenance.task or "classes"
 
     @property
     def keep_classes(self) -> list[Any] | None:
@@ -58,6 +64,7 @@ class Schema:
 
         `labels` are what a fit on this schema calls the logit columns.
         """
+        self.provenance.check_same_task(other.provenance)
         self.provenance.check_same_logits_source(other.provenance)
         self._check_kept_columns(other)
         if blocks:

@@ -28,6 +28,7 @@ from skprobe.network.loading.record import Record
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.provenance import Provenance
+from skprobe.tasks import Task
 
 _FORMS = "timm:NAME, torchvision:NAME, hf:NAME, a model's FOLDER, FILE.py:FACTORY or keras:FILE.keras"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -37,6 +38,7 @@ def load_model(
     spec: object,
     weights: str | os.PathLike[str] | None = None,
     *,
+    task: Task | None = None,
     weights_key: str | None = None,
     tokenizer: object = None,
     max_length: int | None = None,
@@ -48,15 +50,19 @@ def load_model(
 
     `earlier` is the provenance of an extraction whose choice of weights and whose preprocessing are to be repeated.
     If `language_model` is given, a name of transformers means the model that predicts tokens, in that precision.
+    Without a `task`, it is that of `earlier`, or else the one that the model names for itself.
     """
+    if task is None and earlier is not None:
+        task = earlier.known_task
     images = images or ImageOptions()
     checkpoint = _open_checkpoint(spec, weights, weights_key, earlier or Provenance())
     if isinstance(spec, str | os.PathLike):
         name = os.fspath(spec)
-        loaded = _load_by_name(name, checkpoint, language_model, images, earlier or Provenance())
+        loaded = _load_by_name(name, checkpoint, language_model, images, earlier or Provenance(), task)
         loaded.spec = name
     else:
         loaded = from_object(spec)
+    loaded.task = task or loaded.task
     if tokenizer is not None:
         loaded.preprocessor = from_tokenizer_option(tokenizer, loaded.module)
     recorded = None if earlier is None else earlier.preprocessing
@@ -97,11 +103,12 @@ def _load_by_name(
     language_model: Precision | None,
     images: ImageOptions,
     earlier: Provenance,
+    task: Task | None,
 ) -> LoadedModel:
     size = _expected_image_size(images, earlier)
     library, _, name = spec.partition(":")
     if library == "hf" and name:
-        return _from_hugging_face(name, checkpoint, language_model, size, earlier)
+        return _from_hugging_face(name, checkpoint, language_model, size, earlier, task)
     if library == "timm" and name:
         return from_timm(name, checkpoint, size)
     if library == "torchvision" and name:
@@ -109,7 +116,7 @@ def _load_by_name(
     if library == "keras" and name:
         return from_keras(name, None if checkpoint is None else checkpoint.path)
     if spec and os.path.isdir(os.path.expanduser(spec)):
-        return _from_hugging_face(spec, checkpoint, language_model, size, earlier)
+        return _from_hugging_face(spec, checkpoint, language_model, size, earlier, task)
     if ".py:" in spec or spec.endswith(".py"):
         return from_factory(spec, checkpoint)
     message = f"{spec!r} does not name a model. Write {_FORMS}."
@@ -126,11 +133,12 @@ def _from_hugging_face(
     language_model: Precision | None,
     size: tuple[int, int] | None,
     earlier: Provenance,
+    task: Task | None,
 ) -> LoadedModel:
     name = os.path.expanduser(name)
     if is_adapter(name):
         return from_adapter(name, checkpoint, language_model, earlier.fingerprint)
-    return from_transformers(name, checkpoint, language_model, size)
+    return from_transformers(name, checkpoint, language_model, size, task)
 
 
 def _expected_image_size(images: ImageOptions, earlier: Provenance) -> tuple[int, int] | None:

@@ -21,6 +21,7 @@ from skprobe.network.loading.loaded import LoadedModel
 from skprobe.network.loading.weights import State, check_fit, resize_heads
 from skprobe.preprocessing.texts import MissingTokenizer, TextPreprocessor, TransformersTokenizer
 from skprobe.provenance import JSON
+from skprobe.tasks import POSITION_TASKS, Task
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -40,6 +41,7 @@ def from_transformers(
     checkpoint: Checkpoint | None,
     language_model: Precision | None = None,
     size: tuple[int, int] | None = None,
+    task: Task | None = None,
 ) -> LoadedModel:
     """Load a classifier or, if `language_model` gives a precision, a model that predicts the next token.
 
@@ -60,11 +62,9 @@ def from_transformers(
             model = _load_language_model(name, config, checkpoint, language_model).eval()
             return LoadedModel(model, preprocessor=load_tokenizer(tokenizer_source, model))
 
-        if checkpoint is None:
-            _check_has_head(name, config)
         check_problem(name, config)
-        takes_images = _takes_images(name, config)
-        model = _load_classifier(classifier_class(takes_images), name, config, checkpoint).eval()
+        model_class, takes_images = _class_for(name, config, checkpoint, task)
+        model = _load_classifier(model_class, name, config, checkpoint).eval()
         loaded = described_by_transformers(model)
         if takes_images:
             trained_with = _folder_holding(checkpoint, "preprocessor_config.json")
@@ -75,14 +75,47 @@ def from_transformers(
     return loaded
 
 
+def _class_for(
+    name: str, config: PretrainedConfig, checkpoint: Checkpoint | None, task: Task | None
+) -> tuple[ModelClass, bool]:
+    """Return the auto class that loads the model for its task, and whether the model takes images."""
+    saved_for = _task_of(_architecture(config), config)
+    task = task or saved_for
+    is_other_head = task in POSITION_TASKS and task != saved_for and _architecture(config) != ""
+    if checkpoint is None and is_other_head:
+        raise ValueError(
+            f"{name} is a {_architecture(config)}, with no trained head for {task}. {_fine_tuning_advice()}"
+        )
+    if task == "tokens":
+        return require("transformers").AutoModelForTokenClassification, False
+    if task == "pixels":
+        return require("transformers").AutoModelForSemanticSegmentation, True
+    if checkpoint is None:
+        _check_has_head(name, config)
+    takes_images = _takes_images(name, config)
+    return classifier_class(takes_images), takes_images
+
+
+def _task_of(architecture: str, config: PretrainedConfig) -> Task:
+    """Return the task that a model names for itself, by the name of its class or in its config."""
+    if "ForTokenClassification" in architecture:
+        return "tokens"
+    if "ForSemanticSegmentation" in architecture:
+        return "pixels"
+    if getattr(config, "problem_type", None) == "multi_label_classification" and n_labels_of(config) > 1:
+        return "multilabel"
+    return "classes"
+
+
 def described_by_transformers(model: PreTrainedModel) -> LoadedModel:
-    """Return a model with the class names of its config, and no preprocessor."""
+    """Return a model with its task and the class names of its config, and no preprocessor."""
+    task = _task_of(type(model).__name__, model.config)
     labels = _labels_of(model.config)
     columns = list(range(len(labels)))
     if len(labels) < 2 or sorted(labels) != columns:  # A single logit stands for two classes, so one name is too few.
-        return LoadedModel(model)
+        return LoadedModel(model, task=task)
     names, aliases = own_names([labels[column] for column in columns])
-    return LoadedModel(model, class_names=names, class_aliases=aliases)
+    return LoadedModel(model, class_names=names, class_aliases=aliases, task=task)
 
 
 def _labels_of(config: PretrainedConfig) -> dict[int, str]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from skprobe.network.loading.original import Original
 from skprobe.preprocessing import JSON, Preprocessor
+from skprobe.tasks import Task
 
 
 @dataclass
@@ -22,4 +23,5 @@ class LoadedModel:
     weights_key: str | None = None  # Which weights were taken, if the checkpoint had several.
     transform_input: bool | None = None  # False if a named GoogLeNet or Inception has this option off.
     original: Original | None = None  # The user's own object, if it can be called on raw inputs.
+    task: Task = "classes"  # The task that was given, or else the one that the model names for itself.
     earlier_prompt: JSON | None = None  # The record of a prompt that was calibrated, whose tokens are to be repeated.

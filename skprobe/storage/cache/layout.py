@@ -18,12 +18,17 @@ from skprobe.storage import hdf5
 from skprobe.storage.hdf5 import Header
 
 KIND = "cache"
-VERSION = 2  # This is the newest that can be read. `version_for` gives the one that a file is written in.
+VERSION = 3  # This is the newest that can be read. `version_for` gives the one that a file is written in.
 STRIPE = 64  # A stripe is short, so that reading a few rows does not mean verifying much of the file.
 
 
 def version_for(header: Header) -> int:
-    """Return the oldest format version that holds this cache. Version 2 added the label -1, for rows of no class."""
+    """Return the oldest format version that holds this cache.
+
+    Version 2 added the label -1, for rows of no class. Version 3 added the tasks other than "classes".
+    """
+    if header["origin"].get("task") is not None:
+        return 3
     return 1 if header["origin"].get("unknown") is None else 2
 
 
