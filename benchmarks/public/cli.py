@@ -1,6 +1,7 @@
 """python -m benchmarks.public: parses, calls, prints."""
 
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from benchmarks.public.table import PROBE_SPLITS, markdown
 from benchmarks.public.workspace import Workspace
 from skprobe.calibrators.catalogue import NEED_BLOCKS
 from skprobe.messages import check_choice
+from skprobe.tasks import TASKS
 from skprobe.terminal.command import plain_errors
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +24,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 def main(
     sources: Annotated[Path, Option(envvar="SKPROBE_SOURCES", help="The folder of cloned repositories.")],
     work: Annotated[Path, Option(help="Where caches and each test row's results are kept; about 8 GB.")],
+    task: Annotated[str, Option(help=f"One of {', '.join(TASKS)}. The flags below are for classes.")] = "classes",
     networks: Annotated[str, Option(help="By commas.")] = ",".join(NETWORKS),
     methods: Annotated[str, Option(help="Those to set against temperature scaling, by commas.")] = "probe,memory",
     probe_splits: Annotated[
@@ -32,6 +35,10 @@ def main(
     """Calibrate public networks, and print their test scores as a Markdown table."""
     with plain_errors():
         workspace = Workspace(sources.expanduser(), work.expanduser())
+        check_choice("--task", task, TASKS)
+        if task != "classes":
+            print(import_module(f"benchmarks.public.{task}").markdown(workspace))
+            return
         runs = [Run(workspace, name, reuse) for name in _chosen("--networks", networks, NETWORKS)]
         method_names = _chosen("--methods", methods, NEED_BLOCKS)
         splits = _chosen("--probe-splits", probe_splits, PROBE_SPLITS)
