@@ -31,6 +31,10 @@ ClassPrior = Annotated[
 KeepTop = Annotated[bool, Option("--keep-top", help="Never change the network's predicted class.")]
 
 _SCORE_FLAGS = {
+    "task": Option(
+        help="What a row of a score file is: classes (the default); responses, where one column holds each response's "
+        "log-probability; or multilabel, with an independent score for each label. A cache records its own."
+    ),
     "logits": Option("--logits", help="Score files (tables, .npz, .npy, .pt) hold logits."),
     "probabilities": Option("--probabilities", help="Score files hold probabilities."),
     "classes": Option(help="The class of each score column: a,b,c, or a file with one name on each line."),
@@ -51,7 +55,7 @@ def with_score_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        options = ScoreOptions(**{name: arguments.pop(name) for name in _SCORE_FLAGS})
+        options = ScoreOptions(**{field.name: arguments.pop(field.name) for field in fields(ScoreOptions)})
         command(**arguments, options=options)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
