@@ -34,7 +34,7 @@ class Store(Protocol):
         """Return rows of a block, or of the logits if `block` is None, in the stored dtype and the given columns."""
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
-        """Return rows of "row_ids" or "groups", or None if that was not recorded."""
+        """Return rows of "row_ids", "groups" or "positions", or None if that was not recorded."""
 
 
 @dataclass
@@ -174,6 +174,14 @@ class Activations:
         """Each row's group, if extraction recorded one."""
         return self._store.column("groups", self._store_rows(slice(None)))
 
+    @property
+    def positions(self) -> np.ndarray | None:
+        """Where each row lies in its input, which `row_ids` names. It is None unless the rows are words or pixels.
+
+        A word has its index in its text, in the shape (n_rows, 1). A pixel has its row and column, in (n_rows, 2).
+        """
+        return self._store.column("positions", self._store_rows(slice(None)))
+
     def block(self, name: str) -> np.ndarray:
         """Return one block's features, of shape (n_rows, n_features), in float32 or wider."""
         if name not in self.schema.block_sizes:
@@ -250,6 +258,8 @@ class Activations:
             store.arrays[None] = logits
         if (groups := self.groups) is not None:
             store.columns["groups"] = groups
+        if (positions := self.positions) is not None:
+            store.columns["positions"] = positions
         return self.from_store(store)
 
     def with_header(self, header: list[str] | None) -> Activations:

@@ -1,4 +1,11 @@
-"""`Source` and `Batch`, which are all that an extraction needs to know of any kind of data."""
+"""`Source` and `Batch`, which are all that an extraction needs to know of any kind of data.
+
+For the tasks "tokens" and "pixels", one input gives any number of rows. A source of those tasks still counts inputs:
+`n_rows`, `row_ids`, `groups`, `Batch.skipped`, `Batch.groups`, `Batch.columns` and the arguments of `batches` all refer
+to texts or images. It sets `has_positions`, and gives every batch `Positions`, which lists that batch's rows. The
+extraction repeats each input's id and group for its rows, and shares and resumes the work by whole batches of inputs.
+So an input's rows must depend only on that input, its number and the options, and never on what was read before it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +22,33 @@ from skprobe.preprocessing import JSON
 from skprobe.reading import Parts
 
 
+@dataclass(frozen=True)
+class Positions:
+    """The words or pixels of one batch that become rows. Each array has one entry for each of those rows.
+
+    The rows are in the order of their inputs. A position that is ignored is simply not listed, and an input may have no
+    rows at all. It may then be left out of the forward passes too.
+    """
+
+    n_inputs: int  # The number of inputs in the batch, with those that have no rows and those that were skipped.
+    input_indices: NDArray[np.int64]  # Each row's input, counted from the batch's first. These never decrease.
+    # What `Activations.positions` holds: a word's index in its text, of shape (n_rows, 1), or a pixel's row and column
+    # in its mask, of shape (n_rows, 2).
+    in_input: NDArray[np.integer[Any]]
+    # Which sequence or image of the forward passes holds each row, counted through `Batch.passes` in their order. A
+    # long text has a sequence for each of its windows, and the passes may be sorted by length and differ in shape.
+    pass_indices: NDArray[np.int64]
+    # Where the row is in that sequence or image, in the shape of `in_input`: the index of a token, with special tokens
+    # and padding counted, or again the pixel's row and column in its mask.
+    in_pass: NDArray[np.integer[Any]]
+    # The height and width of each row's mask, of shape (n_rows, 2). A mask covers just what the model's input does, at
+    # any resolution. For tokens this is the length of the padded sequence, of shape (n_rows, 1).
+    sizes: NDArray[np.integer[Any]]
+
+    def __len__(self) -> int:
+        return len(self.input_indices)
+
+
 @dataclass
 class Batch:
     """Consecutive rows of a source. An index counts from the batch's first row."""
@@ -29,8 +63,13 @@ class Batch:
     later: list[Inputs] = field(default_factory=list)
     order: NDArray[np.int64] | None = None
     groups: NDArray[Any] | None = None  # Groups that only reading the rows shows, as they are stored.
+    # The words or pixels that become rows. With these, `order` is not used, and `labels` has one label for each
+    # position, as the user wrote it, even if the source knows its labels in advance. It is None for unlabelled data.
+    positions: Positions | None = None
 
     def __len__(self) -> int:
+        if self.positions is not None:
+            return self.positions.n_inputs
         if self.order is not None:
             return len(self.order)
         n_read = 0 if self.inputs is None else len(self.inputs)
@@ -72,6 +111,10 @@ class Source(ABC):
     may_skip: bool = False  # Whether a batch may have skipped rows. `row_ids` and `labels` must be known in advance.
     rows_per_input: int = 1  # Augmented copies follow their original, in the same batch.
     passes_per_batch: int = 1  # A source that regroups rows takes the rows of several forward passes at once.
+    # Whether each batch has `positions`. `labels` may then hold the labels of all positions, or be None. They serve
+    # only to name and count the classes. `identity` must cover the labels too, and whatever decides the positions.
+    has_positions: bool = False
+    max_positions: int | None = None  # The most rows that all the inputs give, if that is known. It sizes the cache.
 
     @property
     def has_identity(self) -> bool:

@@ -225,7 +225,7 @@ class CacheStore:
         return values
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
-        """Return these rows of "row_ids" or "groups", with any text decoded, or None if the cache has none."""
+        """Return these rows of "row_ids", "groups" or "positions", with text decoded, or None if there are none."""
         values = self.dataset(name, rows)
         return None if values is None else decoded(values)
 
