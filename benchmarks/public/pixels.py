@@ -21,7 +21,7 @@ _STD = np.array([71.5, 72.1, 69.0], np.float32)
 
 def network(workspace: Workspace) -> nn.Module:
     """Return ESPNet with its CamVid weights. Its class is imported from the clone."""
-    espnet, _ = defined_in_file(f"{workspace.source(_NETWORK, 'test/Model.py')}:ESPNet")
+    espnet, _ = defined_in_file(f"{workspace.source(_NETWORK, 'train/Model.py')}:ESPNet")
     model = espnet(classes=VOID + 1, p=2, q=8)
     weights = workspace.source(_NETWORK, "pretrained/decoder/espnet_p_2_q_8_camvid.pth")
     model.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
