@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from extract.options import Options
 from extract.sources.base import Source
 from extract.sources.workers import IndexedSource
+from skprobe.common.modules import modules_of
 from skprobe.common.ranks import current_ranks
 from skprobe.messages import advice, listing, option, warn
 from skprobe.network.dropout import WithoutDropout
@@ -162,7 +163,7 @@ class RowCheck:
         self._checked_width = row.width
         if change is None and self._last_trials is not None:
             with _random_state_kept(self._device), suppress(Exception):
-                tapped = next(module for module in network.modules() if isinstance(module, TappedNetwork))
+                tapped = next(module for module in modules_of(network) if isinstance(module, TappedNetwork))
                 unpadded = row.resized(0, row.lengths[0], row.lengths[0])
                 change = self._last_trials.using(tapped).between(unpadded, row.inputs)
         if change is not None and change.is_fault:
@@ -379,7 +380,7 @@ def _evenly_spaced(n_rows: int, n_chosen: int) -> list[int]:
 
 def _rescales_positions(model: nn.Module) -> bool:
     """Tell whether the model scales its rotary positions by the width of the batch, as LongRoPE does."""
-    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
+    kinds = (str(getattr(module, "rope_type", "")) for module in modules_of(model))
     return any("longrope" in kind or "dynamic" in kind for kind in kinds)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from extract.sources.base import Batch, Source
+from skprobe.common.modules import modules_of
 from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.network.keras_network import KerasNetwork
@@ -123,4 +124,4 @@ def _width_axis(shape: tuple[int, ...], model: LoadedModel) -> int:
 
 def _first_convolution_channels(module: nn.Module) -> list[int]:
     """Return a list that holds the first convolution's number of input channels, or nothing if there is none."""
-    return [layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)][:1]
+    return [layer.in_channels for layer in modules_of(module) if isinstance(layer, nn.Conv2d)][:1]

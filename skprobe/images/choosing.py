@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from skprobe.common.modules import modules_of
 from skprobe.images.options import ImageOptions
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.images.steps import (
@@ -151,7 +152,7 @@ def _steps_to_repeat(own: ImagePreprocessor, earlier: EarlierPreprocessing | Non
 
 def _about_images(recorded: RecordedImageSettings, model: nn.Module, channels: int) -> RecordedImageSettings:
     """Drop the settings that are meant for the network itself, such as an MLP's `input_size`."""
-    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+    if not any(isinstance(module, nn.Conv2d) for module in modules_of(model)):
         recorded = replace(recorded, size=None)
     statistics = [numbers for numbers in (recorded.mean, recorded.std) if numbers]
     if any(len(numbers) not in (1, channels) for numbers in statistics):
@@ -164,7 +165,7 @@ def _about_images(recorded: RecordedImageSettings, model: nn.Module, channels: i
 
 def _normalises_inside(model: nn.Module) -> bool:
     """Tell whether the first module that has an attribute like `std` or `pixel_std` also has one for the mean."""
-    for module in model.modules():
+    for module in modules_of(model):
         if hasattr(module, "pretrained_cfg"):  # timm's models may hold these numbers, but do not apply them.
             continue
         names = [*vars(module), *module._buffers, *module._parameters]

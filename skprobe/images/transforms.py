@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from skprobe.common.modules import modules_of
 from skprobe.images.steps import ImageStep
 from skprobe.preprocessing import JSON, as_stored
 
@@ -54,7 +55,7 @@ class PlainTransform:
 
 def takes_grey_images(model: nn.Module) -> bool:
     """Tell whether the first convolution of a model takes one channel."""
-    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    first = next((module for module in modules_of(model) if isinstance(module, nn.Conv2d)), None)
     return first is not None and first.in_channels == 1
 
 

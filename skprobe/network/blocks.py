@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from skprobe.common.modules import modules_of
 from skprobe.messages import listing
 from skprobe.network.trace import ACTIVATIONS, Call, Trace
 
@@ -79,8 +80,8 @@ def _transformer_layers(trace: Trace) -> list[Block]:
     Cuts do not find them: a decoder reads the encoder's output in every layer, so none of its layers is a cut.
     """
     layers: set[nn.Module] = set()
-    for model in filter(_has_decoder, trace.root.module.modules()):
-        for module in model.modules():
+    for model in filter(_has_decoder, modules_of(trace.root.module)):
+        for module in modules_of(model):
             if isinstance(module, nn.ModuleList):
                 layers.update(member for member in module if list(member.children()))
     return [Block(call) for call in _outermost_calls(trace.root, layers)]
@@ -139,7 +140,7 @@ class _Graph:
         # A stage is a container of repeated blocks. Stages repeat too, but the blocks inside them are chosen.
         self.stage_classes = {type(call.module) for call in candidates if self._holds_repeats(call)}
         # A list of blocks may hold only one, as in a transformer of one layer.
-        lists = [module for module in self.root.module.modules() if isinstance(module, nn.ModuleList)]
+        lists = [module for module in modules_of(self.root.module) if isinstance(module, nn.ModuleList)]
         self.sole_members = {members[0] for members in lists if len(members) == 1}
 
     def choose(self) -> list[Block]:

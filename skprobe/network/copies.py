@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from skprobe.common.modules import modules_of
 from skprobe.messages import listing, warn
 from skprobe.network.duplicating import Weights, as_plain, duplicate_model, has_plain_memory, unwrapped
 from skprobe.network.keras_network import KerasNetwork, is_keras
@@ -36,7 +37,7 @@ def working_copy(model: nn.Module, weights: Weights = "by size") -> nn.Module:
         )
     check_has_weights(model)
     duplicate = duplicate_model(model, weights)
-    for module in duplicate.modules():
+    for module in modules_of(duplicate):
         if isinstance(module, torch.fx.GraphModule):  # torch.export replaces these two by methods that only refuse.
             vars(module).pop("train", None)
             vars(module).pop("eval", None)

@@ -38,6 +38,7 @@ from torch import Tensor, nn
 from skprobe.common.arrays import raw_bytes
 from skprobe.common.estimator_digest import estimator_digest
 from skprobe.common.extras import is_instance
+from skprobe.common.modules import modules_of
 from skprobe.network.copies import working_copy
 from skprobe.network.inputs import Inputs, main_tensor
 from skprobe.network.logits import logits_in
@@ -236,7 +237,7 @@ def response_to_noise(
 
 def _copy_without_hooks(model: nn.Module) -> nn.Module:
     network = working_copy(model)
-    for module in network.modules():
+    for module in modules_of(network):
         # The user's hooks may record what they see, and should not see this noise. torch has no public way to clear
         # them, so tests/network/test_private_apis.py watches this attribute.
         module._forward_hooks.clear()
@@ -351,7 +352,7 @@ def _module_key(model: nn.Module) -> list[object]:
     """Return the id and the plain settings of each submodule, and the address and version of each tensor."""
     key: list[object] = []
     held: dict[int, object] = {}  # Many modules may hold one object, such as a config, which is read only once.
-    for module in model.modules():
+    for module in modules_of(model):
         values = [value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES]
         key.append((id(module), [_plain_settings(value) for value in values]))
         held.update((id(value), value) for value in values if hasattr(value, "__dict__"))

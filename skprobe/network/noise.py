@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from skprobe.common.modules import modules_of
 from skprobe.network.inputs import Inputs
 from skprobe.provenance import InputRecord
 
@@ -80,7 +81,7 @@ def _integers(model: nn.Module, record: InputRecord, fractions: np.ndarray) -> n
 def _text_model(model: nn.Module) -> Any:
     """Return the outermost module that tells the size of its vocabulary, as those of transformers do, or else None."""
     module: Any
-    for module in model.modules():
+    for module in modules_of(model):
         with suppress(AttributeError, NotImplementedError):
             if module.get_input_embeddings().num_embeddings:
                 return module

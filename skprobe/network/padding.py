@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
+from skprobe.common.modules import modules_of
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -59,7 +61,7 @@ def _any_token_for_padding(embedding: nn.Module, args: tuple[Tensor, ...]) -> tu
 def rounding_of(model: nn.Module) -> float:
     """Return how far rounding alone may move a result of this model, as a fraction of the result's size."""
     is_half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
-    is_quantized = any(hasattr(module, "_packed_params") for module in model.modules())
+    is_quantized = any(hasattr(module, "_packed_params") for module in modules_of(model))
     if is_half or is_quantized:
         return 0.1
     return 2e-3  # A GPU may multiply float32 numbers in fewer bits.

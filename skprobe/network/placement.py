@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from skprobe.common.devices import resolve_device
+from skprobe.common.modules import modules_of
 from skprobe.messages import listing, option
 
 _CPU = torch.device("cpu")
@@ -40,7 +41,7 @@ def move(model: nn.Module, device: torch.device) -> None:
 
 def device_of(model: nn.Module) -> torch.device:
     """Return the device where a model takes its inputs."""
-    for module in model.modules():
+    for module in modules_of(model):
         for hook in _accelerate_hooks(module):
             if getattr(hook, "execution_device", None) is not None:
                 return torch.empty(0, device=hook.execution_device).device  # This fills in the index of a GPU.
@@ -51,14 +52,14 @@ def places_itself(model: nn.Module) -> bool:
     """Tell whether a model was put on its device on purpose: it has a device map, or offloaded or quantized layers."""
     if why_immovable(model) is not None:
         return True
-    if any(vars(module).get("hf_device_map") for module in model.modules()):
+    if any(vars(module).get("hf_device_map") for module in modules_of(model)):
         return True
     return any(map(_is_packed, model.parameters()))
 
 
 def why_immovable(model: nn.Module) -> str | None:
     """Return the words after "The model" that say why it cannot change its device, or None if it can."""
-    for module in model.modules():
+    for module in modules_of(model):
         if any(getattr(hook, "execution_device", None) is not None for hook in _accelerate_hooks(module)):
             return "is placed by accelerate's hooks"
         is_of_torch_ao = type(module).__module__.startswith("torch.ao.")

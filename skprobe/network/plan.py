@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from skprobe.common.modules import modules_of
 from skprobe.messages import listing, option, warn
 from skprobe.network.blocks import Block, choose_blocks
 from skprobe.network.dropout import MCDropout
@@ -175,7 +176,7 @@ def _check_has_head(model: nn.Module, error: Exception) -> None:
 def _raw_image_hint(model: nn.Module, inputs: Inputs) -> str:
     """Return sentences that say how the inputs look like unprepared images, or "" if they do not."""
     first = next(inputs.tensors())
-    n_channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    n_channels = next((module.in_channels for module in modules_of(model) if isinstance(module, nn.Conv2d)), None)
     faults = []
     if first.dim() == 4 and first.shape[1] != n_channels and first.shape[-1] == n_channels:
         faults.append("have their channels last, where the model takes (rows, channels, height, width)")
@@ -239,7 +240,7 @@ def _padding_mask(model: nn.Module, inputs: Inputs, logits_at: Route | None) -> 
 
 def _adds_own_padding(model: nn.Module) -> bool:
     """Tell whether the model pads its input to a whole number of attention windows, as Longformer and LED do."""
-    return any(hasattr(getattr(module, "config", None), "attention_window") for module in model.modules())
+    return any(hasattr(getattr(module, "config", None), "attention_window") for module in modules_of(model))
 
 
 def _has_only_folded_blocks(blocks: list[Block], shapes_for_three: dict[str, Shape | None], example: Inputs) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from skprobe.common.modules import modules_of
 from skprobe.network.lengths import PaddedBatch
 from skprobe.network.plan import Plan, mean_and_last_token
 from skprobe.network.pooling import Frames, Pooling, Shape
@@ -27,7 +28,7 @@ def without_padding(model: nn.Module, plan: Plan, batch: PaddedBatch, budget: in
         return plan
     lengths = _BlockLengths(model, batch, device)
     is_mask_read = is_usual_mask(batch.padding)
-    has_encoder = any(isinstance(module, TORCH_ENCODERS) for module in model.modules())
+    has_encoder = any(isinstance(module, TORCH_ENCODERS) for module in modules_of(model))
     doubtful = [
         tap
         for tap, shape in zip(plan.taps, plan.shapes, strict=True)

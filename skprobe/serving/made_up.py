@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from skprobe.common.modules import modules_of
 from skprobe.network.input_ranges import Shapes
 from skprobe.network.inputs import Inputs
 from skprobe.provenance import JSON, Provenance
@@ -62,7 +63,7 @@ def _largest_batch(model: nn.Module, choices: list[Shapes]) -> int:
 
 def _made_up_batch(model: nn.Module, provenance: Provenance, shapes: Shapes, n_rows: int, seed: int) -> Inputs:
     generator = torch.Generator().manual_seed(seed)
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    embeddings = [module for module in modules_of(model) if isinstance(module, nn.Embedding)]
     n_tokens = embeddings[0].num_embeddings if embeddings else 2
     records = provenance.inputs or []
     all_ranges = provenance.input_ranges or [{} for _ in records]

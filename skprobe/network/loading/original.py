@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skprobe.common.extras import is_instance
+from skprobe.common.modules import modules_of
 from skprobe.network.copies import working_copy
 from skprobe.preprocessing import Preprocessor
 
@@ -39,7 +40,7 @@ def private_copy(model: Any) -> Any:
     """
     if isinstance(model, nn.Module):
         duplicate = working_copy(model, "shared")
-        holders = list(duplicate.modules())
+        holders = list(modules_of(duplicate))
     else:
         duplicate = copy.copy(model)
         duplicate.model = working_copy(model.model, "shared")

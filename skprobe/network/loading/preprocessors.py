@@ -14,6 +14,7 @@ from PIL import Image
 from torch import nn
 
 from skprobe.common.extras import is_instance, require
+from skprobe.common.modules import modules_of
 from skprobe.images.preprocessor import ImagePreprocessor, pixels_keyword
 from skprobe.images.transforms import UserTransform
 from skprobe.messages import option
@@ -60,7 +61,7 @@ def from_factory_result(function: Callable[..., Any], model: nn.Module, spec: st
     if _is_tokenizer(function) or _is_processor(function):
         return from_tokenizer_option(function, model)
     from_file = FunctionFromFile(function, _with_absolute_path(spec), _second_result)
-    layer_types = {type(module) for module in model.modules()}
+    layer_types = {type(module) for module in modules_of(model)}
     if layer_types & {nn.Embedding, nn.EmbeddingBag} and nn.Conv2d not in layer_types:
         record = {"kind": "tokenizer function", "function": _stable_name(function)}
         first_argument = next(iter(inspect.signature(model.forward).parameters))
