@@ -7,6 +7,9 @@ ordinary fit does worse, because beta has by then used the probes as a substitut
 
 A probe records its training frequencies, but the network does not. `InterceptModels` estimates them, by fitting a
 temperature and an intercept for each class: what the intercepts need not add, the network already has.
+
+Logits that predict no class, such as a response's own log-odds, lack the frequencies altogether, and beta has no
+intercept that could supply them. So they always take this path, by default with the hold-out set's own frequencies.
 """
 
 from __future__ import annotations
@@ -22,9 +25,10 @@ from scipy.optimize import minimize
 from skprobe.activations import MASKED
 from skprobe.calibrators.probing import HoldOut
 from skprobe.calibrators.temperature_solver import inverse_temperature
-from skprobe.common.arrays import as_numpy, log_softmax, row_chunks
+from skprobe.common.arrays import as_numpy, log_softmax, row_chunks, row_max
 from skprobe.messages import advice, listing
 from skprobe.probes.logits import ProbeLogits
+from skprobe.rows.traits import row_traits
 
 ClassPrior = ArrayLike | Mapping[Any, float]
 
@@ -119,8 +123,11 @@ class Priors:
 
 def estimate_priors(holdout: HoldOut) -> tuple[Priors, NetworkAlone]:
     """Return the class frequencies in R(x) and in the hold-out set, and the network calibrated for equal ones."""
-    models = InterceptModels.of(holdout)
-    best = models.best_from(models.with_frequencies(fit_multiple=False))
+    if row_traits(holdout.R.source.schema.task).predicts_class:
+        models = InterceptModels.of(holdout)
+        best = models.best_from(models.with_frequencies(fit_multiple=False))
+    else:
+        models, best = _fit_from_any_level(holdout)
     # A class that the hold-out set lacks counts as half a row.
     holdout_prior = np.full(len(models.seen), np.log(0.5 / models.n_rows))
     holdout_prior[models.seen] = np.log(models.frequencies)
@@ -128,6 +135,21 @@ def estimate_priors(holdout: HoldOut) -> tuple[Priors, NetworkAlone]:
     implied = _implied_priors(holdout.R, network_prior, best.inverse_temperature)
     alone = NetworkAlone(best.inverse_temperature, -best.inverse_temperature * implied[-1])
     return Priors(implied, holdout_prior), alone
+
+
+def _fit_from_any_level(holdout: HoldOut) -> tuple[InterceptModels, InterceptModel]:
+    """Fit a temperature and an intercept for each class, to logits whose level says nothing. This is Platt scaling.
+
+    The priors of `InterceptModels` expect small intercepts, so the fit is made on logits that are centred on their
+    mean. The model that is returned is for the logits as they were given.
+    """
+    is_unmasked = (holdout.logits > MASKED).all(axis=1)
+    weights = holdout.weights * is_unmasked
+    centre = weights @ holdout.logits / (weights.sum() or 1)
+    centred = holdout.logits - centre
+    models = InterceptModels(centred - row_max(centred), holdout.targets, holdout.weights, holdout.effective_size)
+    model = models.with_intercepts()
+    return models, replace(model, bias=model.bias - model.inverse_temperature * centre)
 
 
 def _implied_priors(R: ProbeLogits, network_prior: np.ndarray, inverse: float) -> np.ndarray:
@@ -205,6 +227,12 @@ class InterceptModels:
         if not self._has_errors:  # Nothing can be fitted, so each parameter stays at the mean of its prior.
             return replace(self._model(self._start_inverse, self._log_frequencies), frequency_multiple=1.0)
         return self._fit(each_class=False, fit_multiple=fit_multiple)
+
+    def with_intercepts(self) -> InterceptModel:
+        """Return the model that has a free intercept for each class."""
+        if not self._has_errors:
+            return self.with_frequencies(fit_multiple=False)
+        return self._fit(each_class=True, fit_multiple=False)
 
     def best_from(self, simplest: InterceptModel) -> InterceptModel:
         """Return `simplest`, unless a model with more parameters is clearly better."""

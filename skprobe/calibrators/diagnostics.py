@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.special import chdtrc
+from scipy.special import chdtrc, expit
 
 from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.class_prior import InterceptModels
@@ -34,6 +34,9 @@ _HIGH_CONFIDENCE = 0.99
 _CHANCE_GAIN = 1.5  # In nats over all rows. Fitting a temperature can gain this much by chance.
 _USE_UNSEEN_ROWS = "Calibrate on rows that the network never saw. Until you have some, leave it uncalibrated."
 
+_FEW_OF_A_KIND = 10  # With fewer right responses than this, or fewer wrong ones, even their base rate is rough.
+_LARGE_BASE_RATE_GAP = 0.05
+
 # The result counts as a new classifier if the network contributes this little, and this many predictions change.
 _LOW_CONTRIBUTION = 0.15
 _MANY_CHANGED = 0.1
@@ -47,6 +50,7 @@ class Diagnostics:
     targets: np.ndarray
     weights: np.ndarray  # Every weight is above zero.
     groups: np.ndarray | None = None  # Groups are numbered from zero.
+    errors_come_in_groups: bool = False  # This is so for the words of a text, and for the pixels of an image.
 
     @cached_property
     def n_rows(self) -> float:
@@ -155,10 +159,55 @@ class Diagnostics:
             return None
         return Note("seen by network", f"{evidence} It may have been trained on these rows. {_USE_UNSEEN_ROWS}")
 
+    def of_responses(self) -> list[Note | None]:
+        """Return the notes on responses, to which no check of the network's predicted class applies."""
+        return [self._few_of_a_kind(), self._reversed_labels()]
+
+    def unmoved_base_rate(self) -> Note | None:
+        """Return a note, for a method with no intercept, if even the best temperature misses the base rate."""
+        base_rate = np.average(self.targets, weights=self.weights)
+        mean = np.average(expit(self.inverse_temperature * self._log_odds), weights=self.weights)
+        if abs(mean - base_rate) < _LARGE_BASE_RATE_GAP:
+            return None
+        platt = advice(shell="--method platt", python="PlattCalibrator")
+        return Note(
+            "base rate",
+            f"{base_rate:.0%} of the hold-out responses are right, but even with the best temperature their mean "
+            f"probability is {mean:.0%}. This method cannot move the base rate. Use {platt}, or probe scaling.",
+        )
+
+    def _few_of_a_kind(self) -> Note | None:
+        """Return a note if hardly any responses are right, or hardly any are wrong."""
+        counts = np.bincount(self.targets, minlength=2)
+        if counts.min() >= _FEW_OF_A_KIND or self.n_rows < _FEW_ROWS:
+            return None
+        kind = "right" if counts[1] < counts[0] else "wrong"
+        return Note(
+            "few of a kind",
+            f"The label {kind} is on {counts.min():,} of the {counts.sum():,} hold-out responses, too few to learn "
+            f"what a {kind} response looks like. Check the labels, and add responses until some dozens are {kind}.",
+        )
+
+    def _reversed_labels(self) -> Note | None:
+        """Return a note if the wrong responses are clearly the more probable ones, by the Mann-Whitney test."""
+        right = self._log_odds[self.targets == 1]
+        wrong = np.sort(self._log_odds[self.targets == 0])
+        n_pairs = len(right) * len(wrong)
+        if not n_pairs:
+            return None
+        auroc = (wrong.searchsorted(right, "left").sum() + wrong.searchsorted(right, "right").sum()) / (2 * n_pairs)
+        standard_error = np.sqrt((len(self.targets) + 1) / (12 * n_pairs))
+        if auroc > 0.5 - 3 * standard_error:
+            return None
+        return Note(
+            "reversed labels",
+            f"The responses that are labelled wrong are more probable than those labelled right (AUROC {auroc:.3f}). "
+            "Check that the label 1 means right, and that the scores are log-probabilities and not losses.",
+        )
+
     def easier_than(self, test: Diagnostics) -> Note | None:
-        """Return the same kind of note if, on the test rows, the network errs more and deserves less confidence."""
-        rates = np.array([self.error_rate, test.error_rate])
-        standard_error = np.sqrt(np.sum(rates * (1 - rates) / [self.n_rows, test.n_rows]))
+        """Return the note `seen_by_network` if, on the test rows, the network errs more and deserves less trust."""
+        standard_error = np.sqrt(self._error_rate_variance() + test._error_rate_variance())
         if test.error_rate - self.error_rate <= 2.5 * standard_error:
             return None
         # A network is overconfident on new rows, shifted or not. Only on its training rows is its confidence justified.
@@ -174,6 +223,17 @@ class Diagnostics:
     @cached_property
     def _is_correct(self) -> np.ndarray:
         return self.logits.argmax(axis=1) == self.targets
+
+    @cached_property
+    def _log_odds(self) -> np.ndarray:
+        """The log-odds of the second of two classes."""
+        return self.logits[:, 1] - self.logits[:, 0]
+
+    def _error_rate_variance(self) -> float:
+        if self.groups is None or not self.errors_come_in_groups:
+            return self.error_rate * (1 - self.error_rate) / self.n_rows
+        residuals = self.weights / self.weights.sum() * (~self._is_correct - self.error_rate)
+        return float(np.square(np.bincount(self.groups, residuals)).sum())
 
     @cached_property
     def _models(self) -> InterceptModels:

@@ -1,0 +1,50 @@
+"""What differs between tasks once their inputs have become rows. Diagnostics, `compare` and its report read this."""
+
+from typing import NamedTuple
+
+from skprobe.messages import option
+from skprobe.tasks import Task
+
+
+class RowTraits(NamedTuple):
+    """What the rows of one task are called, what their logits mean, and how their calibration is judged."""
+
+    row: str = "row"  # What a sentence calls one row.
+    input: str | None = None  # What it calls one input, if an input gives many rows.
+    # Whether the largest logit is the network's prediction. A response's own probability is usually far below one
+    # half, even if the response is right. It ranks responses, but it predicts no class and lacks their base rate.
+    predicts_class: bool = True
+    baseline: str = "temperature"  # The method that every other is measured against.
+    figure: str | None = None  # The key of the figure that the task's own field reports.
+    # Whether blocks may be coarser than the rows. Only a linear probe can then run at its block's own size.
+    has_coarse_blocks: bool = False
+
+    @property
+    def rows(self) -> str:
+        return f"{self.row}s"
+
+
+_TRAITS: dict[Task, RowTraits] = {
+    "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc"),
+    "tokens": RowTraits("word", "text", figure="entity_f1"),
+    "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True),
+}
+
+
+def row_traits(task: Task) -> RowTraits:
+    """Return the traits of a task's rows.
+
+    >>> row_traits("classes").rows, row_traits("pixels").rows, row_traits("responses").baseline
+    ('rows', 'pixels', 'platt')
+    """
+    return _TRAITS.get(task, RowTraits())
+
+
+def check_keep_top(keep_top: bool, task: Task) -> None:
+    """Refuse the option `keep_top` for rows whose logits predict no class."""
+    traits = row_traits(task)
+    if keep_top and not traits.predicts_class:
+        raise ValueError(
+            f"{option('keep_top', True)} keeps the network's predicted class, but for {traits.rows} it predicts none. "
+            f"Every {traits.row} whose own probability is below one half would count as wrong. Leave the option out."
+        )
