@@ -22,6 +22,7 @@ from skprobe.messages import advice, counted, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.identity import logit_keys
 from skprobe.rows.notes import needs_diagnostics, warn_of
+from skprobe.rows.traits import row_traits
 from skprobe.rows.validation import (
     check_activations,
     check_labels,
@@ -253,13 +254,21 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         """Check that the labels match the columns, and warn if the hold-out set cannot support a calibration."""
         class_names = X.class_names if self.classes is None else None
         used = _rows_with_weight(weights)
-        check_numbering(y[used], targets[used], logits.argmax(axis=1)[used], class_names)
+        predicts_class = row_traits(X.schema.task).predicts_class
+        if predicts_class:
+            check_numbering(y[used], targets[used], logits.argmax(axis=1)[used], class_names)
         if not needs_diagnostics():  # A comparison diagnoses the whole set once, and not each fold.
             return
         if groups is not None:
             groups = groups[used]
         diagnostics = Diagnostics(logits[used], targets[used], weights[used], groups)
-        warn_of(diagnostics.too_few_rows(), diagnostics.at_chance(X.schema.provenance), diagnostics.class_subset())
+        warn_of(diagnostics.too_few_rows())
+        if not predicts_class:
+            warn_of(*diagnostics.of_responses())
+            if not self._learns_class_mix:
+                warn_of(diagnostics.unmoved_base_rate())
+            return
+        warn_of(diagnostics.at_chance(X.schema.provenance), diagnostics.class_subset())
         if diagnostics.error_rate == 0:
             warn(
                 "The network makes no errors on the hold-out set, so the fit cannot measure how confident it should "

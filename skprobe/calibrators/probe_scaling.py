@@ -32,8 +32,9 @@ from skprobe.common.state import State
 from skprobe.messages import advice, check_choice, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import CrossValidation
-from skprobe.rows.near_copies import tolerated_overlap
+from skprobe.rows.near_copies import shared_rows, tolerated_overlap
 from skprobe.rows.notes import needs_diagnostics, warn_of
+from skprobe.rows.traits import check_keep_top, row_traits
 from skprobe.rows.validation import (
     check_activations,
     check_labels,
@@ -92,7 +93,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
         solver="sgd", or if the probes do not measure novelty.
     class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
         The class frequencies of the data that the model will meet. An array follows the order of `classes_`. None
-        means that they are those of the hold-out set.
+        means that they are those of the hold-out set. A response's own probability lacks the base rate of right
+        responses, so for that task None acts as if the hold-out set's frequencies had been given.
     keep_top : bool
         If True, the predicted class is always the network's.
     cv : int, splitter or list of splits
@@ -114,9 +116,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
         With solver="auto", that also happens whenever the network makes no errors on the hold-out set.
     bias_ : array of shape (n_classes,)
         This is added to R(x) beta to remove the class frequencies of the training data. It follows the network's
-        column order, and is zero without `class_prior`.
+        column order, and is zero without a class prior.
     log_prior_ : array of shape (n_classes,)
-        The log of `class_prior`, which is added after fading. It is zero without `class_prior`.
+        The log of `class_prior`, which is added after fading. It is zero without a class prior.
     fade_ : dict or None
         The parameters of the fallback, or None if no row ever fades.
     probes_ : fitted probe estimator, a list of them, or None
@@ -219,14 +221,14 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self.probes_id_ = R.fit_id
         holdout = self._holdout(R, logits, y, row_weights)
 
-        # 3. Calibrate the network on its own. With class_prior, also estimate the class frequencies within R(x).
+        # 3. Calibrate the network on its own. With a class prior, also estimate the class frequencies within R(x).
         zeros = np.zeros(len(self.column_labels_))
-        if self.class_prior is None:
+        frequencies = self._class_frequencies(holdout)
+        if frequencies is None:
             self.log_prior_ = zeros.copy()
             priors = None
             alone = NetworkAlone(inverse_temperature(holdout.logits, holdout.targets, holdout.weights), zeros.copy())
         else:
-            frequencies = resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
             self.log_prior_ = np.log(np.maximum(frequencies, np.exp(LOG_OF_ZERO)))
             priors, alone = estimate_priors(holdout)
 
@@ -249,6 +251,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
         check_penalty(self.alpha)
         check_switch("fade", self.fade)
         check_switch("keep_top", self.keep_top)
+        check_keep_top(self.keep_top, X.schema.task)
         if X.schema.n_logits is None:
             remedy = "Pass Activations(blocks=..., logits=...), or Activations(logits=X) if X holds only logits."
             if self.keep_top:
@@ -266,6 +269,17 @@ class ProbeScalingCalibrator(BaseCalibrator):
         self._diagnose(R.source, y, targets, weights, logits, R.groups)
         self._remember_rows(logits, weights)
         return HoldOut.of(R, logits, targets, weights)
+
+    def _class_frequencies(self, holdout: HoldOut) -> np.ndarray | None:
+        """Return the class frequencies to predict with, or None to leave them to the logits and the probes."""
+        if self.class_prior is not None:
+            return resolve_prior(self.class_prior, self.column_labels_, self.schema_.class_names)
+        if row_traits(self.schema_.task).predicts_class:
+            return None
+        weights = holdout.weights * holdout.effective_size / holdout.weights.sum()
+        counts = np.bincount(holdout.targets, weights, len(self.column_labels_))
+        counts = np.maximum(counts, 0.5)  # A class that the hold-out set lacks counts as half a row.
+        return counts / counts.sum()
 
     def _fit_beta(self, holdout: HoldOut, network_weight: float, priors: Priors | None) -> tuple[float, np.ndarray]:
         """Return the penalty alpha, and beta. `network_weight` is the inverse temperature of the network alone."""
@@ -296,7 +310,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def _fit_fade(self, holdout: HoldOut, alone: NetworkAlone) -> None:
         """Set `fade_`, if the probes can measure novelty."""
-        if self.class_prior is None:  # With class_prior, `estimate_priors` has tried intercepts already.
+        if not self.log_prior_.any():  # With a class prior, `estimate_priors` has tried intercepts already.
             alone = alone.with_intercepts_if_better(holdout)
         fallback = NetworkAlone(max(float(alone.inverse_temperature), _MIN_NETWORK_WEIGHT), alone.bias)
         fade = fit_fade(holdout.R, self._beta, self.bias_, fallback, holdout.weights)
@@ -305,7 +319,7 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def _warn_of_new_classifier(self, holdout: HoldOut) -> None:
         """Warn if, on a sample of the hold-out rows, the probes have all but replaced the network."""
-        if not needs_diagnostics():
+        if not (needs_diagnostics() and row_traits(self.schema_.task).predicts_class):
             return
         rows = spread_over(len(holdout.R), 1 + 2**20 // holdout.R.shape[1])
         is_changed = self._formula(holdout.R[rows]).argmax(axis=1) != holdout.logits[rows].argmax(axis=1)
@@ -328,7 +342,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
         R = self.probe_logits(X)
-        if self._uses_probes and R.trained_on.sum() > tolerated_overlap(len(R)):
+        n_trained_on, _ = shared_rows(R.trained_on, [], R.source)
+        if self._uses_probes and n_trained_on > tolerated_overlap(len(R)):
             warn(
                 "The probes were trained on rows of X, so the probabilities of those rows look better than those of "
                 "new rows will. Do not set thresholds on them. "

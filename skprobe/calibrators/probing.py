@@ -24,6 +24,7 @@ from skprobe.common.statistics import effective_sample_size
 from skprobe.messages import advice, warn
 from skprobe.probes.logits import ProbeLogits, concatenated
 from skprobe.rows.folds import find_clusters
+from skprobe.rows.identity import keys_of_inputs
 from skprobe.rows.near_copies import Overlap, Sketch, overlap_note, shared_rows, tolerated_overlap, with_near_copies
 from skprobe.rows.notes import needs_diagnostics, skipping_diagnostics, warn_of
 from skprobe.rows.validation import check_groups, leave_out_unknown, source_of
@@ -119,7 +120,7 @@ class HoldOut:
             logits = logits[is_used]
             targets = targets[is_used]
             weights = weights[is_used]
-        return cls(R, logits, targets, weights, find_clusters(R.keys, R.groups))
+        return cls(R, logits, targets, weights, find_clusters(keys_of_inputs(R.source, R.keys), R.groups))
 
     @property
     def has_errors(self) -> bool:

@@ -12,6 +12,7 @@ from skprobe.activations import Activations, Rows
 from skprobe.common.arrays import row_chunks
 from skprobe.common.reuse import reusable
 from skprobe.common.statistics import effective_sample_size
+from skprobe.tasks import POSITION_TASKS
 
 # A row's key is the hash of this many evenly spaced features, rounded to float16. The rounding lets the row be
 # recognised in another precision, or from another batch.
@@ -33,6 +34,20 @@ def content_keys(X: Activations) -> tuple[np.ndarray, np.ndarray]:
             rows = ambiguous_rows[part]
             row_keys[rows] += _hashed(X.shifted_logits(rows), salt=0)
     return block_keys, row_keys
+
+
+def keys_of_inputs(X: Activations, keys: np.ndarray) -> np.ndarray:
+    """Return, for each row, a key that is equal for the rows of equal inputs. `keys` are the rows' own.
+
+    An input is usually one row. But an equal word or pixel does not make two texts or images copies, and would chain
+    them all into one cluster. So such a row gets the sum of the keys of its input's rows.
+    """
+    if X.schema.task not in POSITION_TASKS:
+        return keys
+    ids, inputs = np.unique(X.row_ids, return_inverse=True)
+    sums = np.zeros(len(ids), keys.dtype)
+    np.add.at(sums, inputs, keys)
+    return sums[inputs]
 
 
 def logit_keys(logits: np.ndarray) -> np.ndarray:

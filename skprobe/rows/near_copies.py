@@ -6,6 +6,8 @@ row. There are two searches:
 - `with_near_copies` searches within one set, so that the copies of an original can be treated as one group.
 - `shared_rows` searches for the rows of one set in another, of which only a compact `Sketch` was kept. It tells the
   same rows after other rounding, which are a leak, from mere near copies.
+
+Neither search is made among words or pixels. A word or a patch of sky recurs in many inputs, as it will in live data.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from skprobe.messages import advice
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import content_keys, sampled_features
 from skprobe.rows.notes import Note
+from skprobe.tasks import POSITION_TASKS
 
 # The embedding.
 _FEATURES = 512  # This many features are read, evenly spaced over all blocks.
@@ -58,6 +61,7 @@ _STEPS_PER_DEVIATION = 32  # A sketch is quantised to 8 bits, with this many ste
 _QUERY_ROWS = 1000  # Of a larger set, only this many evenly spaced rows are looked up.
 # In bfloat16, the rows of image and text networks moved by about 0.01. Noise of 0.01 on the pixels moved them by 0.05.
 _ROUNDING_DISTANCE = 0.03
+_RECURRING_SHARE = 0.1  # Short texts, such as datelines and greetings, recur. Up to this share of words may be in them.
 
 Sketch = dict[str, np.ndarray]  # The fields of an `Embedding`, and "points", which holds each embedded row in 8 bits.
 
@@ -146,7 +150,7 @@ def with_near_copies(
 
     If there are only a few near copies, return `groups` unchanged, and no note.
     """
-    if not X.block_names:
+    if not X.block_names or X.schema.task in POSITION_TASKS:
         return groups, None
     keys, _ = content_keys(X)
     used = np.flatnonzero(weights)
@@ -235,12 +239,22 @@ def shared_rows(is_identical: np.ndarray, sketches: Sequence[Sketch | None], X: 
 
     `is_identical` marks the rows that are known to be, from their keys. Also return the overlap of the other rows.
     """
+    if X.schema.task in POSITION_TASKS:
+        return _rows_of_shared_inputs(is_identical, X), Overlap(0.0, 0.0)
     others = np.flatnonzero(~is_identical)
     largest = Overlap(0.0, 0.0)
     for sketch in sketches:
         if sketch is not None and len(others):
             largest = max(largest, _overlap(sketch, X, others))
     return int(is_identical.sum()) + round(largest.same * len(others)), largest
+
+
+def _rows_of_shared_inputs(is_identical: np.ndarray, X: Activations) -> int:
+    """Count the rows of the inputs that have only identical rows. Return zero if they are as few as recur anywhere."""
+    _, inputs = np.unique(X.row_ids, return_inverse=True)
+    has_new_row = np.bincount(inputs, ~is_identical) > 0
+    n_rows = int(np.count_nonzero(~has_new_row[inputs]))
+    return n_rows if n_rows > _RECURRING_SHARE * len(X) else 0
 
 
 def _overlap(sketch: Sketch, X: Activations, rows: np.ndarray) -> Overlap:

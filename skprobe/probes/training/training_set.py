@@ -8,7 +8,7 @@ import numpy as np
 
 from skprobe.activations import Activations
 from skprobe.rows.folds import CrossValidation, deal_folds, find_clusters, given_folds
-from skprobe.rows.identity import content_keys
+from skprobe.rows.identity import content_keys, keys_of_inputs
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TrainingSet:
         clusters = None
         model_weights = merged_weights[None]
         if cv is not None:
-            clusters = find_clusters(feature_keys, groups)
+            clusters = find_clusters(keys_of_inputs(X, feature_keys), groups)
             if isinstance(cv, int | np.integer):
                 folds = deal_folds(clusters, targets, rows, int(cv), seed)
             else:
