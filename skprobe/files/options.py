@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from skprobe.tasks import Task
+
 
 @dataclass(frozen=True)
 class ScoreOptions:
@@ -19,3 +21,4 @@ class ScoreOptions:
     encoding: str | None = None
     sheet: str | None = None
     header: bool | None = None
+    task: Task | None = None  # None is "auto": the task of the rows that these must agree with, or else "classes".
