@@ -17,9 +17,10 @@ from extract.sources.workers import IndexedSource
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.labels.headers import check_same_inputs
-from skprobe.messages import listing
+from skprobe.messages import listing, option
 from skprobe.reading import reading_lines
 from skprobe.schema import Schema
+from skprobe.tasks import POSITION_TASKS
 
 # A step of a Pipeline is called many times, so it shows no progress unless it is asked to.
 _DEFAULTS = {name: DEFAULTS[name] for name, spec in SPECS.items() if spec.in_extractor} | {"progress": False}
@@ -142,6 +143,11 @@ class Extractor(OwnOutputTransformer, BaseEstimator, auto_wrap_output_keys=None)
         if cache is None:
             self._hold(None)  # This frees an outdated model before the next one loads.
             cache = ModelCache(arguments)
+        if cache.model.task in POSITION_TASKS:
+            raise ValueError(
+                f"An Extractor gives one row for each input, and {option('task', cache.model.task)} gives many. "
+                "Fit the calibrator on what extract_activations returns, and serve it with CalibratedModel."
+            )
         self._hold(cache)
         return cache
 

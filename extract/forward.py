@@ -12,6 +12,7 @@ from extract.transfers import BufferLayout, DeviceLink, PackedBuffer, Transfer
 from skprobe.common.arrays import row_chunks
 from skprobe.messages import option
 from skprobe.network.inputs import Inputs
+from skprobe.network.maps import Points
 
 # float16 serves for a block if the batch's largest magnitude is in this range. Below it, values lose their digits.
 _FLOAT16_MIN = 1e-3
@@ -56,32 +57,40 @@ class Forward:
         self._link = DeviceLink(device)
         self._amp_dtype = _autocast_dtype(network, device) if amp else None
 
-    def __call__(self, inputs: Inputs) -> list[Tensor]:
-        """Return the features of each block and then the logits, for inputs that are already on the device."""
+    def __call__(self, inputs: Inputs, points: Points | None = None) -> list[Tensor]:
+        """Return the features of each block and then the logits, for inputs that are already on the device.
+
+        With `points`, the network gives maps, and the rows are those tokens or pixels.
+        """
         precision = nullcontext() if self._amp_dtype is None else torch.autocast(self._device.type, self._amp_dtype)
         with torch.no_grad(), precision:
             features, logits = self.network(*inputs.args, **inputs.kwargs)
-        return [*features, logits]
+        return [*features, logits] if points is None else points.rows(features, logits)
 
-    def launch(self, passes: Sequence[Inputs], advance: Callable[[int], None]) -> PendingOutputs:
+    def launch(
+        self, passes: Sequence[Inputs], advance: Callable[[int], None], points: Sequence[Points] | None = None
+    ) -> PendingOutputs:
         """Start these passes on the device, and the transfer of their outputs to the host. Wait for neither."""
         with torch.no_grad():
             results = []
-            for inputs in passes:
-                results.append(self._run_within_memory(inputs))
+            for index, inputs in enumerate(passes):
+                results.append(self._run_within_memory(inputs, None if points is None else points[index]))
                 advance(len(inputs))
             outputs = _concatenated(results)
             return PendingOutputs(outputs, self._link.fetch(self._packed(outputs)))
 
-    def _run_within_memory(self, inputs: Inputs) -> list[Tensor]:
+    def _run_within_memory(self, inputs: Inputs, points: Points | None) -> list[Tensor]:
         """Run one pass, in micro-batches if need be. Their size is halved, for good, each time that memory runs out."""
         while True:
             size = min(self._max_rows, len(inputs))
             try:
                 if size == len(inputs):
-                    return self._send_and_run(inputs)
-                chunks = row_chunks(len(inputs), 1, size)
-                return _concatenated([self._send_and_run(inputs.take(rows)) for rows in chunks])
+                    return self._send_and_run(inputs, points)
+                results = []
+                for rows in row_chunks(len(inputs), 1, size):
+                    own_points = None if points is None else points.within(rows)
+                    results.append(self._send_and_run(inputs.take(rows), own_points))
+                return _concatenated(results)
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise
@@ -89,11 +98,11 @@ class Forward:
             self._max_rows = size // 2
             torch.cuda.empty_cache()
 
-    def _send_and_run(self, inputs: Inputs) -> list[Tensor]:
+    def _send_and_run(self, inputs: Inputs, points: Points | None = None) -> list[Tensor]:
         if self._device.type == "mps":  # MPS has no float64. Other devices cast the inputs, which is quicker.
             inputs = inputs.in_precision_of(self.network)
         with self._link.sent(inputs) as on_device:
-            return self(on_device.in_precision_of(self.network))
+            return self(on_device.in_precision_of(self.network), points)
 
     def _packed(self, outputs: list[Tensor]) -> PackedBuffer:
         """Return one buffer with the minimum and maximum of each output, the blocks as `dtype`, and the logits."""

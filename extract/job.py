@@ -4,6 +4,7 @@ To tap a network is to hook the blocks whose outputs are kept. `extract.run` the
 """
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from extract.kept import KeptClasses
 from extract.labels import LabelMap, possible_class_counts
 from extract.options import BATCH_SIZE, Options
 from extract.own_logits import check_own_logits
+from extract.positions import BATCH_STARTS, inputs_of_rows, passes_with_points, position_labels
 from extract.preparation import record_images
 from extract.prompting import describe_prompt, warn_of_unlikely_answers
 from extract.reading import reading_of
@@ -34,6 +36,7 @@ from skprobe.network.inputs import Inputs
 from skprobe.network.lengths import keep_lengths_on_cpu
 from skprobe.network.loading import LoadedModel
 from skprobe.network.logits import ClassCounts
+from skprobe.network.map_plan import make_map_plan
 from skprobe.network.placement import choose_device, move
 from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
 from skprobe.network.tap import with_kept_columns
@@ -43,6 +46,7 @@ from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.provenance import JSON, InputRecord, Provenance
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import block_key, schema_to_json
+from skprobe.tasks import POSITION_TASKS
 
 # This leaves room for the first block of VGG-16 at 512 px, which has 2**24 features when it is flattened.
 MAX_BLOCK_WIDTH = 2**25
@@ -55,10 +59,10 @@ DatasetFormats = dict[str, tuple[list[int], str]]  # For each dataset of a cache
 class PendingBatch:
     """A batch that has been started on the device. It does not hold the inputs, so that they can be freed."""
 
-    first_row: int
     n_rows: int
     indices: NDArray[np.int64]  # For each row that went through the network, its index in the batch.
-    outputs: PendingOutputs | None  # None if every row of the batch was skipped.
+    source_rows: NDArray[np.int64]  # The source's number for each of those rows, or for its input.
+    outputs: PendingOutputs | None  # None if no row of the batch went through the network.
 
 
 class Job:
@@ -78,6 +82,7 @@ class Job:
         to_match: Provenance | None = None,
     ) -> None:
         self.options = options
+        self._task = model.task
         snapshot = Snapshot(model.module)
         # `model` itself is not kept, so that its weights on the host can be freed once the copy is on the device.
         self._network = working_copy(model.module)
@@ -109,12 +114,13 @@ class Job:
         self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model), to_match)
         if options.output is not None:
             check_output(self._network, example, self.plan, options.output)
-        self._row_check = RowCheck(self._network, self.device, options)
+        self._row_check = RowCheck(self._network, self.device, options, model.task)
         is_fixed = plan is not None or self.plan.is_recorded_in(to_match)
         self.plan = self._row_check.start(self.plan, self.source, first_inputs, self._rows_per_pass, not is_fixed)
         self.prompt_lines: list[str] = []  # A dry run shows these.
         self._check_texts(first_inputs)
-        check_own_logits(model, self._network, self.source, self.device)
+        if self._task not in POSITION_TASKS:  # A pipeline of those gives entities or masks, which are not logits.
+            check_own_logits(model, self._network, self.source, self.device)
         provenance = self._provenance(model, fingerprints, example)
 
         # Tap the network, and measure its outputs. Augmented rows must not make a pass larger than the user asked for.
@@ -138,6 +144,7 @@ class Job:
             options.earlier.check(self.schema)
         self.known_columns = self._known_columns()
         example_batch = self._reader.read_ahead[-1]
+        self._rows_per_source_row = max(1, len(example_batch.positions or ()) / len(example_batch))
         self._digested_datasets = self._datasets(example_batch)
         self.datasets = dict(self._digested_datasets)
         if example_batch.groups is not None:  # Version 0.2 dropped the groups of items, so the digest leaves them out.
@@ -160,11 +167,34 @@ class Job:
             first_row += len(batch)
 
     def launch(self, first_row: int, batch: Batch, advance: Callable[[int], None] = lambda n: None) -> PendingBatch:
-        """Start a batch on the device, and return without waiting. `advance` is told how many rows each pass has."""
-        indices = batch.indices
+        """Start a batch on the device, and return without waiting. `advance` counts the source's rows."""
         self._row_check.watch(batch.passes)
+        if self._task in POSITION_TASKS:
+            pending = self._launch_positions(first_row, batch)
+            advance(len(batch))
+            return pending
+        indices = batch.indices
         outputs = self._forward.launch(batch.passes, advance) if len(indices) else None
-        return PendingBatch(first_row, len(batch), indices, outputs)
+        advance(len(batch) - len(indices))
+        return PendingBatch(len(batch), indices, first_row + indices, outputs)
+
+    def _launch_positions(self, first_input: int, batch: Batch) -> PendingBatch:
+        if batch.positions is None:
+            raise ValueError(
+                f"With {option('task', self._task)}, each of the {self._task} is a row, and this data does not list "
+                f"them. Give it with its tags or masks, as docs/guides/{self._task}.md shows."
+            )
+        passes, points, indices = passes_with_points(batch)
+        inputs = inputs_of_rows(batch)
+        outputs = self._forward.launch(passes, lambda n: None, points) if passes else None
+        return PendingBatch(len(inputs), indices, first_input + inputs[indices], outputs)
+
+    def expected_rows(self, n_source_rows: int) -> int:
+        """Return how many rows of a cache so many of the source's give. For words and pixels, this is an estimate."""
+        source = self.source
+        if source.max_positions is not None and source.n_rows:
+            return max(1, math.ceil(n_source_rows * source.max_positions / source.n_rows))
+        return math.ceil(n_source_rows * self._rows_per_source_row)
 
     def check_widest_pass(self, is_serving: bool = False) -> None:
         """Warn if padding changed a row of the widest pass that has been launched. Call this after the last batch."""
@@ -209,12 +239,16 @@ class Job:
             self._rows_per_pass,
             self.options.amp,
         ]
+        if self.source.has_positions:
+            parts += [self.options.positions, self.options.seed, str(self.options.ignore_label)]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
     def _make_plan(self, example: Inputs, class_counts: ClassCounts, to_match: Provenance | None) -> Plan:
         options = self.options
         if options.earlier is not None and options.blocks == "auto":
             return options.earlier.plan()
+        if self._task in POSITION_TASKS:
+            return make_map_plan(self._network, example, self._task, options.blocks, options.output)
         arguments = (self._network, example, options.blocks, options.max_features, options.output, class_counts)
         if to_match is not None and to_match.reading is None:  # The rows are from version 0.2 or earlier.
             plan = make_plan(*arguments, as_version_0_2=True)
@@ -272,13 +306,25 @@ class Job:
     def _known_columns(self) -> Rows:
         """Return the labels, row ids and groups that the source knows before the run, as a cache stores them."""
         columns: Rows = {}
-        if self.source.labels is not None:
+        if self.source.has_positions:
+            self._check_position_labels()
+        elif self.source.labels is not None:
             columns["labels"] = self.kept_classes.stored_labels(self.source.labels)
         if self.source.row_ids is not None:
             columns["row_ids"] = _as_stored(self.source.row_ids)
         if self.source.groups is not None:
             columns["groups"] = _as_stored(self.source.groups)
         return columns
+
+    def _check_position_labels(self) -> None:
+        """Refuse a label that is known to match no class, before any work is done. Its batch shows its input."""
+        if self.source.labels is None:
+            return
+        try:
+            self.kept_classes.stored_labels(self.source.labels)
+        except ValueError:
+            for first_input, batch in self.batches(0, self.source.n_rows):
+                position_labels(self.source, self.kept_classes, first_input, batch)
 
     def _datasets(self, example: Batch) -> DatasetFormats:
         """Return the datasets of the cache. Their order is part of the digest."""
@@ -287,6 +333,11 @@ class Job:
         datasets["logits"] = ([self.kept_classes.n_classes], "<f4")
         for key, column in (self.known_columns | example.columns).items():
             datasets[key] = ([], column.dtype.str)
+        if example.positions is not None:
+            datasets.setdefault("row_ids", ([], "<i8"))
+            datasets.setdefault("groups", datasets["row_ids"])
+            datasets["positions"] = ([example.positions.in_input.shape[1]], "<i4")
+            datasets[BATCH_STARTS] = ([], "<i8")
         if example.labels is not None:
             datasets["labels"] = ([], "<i8")
         if not self.source.has_identity:

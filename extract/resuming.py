@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from extract.job import Job
+from extract.positions import BATCH_STARTS, inputs_of_rows
 from extract.run import metadata_rows, network_rows
 from extract.sources.base import Batch
 from extract.summary import tell
@@ -26,8 +27,8 @@ from skprobe.storage.cache.writer import CacheWriter
 _ReadRows = Callable[[str, int, int], np.ndarray | None]
 
 
-def holds_job(job: Job, path: Path, start: int) -> bool:
-    """Tell whether a finished file holds the job's rows from `start` on. Damage raises ValueError or OSError."""
+def holds_job(job: Job, path: Path, start: int, stop: int | None) -> bool:
+    """Tell whether a finished file holds the job's rows from `start` to `stop`. Damage raises ValueError or OSError."""
     header = open_file(path).header
     if header["job"] != job.digest:
         return False
@@ -47,8 +48,7 @@ def holds_job(job: Job, path: Path, start: int) -> bool:
     for key, (shape, _) in store.parts()[0].header["datasets"].items():
         for rows in row_chunks(store.n_rows, math.prod(shape)):
             read(key, rows.start, rows.stop)
-    n_left_out = sum(len(part.header.get("left_out", [])) for part in store.parts()) * job.source.rows_per_input
-    is_same = _count_reusable_rows(job, read, start, store.n_rows, n_left_out, is_finished=True) == store.n_rows
+    is_same = _count_reusable_rows(job, read, start, stop, store.n_rows, is_finished=True) == store.n_rows
     if is_same and lacks_item_groups:
         warn(
             f"{path} is from an earlier version, which did not record the groups of the Dataset's items. To record "
@@ -57,43 +57,57 @@ def holds_job(job: Job, path: Path, start: int) -> bool:
     return is_same
 
 
-def resumed_writer(job: Job, path: Path, start: int) -> CacheWriter | None:
-    """Return a writer that continues the unfinished cache at `path`, or None if the job must start from nothing."""
+def resumed_writer(job: Job, path: Path, start: int, stop: int | None) -> tuple[CacheWriter | None, int]:
+    """Return a writer that continues the unfinished cache at `path`, and how many of the source's rows it has.
+
+    The writer is None if the job must start from nothing.
+    """
     if not partial_path(path).exists():
-        return None
+        return None, 0
     try:
         writer = CacheWriter(path)
     except ValueError:
         tell(job, "The unfinished cache is damaged. Starting again.")
-        return None
+        return None, 0
     n_reusable = None
     if writer.header["job"] == job.digest and writer.header["datasets"].keys() == job.datasets.keys():
-        n_reusable = _count_reusable_rows(job, writer.read, start, writer.done, n_left_out=0, is_finished=False)
+        n_reusable = _count_reusable_rows(job, writer.read, start, stop, writer.done, is_finished=False)
     if n_reusable is None:
         writer.close()
         tell(job, "The model, data or options have changed since the unfinished run. Starting again.")
-        return None
-    writer.rewind(n_reusable)
-    tell(job, f"Resuming after {n_reusable:,} rows.")
-    return writer
+        return None, 0
+    n_rows, n_source_rows = _whole_batches(job, writer, start, n_reusable)
+    writer.rewind(n_rows)
+    tell(job, f"Resuming after {n_rows:,} rows.")
+    return writer, n_source_rows
+
+
+def _whole_batches(job: Job, writer: CacheWriter, start: int, n_rows: int) -> tuple[int, int]:
+    """Return how many of the file's first `n_rows` rows are in whole batches, and the source's rows in those batches.
+
+    Batches of words or pixels vary in size, so the last one that was stored is never taken to be whole.
+    """
+    if job.source.has_positions and n_rows > 0:
+        batch_starts = writer.read(BATCH_STARTS, 0, n_rows)
+        return int(np.searchsorted(batch_starts, batch_starts[-1])), int(batch_starts[-1]) - start
+    if job.source.has_identity:  # For any other source, the rows have been counted batch by batch.
+        n_rows -= n_rows % job.batch_size
+    return n_rows, n_rows
 
 
 def _count_reusable_rows(
-    job: Job, read: _ReadRows, start: int, n_stored: int, n_left_out: int, is_finished: bool
+    job: Job, read: _ReadRows, start: int, stop: int | None, n_stored: int, is_finished: bool
 ) -> int | None:
     """Return how many of the stored rows the job would give again, or None if it gives other rows.
 
-    `start` is the job's number for the file's first row. Of an unfinished file only whole batches count, and it still
-    has a place for each unreadable row. A finished file has dropped those, and `n_left_out` is their number.
+    The file is for the source's rows from `start` up to `stop`. An unfinished file still has a place for each
+    unreadable row, and a finished file has dropped those.
     """
-    stop = job.source.n_rows
-    if stop is not None:
-        n_batches = math.ceil((n_stored + n_left_out) / job.batch_size)
-        stop = min(stop, start + n_batches * job.batch_size)
     n_checked = 0
     for first_row, batch in job.batches(start, stop):
-        dropped = list(batch.skipped) if is_finished else []
-        n_rows = len(batch) - len(dropped)
+        source_rows = np.arange(len(batch)) if batch.positions is None else inputs_of_rows(batch)
+        dropped = np.flatnonzero(np.isin(source_rows, list(batch.skipped))).tolist() if is_finished else []
+        n_rows = len(source_rows) - len(dropped)
         if n_rows == 0:
             continue
         if n_checked + n_rows > n_stored:
@@ -102,7 +116,9 @@ def _count_reusable_rows(
             return None
         n_checked += n_rows
         if job.source.has_identity:  # The digest covers the inputs of all later batches.
-            return n_stored if is_finished else n_stored - n_stored % job.batch_size
+            return n_stored
+        if n_checked == n_stored and not is_finished:
+            break
     return n_checked
 
 
@@ -111,7 +127,8 @@ def _is_stored(job: Job, first_row: int, batch: Batch, dropped: list[int], read:
 
     The network runs only for the file's first batch.
     """
-    batch = replace(batch, later=[])  # The first forward pass shows as much as all of them would.
+    if batch.positions is None:
+        batch = replace(batch, later=[])  # The first forward pass shows as much as all of them would.
     rows = metadata_rows(job, first_row, batch)
     if offset == 0:
         rows |= network_rows(job, job.launch(first_row, batch), job.source.row_ids)

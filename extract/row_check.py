@@ -29,6 +29,7 @@ from skprobe.network.padding import rounding_of
 from skprobe.network.plan import Plan
 from skprobe.network.strides import without_padding
 from skprobe.network.tap import TappedNetwork
+from skprobe.tasks import POSITION_TASKS, Task
 
 _N_ROWS = 4
 _N_ROWS_ALONE = 2
@@ -88,8 +89,9 @@ class RowCheck:
     The check never raises an error: a trial that the model cannot run is skipped.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, options: Options) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, options: Options, task: Task = "classes") -> None:
         self._model = model
+        self._task = task
         self._device = device
         self._options = options
         self._parameters = parameter_names(model)
@@ -112,7 +114,7 @@ class RowCheck:
             if self._is_padding_real_input(changes):
                 self._padded = None
                 del changes[Cause.PADDING]
-            if may_change:
+            if may_change and self._task not in POSITION_TASKS:  # Those tasks have no pooling to mend.
                 plan, changes = self._mended(plan, changes, is_tokenized=source.preprocessing is not None)
         if not self._is_sample_padded():
             on_padding = changes.pop(Cause.PADDING, None)
@@ -186,7 +188,7 @@ class RowCheck:
 
     def _changes(self, plan: Plan) -> _Changes:
         """Run the trials, and return the largest change for each cause. A plan that cannot run has none."""
-        network = TappedNetwork(self._model, plan.taps, plan.output, plan.logits_block, plan.logits_at)
+        network = plan.network(self._model, self._task)
         changes: _Changes = {}
         try:
             with suppress(Exception):
@@ -319,6 +321,17 @@ class _Trials:
         return [output.cpu().double().nan_to_num(0, 0, 0) for output in (*features, logits)]
 
     def _change(self, expected: list[Tensor], found: list[Tensor]) -> _Change:
+        """Return how far the results moved. Tokens are compared one by one, and the padding may be on either side."""
+        if expected[-1].dim() != 3:
+            return self._change_of_aligned(expected, found)
+        length = min(expected[-1].shape[2], found[-1].shape[2])
+        changes = []
+        for tokens in (slice(length), slice(-length, None)):
+            before, after = ([output[:, :, tokens] for output in outputs] for outputs in (expected, found))
+            changes.append(self._change_of_aligned(before, after))
+        return min(changes, key=lambda change: change.logits)
+
+    def _change_of_aligned(self, expected: list[Tensor], found: list[Tensor]) -> _Change:
         taps = self._network.taps
         tolerances = [*(self._tolerances[tap.name] for tap in taps), self._logit_tolerance]
         sizes = []
@@ -350,6 +363,8 @@ def _together_and_alone(source: IndexedSource, rows: list[int]) -> tuple[Inputs,
     if batch.inputs is None:
         raise ValueError("None of these rows can be read.")
     together = batch.inputs.map(torch.clone)  # The source may use its memory again.
+    if batch.positions is not None and (batch.later or len(together) != len(rows)):
+        return together, []  # The sequences of this pass are not the inputs one by one, as when a text has windows.
     in_batch = [together.take([index]) for index in range(len(together))]
     different = []
     for index in batch.indices[: len(together)]:

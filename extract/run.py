@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from extract.forward import HostOutput
 from extract.job import Job, PendingBatch, Rows
+from extract.positions import batch_digests, check_has_rows, position_columns, position_labels
 from extract.sources.base import Batch
 from skprobe.activations import Activations, ArrayStore
 from skprobe.common.arrays import decoded
@@ -40,21 +41,19 @@ def run(job: Job, store: Callable[[Rows], None], start: int, stop: int | None, n
     """Extract the rows from `start` up to `stop`, except the first `n_done`, and pass them to `store` in order."""
     shows_progress = job.options.progress and current_ranks().rank == 0
     n_rows = None if stop is None else stop - start
-    max_ahead = max(_MIN_BATCHES_AHEAD, _BYTES_AHEAD // cache_bytes(job.batch_size, job.datasets))
+    max_ahead = max(_MIN_BATCHES_AHEAD, _BYTES_AHEAD // cache_bytes(job.expected_rows(job.batch_size), job.datasets))
     unstored: deque[Future[None]] = deque()
     has_failed = False
 
     def finish(pending: PendingBatch, metadata: Rows) -> None:
         nonlocal has_failed
-        if has_failed:  # This batch would be written where the failed one belongs.
+        if has_failed or pending.n_rows == 0:  # After a failure, this batch would be written in the failed one's place.
             return
         try:
             store(metadata | network_rows(job, pending, job.source.row_ids))
         except BaseException:
             has_failed = True
             raise
-        # Move the progress bar past the skipped rows. `Job.launch` has moved it for the others.
-        advance(pending.n_rows - len(pending.indices))
 
     with (
         progress_bar("Extracting", n_rows, n_done, shows_progress) as advance,
@@ -78,14 +77,18 @@ def metadata_rows(job: Job, first_row: int, batch: Batch) -> Rows:
     rows |= batch.columns
     if batch.groups is not None:
         rows["groups"] = batch.groups
+    if "input_digests" in job.datasets:
+        rows["input_digests"] = _input_digests(batch) if batch.positions is None else batch_digests(batch)
+    if "skipped" in job.datasets:
+        rows["skipped"] = np.array([index in batch.skipped for index in range(len(batch))], np.uint8)
+    if batch.positions is not None:
+        rows = position_columns(rows, first_row, batch)
+        if "labels" in job.datasets:
+            rows["labels"] = position_labels(job.source, job.kept_classes, first_row, batch)
     if "labels" in job.datasets and "labels" not in rows:
         if batch.labels is None:
             raise ValueError(f"Row {first_row} has no label, though the first rows have. Label all rows, or none.")
         rows["labels"] = job.kept_classes.stored_labels(batch.labels)
-    if "input_digests" in job.datasets:
-        rows["input_digests"] = _input_digests(batch)
-    if "skipped" in job.datasets:
-        rows["skipped"] = np.array([index in batch.skipped for index in range(len(batch))], np.uint8)
     return rows
 
 
@@ -101,12 +104,11 @@ def network_rows(job: Job, pending: PendingBatch, row_ids: np.ndarray | None) ->
             shape, dtype = job.datasets[block_key(block)]
             rows[block_key(block)] = np.zeros((pending.n_rows, *shape), dtype)
         return rows
-    row_numbers = pending.first_row + pending.indices
     is_in_order = np.array_equal(pending.indices, np.arange(pending.n_rows))
     for block, output in zip(blocks, pending.outputs.wait(), strict=True):
         key = block_key(block)
         (width,), _ = job.datasets[key]
-        _check_output(output, block, width, row_numbers, row_ids)
+        _check_output(output, block, width, pending.source_rows, row_ids)
         if is_in_order:
             rows[key] = output.values
         else:
@@ -128,9 +130,10 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None, list[str]]:
             parts[key].append(values[is_kept])
 
     run(job, store, 0, job.source.n_rows)
+    check_has_rows(job.source, sum(map(len, parts["logits"])))
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}  # Each list is freed as soon as it is joined.
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
-    columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups") if key in whole}
+    columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups", "positions") if key in whole}
     X = Activations.from_store(ArrayStore(job.final_schema(), len(whole["logits"]), arrays, columns))
     return X, whole.get("labels"), unreadable
 

@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from extract.job import Job
+from extract.positions import check_has_rows
 from extract.resuming import holds_job, resumed_writer
 from extract.run import input_ids, run
 from extract.summary import tell
@@ -62,11 +63,10 @@ def run_to_disk(job: Job, path: Path) -> None:
 
 def _write(job: Job, path: Path, start: int, stop: int | None, **header_entries: int) -> None:
     """Write the rows from `start` up to `stop` to one file, or the rest of them if that file is unfinished."""
-    capacity = _FIRST_CAPACITY if stop is None else stop - start
-    resumed = resumed_writer(job, path, start)
+    capacity = _FIRST_CAPACITY if stop is None else job.expected_rows(stop - start)
+    resumed, n_done = resumed_writer(job, path, start, stop)
     if resumed is None:
         make_room(path, cache_bytes(capacity, job.datasets))
-    n_done = 0 if resumed is None else resumed.done
 
     def open_writer() -> CacheWriter:
         return resumed or CacheWriter.create(path, job.header(capacity) | header_entries)
@@ -81,7 +81,9 @@ def _write(job: Job, path: Path, start: int, stop: int | None, **header_entries:
                 _keep_for_resuming(opening.result(), error)
             raise
     with closing(opening.result()) as writer:
-        if stop is not None and writer.done != stop - start:
+        if "shard" not in header_entries:  # Another rank's shard may have the rows.
+            check_has_rows(job.source, writer.done)
+        if stop is not None and not job.source.has_positions and writer.done != stop - start:
             raise ValueError(f"The data promised {stop - start:,} rows but gave {writer.done:,}. Check its collate_fn.")
         _finish(job, writer)
 
@@ -119,7 +121,7 @@ def _is_finished(job: Job, path: Path) -> bool:
         return False
     fix = f"Choose another path, or overwrite it with {option('force', True)}."
     try:
-        is_same = holds_job(job, path, 0)
+        is_same = holds_job(job, path, 0, job.source.n_rows)
     except (ValueError, OSError) as error:
         raise FileExistsError(f"{path} exists and cannot be reused. {fix} Reading it gave: {error}") from error
     if not is_same:
@@ -157,6 +159,7 @@ def _write_shards(job: Job, path: Path) -> None:
         raise ValueError("The ranks built different models or data. Load fixed weights, and seed what is random.")
     own_shard = _write_own_shard(job, path, job.source.n_rows)
     shards = [shard for shard in ranks.gather(own_shard) if shard is not None]
+    check_has_rows(job.source, sum(shard.n_rows for shard in shards))
     if ranks.rank == 0:
         header = schema_to_json(job.final_schema()) | {
             "n_rows": sum(shard.n_rows for shard in shards),
@@ -181,15 +184,15 @@ def _write_own_shard(job: Job, path: Path, n_rows: int) -> _Shard | None:
     if start == stop:
         return None
     with _locked(shard):
-        if job.options.force or not _is_finished_shard(job, shard, start):
+        if job.options.force or not _is_finished_shard(job, shard, start, stop):
             _write(job, shard, start, stop, shard=ranks.rank)
     file = open_file(shard)
     return _Shard(f"{shard.parent.name}/{shard.name}", file.header["id"], file.n_rows)
 
 
-def _is_finished_shard(job: Job, shard: Path, start: int) -> bool:
+def _is_finished_shard(job: Job, shard: Path, start: int, stop: int) -> bool:
     try:
-        return holds_job(job, shard, start)
+        return holds_job(job, shard, start, stop)
     except (ValueError, OSError):  # The shard is missing or damaged, so it is written again.
         return False
 

@@ -103,7 +103,7 @@ def _outermost_calls(parent: Call, modules: set[nn.Module]) -> Iterator[Call]:
             yield from _outermost_calls(call, modules)
 
 
-def _last_uses(trace: Trace) -> dict[int, int]:
+def last_uses(trace: Trace) -> dict[int, int]:
     """Map each operation to the last one that reads its result.
 
     Operations whose results never reach the logits, such as those of an auxiliary head, are left out.
@@ -132,7 +132,7 @@ class _Graph:
     def __init__(self, trace: Trace) -> None:
         self.root = trace.root
         self.operations = trace.operations
-        self.last_use = _last_uses(trace)
+        self.last_use = last_uses(trace)
         self.n_live = _count_live_results(self.last_use, len(self.operations))
         self.layers = [index for index in sorted(self.last_use) if self.operations[index].is_layer]
         candidates = self._candidates_in(self.root)

@@ -106,7 +106,7 @@ def choose_output(trace: Trace, class_counts: ClassCounts) -> ReturnedTensor:
     if choice is None:
         raise ValueError(
             f"The model returns {_describe(trace)}, and does not say which are the logits. If one of them has a score "
-            f"for each class, name it with {option('output')}."
+            f"for each class, name it with {option('output')}.{how_to_read_positions(default.output)}"
         )
     chosen = choice.candidate
     if not choice.is_certain:
@@ -117,6 +117,37 @@ def choose_output(trace: Trace, class_counts: ClassCounts) -> ReturnedTensor:
             f"To confirm that, or to choose another, use {option('output')}."
         )
     return chosen.output
+
+
+def choose_map(trace: Trace, n_axes: int) -> ReturnedTensor:
+    """Return the output that holds the logits of every token or pixel, which lie along `n_axes` axes.
+
+    That is the one with a usual name, or the only one of that shape. Otherwise it is the first, with a warning.
+    """
+    outputs = _outputs_of(trace)
+    if len(outputs) == 1:
+        return outputs[0]
+    named = _called_logits(outputs) or next((output for output in outputs if output.route == ("out",)), None)
+    if named is not None:
+        return named
+    maps = [output for output in outputs if output.tensor.dim() - n_axes in (1, 2)] or outputs
+    candidates = [_candidate(trace, output) for output in maps if not output.has_rows(trace.n_rows) or n_axes == 1]
+    heads = [candidate.output for candidate in candidates if not candidate.looks_like_features] or maps
+    with_classes = [output for output in heads if output.tensor.dim() == n_axes + 2] or heads
+    if len(with_classes) > 1:
+        warn(
+            f"The model returns {_describe(trace)}. The output {with_classes[0].name!r} is taken as the logits. To "
+            f"confirm that, or to choose another, use {option('output')}."
+        )
+    return with_classes[0]
+
+
+def how_to_read_positions(output: ReturnedTensor) -> str:
+    """Return a sentence that names the task for an output with a vector at each position, or "" for any other."""
+    if output.tensor.dim() not in (3, 4) or math.prod(output.tensor.shape[2:]) == 1:
+        return ""
+    tasks = f"{option('task', 'tokens')} or {option('task', 'pixels')}"
+    return f" If the model labels each token or pixel, say so with {tasks}."
 
 
 def _outputs_of(trace: Trace) -> list[ReturnedTensor]:

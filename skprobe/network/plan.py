@@ -16,18 +16,29 @@ from skprobe.messages import listing, option, warn
 from skprobe.network.blocks import Block, choose_blocks
 from skprobe.network.dropout import MCDropout
 from skprobe.network.inputs import Inputs
-from skprobe.network.logits import ClassCounts, Route, choose_output, logits_in, named_output, recorded_route
+from skprobe.network.logits import (
+    ClassCounts,
+    Route,
+    choose_output,
+    how_to_read_positions,
+    logits_in,
+    named_output,
+    recorded_route,
+)
+from skprobe.network.maps import PixelNetwork, TokenNetwork
 from skprobe.network.pooling import Pooling, Shape, TokenMask
 from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork, with_kept_columns
 from skprobe.network.trace import Call, Trace, trace
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.provenance import Provenance
+from skprobe.tasks import Task
 
 # These operations select, reshape or cast values without changing them.
 _VALUE_PRESERVING = {
     "squeeze", "unsqueeze", "view", "reshape", "flatten", "ravel", "getitem", "contiguous", "clone", "detach",
     "float", "double", "to",
 }  # fmt: skip
+_NETWORK_OF_TASK: dict[Task | None, type[TappedNetwork]] = {"tokens": TokenNetwork, "pixels": PixelNetwork}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,11 @@ class Plan:
         """Return the plan without the blocks of these names."""
         kept = [index for index, tap in enumerate(self.taps) if tap.name not in blocks]
         return replace(self, taps=[self.taps[index] for index in kept], shapes=[self.shapes[index] for index in kept])
+
+    def network(self, model: nn.Module, task: Task | None) -> TappedNetwork:
+        """Put hooks on the model, and return the network that gives this plan's blocks and logits."""
+        kind = _NETWORK_OF_TASK.get(task, TappedNetwork)
+        return kind(model, self.taps, self.output, self.logits_block, self.logits_at)
 
     def recorded_in(self, provenance: Provenance) -> Provenance:
         """Return `provenance` with this plan recorded in it."""
@@ -71,7 +87,7 @@ def tapped_network(model: nn.Module, provenance: Provenance, blocks: list[str] |
     """Return a module that gives features and logits as `provenance` records, for all its blocks or only `blocks`."""
     plan = Plan.from_provenance(provenance)
     taps = [tap for tap in plan.taps if blocks is None or tap.name in blocks]
-    network: nn.Module = TappedNetwork(model, taps, plan.output, plan.logits_block, plan.logits_at)
+    network: nn.Module = replace(plan, taps=taps).network(model, provenance.task)
     if provenance.mc_dropout is not None:
         token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
         network = MCDropout(network, provenance.mc_dropout["passes"], provenance.mc_dropout["seed"], token_batch_axis)
@@ -95,8 +111,8 @@ def make_plan(
     """
     # One shape cannot show which axis holds the rows. So the model runs twice, to see which axis grows with the batch.
     two_rows = example.take([0, len(example) - 1])
-    trace_of_two = _trace_or_explain(model, two_rows, not as_version_0_2)
-    trace_of_three = _trace_or_explain(model, example.take([0, 0, len(example) - 1]), not as_version_0_2)
+    trace_of_two = trace_or_explain(model, two_rows, not as_version_0_2)
+    trace_of_three = trace_or_explain(model, example.take([0, 0, len(example) - 1]), not as_version_0_2)
     shapes_for_three = {call.label: call.shape for call in trace_of_three.root.walk()}
 
     logits_at = _find_logits(trace_of_three, output, class_counts)
@@ -104,16 +120,16 @@ def make_plan(
     trace_of_two = trace_of_two.ending_in(scores)
 
     is_automatic = blocks == "auto"
-    chosen = _without_sorted_rows(choose_blocks(trace_of_two, blocks), trace_of_three, is_automatic)
+    chosen = without_sorted_rows(choose_blocks(trace_of_two, blocks), trace_of_three, is_automatic)
     mask = _padding_mask(model, two_rows, logits_at)
-    adds_padding = _adds_own_padding(model)
+    adds_padding = adds_own_padding(model)
     taps: list[Tap] = []
     shapes: list[Shape] = []
     may_fold = not is_automatic
     if is_automatic and not as_version_0_2:
         may_fold = _has_only_folded_blocks(chosen, shapes_for_three, example)
     for call, activation in chosen:
-        batch_axis = _batch_axis(call.shape, shapes_for_three.get(call.label), may_fold)
+        batch_axis = batch_axis_of(call.shape, shapes_for_three.get(call.label), may_fold)
         if batch_axis is None or call.shape is None:
             if is_automatic:
                 continue
@@ -133,13 +149,13 @@ def make_plan(
         taps += new_taps
         shapes += [row_shape] * len(new_taps)
     taps = _with_order_of_parts(model, taps, example, logits_at)
-    output_kind, logits_block = _output_kind(trace_of_two, scores)
-    return Plan(taps, shapes, output_kind, logits_block, logits_at)
+    kind, logits_block = output_kind(trace_of_two, scores.reshape(len(two_rows), -1))
+    return Plan(taps, shapes, kind, logits_block, logits_at)
 
 
 def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> None:
     """Refuse an `output` that is not the one that a recorded plan reads."""
-    traced = _trace_or_explain(model, example)
+    traced = trace_or_explain(model, example)
     if recorded_route(traced, named_output(traced, output)) != plan.logits_at:
         raise ValueError(
             f"The rows of {option('like')} were extracted from another output than {option('output', output)}. "
@@ -147,7 +163,7 @@ def check_output(model: nn.Module, example: Inputs, plan: Plan, output: str) -> 
         )
 
 
-def _trace_or_explain(model: nn.Module, inputs: Inputs, may_bridge_gaps: bool = True) -> Trace:
+def trace_or_explain(model: nn.Module, inputs: Inputs, may_bridge_gaps: bool = True) -> Trace:
     """Trace the model. If it fails, raise an error that says what it was given and what to change."""
     try:
         return trace(model, inputs, may_bridge_gaps)
@@ -166,7 +182,8 @@ def _trace_or_explain(model: nn.Module, inputs: Inputs, may_bridge_gaps: bool = 
 def _check_has_head(model: nn.Module, error: Exception) -> None:
     """Blame a failed forward pass on the model, and not on the inputs, if transformers did not build it to classify."""
     kind = type(model)
-    if kind.__module__.startswith("transformers.models.") and "Classification" not in kind.__name__:
+    has_head = "Classification" in kind.__name__ or "SemanticSegmentation" in kind.__name__
+    if kind.__module__.startswith("transformers.models.") and not has_head:
         raise ValueError(
             f"A {kind.__name__} is not a classifier: it has no head that turns one input into a logit for each class. "
             "Wrap it in a torch.nn.Module that does so, as docs/recipes.md shows."
@@ -195,12 +212,12 @@ def _find_logits(traced: Trace, output: str | None, class_counts: ClassCounts) -
         which = f" as its output {logits.name!r}" if logits.route else ""
         raise ValueError(
             f"For {n_rows} rows the model returned the shape {tuple(logits.tensor.shape)}{which}, not ({n_rows}, "
-            "n_classes). skprobe calibrates classifiers that give one row of logits for each input."
+            f"n_classes), which is one row of logits for each input.{how_to_read_positions(logits)}"
         )
     return recorded_route(traced, logits)
 
 
-def _without_sorted_rows(blocks: list[Block], traced: Trace, may_drop: bool) -> list[Block]:
+def without_sorted_rows(blocks: list[Block], traced: Trace, may_drop: bool) -> list[Block]:
     """Drop or refuse the blocks whose rows are out of order, because the model sorts them by length to pack them."""
     unusable = _calls_on_sorted_rows(traced)
     labels = [block.call.label for block in blocks if block.call.label in unusable]
@@ -238,7 +255,7 @@ def _padding_mask(model: nn.Module, inputs: Inputs, logits_at: Route | None) -> 
     return collected.mask
 
 
-def _adds_own_padding(model: nn.Module) -> bool:
+def adds_own_padding(model: nn.Module) -> bool:
     """Tell whether the model pads its input to a whole number of attention windows, as Longformer and LED do."""
     return any(hasattr(getattr(module, "config", None), "attention_window") for module in modules_of(model))
 
@@ -248,7 +265,7 @@ def _has_only_folded_blocks(blocks: list[Block], shapes_for_three: dict[str, Sha
 
     A second input may be a mask, by which the model takes another number of parts from each row.
     """
-    has_rows = any(_batch_axis(call.shape, shapes_for_three.get(call.label), False) is not None for call, _ in blocks)
+    has_rows = any(batch_axis_of(call.shape, shapes_for_three.get(call.label), False) is not None for call, _ in blocks)
     return not has_rows and len(list(example.tensors())) == 1
 
 
@@ -278,7 +295,7 @@ def _changes_in_company(
     return {name: float((features[0] - features[1]).norm()) for name, features in collected.features.items()}
 
 
-def _batch_axis(for_two_rows: Shape | None, for_three_rows: Shape | None, may_fold: bool) -> int | None:
+def batch_axis_of(for_two_rows: Shape | None, for_three_rows: Shape | None, may_fold: bool) -> int | None:
     """Return the axis that grew from 2 to 3 between two shapes of a block, or None unless that is the only change.
 
     If `may_fold`, it may have grown by that ratio from any length.
@@ -317,12 +334,12 @@ def mean_and_last_token(tap: Tap) -> list[Tap]:
     return [tap, replace(tap, name=tap.name + LAST_TOKEN, pooling=replace(tap.pooling, last=True))]
 
 
-def _output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:
+def output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:
     """Return what the model's `scores` are, and the label of the call that gives the logits before them, if any does.
 
-    The scores are "logits", or the result of a "softmax" or a "sigmoid".
+    The scores have the shape (n_rows, n_columns). They are "logits", or the result of a "softmax" or a "sigmoid".
     """
-    scores = scores.float().reshape(traced.n_rows, -1)
+    scores = scores.float()
     n_columns = scores.shape[1]
     last = traced.operations[traced.root.producer or 0]
     is_indexed = False

@@ -19,7 +19,7 @@ from skprobe.messages import option
 from skprobe.network.inputs import main_tensor
 from skprobe.network.lengths import Padding, Spans
 
-_MOST_PREFIX_TOKENS = 8  # A class token, a distillation token and registers may come before an image's patches.
+MOST_PREFIX_TOKENS = 8  # A class token, a distillation token and registers may come before an image's patches.
 _FEWEST_PATCH_CELLS = 5  # A grid of 2 x 2 cells, and one cell for the class token.
 _LARGEST_MATRIX = 2**20  # The most entries that an averaging matrix may have.
 _LARGEST_CPU_MATRIX = 2**14  # On a CPU, an image that needs a larger matrix is pooled one axis at a time.
@@ -40,14 +40,17 @@ def raw_block(output: object) -> Tensor | PackedSequence | None:
     return main_tensor(output)
 
 
-def block_tensor(output: object) -> Tensor | None:
+def block_tensor(output: object, keeps_positions: bool = False) -> Tensor | None:
     """Return the floating-point tensor to pool from a module's output, or None if it has none.
 
-    Packed sequences give the mean of each row, in the order that the rows had before they were packed.
+    Packed sequences give their rows in the order that they had before they were packed: the mean of each, or with
+    `keeps_positions` all its tokens.
     """
     block = raw_block(output)
     if isinstance(block, PackedSequence):
         padded, lengths = pad_packed_sequence(block, batch_first=True)
+        if keeps_positions:
+            return padded.flatten(2)
         return padded.flatten(2).sum(1, dtype=torch.float32) / lengths.to(padded.device)[:, None]
     if block is not None and block.is_quantized:
         return block.dequantize()
@@ -117,6 +120,8 @@ class Pooling:
     # A model may fold the parts of a row, such as frames or crops, into the batch axis. They are then averaged. This is
     # "by row" if each row's parts are adjacent, and "by part" if the same part of all rows is.
     folded: str | None = None
+    positions: bool = False  # Nothing is averaged, because each token or pixel is a row. See `skprobe.network.maps`.
+    stride: int | None = None  # If those positions are patches in a row, they lie this many pixels apart.
 
     def mean_of_parts(self, output: Tensor, n_rows: int) -> Tensor:
         """Return a folded block's output with one entry for each row on its batch axis: the mean of the row's parts."""
@@ -149,12 +154,15 @@ class Pooling:
         """Return features of shape (n_rows, n_features) in float32. They never share memory with `output`.
 
         A pooling with `frames` reads the input's `spans`, and any other reads `mask`. Without them nothing is padding.
+        With `positions`, the result is a plain copy of the output, with the batch on its first axis.
         """
         if output.is_nested:  # nn.TransformerEncoder has dropped the padding itself.
             output = torch.nested.to_padded_tensor(output, 0.0)
             if mask is not None:
                 mask = TokenMask(mask.is_real[:, : output.shape[1]])
         x = output if self.batch_axis == 0 else output.movedim(self.batch_axis, 0)
+        if self.positions:
+            return x.clone()
         if self.frames is not None:
             return self._pool_real_frames(x, self.frames, spans)
         if self.overpadded and mask is not None:
@@ -199,7 +207,7 @@ def _channels_and_space(shape: Shape, channels_last: bool) -> tuple[int, Shape]:
 
 def _tokens_before_patches(n_tokens: int) -> int | None:
     """Return the fewest tokens that leave a square of at least 3 x 3 patches after them, or None if no few do."""
-    for prefix in range(_MOST_PREFIX_TOKENS + 1):
+    for prefix in range(MOST_PREFIX_TOKENS + 1):
         side = math.isqrt(max(n_tokens - prefix, 0))
         if side > 2 and side * side == n_tokens - prefix:
             return prefix

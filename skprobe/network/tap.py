@@ -32,7 +32,8 @@ _MASK_ARGUMENTS = {
     "pad_mask": False,
 }
 TORCH_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
-_STORED_ONLY_IF_SET = ("last", "overpadded", "frames", "folded")  # Version 0.1 lacks these fields of a Pooling.
+# Version 0.1 lacks these fields of a Pooling.
+_STORED_ONLY_IF_SET = ("last", "overpadded", "frames", "folded", "positions", "stride")
 
 
 def is_usual_mask(padding: Padding) -> bool:
@@ -117,7 +118,7 @@ class _PoolHook:
         current.n_calls[self.module_name] = number
         label = self.module_name if number == 1 else f"{self.module_name}#{number}"
         taps = current.taps.get(label)
-        tensor = block_tensor(output)
+        tensor = None if taps is None else block_tensor(output, taps[0].pooling.positions)
         if taps is None or tensor is None:
             return
         # Pool now: an in-place operation may overwrite the output as soon as this returns.
@@ -236,11 +237,14 @@ class TappedNetwork(nn.Module):
             result = self.model(*args, **kwargs)
         finally:
             _thread.current = outer_pass
+        return collected, self.scores_in(result, collected.first_input)
+
+    def scores_in(self, result: object, first_input: Tensor | None) -> Tensor:
+        """Return the scores in what the model returned, in float32 and with the classes on the second axis."""
         scores = result if isinstance(result, Tensor) else logits_in(result, self.logits_at)
-        if scores.dim() < 2:  # The model squeezed away its only column, or its only row.
-            n_rows = next(tensors_in((args, kwargs))).shape[0]
-            scores = scores.reshape(n_rows, -1)
-        return collected, scores.flatten(1).float()
+        if scores.dim() < 2 and first_input is not None:  # The model squeezed away its only column, or its only row.
+            scores = scores.reshape(first_input.shape[0], -1)
+        return scores.flatten(1).float()
 
 
 class KeptColumns(nn.Module):

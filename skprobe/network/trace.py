@@ -64,6 +64,7 @@ class Call:
     shape: tuple[int, ...] | None = None  # The shape of its output, if that can be pooled.
     producer: int | None = None  # The operation that produced its output.
     channel_axis: int | None = None
+    is_packed: bool = False  # It returned a PackedSequence.
     needs_sorted_rows: bool = False  # It returned sequences that were packed with no record of their order.
 
     @property
@@ -99,6 +100,10 @@ class Trace:
     def producer_of(self, tensor: Tensor) -> int | None:
         """Return the operation that produced a tensor of the result, or None if the tensor is not of the signal."""
         return self.signal[tensor].producer if tensor in self.signal else None
+
+    def channel_axis_of(self, tensor: Tensor) -> int | None:
+        """Return the axis that holds the channels of a tensor of the result, or None if that is not known."""
+        return self.signal[tensor].channel_axis if tensor in self.signal else None
 
     def ending_in(self, tensor: Tensor) -> "Trace":
         """Return the trace as it would be if the model had returned this tensor of its result alone."""
@@ -159,6 +164,7 @@ def _record_output(call: Call, output: object, signal: WeakIdKeyDictionary) -> N
     block = raw_block(output)
     if isinstance(block, PackedSequence):
         call.shape = (int(block.batch_sizes[0]), block.data.shape[1:].numel())
+        call.is_packed = True
         call.needs_sorted_rows = block.unsorted_indices is None
         if block.data in signal:
             call.producer = signal[block.data].producer
