@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.optimize import nnls
@@ -23,7 +23,7 @@ from skprobe.common.arrays import log_softmax, row_chunks
 from skprobe.messages import advice, warn
 from skprobe.rows.identity import effective_rows
 
-_KEPT_VALUES = 2**24  # R(x) stays in memory if it has at most this many values. A larger one is read in every pass.
+KEPT_VALUES = 2**24  # R(x) stays in memory if it has at most this many values. A larger one is read in every pass.
 _MAX_STEPS = 200
 _MAX_HALVINGS = 40
 
@@ -44,6 +44,15 @@ class Point:
     gradient: np.ndarray
     hessian: np.ndarray
     row_gradients: np.ndarray  # The shape is (d, n_rows), and the columns sum to `gradient`.
+
+
+class Loss(Protocol):
+    """What the searches below need of an objective: its value at any beta, and two facts about its rows."""
+
+    normalised_weights: np.ndarray  # The weight of each row. They sum to one.
+    bounds_network_weight: bool  # Whether the network's weight has a finite optimum.
+
+    def __call__(self, beta: np.ndarray) -> Point: ...
 
 
 class _Chunk(NamedTuple):
@@ -69,7 +78,7 @@ class Objective:
         self.priors = priors
         self.bounds_network_weight = holdout.bounds_network_weight
         self._kept_chunks: list[_Chunk] = []
-        if self.R.shape[0] * self.R.shape[1] <= _KEPT_VALUES:
+        if self.R.shape[0] * self.R.shape[1] <= KEPT_VALUES:
             self._kept_chunks = list(self._read_chunks())
 
     def __call__(self, beta: np.ndarray) -> Point:
@@ -139,7 +148,7 @@ def penalties(alpha: float, depth: int) -> np.ndarray:
     return np.r_[np.full(depth - 1, alpha), 0.0]
 
 
-def newton(objective: Objective, start: Point, alpha: float, tolerance: float = 1e-13, only: int = -1) -> Point:
+def newton(objective: Loss, start: Point, alpha: float, tolerance: float = 1e-13, only: int = -1) -> Point:
     """Minimise the penalised objective over beta >= 0 by projected Newton steps, and return the optimum.
 
     If `alpha` is infinite, only the weight with the index `only` moves, which by default is the network's.
@@ -193,7 +202,7 @@ def _quadratic_minimum(beta: np.ndarray, gradient: np.ndarray, hessian: np.ndarr
     return solution / scale
 
 
-def _line_search(objective: Objective, start: Point, step: np.ndarray, slope: float, ridge: np.ndarray) -> Point | None:
+def _line_search(objective: Loss, start: Point, step: np.ndarray, slope: float, ridge: np.ndarray) -> Point | None:
     """Halve `step` until it lowers the penalised loss enough (Armijo's rule). Return None if no size does."""
 
     def penalised_loss(point: Point) -> float:
@@ -206,15 +215,14 @@ def _line_search(objective: Objective, start: Point, step: np.ndarray, slope: fl
     return None
 
 
-def choose_penalty(objective: Objective, start: Point, holdout: HoldOut) -> tuple[float, Point]:
+def choose_penalty(objective: Loss, start: Point, holdout: HoldOut) -> tuple[float, Point]:
     """Return the value of alpha="auto", and a point close to the optimum under that penalty.
 
     alpha times the number of independent rows is the precision of a normal prior on each probe's weight. Few rows
     therefore mean a large alpha, and a result close to temperature scaling. The precision starts at a fixed value, and
     MacKay's evidence update moves it as far as the data support. `start` is the optimum for the network alone.
     """
-    # Copies of a row, and the rows of one group, give less evidence than independent rows.
-    n_independent = effective_rows(holdout.R.keys, holdout.weights) / _design_effect(objective, start, holdout)
+    n_independent = independent_rows(objective, start, holdout, of=slice(-1))
     n_probes = len(start.beta) - 1
     prior_precision = float(_PRECISION_PER_PROBE * n_probes)
     precision = prior_precision
@@ -239,13 +247,21 @@ def _effective_parameters(point: Point, alpha: float) -> float:
     return float(np.clip(1 - due_to_penalty[:-1], 0, 1).sum())
 
 
-def _design_effect(objective: Objective, point: Point, holdout: HoldOut) -> float:
+def independent_rows(objective: Loss, point: Point, holdout: HoldOut, of: slice) -> float:
+    """Return how many independent rows would say as much about the weights `beta[of]` as the hold-out set does.
+
+    Copies of a row, and the rows of one group, give less evidence than independent rows.
+    """
+    return effective_rows(holdout.R.keys, holdout.weights) / _design_effect(objective, point, holdout, of)
+
+
+def _design_effect(objective: Loss, point: Point, holdout: HoldOut, of: slice) -> float:
     """Return how many rows are worth one independent row, given that the rows of a cluster have similar gradients.
 
-    This is the variance of the probes' gradient with the clusters, divided by its variance if only exact copies were
-    dependent. `effective_rows` has counted exact copies once already.
+    This is the variance of the gradient of `beta[of]` with the clusters, divided by its variance if only exact copies
+    were dependent. `effective_rows` has counted exact copies once already.
     """
-    centred = point.row_gradients[:-1] - point.gradient[:-1, None] * objective.normalised_weights
+    centred = point.row_gradients[of] - point.gradient[of, None] * objective.normalised_weights
 
     def variance(clusters: np.ndarray) -> float:
         return sum(np.square(np.bincount(clusters, gradients)).sum() for gradients in centred)

@@ -42,13 +42,15 @@ def fit_probes(
     weights: np.ndarray,
     groups: ArrayLike | None,
 ) -> tuple[Probes, ProbeLogits]:
-    """Return the fitted probes of a `ProbeScalingCalibrator`, and their logits for X.
+    """Return the fitted probes of a `ProbingCalibrator`, and their logits for X.
 
     The probes are None if X is the output of probes already, or has no blocks. In the result's `groups`, rows that
     are nearly identical share a group, so that they stay in one fold.
     """
     # The probes leave out the rows of no class themselves, so they get y and the weights as they were given.
-    known_labels, known_weights = leave_out_unknown(y, weights, source_of(X).schema)
+    known_labels, known_weights = y, weights
+    if y.ndim == 1:
+        known_labels, known_weights = leave_out_unknown(y, weights, source_of(X).schema)
     if isinstance(X, ProbeLogits):
         if calibrator.probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
@@ -105,7 +107,7 @@ class HoldOut:
     """The rows that beta is fitted on: those that have a weight above zero, and that no probe was trained on."""
 
     R: ProbeLogits
-    logits: np.ndarray  # The network's logits, shifted so that the largest of each row is zero.
+    logits: np.ndarray  # The network's column of R(x). For exclusive classes, the largest of each row is zero.
     targets: np.ndarray
     weights: np.ndarray
     clusters: np.ndarray  # Exact copies, near copies and the rows of a group have the same cluster number.

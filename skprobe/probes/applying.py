@@ -15,13 +15,48 @@ from torch import Tensor
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
-from skprobe.probes.logits import LogitTable
+from skprobe.probes.logits import LogitTable, network_scores
 from skprobe.probes.reading import read_blocks, to_device
 
 Parameters = dict[str, np.ndarray]  # The arrays of one trained model, by name.
 Formula = Callable[[dict[str, Tensor], Tensor], Tensor]  # It computes logits from those parameters and the features.
 
 LEAST_ENERGY = 1e-2  # This is added to a sum of squares (an energy), so that its logarithm is finite.
+
+
+class Softmax:
+    """The link function of exclusive classes. A probe's output is their log-probabilities."""
+
+    def has_logit(self, seen: np.ndarray) -> np.ndarray:
+        """Return which classes a probe's formula gives a logit for: those that occurred in its training."""
+        return seen
+
+    def output(self, logits: Tensor) -> Tensor:
+        """Return the output of a probe that has seen every class."""
+        return logits.log_softmax(dim=-1)
+
+    def abstaining(self, logits: Tensor, indices: Tensor, network: Tensor, seen: Tensor) -> Tensor:
+        """Return the output of a probe that has `seen` only some classes."""
+        return abstain_on_unseen(logits, indices, network, seen)
+
+
+class Sigmoid:
+    """The link function of independent labels. A probe's output is their log-odds."""
+
+    def has_logit(self, seen: np.ndarray) -> np.ndarray:
+        """Return which labels a probe's formula gives a logit for: all of them."""
+        return np.ones_like(seen)
+
+    def output(self, logits: Tensor) -> Tensor:
+        """Return the output of a probe that has seen every label."""
+        return logits
+
+    def abstaining(self, logits: Tensor, indices: Tensor, network: Tensor, seen: Tensor) -> Tensor:
+        """Return the output of a probe that has `seen` only some labels."""
+        return torch.where(seen, logits, network)
+
+
+Link = Softmax | Sigmoid
 
 
 @dataclass(frozen=True)
@@ -35,6 +70,7 @@ class TrainedProbe:
     seen: np.ndarray  # (n_models, n_classes): whether the model was trained on the class.
     has_logit: np.ndarray  # (n_classes,): whether the formula gives a logit for the class.
     values_per_row: int  # The formula's working memory for each row, which limits the rows in a chunk.
+    link: Link
 
 
 @dataclass(frozen=True)
@@ -76,10 +112,11 @@ def apply_probe(
             index = in_fold if isinstance(in_fold, slice) else to_device(in_fold, device)
             logits = probe.formula(parameters, features[index])
             if network is None:
-                fold_log_p = logits.log_softmax(dim=-1)
+                fold_log_p = probe.link.output(logits)
             else:
                 indices = to_device(logit_indices(probe.has_logit), device)
-                fold_log_p = abstain_on_unseen(logits, indices, network[index], to_device(probe.seen[fold], device))
+                seen = to_device(probe.seen[fold], device)
+                fold_log_p = probe.link.abstaining(logits, indices, network[index], seen)
             log_p[in_fold] = fold_log_p.cpu().numpy()
         if not np.isfinite(log_p).all():
             raise ValueError(
@@ -121,7 +158,7 @@ def network_logits(X: Activations, rows: slice, n_classes: int) -> np.ndarray:
     """Return the network's logits for some rows, or equal logits for all classes if X has none."""
     if X.schema.n_logits is None:
         return np.zeros((rows.stop - rows.start, n_classes))
-    return X.shifted_logits(rows)
+    return network_scores(X, rows)
 
 
 def _novelty(parameters: dict[str, Tensor], features: Tensor) -> Tensor:

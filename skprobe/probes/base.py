@@ -18,15 +18,16 @@ from skprobe.common.devices import probe_device
 from skprobe.common.own_output import OwnOutputTransformer
 from skprobe.common.state import State, StoredEstimator
 from skprobe.messages import warn
-from skprobe.probes.applying import Parameters, ProbeOutput, TrainedProbe, apply_probe
+from skprobe.probes.applying import Link, Parameters, ProbeOutput, Sigmoid, Softmax, TrainedProbe, apply_probe
 from skprobe.probes.logits import ProbeLogits
 from skprobe.probes.served import ServedProbe, ServedProbes
 from skprobe.probes.training.geometry import Spectrum, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import TrainingSet
+from skprobe.probes.training.training_set import MultiLabelTrainingSet, TrainingSet
 from skprobe.rows.folds import CrossValidation, check_cv
 from skprobe.rows.identity import content_keys
+from skprobe.rows.label_matrix import as_multilabel, check_label_matrix, has_many_labels, without_unlabelled
 from skprobe.rows.near_copies import sketch_of, with_near_copies
 from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights, leave_out_unknown
@@ -69,10 +70,12 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
     inputs_ : dict of probe name to list of str
         The blocks that each probe reads.
     seen_ : bool array of shape (n_classes,)
-        Whether each class occurred in training. For the other classes, probes repeat the network's probability.
+        Whether each class occurred in training. For the other classes, probes repeat the network's probability. One of
+        many labels counts as seen if it was present in some rows and absent from others.
     """
 
     kind: ClassVar[str] = "custom"
+    _takes_many_labels: ClassVar[bool] = False  # Whether this kind can be trained on a `MultiLabelTrainingSet`.
     stored: ClassVar[tuple[str, ...]] = (
         "probes_",
         "inputs_",
@@ -138,7 +141,8 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         ----------
         X : Activations, or one block's features of shape (n_rows, n_features)
         y : array of shape (n_rows,)
-            The labels, as indices of logit columns or as class names.
+            The labels, as indices of logit columns or as class names. For many labels a row, y is as for
+            `MultiLabelCalibrator`.
         sample_weight : array of shape (n_rows,), optional
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
@@ -171,6 +175,13 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         """
         check_is_fitted(self)
         X = check_activations(self, X, reset=False, plain="block")
+        if self.schema_.task == "multilabel":
+            X = as_multilabel(X)
+        elif X.schema.task == "multilabel":
+            raise ValueError(
+                "The task of X is 'multilabel', but the probes were trained on one class a row. Train them on rows of "
+                "the same task."
+            )
         outputs = self._outputs(X)
         _, keys = content_keys(X)
         trained_on = np.isin(keys, self.training_keys_)
@@ -184,7 +195,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         # A clone has only the options, so a served model does not hold the parameters twice.
         probes = [ServedProbe(self.probes_[name], clone(self).probe_logits, with_novelty) for name in names]
         inputs = [self.inputs_[name] for name in names]
-        return [ServedProbes(probes, inputs, self.seen_, with_novelty)]
+        return [ServedProbes(probes, inputs, self._has_logit, with_novelty)]
 
     def remembered_rows(self) -> int:
         """Return how many training rows are stored in the parameters, each as a projection with its label."""
@@ -198,6 +209,16 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "probes_")
+
+    @property
+    def _link(self) -> Link:
+        """The link function of the rows that the probes were trained on."""
+        return Sigmoid() if self.schema_.task == "multilabel" else Softmax()
+
+    @property
+    def _has_logit(self) -> np.ndarray:
+        """Whether `probe_logits` gives a logit for each class."""
+        return self._link.has_logit(self.seen_)
 
     def _check_options(self) -> None:
         """Refuse invalid values of the options that a subclass adds."""
@@ -223,20 +244,15 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         check_cv(self.cv)
         self.__dict__.pop("probes_", None)  # If this fit fails, the estimator must not pass for a fitted one.
         X = check_activations(self, X, reset=True, plain="block")
-        labels = check_labels(y, len(X))
-        weights = check_weights(sample_weight, len(X))
-        labels, weights = leave_out_unknown(labels, weights, X.schema)
+        kind = TrainingSet
+        if has_many_labels(X, y):
+            kind = MultiLabelTrainingSet
+            X = as_multilabel(X)
+            self.schema_ = X.schema
+            targets, weights = self._read_many_labels(X, y, sample_weight)
+        else:
+            targets, weights = self._read_classes(X, y, sample_weight)
         row_groups = check_groups(groups, X)
-
-        self.column_labels_, targets = X.schema.resolve_classes(labels, self.classes)
-        if len(self.column_labels_) < 2:
-            raise ValueError(
-                "The labels hold only one class, and the data has no logits that show other classes. Give rows of "
-                "two or more classes."
-            )
-        self.classes_ = np.sort(self.column_labels_)
-        self.class_shares_ = np.bincount(targets, weights, len(self.classes_)) / weights.sum()
-        self.seen_ = self.class_shares_ > 0
         self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -246,10 +262,45 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         if cross_fit and row_groups is not None:
             _warn_if_one_group(row_groups[weights > 0])
         cv = self.cv if cross_fit else None
-        data = TrainingSet.from_rows(X, targets, weights, row_groups, cv, seed)
+        data = kind.from_rows(X, targets, weights, row_groups, cv, seed)
         self.training_keys_ = np.unique(data.keys[weights > 0])
         self.training_sketch_ = sketch_of(X, data.rows, len(self.training_keys_))
         return data
+
+    def _read_classes(
+        self, X: Activations, y: ArrayLike | None, sample_weight: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Set the attributes that describe the classes, and return each row's logit column and its weight."""
+        labels = check_labels(y, len(X))
+        weights = check_weights(sample_weight, len(X))
+        labels, weights = leave_out_unknown(labels, weights, X.schema)
+        self.column_labels_, targets = X.schema.resolve_classes(labels, self.classes)
+        if len(self.column_labels_) < 2:
+            raise ValueError(
+                "The labels hold only one class, and the data has no logits that show other classes. Give rows of "
+                "two or more classes."
+            )
+        self.classes_ = np.sort(self.column_labels_)
+        self.class_shares_ = np.bincount(targets, weights, len(self.classes_)) / weights.sum()
+        self.seen_ = self.class_shares_ > 0
+        return targets, weights
+
+    def _read_many_labels(
+        self, X: Activations, y: ArrayLike | None, sample_weight: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Set the attributes that describe the labels, and return their matrix and each row's weight."""
+        if not self._takes_many_labels:
+            raise ValueError(
+                f"{type(self).__name__} learns one class a row, but the task of these rows is 'multilabel'. Use "
+                "LinearProbes, MemoryProbes or MLPProbes."
+            )
+        self.column_labels_, labels = check_label_matrix(y, X, self.classes)
+        weights = without_unlabelled(labels, check_weights(sample_weight, len(X)))
+        self.classes_ = self.column_labels_
+        self.class_shares_ = None
+        trained = labels[weights > 0]
+        self.seen_ = (trained == 1).any(axis=0) & (trained == 0).any(axis=0)
+        return labels, weights
 
     def _fit(self, data: TrainingSet) -> list[ProbeOutput]:
         """Train the probes and record the identity of this fit. Return what `_train` returns."""
@@ -262,7 +313,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         device = probe_device(self.device)
         n_folds = len(data.seen) - 1
         seen_by_fold = np.zeros((n_folds, len(self.seen_)), bool)
-        seen_by_fold[:, self.seen_] = data.seen[1:]
+        seen_by_fold[:, self._has_logit] = data.seen[1:]
 
         def train(name: str, retries: int) -> tuple[Parameters, ProbeOutput | None]:
             full_model, *fold_models = self._fit_models(FeatureLoader(data, self.inputs_[name], device, retries))
@@ -322,8 +373,9 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             formula=self.probe_logits,
             models=models,
             seen=seen,
-            has_logit=self.seen_,
+            has_logit=self._has_logit,
             values_per_row=self._values_per_row(models[0]),
+            link=self._link,
         )
 
     def _as_probe_logits(

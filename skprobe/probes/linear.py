@@ -24,7 +24,8 @@ _MAX_FLOAT64_VALUES = 2**22  # L-BFGS solves a larger block in float32.
 class LinearProbes(BaseProbes):
     """A multinomial linear probe on each block, trained with torch.
 
-    `fit_transform` returns out-of-fold logits. `transform` uses the probes that were trained on all rows.
+    `fit_transform` returns out-of-fold logits. `transform` uses the probes that were trained on all rows. With many
+    labels a row, a probe is a logistic regression for each label, and all labels are trained together.
 
     Parameters
     ----------
@@ -59,6 +60,7 @@ class LinearProbes(BaseProbes):
     """
 
     kind = "linear"
+    _takes_many_labels = True
     stored = ("n_iter_",)
 
     def __init__(
@@ -145,7 +147,7 @@ class LinearProbes(BaseProbes):
         names = self._names_at(used)
         probes = [self.probes_[name] for name in names]
         inputs = [self.inputs_[name] for name in names]
-        return served_together(probes, inputs, self.seen_, with_novelty)
+        return served_together(probes, inputs, self._has_logit, with_novelty)
 
 
 @register

@@ -61,7 +61,10 @@ class LogitTable:
 
 @dataclass(frozen=True, eq=False)
 class ProbeLogits(DerivedRows):
-    """Each probe's log-probabilities for the rows of `source`, in the network's column order."""
+    """Each probe's log-probabilities for the rows of `source`, in the network's column order.
+
+    If the rows have many labels each, the tables hold each label's log-odds instead.
+    """
 
     source: Activations
     names: list[str]  # The name of each probe.
@@ -101,7 +104,7 @@ class ProbeLogits(DerivedRows):
         for index, table in enumerate(self.tables):
             stack[index] = table.read(table_rows)
         if self.depth > len(self.tables):
-            stack[-1] = self.source.shifted_logits(rows)
+            stack[-1] = network_scores(self.source, rows)
         return stack
 
     def agreed_classes(self, classes: ArrayLike | None) -> ArrayLike | None:
@@ -150,6 +153,15 @@ class ProbeLogits(DerivedRows):
 
     def __repr__(self) -> str:
         return f"ProbeLogits({counted(len(self))}, probes={self.names})"
+
+
+def network_scores(X: Activations, rows: Rows = slice(None)) -> np.ndarray:
+    """Return the network's column of R(x) in float64: its shifted logits, or each independent label's log-odds."""
+    if X.schema.task != "multilabel":
+        return X.shifted_logits(rows)
+    logits = X.stored(None, rows).astype(np.float64)
+    X.refuse_non_finite(None, logits, rows)
+    return logits
 
 
 def concatenated(parts: list[ProbeLogits], kinds: list[str]) -> ProbeLogits:

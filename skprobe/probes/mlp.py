@@ -12,7 +12,7 @@ from skprobe.probes.applying import Parameters
 from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.training.geometry import Spectrum, fast_dtype, standardise
 from skprobe.probes.training.loader import FeatureLoader, MicroBatches
-from skprobe.probes.training.objective import CrossEntropy
+from skprobe.probes.training.objective import loss_for
 from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count
 
@@ -49,6 +49,7 @@ class MLPProbes(BaseProbes):
     """
 
     kind = "mlp"
+    _takes_many_labels = True
     stored = ("n_iter_",)
 
     def __init__(
@@ -106,7 +107,7 @@ class _StackedMLPs:
     """
 
     def __init__(self, loader: FeatureLoader, hidden_units: int, dropout: float) -> None:
-        self.cross_entropy = CrossEntropy(loader)
+        self.cross_entropy = loss_for(loader)
         self.n_models, n_classes = loader.data.seen.shape
         generator = torch.Generator().manual_seed(loader.data.seed)  # It is on the CPU, so devices and ranks agree.
 
@@ -118,11 +119,11 @@ class _StackedMLPs:
             "hidden_weight": initial_weight(hidden_units, loader.width),
             "hidden_bias": torch.zeros(hidden_units, dtype=torch.float32),
             "weight": initial_weight(n_classes, hidden_units),
-            "bias": torch.zeros(n_classes, dtype=torch.float32),
         }
         self.parameters = {
             name: torch.stack([values.to(loader.device)] * self.n_models) for name, values in initial.items()
         }
+        self.parameters["bias"] = self.cross_entropy.initial_biases()
 
         n_masks = min(_MAX_MASKS, max(_MIN_MASKS, _MASK_VALUES // loader.width))
         is_kept = torch.rand(n_masks, loader.width, generator=generator, dtype=torch.float32) >= dropout
@@ -141,10 +142,10 @@ class _StackedMLPs:
             hidden = hidden_weight.flatten(0, 1).to(x.dtype) @ x.T
             hidden = hidden.view(*hidden_bias.shape, -1)
             hidden.add_(hidden_bias[..., None].to(x.dtype)).relu_()
-            log_p = self.cross_entropy.log_probabilities(weight.to(x.dtype) @ hidden, bias)
+            predictions = self.cross_entropy.predictions(weight.to(x.dtype) @ hidden, bias)
 
             # The backward pass. The sign of a ReLU's output is its derivative.
-            grad_logits, batch_weight = self.cross_entropy.slopes(log_p, positions)
+            grad_logits, batch_weight = self.cross_entropy.slopes(predictions, positions)
             grad_hidden = weight.mT.to(x.dtype) @ grad_logits.to(x.dtype)
             grad_hidden.mul_(hidden.sign())
             gradients["hidden_weight"] += (grad_hidden.flatten(0, 1) @ x).view(hidden_weight.shape).float()

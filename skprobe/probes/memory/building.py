@@ -27,7 +27,7 @@ from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
-from skprobe.probes.training.training_set import TrainingSet
+from skprobe.probes.training.training_set import MultiLabelTrainingSet, TrainingSet
 
 _BLOCK_RANK = 256  # The most principal directions that a block is projected on.
 _DEPTH_WEIGHTS = (0.5, 1.5)  # The weights of the first and the last block. Those between are evenly spaced.
@@ -55,6 +55,9 @@ def build_memory(
     data: TrainingSet, n_components: int, max_rows: int, device: torch.device
 ) -> tuple[Parameters, np.ndarray]:
     """Return the parameters of a `Memory`, and the position in the training set of each row that it stores."""
+    if isinstance(data, MultiLabelTrainingSet):
+        parameters, positions = build_memory(data.without_labels(), n_components, max_rows, device)
+        return parameters | _store_labels(data.targets[positions], parameters["votes"]), positions
     names = data.X.block_names
     n_values = len(data.X) * data.X.shape[1]
 
@@ -274,3 +277,11 @@ def _store_rows(
         "run_classes": targets[order[::run_length]],
     }
     return parameters, positions[order]
+
+
+def _store_labels(labels: np.ndarray, votes: np.ndarray) -> Parameters:
+    """Return what a `MultiLabelMemory` adds to the parameters: the stored rows' labels, and each label's frequency."""
+    n_runs, _, run_length = votes.shape
+    n_present = np.einsum("n,nl->l", votes.ravel(), labels == 1)
+    n_known = np.einsum("n,nl->l", votes.ravel(), labels >= 0)
+    return {"labels": labels.reshape(n_runs, run_length, -1), "frequencies": (n_present + 0.5) / (n_known + 1)}

@@ -12,11 +12,11 @@ from skprobe.common.arrays import row_chunks
 from skprobe.common.devices import probe_device
 from skprobe.common.torch_settings import usual_torch
 from skprobe.network.head import Features
-from skprobe.probes.applying import ProbeOutput, abstain_on_unseen, logit_indices, network_logits
+from skprobe.probes.applying import ProbeOutput, logit_indices, network_logits
 from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.logits import LogitTable
 from skprobe.probes.memory.building import build_memory
-from skprobe.probes.memory.formula import SHARPNESSES, Memory, vote_logits
+from skprobe.probes.memory.formula import SHARPNESSES, Memory, MultiLabelMemory
 from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.served import Abstention
 from skprobe.probes.training.scheduling import for_each_probe
@@ -51,6 +51,7 @@ class MemoryProbes(BaseProbes):
     """
 
     kind = "memory"
+    _takes_many_labels = True
 
     def __init__(
         self,
@@ -78,7 +79,7 @@ class MemoryProbes(BaseProbes):
 
     def served(self, used: np.ndarray, with_novelty: bool) -> list[torch.nn.Module]:
         """Return a torch module that computes the probes at the indices `used`."""
-        return [_ServedMemory(self._memory(), self._blocks(), used.tolist(), self.seen_, with_novelty)]
+        return [_ServedMemory(self._memory(), self._blocks(), used.tolist(), self._has_logit, with_novelty)]
 
     def _check_options(self) -> None:
         check_count("n_components", self.n_components)
@@ -89,7 +90,9 @@ class MemoryProbes(BaseProbes):
         return next(iter(self.inputs_.values()))
 
     def _memory(self) -> Memory:
-        return Memory(self.probes_["memory"], n_blocks=len(self._blocks()), n_classes=int(self.seen_.sum()))
+        parameters = self.probes_["memory"]
+        kind = MultiLabelMemory if "labels" in parameters else Memory
+        return kind(parameters, n_blocks=len(self._blocks()), n_classes=int(self._has_logit.sum()))
 
     def _train(self, data: TrainingSet) -> list[ProbeOutput]:
         if not self.inputs_:
@@ -116,7 +119,7 @@ class MemoryProbes(BaseProbes):
         memory = self._memory().to(device)
         n_classes = len(self.seen_)
         seen = to_device(self.seen_, device)
-        indices = to_device(logit_indices(self.seen_), device)
+        indices = to_device(logit_indices(self._has_logit), device)
         voter_clusters = None if stored_clusters is None else to_device(stored_clusters, device)[:, None]
         max_points = min(_MAX_POINTS, _MAX_PAIRS // len(self.probes_["memory"]["rows"]))
 
@@ -130,9 +133,9 @@ class MemoryProbes(BaseProbes):
             tally = torch.cat(tallies, dim=1)
             has_voters = seen
             if clusters is not None:  # Abstain on a class whose stored rows were all left out.
-                has_voters = seen & (tally[0, :, indices] > 0)
+                has_voters = seen & memory.has_voters(tally)[:, indices]
             network = to_device(network_logits(X, rows, n_classes).astype(np.float32), device)
-            return abstain_on_unseen(vote_logits(tally), indices, network, has_voters)
+            return self._link.abstaining(memory.logits(tally), indices, network, has_voters)
 
         def apply(name: str, retries: int) -> list[ProbeOutput]:
             tables = [LogitTable(len(X), n_classes, np.float32, n_tables=len(SHARPNESSES)) for _ in SHARPNESSES]
@@ -165,7 +168,7 @@ class _ServedMemory(torch.nn.Module):
     def forward(self, features: Features, network: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the logits, of shape (n_probes, n_rows, n_classes), and the novelty, (n_rows, n_probes), or None."""
         points, novelty = self.memory.embed([features[block] for block in self.blocks])
-        by_sharpness = vote_logits(self.memory.tally(points))
+        by_sharpness = self.memory.logits(self.memory.tally(points))
         logits = torch.stack([by_sharpness[index] for index in self.used])
         logits = self.abstention.forward(logits, network)
         if not self.with_novelty:

@@ -94,21 +94,38 @@ class Memory(nn.Module):
             tiles = [slice(0, n_runs)]
         by_tile = [self._tally_runs(runs, points, is_excluded, constants) for runs in tiles]
         by_run = by_tile[0] if len(by_tile) == 1 else torch.cat(by_tile)
+        return self._add_up(by_run, constants)
+
+    def logits(self, tally: Tensor) -> Tensor:
+        """Return the log of each class's smoothed fraction of the vote."""
+        fractions = tally / tally.sum(dim=-1, keepdim=True).clamp(min=1e-37)
+        return (fractions + _SMOOTHING / tally.shape[-1]).log()
+
+    def has_voters(self, tally: Tensor) -> Tensor:
+        """Return whether any stored row voted on each class, of shape (n_points, n_classes)."""
+        return tally[0] > 0
+
+    def _ballots(self, runs: slice, constants: dict[str, Tensor]) -> Tensor:
+        """Return the weights by which the kernel of these runs is multiplied, of shape (n_runs, 1, run_length)."""
+        return constants["votes"][runs]
+
+    def _add_up(self, by_run: Tensor, constants: dict[str, Tensor]) -> Tensor:
+        """Return the tally, from the results of `_tally_runs` for all runs."""
         by_run = by_run.permute(1, 2, 0)
-        zeros = by_run.new_zeros(len(SHARPNESSES), points.shape[0], self.n_classes)
+        zeros = by_run.new_zeros(len(SHARPNESSES), by_run.shape[1], self.n_classes)
         return zeros.scatter_add(2, constants["run_classes"].expand_as(by_run), by_run)
 
     def _tally_runs(
         self, runs: slice, points: Tensor, is_excluded: Tensor | None, constants: dict[str, Tensor]
     ) -> Tensor:
         """Return the total vote of each of these runs, of shape (n_runs, n_sharpnesses, n_points)."""
-        row_weights = constants["votes"][runs]
-        n_runs, _, run_length = row_weights.shape
+        row_weights = self._ballots(runs, constants)
+        run_length = constants["votes"].shape[2]
         span = slice(runs.start * run_length, runs.stop * run_length)
         kernel = self._log_kernel(span, points, constants).clamp_(min=_MIN_EXPONENT).exp_()
         if is_excluded is not None:
             kernel = kernel.masked_fill_(is_excluded[span], 0)
-        kernel = kernel.view(n_runs, run_length, -1)
+        kernel = kernel.view(row_weights.shape[0], row_weights.shape[2], -1)
         by_sharpness = [row_weights.bmm(kernel)]
         for _ in SHARPNESSES[1:]:
             kernel = kernel * kernel if kernel.requires_grad else kernel.mul_(kernel)
@@ -134,6 +151,40 @@ class Memory(nn.Module):
         return torch.addmm(biases, float_rows[span], points.T)
 
 
+class MultiLabelMemory(Memory):
+    """A memory whose stored rows vote for or against each label that they know.
+
+    A tally has the votes for all labels, and then those against them. The stored rows are all in runs of one class.
+    """
+
+    def __init__(self, parameters: Parameters, n_blocks: int, n_classes: int) -> None:
+        super().__init__(parameters, n_blocks, n_classes)
+        self.labels = Constants({name: parameters[name] for name in ("labels", "frequencies")})
+
+    def logits(self, tally: Tensor) -> Tensor:
+        """Return the log-odds of each label's vote, which is smoothed towards the label's frequency."""
+        frequencies = self.labels.tensors()["frequencies"]
+        in_favour, against = tally.split(self.n_classes, dim=-1)
+        total = (in_favour + against).clamp(min=1e-37)
+        log_in_favour = (in_favour / total + _SMOOTHING * frequencies).log()
+        log_against = (against / total + _SMOOTHING * (1 - frequencies)).log()
+        return log_in_favour - log_against
+
+    def has_voters(self, tally: Tensor) -> Tensor:
+        """Return whether there were votes both for and against each label, of shape (n_points, n_labels)."""
+        in_favour, against = tally[0].split(self.n_classes, dim=-1)
+        return (in_favour > 0) & (against > 0)
+
+    def _ballots(self, runs: slice, constants: dict[str, Tensor]) -> Tensor:
+        """Return each row's weight for and against each label, as a single run: (1, 2 * n_labels, n_rows)."""
+        labels = self.labels.tensors()["labels"][runs].flatten(0, 1).float()
+        sides = torch.cat([labels == 1, labels == 0], dim=1)
+        return (sides.float() * constants["votes"][runs].reshape(-1, 1)).T[None]
+
+    def _add_up(self, by_run: Tensor, constants: dict[str, Tensor]) -> Tensor:
+        return by_run.sum(dim=0).view(len(SHARPNESSES), 2 * self.n_classes, -1).transpose(1, 2)
+
+
 def _int8_products(rows: Tensor, points: Tensor) -> Tensor:
     """Return `rows @ points.T` by 8-bit arithmetic, which is three times as quick on a CPU that supports it.
 
@@ -146,9 +197,3 @@ def _int8_products(rows: Tensor, points: Tensor) -> Tensor:
     digits = torch.cat([high_digits, low_digits], dim=1).to(torch.int8).contiguous()
     high_products, low_products = torch._int_mm(rows, digits).chunk(2, dim=1)
     return torch.add(high_products.float(), low_products, alpha=1 / 254).mul_(scales)
-
-
-def vote_logits(tally: Tensor) -> Tensor:
-    """Return the log of each class's smoothed fraction of the vote."""
-    fractions = tally / tally.sum(dim=-1, keepdim=True).clamp(min=1e-37)
-    return (fractions + _SMOOTHING / tally.shape[-1]).log()

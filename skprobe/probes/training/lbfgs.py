@@ -18,7 +18,7 @@ from torch.nn import functional
 from skprobe.common.ranks import current_ranks
 from skprobe.messages import listing, warn
 from skprobe.probes.training.geometry import Spectrum
-from skprobe.probes.training.objective import LinearObjective, WeightsAndBiases
+from skprobe.probes.training.objective import BinaryCrossEntropy, LinearObjective, WeightsAndBiases
 
 _HISTORY_LENGTH = 30
 _PRECONDITIONER_ITERATIONS = (0, 8, 24)  # The preconditioner is built anew at these iterations.
@@ -47,7 +47,7 @@ def lbfgs(objective: LinearObjective, sample: Tensor, max_iter: int) -> WeightsA
     holds some of the standardised rows, from which the preconditioner is estimated.
     """
     tolerance = 1e-8 if sample.dtype == torch.float64 else 1e-5
-    W, b = objective.zeros()
+    W, b = objective.start()
     point = torch.cat([W, b[..., None]], dim=2)
     loss, gradient = _loss_and_gradient(objective, point)
     history: deque[_CurvaturePair] = deque(maxlen=_HISTORY_LENGTH)
@@ -130,6 +130,8 @@ def _choose_preconditioner(objective: LinearObjective, sample: Tensor, point: Te
     A *contrast* is an eigenvector of the mean Hessian with respect to the logits, so it is a direction among the
     classes. Both kinds of preconditioner ignore how one contrast interacts with another.
     """
+    if isinstance(objective.cross_entropy, BinaryCrossEntropy):
+        return _independent_preconditioner(objective, sample, point)
     n_classes = len(point)
     p = _probabilities(sample, point)
     impurity = (1 - p.square().sum(dim=1)).clamp_(min=0) + 1e-3  # The Gini impurity is the trace of a row's Hessian.
@@ -150,6 +152,13 @@ def _choose_preconditioner(objective: LinearObjective, sample: Tensor, point: Te
     curvatures = curvatures.clamp(min=0) + 1e-2 * impurity.mean() / n_classes
     weighted_sample = _with_ones(sample) * (impurity / impurity.mean()).sqrt()[:, None]
     return _kronecker_preconditioner(objective, weighted_sample, contrasts, curvatures)
+
+
+def _independent_preconditioner(objective: LinearObjective, sample: Tensor, point: Tensor) -> Preconditioner:
+    """Return a preconditioner for independent labels. Their Hessian is diagonal, so each label is a contrast."""
+    p = functional.linear(sample, point[:, :-1], point[:, -1]).sigmoid_()
+    curvatures = (p * (1 - p)).mean(dim=0) + 1e-4
+    return _kronecker_preconditioner(objective, _with_ones(sample), torch.ones_like(curvatures).diag(), curvatures)
 
 
 def _kronecker_preconditioner(

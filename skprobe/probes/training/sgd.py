@@ -59,7 +59,7 @@ def preconditioned_sgd(objective: LinearObjective, spectrum: Spectrum, epochs: i
     peak_rate = _peak_rate(momentum, batch_size, spectrum.whitened_variance(damping))
     whiten = spectrum.whitener(damping, fast_dtype(loader))
 
-    W, b = objective.zeros()
+    W, b = objective.start()
     velocity_W, velocity_b = objective.zeros()
     for step, batch in enumerate(loader.shuffled_batches(batch_size, epochs)):
         grad_W, grad_b = objective.gradient(W, b, batch)
@@ -86,7 +86,7 @@ def natural_sgd(objective: LinearObjective, spectrum: Spectrum, epochs: int) -> 
     peak_rate = _peak_rate(_MOMENTUM, batch_size, spectrum.whitened_variance(damping))
     whiten = spectrum.whitener(damping, fast_dtype(loader))
 
-    W, b = objective.zeros()
+    W, b = objective.start()
     velocities = objective.zeros()
     hessian_floor = torch.full_like(b, _MIN_CURVATURE).diag_embed()
     mean_hessians = torch.zeros_like(hessian_floor)
@@ -111,7 +111,7 @@ def paper_sgd(objective: LinearObjective, epochs: int) -> WeightsAndBiases:
     batch_size = 128
     rate = 0.005
     momentum = 0.9
-    W, b = objective.zeros()
+    W, b = objective.start()
     velocity_W, velocity_b = objective.zeros()
     for batch in objective.loader.shuffled_batches(batch_size, epochs):
         grad_W, grad_b = objective.gradient(W, b, batch)

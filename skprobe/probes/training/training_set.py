@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,6 +71,50 @@ class TrainingSet:
     def n_classes(self) -> int:
         """The number of classes that occur in the training rows."""
         return self.seen.shape[1]
+
+
+class MultiLabelTrainingSet(TrainingSet):
+    """Training rows that have many labels each, so that the classes are independent labels.
+
+    `targets` has the shape (n_positions, n_labels), and holds 0, 1, and -1 for a missing label. A model has `seen` a
+    label if it trains on rows with that label and on rows without it.
+    """
+
+    @classmethod
+    def from_rows(
+        cls,
+        X: Activations,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        groups: np.ndarray | None,
+        cv: CrossValidation | None,
+        seed: int,
+    ) -> TrainingSet:
+        """Merge the copies among the rows, and assign folds, as if each set of labels were one class."""
+        data = super().from_rows(X, _number_label_sets(targets, weights), weights, groups, cv, seed)
+        labels = targets[data.rows]
+        seen = []
+        for model_weights in data.weights:
+            trained = labels[model_weights > 0]
+            seen.append((trained == 1).any(axis=0) & (trained == 0).any(axis=0))
+        return replace(data, targets=labels, seen=np.array(seen))
+
+    def without_labels(self) -> TrainingSet:
+        """Return the same rows as if they were all of one class."""
+        one_class = {"targets": np.zeros(len(self.rows), np.intp), "seen": np.ones((len(self.seen), 1), bool)}
+        return TrainingSet(**(vars(self) | one_class))
+
+
+def _number_label_sets(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return a number for each row that is equal for equal labels, and sorts the rows by their rarest label.
+
+    Folds are dealt in the order of these numbers, so the few rows of a rare label are spread over the folds.
+    """
+    is_present = labels == 1
+    rarest_first = np.argsort(np.einsum("n,nl->l", weights, is_present), kind="stable")
+    bits = np.packbits(np.hstack([is_present[:, rarest_first], labels < 0]), axis=1)
+    as_bytes = np.ascontiguousarray(bits).view(np.dtype((np.void, bits.shape[1])))
+    return np.unique(as_bytes.ravel(), return_inverse=True)[1]
 
 
 def _merge_copies(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,115 @@
+"""Diagnostics that tell when a hold-out set with many labels a row would mislead a calibrator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from skprobe.common.arrays import spread_over
+from skprobe.labels.order import Label
+from skprobe.messages import advice, counted, listing, option
+from skprobe.rows.identity import counted_rows
+from skprobe.rows.notes import Note
+
+_FEW_ROWS = 20
+_MIN_TELLING_VALUES = 20  # Fewer logits may well lie between 0 and 1 by chance.
+_MAX_COMPARED_ROWS = 4096  # Labels are compared with every logit column on at most this many rows.
+_MAX_COMPARED_LABELS = 128  # The commonest labels are compared, so that the time stays linear in the labels.
+_MIN_POSITIVES = 10  # With fewer, a label says too little about which column is its own.
+_STANDARD_ERRORS = 6  # Another column must follow a label this much more closely than its own does.
+
+
+def are_probabilities(logits: np.ndarray) -> bool:
+    """Return whether many values all lie between 0 and 1, and are not all equal."""
+    return bool(logits.size >= _MIN_TELLING_VALUES and 0 <= logits.min() < logits.max() <= 1)
+
+
+def probabilities_note() -> Note:
+    """Return the note for logits that look like probabilities."""
+    remedy = advice(shell="use --probabilities", python="pass their log-odds, as scipy.special.logit gives them")
+    return Note(
+        "probabilities",
+        f"All values of X lie between 0 and 1, but are read as logits. If they are probabilities, {remedy}.",
+    )
+
+
+@dataclass(frozen=True)
+class LabelDiagnostics:
+    """The checks of one labelled set. Each check returns a note, or None if it finds nothing."""
+
+    logits: np.ndarray  # (n_rows, n_labels)
+    labels: np.ndarray  # 0, 1, and -1 for a missing label.
+    weights: np.ndarray  # Every weight is above zero.
+    names: Sequence[Label]
+
+    def notes(self) -> list[Note]:
+        """Return the notes of all checks."""
+        found = [self._too_few_rows(), self._wrong_columns(), self._no_errors(), self._one_sided_labels()]
+        return [note for note in found if note is not None]
+
+    def _too_few_rows(self) -> Note | None:
+        if counted_rows(self.weights) >= _FEW_ROWS:
+            return None
+        rows = counted(len(self.labels), "hold-out row")
+        return Note("too few rows", f"Only {rows} went into the fit, too few to calibrate reliably. Use a few hundred.")
+
+    def _no_errors(self) -> Note | None:
+        if ((self.logits > 0) != self.labels)[self.labels >= 0].any():
+            return None
+        return Note(
+            "no errors",
+            "The network makes no errors on the hold-out set, so the fit cannot measure how confident it should be. "
+            "Use more rows, and none that the network was trained on.",
+        )
+
+    def _one_sided_labels(self) -> Note | None:
+        """Return a note if some labels are never present, or never absent."""
+        findings = []
+        for value, word in ((1, "has"), (0, "is known to lack")):
+            names = [self.names[column] for column in np.flatnonzero(~(self.labels == value).any(axis=0))]
+            if names:
+                findings.append(f"No row of the hold-out set {word} {len(names):,} of the labels: {listing(names)}.")
+        if not findings:
+            return None
+        return Note(
+            "absent labels",
+            " ".join(findings) + " Their probabilities rest on the network and on the other labels, and cannot be "
+            "checked until you add such rows.",
+        )
+
+    def _wrong_columns(self) -> Note | None:
+        """Return a note if some label follows another logit column far more closely than it follows its own."""
+        rows = spread_over(len(self.labels), _MAX_COMPARED_ROWS)
+        n_present = (self.labels[rows] == 1).sum(axis=0)
+        columns = np.argsort(-n_present, kind="stable")[:_MAX_COMPARED_LABELS]
+        columns = columns[n_present[columns] >= _MIN_POSITIVES]
+        evidence = _association(self.labels[rows][:, columns], self.logits[rows])
+        of_own = evidence[np.arange(len(columns)), columns]
+        of_best = evidence.max(axis=1)
+        is_wrong = (of_best - of_own > _STANDARD_ERRORS) & (of_best > np.maximum(2 * of_own, _STANDARD_ERRORS))
+        if is_wrong.any():
+            first = is_wrong.argmax()
+            return Note(
+                "label order",
+                f"The label {listing([self.names[columns[first]]])} follows the logit of "
+                f"{listing([self.names[evidence[first].argmax()]])} far more closely than its own, and "
+                f"{counted(is_wrong.sum(), 'label')} in all are like that. Check that the labels are in the order of "
+                f"the logit columns, which you can name with {option('classes')}.",
+            )
+        if len(columns) and of_own.sum() <= 0:
+            return Note(
+                "at chance",
+                "The network's logits are no higher where a label is present than where it is absent. Check that the "
+                "labels belong to these rows and columns, and that 1 means present.",
+            )
+        return None
+
+
+def _association(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Return the correlation of each label with each logit column, in standard errors: (n_labels, n_columns)."""
+    is_known = labels >= 0
+    is_present = labels == 1
+    frequencies = is_present.sum(axis=0) / is_known.sum(axis=0)
+    centred = (is_present - frequencies) * is_known
+    scale = np.outer(np.linalg.norm(centred, axis=0), logits.std(axis=0))
+    return centred.T @ (logits - logits.mean(axis=0)) / np.maximum(scale, 1e-9)

@@ -1,0 +1,79 @@
+"""Check the X and y of an estimator whose rows have many labels each."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from skprobe.activations import Activations
+from skprobe.common.arrays import as_numpy
+from skprobe.labels.label_sets import MISSING, read_label_sets
+from skprobe.labels.order import check_class_names
+from skprobe.labels.targets import in_header_order
+from skprobe.messages import option
+from skprobe.tasks import ROW_OF
+
+
+def has_many_labels(X: object, y: object) -> bool:
+    """Return whether the rows are of the task "multilabel". If X does not record its task, the form of y decides.
+
+    y must then have several columns, or a list or set for each row. One column is always one class a row.
+    """
+    if isinstance(X, Activations) and X.schema.provenance.known_task is not None:
+        return X.schema.task == "multilabel"
+    shape = getattr(y, "shape", ())
+    if len(shape) == 2:
+        return bool(shape[1] > 1)
+    if isinstance(y, list | tuple) or (len(shape) == 1 and getattr(y, "dtype", None) == np.dtype(object)):
+        return any(isinstance(row, list | tuple | set | np.ndarray) and _is_not_one(row) for row in y)  # type: ignore[attr-defined]
+    return False
+
+
+def _is_not_one(row: list | tuple | set | np.ndarray) -> bool:
+    return isinstance(row, set) or np.size(row) != 1
+
+
+def as_multilabel(X: Activations) -> Activations:
+    """Return the rows with the task "multilabel" recorded. Refuse rows that record another task."""
+    task = X.schema.provenance.known_task
+    if task is None:
+        return X.with_task("multilabel")
+    if task != "multilabel":
+        raise ValueError(
+            f"Each row of X is {ROW_OF[task]}, as its task is {task!r}, so its logits are not independent labels. If "
+            f"they are, extract again with {option('task', 'multilabel')}. If not, use ProbeScalingCalibrator."
+        )
+    return X
+
+
+def check_label_matrix(y: object, X: Activations, classes: ArrayLike | None) -> tuple[np.ndarray, NDArray[np.int8]]:
+    """Return the name or number of each logit column, and y as a matrix of 0, 1 and -1 in the order of those columns.
+
+    `classes` is the estimator's option, which names the columns.
+    """
+    if y is None:
+        # scikit-learn's estimator checks look for the words of the first sentence.
+        raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
+    schema = X.schema
+    names = schema.class_names
+    if classes is not None:
+        names = in_header_order(as_numpy(classes), schema.provenance.logit_header).tolist()
+        check_class_names(names, schema.n_logits or len(names), "classes")
+    elif names is not None and schema.n_logits == 1:
+        names = names[-1:]  # One logit may have been named as two classes, of which it is the second's.
+    sets = read_label_sets(y, schema.n_logits, names, unknown=schema.provenance.unknown)
+    if len(sets.matrix) != len(X):
+        raise ValueError(
+            f"X and y have inconsistent lengths: X has {len(X)} rows and y has {len(sets.matrix)} rows. Give the "
+            "labels of each row."
+        )
+    if (sets.matrix == MISSING).all():
+        raise ValueError("Every label in y is missing. Give 1 where a label applies, and 0 where it does not.")
+    labels = np.arange(sets.matrix.shape[1]) if sets.names is None else np.asarray(sets.names)
+    return labels, sets.matrix
+
+
+def without_unlabelled(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the weights, with zero for each row whose labels are all missing."""
+    weights = weights * (labels != MISSING).any(axis=1)
+    if not weights.any():
+        raise ValueError("Every row that has a known label has a sample_weight of zero. Give some of them weight.")
+    return weights
