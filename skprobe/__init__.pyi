@@ -15,6 +15,7 @@ from .decisions.policy import DecisionPolicy as DecisionPolicy
 from .evaluation.compare import compare as compare
 from .evaluation.significance import wilcoxon_holm as wilcoxon_holm
 from .exporting import export as export
+from .multilabel.calibrator import MultiLabelCalibrator as MultiLabelCalibrator
 from .probes.base import BaseProbes as BaseProbes
 from .probes.linear import LinearProbes as LinearProbes
 from .probes.memory.estimator import MemoryProbes as MemoryProbes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol
 
@@ -13,6 +14,7 @@ from skprobe.common.arrays import as_numpy, row_max
 from skprobe.labels.headers import counts_from, header_classes, header_of, header_order
 from skprobe.messages import counted, listing
 from skprobe.schema import Schema
+from skprobe.tasks import Task
 
 Rows = slice | np.ndarray
 RowKey = int | Rows | Sequence[Any]
@@ -261,6 +263,12 @@ class Activations:
         if (positions := self.positions) is not None:
             store.columns["positions"] = positions
         return self.from_store(store)
+
+    def with_task(self, task: Task) -> Activations:
+        """Return the same rows, with a record of the task that they did not state themselves."""
+        store = copy(self._store)
+        store.schema = replace(self.schema, provenance=replace(self.schema.provenance, task=task))
+        return self.from_store(store, self._rows)
 
     def with_header(self, header: list[str] | None) -> Activations:
         """Return these rows, which are in memory, as if their logits had come in a DataFrame with this header."""

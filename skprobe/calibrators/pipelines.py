@@ -104,4 +104,6 @@ def class_names(calibrator: BaseEstimator) -> list[Any]:
 def network_order(calibrator: BaseEstimator) -> np.ndarray:
     """Return the index of each of the network's columns in the result of `predict_proba`."""
     step = last_step(calibrator)
+    if np.array_equal(step.classes_, step.column_labels_):  # Independent labels stay in this order, and are not sorted.
+        return np.arange(len(step.classes_))
     return step.classes_.searchsorted(step.column_labels_)

@@ -13,26 +13,25 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from skprobe.activations import LOG_OF_ZERO, Activations
 from skprobe.calibrators.algorithm1 import combined_logits, combined_logits_torch, projected_sgd
-from skprobe.calibrators.base import BaseCalibrator, CalibratorInput, without_masked_labels
+from skprobe.calibrators.base import CalibratorInput, without_masked_labels
 from skprobe.calibrators.beta import Objective, choose_penalty, newton, penalties
 from skprobe.calibrators.class_prior import ClassPrior, NetworkAlone, Priors, estimate_priors, resolve_prior
 from skprobe.calibrators.diagnostics import new_classifier, weighted_variances
 from skprobe.calibrators.fading import Fade, faded_logits_torch, fit_fade
 from skprobe.calibrators.keep_top import with_top_kept, with_top_kept_torch
-from skprobe.calibrators.pipelines import Probes, listed
-from skprobe.calibrators.probing import HoldOut, check_probes, fit_probes, logits_alone, transformed
+from skprobe.calibrators.pipelines import Probes
+from skprobe.calibrators.probing import HoldOut, fit_probes
+from skprobe.calibrators.probing_base import ProbingCalibrator
 from skprobe.calibrators.temperature_solver import inverse_temperature
 from skprobe.common.arrays import row_max, spread_over
 from skprobe.common.state import State
-from skprobe.messages import advice, check_choice, warn
+from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
 from skprobe.rows.folds import CrossValidation
-from skprobe.rows.near_copies import shared_rows, tolerated_overlap
 from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.traits import check_keep_top, row_traits
 from skprobe.rows.validation import (
@@ -70,7 +69,7 @@ def _add_biases(state: State) -> None:
         }
 
 
-class ProbeScalingCalibrator(BaseCalibrator):
+class ProbeScalingCalibrator(ProbingCalibrator):
     """Combine the logits of a probe on each block with the network's own into calibrated probabilities.
 
     Parameters
@@ -342,16 +341,8 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
         R = self.probe_logits(X)
-        n_trained_on, _ = shared_rows(R.trained_on, [], R.source)
-        if self._uses_probes and n_trained_on > tolerated_overlap(len(R)):
-            warn(
-                "The probes were trained on rows of X, so the probabilities of those rows look better than those of "
-                "new rows will. Do not set thresholds on them. "
-                + advice(
-                    shell="Use rows that were not in the fit.",
-                    python="For the hold-out rows themselves, use fit_predict_proba.",
-                )
-            )
+        if self._uses_probes:
+            self._warn_if_trained_on(R)
         return self._formula(R)
 
     def _formula(self, R: ProbeLogits) -> np.ndarray:
@@ -368,63 +359,11 @@ class ProbeScalingCalibrator(BaseCalibrator):
             calibrated = with_top_kept(calibrated, network_logits)
         return calibrated
 
-    def set_params(self, **params: object) -> Self:
-        """Set options. With `probes=None`, a name such as `probes__alpha` sets that option of the default probes."""
-        if any(name.startswith("probes__") for name in params):
-            probes = params.get("probes", self.probes)
-            if isinstance(probes, list | tuple):
-                raise ValueError(
-                    "probes is a list, so probes__NAME cannot tell which kind it means. Set or search probes itself, "
-                    "as in {'probes': [[LinearProbes(alpha=alpha), MemoryProbes()] for alpha in (0.01, 0.1)]}."
-                )
-            params["probes"] = self.default_probes() if probes is None else probes
-        return super().set_params(**params)
-
-    def __sklearn_clone__(self) -> Self:
-        check_probes(self.probes)
-        return super().__sklearn_clone__()
-
-    # Other modules of skprobe call the next four methods. The manual leaves them out, but they are released names.
-
-    def default_probes(self) -> BaseEstimator:
-        """Return the unfitted probes that `probes=None` stands for."""
-        from skprobe.probes.linear import LinearProbes  # A fit on logits alone never loads torch.
-
-        return LinearProbes()
-
-    def checked(self, X: CalibratorInput) -> Activations | ProbeLogits:
-        """Return X in the form that prediction takes. Raise an error if X does not match the data of the fit."""
-        if isinstance(X, ProbeLogits):
-            if X.fit_id != self.probes_id_:
-                raise ValueError(
-                    "X comes from other probes than those that the calibrator was fitted with. Use the same probes, "
-                    "or fit the calibrator again."
-                )
-            return X
-        if self.probes_ is None and self.probe_names_:
-            raise ValueError(
-                "This calibrator was fitted on the output of probes, so it needs their output to predict. Call the "
-                "whole Pipeline, or pass probes.transform(X)."
-            )
-        return check_activations(self, X, reset=False, plain="block")
-
-    def probe_logits(self, X: CalibratorInput) -> ProbeLogits:
-        """Return R(x) for new rows."""
-        X = self.checked(X)
-        if isinstance(X, ProbeLogits):
-            return X
-        if self.probes_ is None:
-            return logits_alone(X, self.column_labels_)
-        return transformed(self.probes_, X)
-
     def head(self, probes: Probes = None) -> Head:
         """Return the prediction as a torch module, for serving. In a Pipeline, `probes` is the step before this one."""
         from skprobe.network.head import Constants, Head, normalised, shifted
 
-        if self.schema_.n_logits is None:
-            raise ValueError(
-                "The calibrator was fitted without logits, so it cannot follow a network. Fit it on a cache."
-            )
+        self._require_logits()
         probe_weights = self.weights_[:-1]
         is_used = probe_weights != 0
         # The module computes several weighted sums of R(x). The first is R(x) beta, and any others are the fallback's.
@@ -446,34 +385,9 @@ class ProbeScalingCalibrator(BaseCalibrator):
 
         readers = []
         if is_used.any():
-            readers = _served_probes(probes or self.probes_, self.probes_id_, is_used, is_watched)
+            readers = self._served_probes(probes, is_used, is_watched)
         formula = partial(_calibrated_logits_torch, keep_top=self.keep_top)
         return Head(formula, Constants(state), readers, shifted if self.keep_top else normalised)
-
-
-def _served_probes(probes: Probes, fit_id: str, is_used: np.ndarray, is_watched: np.ndarray) -> list[torch.nn.Module]:
-    """Return the torch modules of the probes that are used. The blocks of the others need not be read at all.
-
-    A kind of probe also returns its novelty if any of its probes is watched.
-    """
-    from skprobe.probes.base import BaseProbes
-
-    if probes is None:
-        raise ValueError("This calibrator was fitted on the output of probes. Serve the whole Pipeline.")
-    kinds = listed(probes)
-    for kind in kinds:
-        if not isinstance(kind, BaseProbes):
-            raise TypeError(f"Probes inside a {type(kind).__name__} cannot be served. Fit them on the cache itself.")
-    if "+".join(kind.fit_id_ for kind in kinds) != fit_id:
-        raise ValueError("The probes were refitted after the calibrator. Fit the calibrator again.")
-    modules = []
-    start = 0
-    for kind in kinds:
-        own = slice(start, start + len(kind.inputs_))
-        if is_used[own].any():
-            modules += kind.served(np.flatnonzero(is_used[own]), with_novelty=bool(is_watched[own].any()))
-        start = own.stop
-    return modules
 
 
 def _product_constants(betas: np.ndarray, biases: np.ndarray) -> dict[str, np.ndarray]:

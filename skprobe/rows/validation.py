@@ -5,7 +5,8 @@ from typing import Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
@@ -15,6 +16,7 @@ from skprobe.labels.headers import header_of
 from skprobe.labels.targets import OF_ESTIMATOR, ArgumentNames
 from skprobe.labels.unknown import unknown_rows
 from skprobe.messages import advice, option, warn
+from skprobe.rows.label_matrix import has_many_labels
 from skprobe.schema import Schema
 
 PLAIN_BLOCK = "features"  # A plain array of features becomes one block with this name.
@@ -64,6 +66,8 @@ def check_activations(
     else:
         X = _array_as_logits(estimator, X, reset)
 
+    if isinstance(estimator, ClassifierMixin):
+        refuse_many_labels(estimator, X.schema)
     if plain == "logits" and X.schema.n_logits is None:
         raise ValueError(f"{type(estimator).__name__} calibrates logits, but X has none. Pass logits= to Activations.")
     if reset:
@@ -71,6 +75,15 @@ def check_activations(
     else:
         estimator.schema_.check(X.schema, blocks=plain == "block", labels=getattr(estimator, "column_labels_", None))
     return X
+
+
+def refuse_many_labels(classifier: BaseEstimator, schema: Schema) -> None:
+    """Refuse rows of the task "multilabel", unless the classifier's tags say that it takes them."""
+    if schema.task == "multilabel" and not get_tags(classifier).classifier_tags.multi_label:
+        raise ValueError(
+            f"{type(classifier).__name__} calibrates one class a row, but the task of these rows is 'multilabel', so "
+            "each label has an independent logit. Use MultiLabelCalibrator."
+        )
 
 
 def _is_flattened(X: np.ndarray, schema: Schema) -> bool:
@@ -141,6 +154,11 @@ def check_labels(y: object, n_rows: int, arguments: ArgumentNames = OF_ESTIMATOR
         raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
     if hasattr(y, "detach"):  # y is a tensor.
         y = as_numpy(y)
+    if has_many_labels(None, y):
+        raise ValueError(
+            f"{arguments.y} should be a 1d array with one class for each row, but it has several entries in a row. For "
+            "many labels a row, use MultiLabelCalibrator. If the rows are one-hot, take argmax(axis=1)."
+        )
     labels = column_or_1d(y, warn=True)
     _check_length(arguments.y, labels, n_rows, arguments.X)
     if labels.dtype.kind in "biuU":
