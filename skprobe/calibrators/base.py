@@ -29,6 +29,7 @@ from skprobe.rows.validation import (
     check_weights,
     leave_out_unknown,
     look_like_probabilities,
+    refuse_many_labels,
     source_of,
 )
 
@@ -225,6 +226,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
     def _resolve_labels(self, X: Activations | ProbeLogits, y: np.ndarray) -> np.ndarray:
         """Set `column_labels_`, and return the logit column of each row's label."""
         schema = source_of(X).schema
+        refuse_many_labels(self, schema)
         header = schema.provenance.logit_header
         classes: ArrayLike | None = None if self.classes is None else in_header_order(as_numpy(self.classes), header)
         n_classes = schema.n_classes or 0
