@@ -27,6 +27,7 @@ class ServedPolicy(nn.Module):
     """
 
     rejection_blocks: list[str] | None = None  # This is None unless the policy turns unfamiliar rows away.
+    gives_familiarity = True
 
     def __init__(self, policy: BaseEstimator) -> None:
         super().__init__()
@@ -40,6 +41,12 @@ class ServedPolicy(nn.Module):
             self.of_rejection = Constants(familiarity_constants(rejection["scorer"], rejection["limit"]))
             self.rejection_blocks = list(rejection["scorer"]["blocks"])
             self.blocks.update(self.rejection_blocks)
+
+    def drop_familiarity(self) -> None:
+        """Leave out the output "familiarity", and the arrays and blocks that only it needs."""
+        self.gives_familiarity = False
+        self.of_familiarity = Constants({})
+        self.blocks = set(self.rejection_blocks or ())
 
     def forward(self, features: Features, logits: Tensor, network_logits: Tensor) -> dict[str, Tensor]:
         """Return the calibrated `logits` and the decisions for them, by name."""
@@ -58,8 +65,9 @@ class ServedPolicy(nn.Module):
             outputs["prediction_set"] = proba >= thresholds["least_odds"] * _complements(proba)
         if "least_tail" in thresholds:
             outputs["prediction_set"] = _adaptive_sets(proba, thresholds["least_tail"])
-        state = self.of_familiarity.tensors()
-        outputs["familiarity"] = familiarity_torch(features, network_logits, logits, state, self.watched)
+        if self.gives_familiarity:
+            state = self.of_familiarity.tensors()
+            outputs["familiarity"] = familiarity_torch(features, network_logits, logits, state, self.watched)
         return outputs
 
 

@@ -35,11 +35,28 @@ class TokenAlignment:
 
     def __call__(self, inputs: Inputs) -> Inputs:
         """Return the aligned inputs. They are left as they are if any other tensor, such as positions, is given."""
+        indices = self._indices(inputs)
+        if indices is None:
+            return inputs
+        return inputs.map(lambda tokens: tokens.gather(1, indices.to(tokens.device)))
+
+    def restored(self, output: Tensor, inputs: Inputs) -> Tensor:
+        """Return an output for each aligned token, of shape (n_rows, length, ...), in the order of the `inputs`."""
+        indices = self._indices(inputs)
+        if indices is None:
+            return output
+        inverse = indices.scatter(1, indices, torch.ones_like(indices).cumsum(1) - 1).to(output.device)
+        if output.dim() == 3:
+            inverse = inverse[:, :, None].expand_as(output)
+        return output.gather(1, inverse)
+
+    def _indices(self, inputs: Inputs) -> Tensor | None:
+        """Return the index in `inputs` of each aligned token, or None if they cannot be aligned."""
         arguments = by_name(inputs, self.parameters)
         mask = arguments.get(_MASK)
         others = [value for name, value in arguments.items() if name not in _TOKEN_ARGUMENTS]
         if not isinstance(mask, Tensor) or mask.dim() != 2 or next(tensors_in(others), None) is not None:
-            return inputs
+            return None
         n_real_so_far = (mask != 0).long().cumsum(1)
         if self.pads_left:
             shift = (n_real_so_far < n_real_so_far[:, -1:]).sum(1, keepdim=True) + 1
@@ -48,5 +65,4 @@ class TokenAlignment:
         counts = torch.ones_like(n_real_so_far).cumsum(1)
         width = counts[:, -1:]
         indices = counts - 1 + shift
-        indices = torch.where(indices < width, indices, indices - width)
-        return inputs.map(lambda tokens: tokens.gather(1, indices.to(tokens.device)))
+        return torch.where(indices < width, indices, indices - width)
