@@ -19,7 +19,7 @@ from skprobe.messages import option, warn
 from skprobe.network.blocks import Block, choose_blocks, last_uses
 from skprobe.network.inputs import Inputs
 from skprobe.network.logits import ReturnedTensor, choose_map, logits_in, named_output, recorded_route
-from skprobe.network.maps import patch_grid, pixel_scores, token_scores
+from skprobe.network.maps import as_rows, patch_grid, pixel_scores, token_scores
 from skprobe.network.plan import (
     Plan,
     adds_own_padding,
@@ -94,7 +94,7 @@ def make_map_plan(
             )
         taps.append(Tap(call.label, reading, activation))
         shapes.append(_row_shape(call, reading.batch_axis))
-    kind, _ = output_kind(traced, scores.movedim(1, -1).flatten(0, -2))
+    kind, _ = output_kind(traced, as_rows(scores))
     return Plan(taps, shapes, kind, None, logits_at)
 
 

@@ -32,7 +32,7 @@ class TokenNetwork(TappedNetwork):
         maps = []
         for tap, block in zip(self.taps, blocks, strict=True):
             block = block.movedim(-1, 1) if tap.pooling.channels_last else block
-            if not statically_known_true(block.shape[2] == logits.shape[2]):
+            if not have_same_size(block, logits):
                 # A packed sequence lacks the padding after its longest row, and a model may add padding of its own.
                 block = functional.pad(block, (0, logits.shape[2] - block.shape[2]))
             maps.append(block)
@@ -62,6 +62,22 @@ def token_scores(scores: Tensor) -> Tensor:
 def pixel_scores(scores: Tensor) -> Tensor:
     """Return a segmentation network's output as a map. An output with no axis of classes is one logit a pixel."""
     return (scores[:, None] if scores.dim() == 3 else scores).float()
+
+
+def as_rows(values: Tensor) -> Tensor:
+    """Return a map as a matrix with a row for each position."""
+    return values.movedim(1, -1).reshape(-1, values.shape[1])
+
+
+def as_map(rows: Tensor, like: Tensor) -> Tensor:
+    """Return a matrix with a row for each position of the map `like` as such a map."""
+    return rows.reshape(like.shape[0], *like.shape[2:], rows.shape[1]).movedim(-1, 1)
+
+
+def have_same_size(values: Tensor, other: Tensor | Shape) -> bool:
+    """Tell whether a map has the size of another, or this size. In an export, it must do so for any input."""
+    size = other.shape[2:] if isinstance(other, Tensor) else other
+    return all(statically_known_true(own == side) for own, side in zip(values.shape[2:], size, strict=True))
 
 
 def patch_grid(n_patches: int, image_size: Shape, stride: int) -> Shape | None:
@@ -103,11 +119,10 @@ class Points:
         return len(self.inputs)
 
     @classmethod
-    def of_grid(cls, logits: Tensor, numbers: NDArray[np.int64]) -> Self:
-        """Return positions of the logits' own grid, by their numbers in the order of (batch, *grid)."""
-        grid = tuple(logits.shape[2:])
-        inputs, *indices = np.unravel_index(numbers, (len(logits), *grid))
-        return cls(inputs, np.column_stack(indices), np.tile(grid, (len(numbers), 1)))
+    def numbered(cls, numbers: NDArray[np.int64], n_inputs: int, size: Shape) -> Self:
+        """Return positions of inputs that all have this size, by their numbers in the order of `as_rows`."""
+        inputs, *indices = np.unravel_index(numbers, (n_inputs, *size))
+        return cls(inputs, np.column_stack(indices), np.tile(size, (len(numbers), 1)))
 
     def within(self, inputs: slice) -> Self:
         """Return the points of a range of the inputs, which are then counted from the start of that range."""

@@ -133,6 +133,15 @@ class BatchedLinearProbes(nn.Module):
         energies = row_dots(projections, projections, state["least_energy"])
         return logits, energies.log().view(n_probes, -1).T
 
+    def each_probe(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield each probe's mean, its weights of shape (n_features, n_outputs), and its bias, without the padding."""
+        state = self.constants.tensors()
+        n_probes, width, _ = state["weights"].shape
+        means = state["means"].view(n_probes, width)
+        for index, padding in enumerate(self.paddings):
+            own = slice(width - padding)
+            yield means[index, own], state["weights"][index, own], state["biases"][index, 0]
+
 
 def served_together(
     probes: list[Parameters], inputs: list[list[str]], seen: np.ndarray, with_novelty: bool

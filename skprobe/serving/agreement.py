@@ -122,6 +122,8 @@ def _check_decisions(outputs: Mapping[str, np.ndarray], policy: BaseEstimator, X
         variants.append(policy.decisions(X, softmax(logits + nudge * is_top, axis=1)))
 
     for name in variants[0]:
+        if name == "familiarity" and name not in outputs:  # It is not served for pixels.
+            continue
         allowed = np.array([variant[name] for variant in variants], np.float64)
         if allowed.ndim == 3:  # This output has a column for each class.
             allowed = allowed[:, :, order]

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from skprobe.network.input_ranges import TOKEN_ARGUMENTS, Shapes, varying_axes
@@ -10,6 +12,7 @@ from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.provenance import InputRecord, Provenance
 
 LENGTH_AXIS = 1  # This axis of a sequence counts its tokens.
+_IMAGE_STEP = 32  # Many segmentation networks take only sides that are multiples of this.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def shapes_of(inputs: Inputs) -> Shapes:
     return [list(tensor.shape[1:]) for tensor in inputs.tensors()]
 
 
-def file_inputs(batches: Sequence[Inputs]) -> list[FileInput]:
+def file_inputs(batches: Sequence[Inputs], are_images: bool = False) -> list[FileInput]:
     """Return the inputs of a file that takes all these batches. An axis is free if its size differs between them.
 
     Axes that have equal sizes in every batch get one name, as the lengths of the tokens and of their mask do.
@@ -69,6 +72,9 @@ def file_inputs(batches: Sequence[Inputs]) -> list[FileInput]:
                 shape.append(sizes[0])
                 continue
             next_name = f"length{len(axis_names) + 1}" if axis_names else "length"
+            if are_images and tensor.ndim == 4 and axis > 1:
+                shape.append("height" if axis == 2 else "width")
+                continue
             shape.append(axis_names.setdefault(sizes, next_name))
         described.append(FileInput(name, str(tensor.dtype).removeprefix("torch."), tuple(shape)))
     return described
@@ -94,12 +100,26 @@ def recorded_varying_axes(provenance: Provenance) -> list[list[int]]:
     return axes
 
 
+def other_image_sizes(batch: Inputs) -> list[Inputs]:
+    """Return a batch's first images with a larger height, and with a larger width. Their borders are repeated."""
+
+    def enlarged(tensor: Tensor, axis: int) -> Tensor:
+        if tensor.ndim != 4:
+            return tensor
+        length = tensor.shape[axis]
+        return tensor.index_select(axis, torch.arange(length + _IMAGE_STEP).clamp(max=length - 1))
+
+    return [batch.take([0]).map(partial(enlarged, axis=axis)) for axis in (2, 3)]
+
+
 def _is_sequence(record: InputRecord, provenance: Provenance) -> bool:
     """Tell whether this input's second axis counts tokens. Their number may vary even if all rows were padded alike."""
     if not record["shape"]:
         return False
     if record["name"] in TOKEN_ARGUMENTS:
         return True
+    if provenance.task == "tokens" and provenance.inputs:
+        return record["shape"][0] == provenance.inputs[0]["shape"][0]
     if not any(block["masked"] for block in provenance.pooling or []):
         return False
     # An input of any other name counts tokens if it is as long as an input of ids or a mask.

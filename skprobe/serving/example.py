@@ -19,6 +19,8 @@ def example_batches(example: Sequence[Inputs], provenance: Provenance, with_othe
     """
     first = _batch_to_trace(example, provenance)
     batches = [first.take([0, len(first) - 1, 0]), first.take([0]), *example]
+    if provenance.task == "pixels":  # A few images have rows enough, and a whole batch may not fit in memory.
+        batches = [batch.take(slice(2)) for batch in batches]
     if not with_other_lengths:
         return [batch for batch in batches if shapes_of(batch) == shapes_of(first)]
     recorded_axes = recorded_varying_axes(provenance)

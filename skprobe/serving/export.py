@@ -2,6 +2,7 @@
 
 An axis of the file is free if it has several sizes among the batches that the file is checked on. The first attempt
 has batches of every length that is known to vary. If the model does not allow that, a second attempt fixes the lengths.
+A network that labels pixels is tried before those with a free height and width.
 """
 
 import logging
@@ -9,10 +10,11 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from sklearn.base import BaseEstimator
@@ -28,12 +30,13 @@ from skprobe.network.copies import working_copy
 from skprobe.network.identity import text_reference
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
+from skprobe.network.maps import Points
 from skprobe.network.placement import check_not_offloaded
 from skprobe.network.plan import tapped_network
 from skprobe.network.verbalizer import as_recorded
 from skprobe.provenance import Provenance
 from skprobe.serving.agreement import check_exported
-from skprobe.serving.axes import FileInput, file_inputs, shapes_of
+from skprobe.serving.axes import FileInput, file_inputs, other_image_sizes, shapes_of
 from skprobe.serving.earlier_steps import check_earlier_steps
 from skprobe.serving.example import example_batches, warn_of_other_shapes
 from skprobe.serving.made_up import made_up_batches
@@ -88,6 +91,14 @@ class ExportReport:
         return "\n".join(map(escaped, lines))
 
 
+class _Case(NamedTuple):
+    """A batch with its activations. For tokens and pixels, those are the rows at `points`."""
+
+    batch: Inputs
+    X: Activations
+    points: Points | None
+
+
 class _LengthError(ValueError):
     """A failure that a file of fixed lengths might not have."""
 
@@ -109,12 +120,13 @@ def export_verified(
     path: str | os.PathLike[str],
     allow_other_weights: bool = False,
     example: Sequence[Inputs] | None = None,
+    upsample: bool = False,
 ) -> ExportReport:
     """Write a .onnx or .pt2 file, and check it on the batches of `example`, or else on made-up ones."""
     path = Path(path)
     check_format(path)
     check_not_offloaded(model.module)
-    served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights).cpu()
+    served = CalibratedModel(model.module, calibrator, allow_other_weights=allow_other_weights, upsample=upsample).cpu()
     provenance = last_step(calibrator).schema_.provenance
     check_earlier_steps(model, provenance, allow_other_weights)
     if provenance.inputs is None and example is None:
@@ -137,6 +149,9 @@ def export_verified(
     exporter = _Exporter(served, calibrator, tapped_network(network, provenance), metadata, example)
 
     varied = make_batches(True)
+    if provenance.task == "pixels" and not _has_lengths(varied):
+        with suppress(_LengthError):  # The report shows which sizes the file takes.
+            return exporter.export([*varied, *other_image_sizes(varied[0])], path)
     try:
         return exporter.export(varied, path)
     except _LengthError as error:
@@ -163,11 +178,12 @@ class _Exporter:
     @torch.no_grad()
     def export(self, batches: list[Inputs], path: Path) -> ExportReport:
         """Trace the model with the first batch, check the file on all of them, and only then give it its name."""
+        task = last_step(self.calibrator).schema_.provenance.task
         has_lengths = _has_lengths(batches)
         with _blaming_length(has_lengths):
             cases = self._extracted(batches)
-        inputs = file_inputs([batch for batch, _ in cases])
-        traced_batch = cases[0][0]
+        inputs = file_inputs([case.batch for case in cases], are_images=task == "pixels")
+        traced_batch = cases[0].batch
 
         with writing(path), tempfile.TemporaryDirectory(prefix=".export", dir=path.parent) as folder:
             unchecked = Path(folder) / path.name
@@ -181,16 +197,19 @@ class _Exporter:
                         save_program(program, self.metadata, unchecked)
                         run = load_program(unchecked)
                 differences = []
-                for batch, X in cases:
+                for batch, X, points in cases:
                     with _blaming_length(shapes_of(batch) != shapes_of(traced_batch)):
-                        differences.append(check_exported(run(batch.map(torch.clone)), self.calibrator, X))
+                        outputs = run(batch.map(torch.clone))
+                        if self.served.positions is not None and points is not None:
+                            outputs = self.served.positions.outputs_at(outputs, points)
+                        differences.append(check_exported(outputs, self.calibrator, X))
             del run  # Windows cannot rename a file that is open.
             files = _publish_all(unchecked, path)
-        n_rows = sum(len(batch) for batch, _ in cases)
+        n_rows = sum(len(case.X) for case in cases)
         limits = largest_sizes(program, inputs)
         return ExportReport(files, inputs, limits, max(differences), n_rows, had_example=self.example is not None)
 
-    def _extracted(self, batches: list[Inputs]) -> list[tuple[Inputs, Activations]]:
+    def _extracted(self, batches: list[Inputs]) -> list[_Case]:
         """Return each batch with its activations. A batch that the model itself cannot run is left out.
 
         The first batch must run. So must another length, if the batches have several.
@@ -199,25 +218,31 @@ class _Exporter:
         failure = None
         for index, batch in enumerate(batches):
             try:
-                cases.append((batch, self._activations(batch)))
+                cases.append(self._case(batch))
+            except MemoryError:
+                raise
             except Exception as error:  # The user's model may raise anything.
                 failure = self._cannot_run(batch, error)
                 if index == 0:
                     raise failure from error
                 if any(batch is given for given in self.example or ()):
                     warn(f"{failure} The file is not checked on that batch.")
-        if failure is not None and _has_lengths(batches) and not _has_lengths([batch for batch, _ in cases]):
+        if failure is not None and _has_lengths(batches) and not _has_lengths([case.batch for case in cases]):
             raise failure
         return cases
 
-    def _activations(self, batch: Inputs) -> Activations:
+    def _case(self, batch: Inputs) -> _Case:
         own = batch.map(torch.clone)  # A model may change its inputs in place.
         with _without_warnings():
             features, logits = self.tapped(*own.args, **own.kwargs)
+            points = None
+            if self.served.positions is not None:
+                points = self.served.positions.points_to_check(batch, logits)
+                *features, logits = points.rows(features, logits)
             block_names = last_step(self.calibrator).schema_.block_sizes
             X = Activations(dict(zip(block_names, features, strict=True)), logits)
             self.calibrator.predict_proba(X)  # This refuses NaN, and features of another width.
-        return X
+        return _Case(batch, X, points)
 
     def _cannot_run(self, batch: Inputs, error: Exception) -> ValueError:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in batch.tensors())

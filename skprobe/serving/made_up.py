@@ -28,6 +28,8 @@ def made_up_batches(model: nn.Module, provenance: Provenance, with_other_lengths
     """Return seeded random batches of several sizes. Without other lengths, all have the first recorded shape."""
     choices = _varied_shapes(provenance) if with_other_lengths else recorded_shapes(provenance)[:1]
     sizes = [*_BATCH_SIZES[:-1], *[2] * (len(choices) - len(_BATCH_SIZES)), _largest_batch(model, choices)]
+    if provenance.task == "pixels":  # One image has rows enough.
+        sizes = [min(size, 2) for size in sizes]
     batches = []
     for seed, n_rows in enumerate(sizes):
         batches.append(_made_up_batch(model, provenance, choices[seed % len(choices)], n_rows, seed))

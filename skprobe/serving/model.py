@@ -29,6 +29,8 @@ from skprobe.serving import migration
 from skprobe.serving.agreement import check_head
 from skprobe.serving.earlier_steps import check_earlier_steps
 from skprobe.serving.image_size import ImageSize
+from skprobe.serving.positions import ServedPositions
+from skprobe.tasks import POSITION_TASKS
 
 ServedOutput = Tensor | dict[str, Tensor]  # The calibrated logits or, with a policy, a dict that also has decisions.
 
@@ -63,6 +65,9 @@ class CalibratedModel(nn.Module):
     The columns are in the network's class order, and a model with one logit gives two columns. With a `DecisionPolicy`
     the module returns a dict, which has the calibrated logits as "logits" and the policy's decisions by their names.
 
+    For tokens the logits have the shape (batch, length, n_classes), and for pixels (batch, n_classes, height, width),
+    as the model's own do. A policy's decisions have the same shapes, or lack the axis of the classes.
+
     It runs a copy of the model in eval mode, so changes to either do not affect the other. The calibration is computed
     in float32, also under autocast or after `.half()`.
 
@@ -81,6 +86,8 @@ class CalibratedModel(nn.Module):
         Accept a model whose weights are not the ones that were calibrated, or whose code differs.
     allow_other_sizes : bool
         Do not warn about images of another size than was calibrated.
+    upsample : bool
+        For pixels, give the outputs at the images' height and width, if the model's logits are smaller.
 
     Attributes
     ----------
@@ -98,10 +105,14 @@ class CalibratedModel(nn.Module):
         *,
         allow_other_weights: bool = False,
         allow_other_sizes: bool = False,
+        upsample: bool = False,
     ) -> None:
         super().__init__()
         probes, final = _split_pipeline(calibrator)
         provenance = final.schema_.provenance
+        task = provenance.known_task
+        if upsample and task != "pixels":
+            raise ValueError(f"{option('upsample', True)} is for a calibrator of pixels, and this is not one. Drop it.")
         classifier = _own_classifier(model, provenance)
         if not allow_other_weights:
             _check_same_model(classifier, provenance)
@@ -114,6 +125,8 @@ class CalibratedModel(nn.Module):
         policy = policy_of(calibrator)
         if policy is not None:
             decisions = policy.served()
+            if task == "pixels":  # Familiarity would read the whole width of every block at every pixel.
+                decisions.drop_familiarity()
             needed_blocks |= decisions.blocks
         if needed_blocks and provenance.pooling is None:
             raise ValueError(
@@ -124,6 +137,9 @@ class CalibratedModel(nn.Module):
         device = device_of(classifier)
         self._blocks = [name for name in final.schema_.block_sizes if name in needed_blocks]
         self.network = tapped_network(classifier, provenance, self._blocks)
+        self.positions = None
+        if task in POSITION_TASKS:
+            self.positions = ServedPositions(task, head, decisions, upsample).to(device)
         self.head = head.to(device)
         self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
@@ -140,10 +156,9 @@ class CalibratedModel(nn.Module):
         """Run the network once, and return its calibrated logits, with the decisions if there is a policy."""
         if self._image_size is not None:
             self._image_size.warn_if_different(args, kwargs)
-        if self._alignment is not None:
-            aligned = self._alignment(Inputs(args, kwargs))
-            args, kwargs = aligned.args, aligned.kwargs
-        pooled, logits = self.network(*args, **kwargs)
+        given = Inputs(args, kwargs)
+        aligned = given if self._alignment is None else self._alignment(given)
+        pooled, logits = self.network(*aligned.args, **aligned.kwargs)
         if logits.shape[1] != len(self.class_names):
             raise ValueError(
                 f"The model gives {logits.shape[1]} logits, but {len(self.class_names)} were calibrated. Use the model "
@@ -151,6 +166,11 @@ class CalibratedModel(nn.Module):
             )
         features = dict(zip(self._blocks, pooled, strict=True))
         with full_precision(logits):
+            if self.positions is not None:
+                outputs = self.positions(self.head, self.decisions, features, logits, given)
+                if self._alignment is not None:
+                    outputs = {name: self._alignment.restored(output, given) for name, output in outputs.items()}
+                return outputs["logits"] if self.decisions is None else outputs
             calibrated = self.head(features, logits)
             if self.decisions is None:
                 return calibrated
@@ -160,6 +180,8 @@ class CalibratedModel(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if not hasattr(self, "positions"):  # An earlier version pickled this module.
+            self.positions = None
         if migration.is_first_release(self):
             migration.rebuild_model(self)
 

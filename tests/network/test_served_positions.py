@@ -1,0 +1,156 @@
+"""A served or exported model gives `predict_proba` at every token or pixel, in the model's own shape."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from skprobe import CalibratedModel, DecisionPolicy, MemoryProbes, ProbeScalingCalibrator, TemperatureCalibrator, export
+from skprobe.serving import positions
+from tests.exported import run_exported
+from tests.positions import (
+    IGNORED,
+    Labelled,
+    Patches,
+    Tagger,
+    UNet,
+    at_rows,
+    built,
+    extracted,
+    images_and_masks,
+    resized,
+    texts_and_tags,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")
+
+
+def segmented(kind, *arguments, without_class=None, **options):
+    model = built(kind, *arguments)
+    inputs, masks = images_and_masks(model)
+    if without_class is not None:
+        masks[masks == without_class] = IGNORED
+    return model, inputs.args[0], *extracted(model, Labelled(inputs, masks), **options)
+
+
+def pixel_probabilities(logits, X):
+    return at_rows(torch.as_tensor(logits).detach().softmax(1).movedim(1, -1), X)
+
+
+@pytest.fixture(scope="module")
+def unet():
+    model, images, X, y = segmented(UNet)
+    return model, images, X, y, ProbeScalingCalibrator().fit(X, y)
+
+
+@pytest.fixture(scope="module")
+def tagger():
+    model = built(Tagger)
+    inputs, tags = texts_and_tags(model)
+    X, y = extracted(model, Labelled(inputs, tags))
+    return model, inputs.kwargs, X, y, ProbeScalingCalibrator().fit(X, y)
+
+
+def test_linear_probes_fade_and_enlarge_no_block(unet, monkeypatch):
+    model, images, X, _, calibrator = unet
+    served = pickle.loads(pickle.dumps(CalibratedModel(model, calibrator)))
+    assert served.positions.linear.novelties
+    monkeypatch.delattr(positions, "Points")  # Without this, no block's rows can be read.
+    images = images.clone().requires_grad_()
+    logits = served(images)
+    assert logits.shape == (12, 3, 16, 24)
+    np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
+    assert torch.autograd.grad(logits[:, 0].sum(), images)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("calibrator", "arguments", "options"),
+    [
+        (ProbeScalingCalibrator(), (), {"without_class": 1}),
+        (ProbeScalingCalibrator(), (), {"without_class": 1, "keep_classes": "present"}),
+        (ProbeScalingCalibrator(keep_top=True), (1,), {}),
+        (ProbeScalingCalibrator(probes=MemoryProbes()), (), {}),
+        (TemperatureCalibrator(), (), {}),
+    ],
+)
+def test_any_head_is_served_at_every_pixel(calibrator, arguments, options, monkeypatch):
+    monkeypatch.setattr(positions, "_VALUES_PER_CHUNK", 2**19)
+    model, images, X, y = segmented(UNet, *arguments, **options)
+    logits = CalibratedModel(model, calibrator.fit(X, y))(images)
+    np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
+
+
+def test_smaller_logits_are_resized_by_the_user_or_by_upsample():
+    model, images, X, y = segmented(Patches)
+    linear = ProbeScalingCalibrator(fade=False).fit(X, y)
+    logits = CalibratedModel(model, linear)(images)
+    assert logits.shape == (12, 3, 8, 12)
+    np.testing.assert_allclose(pixel_probabilities(resized(logits, (16, 24)), X), linear.predict_proba(X), atol=1e-4)
+    for calibrator in (ProbeScalingCalibrator().fit(X, y), ProbeScalingCalibrator(probes=MemoryProbes()).fit(X, y)):
+        logits = CalibratedModel(model, calibrator, upsample=True)(images)
+        np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
+
+
+def test_decisions_have_the_shape_of_the_logits(unet, tagger):
+    model, images, X, y, _ = unet
+    policy = DecisionPolicy(ProbeScalingCalibrator(), coverage=0.7).fit(X, y)
+    outputs = CalibratedModel(model, policy)(images)
+    assert list(outputs) == ["logits", "prediction_set"]
+    assert np.mean(at_rows(outputs["prediction_set"].movedim(1, -1), X) != policy.predict_set(X)) < 0.003
+
+    model, inputs, X, y, _ = tagger
+    policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.7).fit(X, y)
+    outputs = CalibratedModel(model, policy)(**inputs)
+    assert np.mean(at_rows(outputs["prediction_set"], X) != policy.predict_set(X)) < 0.003
+    np.testing.assert_allclose(at_rows(outputs["familiarity"].detach(), X), policy.familiarity(X), atol=0.05)
+    with pytest.raises(ValueError, match="upsample=True is for a calibrator of pixels"):
+        CalibratedModel(model, policy, upsample=True)
+
+
+class WithPlaces(Tagger):
+    def forward(self, input_ids, attention_mask):
+        return super().forward((input_ids + torch.arange(input_ids.shape[1])) % 20, attention_mask)
+
+
+def test_padding_on_either_side_changes_no_token():
+    model = built(WithPlaces)
+    inputs, tags = texts_and_tags(model)
+    X, y = extracted(model, Labelled(inputs, tags))
+    calibrator = ProbeScalingCalibrator().fit(X, y)
+    provenance = replace(calibrator.schema_.provenance, preprocessing={"kind": "text", "vocabulary": "a digest"})
+    expected = calibrator.predict_proba(X)
+    calibrator.schema_ = replace(calibrator.schema_, provenance=provenance)
+    served = CalibratedModel(model, calibrator)
+    for before, after in ((0, 0), (0, 3), (2, 1)):
+        logits = served(**{name: functional.pad(values, (before, after)) for name, values in inputs.kwargs.items()})
+        np.testing.assert_allclose(at_rows(logits.detach().softmax(2)[:, before:], X), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_exported_network_takes_any_size(unet, tmp_path):
+    model, images, X, _, calibrator = unet
+    report = export(model, calibrator, tmp_path / "unet.onnx")
+    assert report.inputs[0].shape == ("batch", 3, "height", "width")
+    logits = run_exported(tmp_path / "unet.onnx", images.numpy())
+    np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
+    assert run_exported(tmp_path / "unet.onnx", images[:1, :, :10, :14].numpy()).shape == (1, 3, 10, 14)
+
+
+@pytest.mark.slow
+def test_an_exported_tagger_takes_any_length(tagger, tmp_path):
+    model, inputs, X, _, calibrator = tagger
+    export(model, calibrator, tmp_path / "tagger.pt2")
+    longer = {name: functional.pad(values, (0, 11)).numpy() for name, values in inputs.items()}
+    logits = torch.tensor(run_exported(tmp_path / "tagger.pt2", longer))
+    np.testing.assert_allclose(at_rows(logits.softmax(2), X), calibrator.predict_proba(X), atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_pixels_are_extracted_and_served_on_a_gpu(unet):
+    model, images, X, _, calibrator = unet
+    np.testing.assert_allclose(segmented(UNet, device="cuda")[2].logits, X.logits, atol=0.05)
+    logits = CalibratedModel(model, calibrator).cuda()(images.cuda()).cpu()
+    np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=0.02)
