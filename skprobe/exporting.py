@@ -30,6 +30,7 @@ def export(
     weights: str | os.PathLike[str] | None = None,
     weights_key: str | None = None,
     allow_other_weights: bool = False,
+    upsample: bool = False,
     tokenizer: object = None,
     transform: Callable[..., object] | str | None = None,
     text_column: str | None = None,
@@ -53,6 +54,8 @@ def export(
         repeated without being given again.
     allow_other_weights : bool
         Accept a model whose weights are not the ones that were calibrated, or whose code differs.
+    upsample : bool
+        For pixels, give the outputs at the images' height and width, if the model's logits are smaller.
     text_column, pair_column, image_column : str, optional
         The columns of the example, if it is a table in which they do not have the usual names.
 
@@ -92,7 +95,7 @@ def export(
 
         columns = {"text_column": text_column, "pair_column": pair_column, "image_column": image_column}
         batches = read_example(loaded, example, calibrator, allow_other_weights, **columns)
-    report = export_verified(calibrator, loaded, path, allow_other_weights, batches)
+    report = export_verified(calibrator, loaded, path, allow_other_weights, batches, upsample)
     if provenance.preprocessing is not None and isinstance(loaded.preprocessor, TextPreprocessor):
         return replace(report, preprocessing=provenance.describe_preprocessing())
     return report

@@ -22,6 +22,9 @@ def export(
     allow_other_weights: Annotated[
         bool, Option("--allow-other-weights", help="Accept other weights than those that were calibrated.")
     ] = False,
+    upsample: Annotated[
+        bool, Option("--upsample", help="For pixels: give the outputs at the images' size, if the logits are smaller.")
+    ] = False,
     example: Annotated[
         str | None, Option(help="Real inputs to check the file on, in any form that python -m extract takes.")
     ] = None,
@@ -54,6 +57,7 @@ def export(
         weights=weights,
         weights_key=weights_key,
         allow_other_weights=allow_other_weights,
+        upsample=upsample,
         tokenizer=tokenizer,
         transform=transform,
         text_column=text_column,
