@@ -12,6 +12,7 @@ from skprobe.common.text_table import text_table
 from skprobe.labels.unknown import NO_CLASS, warn_of_no_unknown_rows
 from skprobe.messages import advice, counted, option, size_text, warn
 from skprobe.reading import reading_lines
+from skprobe.rows.traits import row_traits
 from skprobe.storage.cache.writer import cache_bytes
 from skprobe.terminal.progress import say
 
@@ -47,9 +48,17 @@ def describe_plan(job: Job) -> str:
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     """Return the line that the command prints at its end."""
-    sizes = f"{counted(len(X))}, {counted(len(X.block_names), 'block')}, {X.schema.n_classes} classes"
+    traits = row_traits(X.schema.task)
+    sizes = counted(len(X), traits.row)
+    if traits.input is not None:
+        sizes += f" of {counted(len(np.unique(X.row_ids)), traits.input)}"
+    sizes += f", {counted(len(X.block_names), 'block')}"
+    if traits.predicts_class:
+        sizes += f", {X.schema.n_classes} classes"
     if y is None:
         return f"{sizes}; no labels"
+    if not traits.predicts_class:
+        return f"{sizes}; {np.mean(y == 1):.1%} are right"
     is_known = y != NO_CLASS
     if not is_known.any():
         return f"{sizes}; all rows are of no class"
@@ -68,7 +77,7 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: 
         warn(f"Unreadable files were left out ({len(unreadable):,} in all): {paths}")
     if not X.block_names and job.options.blocks == "auto":
         warn(f"No hidden layers were found, so only the logits are kept. Name modules with {option('blocks')}.")
-    if y is None:
+    if y is None or not row_traits(X.schema.task).predicts_class:
         return
     is_known = y != NO_CLASS
     if job.options.unknown is not None and is_known.all():

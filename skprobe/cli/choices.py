@@ -12,6 +12,7 @@ from skprobe.messages import listing
 if TYPE_CHECKING:
     from skprobe.calibrators.base import BaseCalibrator
     from skprobe.probes.base import BaseProbes
+    from skprobe.schema import Schema
 
 ClassPrior = str | list[float] | dict[int, float] | None
 
@@ -24,14 +25,14 @@ def method_key(name: str) -> str:
 
 
 def compared_methods(
-    names: list[str], kinds: "list[BaseProbes] | None", has_blocks: bool, holdout: Path
+    names: list[str], kinds: "list[BaseProbes] | None", schema: "Schema", holdout: Path
 ) -> "dict[str, BaseCalibrator]":
     """Return an unfitted calibrator for each name of --methods, or the default ones, with the `kinds` of --probes."""
     from skprobe.evaluation.methods import default_methods
 
-    chosen = {name: make_calibrator(name) for name in names or default_methods(has_blocks)}
+    chosen = {name: make_calibrator(name) for name in names or default_methods(schema)}
     if kinds is not None:
-        if not has_blocks:
+        if not schema.block_sizes:
             raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
         chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
     return chosen

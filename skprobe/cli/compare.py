@@ -53,6 +53,7 @@ def compare(
     Compare the methods that need no hidden layers, on a file of scores:
       skprobe compare scores.csv --logits
       skprobe compare p.npy --probabilities --labels y.npy --methods platt,isotonic
+      skprobe compare logprobs.csv --task responses
     """
     method_names = _method_names(methods or [])
     if jobs == 0:
@@ -74,7 +75,7 @@ def compare(
     from skprobe.evaluation.compare import run_comparison
     from skprobe.evaluation.splits import ComparisonSets
 
-    estimators = compared_methods(method_names, probe_kinds, bool(X.block_names), holdout)
+    estimators = compared_methods(method_names, probe_kinds, X.schema, holdout)
     prior = parse_class_prior(class_prior, X.class_names)
     tests = dict(zip(test_paths, test_data, strict=True))
     with progress_bar("Fitting", None) as bar:

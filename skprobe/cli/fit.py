@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import skprobe
-from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, make_probes
+from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, make_probes, traits_of
 from skprobe.cli import flags
 from skprobe.cli.choices import ClassPrior, compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
@@ -14,6 +14,7 @@ from skprobe.cli.policy_flags import parse_threshold_share, policy_from_flags, r
 from skprobe.common.ranks import sharing_work
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice, option, warn
+from skprobe.rows.traits import check_keep_top, row_traits
 from skprobe.terminal.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -107,18 +108,20 @@ def fit(
 
     check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [], for_policy=policy is not None)
+    check_keep_top(keep_top, X.schema.task)
     if policy is not None:
         resolve_class_flags(policy, X.schema)
     training = None if train is None else read_training(train, X)
     prior = parse_class_prior(class_prior, X.class_names)
     has_blocks = bool(X.block_names)
     if method == "probe" and not has_blocks and prior is None:
-        warn(f"{holdout} has no hidden layers, so probe scaling is temperature scaling. See --method for others.")
+        baseline = traits_of(row_traits(X.schema.task).baseline).title
+        warn(f"{holdout} has no hidden layers, so probe scaling is {baseline}. See --method for others.")
     trains_probes = has_blocks and method in ("auto", *NEED_BLOCKS)
     if device not in ("auto", "cpu") and not trains_probes:
         warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
     names = [] if method == "auto" else [method]
-    methods = compared_methods(names, kinds if has_blocks else None, has_blocks, holdout)
+    methods = compared_methods(names, kinds if has_blocks else None, X.schema, holdout)
     if prior is not None:
         methods.setdefault("probe", make_calibrator("probe"))
     for name in methods.keys() & NEED_BLOCKS:

@@ -30,7 +30,8 @@ from skprobe.messages import listing, warn
 from skprobe.provenance import Provenance
 from skprobe.reading import reading_lines
 from skprobe.schema import Schema
-from skprobe.storage.cache.reader import load_cache
+from skprobe.storage.cache.reader import CacheStore, load_cache
+from skprobe.tasks import ROW_OF, Task
 from skprobe.terminal.progress import say
 
 Labelled = tuple[Activations, np.ndarray]
@@ -46,9 +47,12 @@ def is_cache(path: Path) -> bool:
 def check_options_apply(paths: Sequence[Path], options: ScoreOptions, labels: Sequence[Path] = ()) -> None:
     """Refuse an option for score files if all the files are caches, since it would have no effect.
 
-    --unknown may repeat what a cache records, so it is checked when the cache is read.
+    --task and --unknown may repeat what a cache records. The latter is checked when the cache is read.
     """
-    values = vars(options) | {"labels": labels, "unknown": None}
+    if options.task is not None:
+        for path in filter(is_cache, paths):
+            _check_task_of_cache(path, options.task)
+    values = vars(options) | {"labels": labels, "unknown": None, "task": None}
     given = [name for name, value in values.items() if value]
     if given and all(map(is_cache, paths)):
         flag = "--" + given[0].replace("_", "-")
@@ -142,7 +146,7 @@ def read_for_calibrator(
     tell_reading(path, as_read)
     warn_of_unused_groups(file, rows.ids, columns.names or range(file.width))
     recorded = {name: values for name, values in [("groups", rows.groups), ("row_ids", rows.ids)] if values is not None}
-    provenance = Provenance(unknown=columns.unknown, reading=as_read.provenance.reading)
+    provenance = Provenance(unknown=columns.unknown, reading=as_read.provenance.reading, task=as_read.provenance.task)
     schema = Schema({}, logits.shape[1], provenance=provenance)
     return Activations.from_store(ArrayStore(schema, len(logits), {None: logits}, recorded)), y
 
@@ -151,6 +155,16 @@ def tell_reading(path: Path, schema: Schema) -> None:
     """Print what was read from a score file."""
     for line in reading_lines(schema, f"What was read from {path}:"):
         say(line)
+
+
+def _check_task_of_cache(path: Path, task: Task) -> None:
+    """Refuse --task if the cache records another."""
+    recorded = CacheStore(path).schema.task
+    if recorded != task:
+        raise ValueError(
+            f"Each row of the cache {path} is {ROW_OF[recorded]}, so --task {task} does not fit it. Leave the flag "
+            f"out, or extract again with --task {task}."
+        )
 
 
 def _check_unknown_of_cache(path: Path, schema: Schema, unknown: str | None) -> None:

@@ -10,6 +10,7 @@ from skprobe.cli import flags
 from skprobe.cli.outputs import check_output
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import counted, escaped, warn
+from skprobe.rows.traits import row_traits
 from skprobe.terminal.progress import progress_bar
 
 _DECISION_VERBS = {"accept": "Accepted", "flag": "Flagged"}
@@ -25,13 +26,15 @@ def predict(
 ) -> None:
     """Write each row's class, its calibrated probabilities, and a policy's decisions.
 
+    A response gets its text and its probability of being right. A word or a pixel gets its input and its place.
+
     \b
     Examples:
       skprobe predict calibrator.h5 new.h5 -o probabilities.csv
       skprobe predict calibrator.h5 scores.csv --logits -o probabilities.npz
     """
     check_output(out, [calibrator, new, options.classes], suffixes=(".csv", ".npz"), overwrite=True)
-    from skprobe.calibrators.pipelines import class_names
+    from skprobe.calibrators.pipelines import class_names, last_step
     from skprobe.cli.inputs import is_cache, tell_reading
     from skprobe.cli.streams import open_stream
     from skprobe.files.predictions import write_predictions
@@ -45,7 +48,8 @@ def predict(
         tell_reading(new, CacheStore(new).schema)
     with progress_bar("Predicting", stream.n_rows) as advance:
         counts = write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
-    print(f"{escaped(out)}: {counted(stream.n_rows)}, {len(fitted.classes_):,} classes")
+    rows = counted(stream.n_rows, row_traits(last_step(fitted).schema_.task).row)
+    print(f"{escaped(out)}: {rows}, {len(fitted.classes_):,} classes")
     for name, verb in _DECISION_VERBS.items():
         if name in counts:
-            print(f"{verb} {counts[name]:,} of {counted(stream.n_rows)} ({counts[name] / stream.n_rows:.1%}).")
+            print(f"{verb} {counts[name]:,} of {rows} ({counts[name] / stream.n_rows:.1%}).")

@@ -8,16 +8,19 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import network_order, policy_of
+from skprobe.calibrators.pipelines import class_names, last_step, network_order, policy_of
 from skprobe.cli.inputs import check_options_apply, is_cache, open_for_calibrator, tell_reading
 from skprobe.files.predictions import PredictedRows
 from skprobe.files.scores import ScoreColumns, ScoreFile, ScoreOptions, stream_logits
 from skprobe.files.scores.reading import schema_of
 from skprobe.files.tables.chunks import rows_per_chunk
+from skprobe.rows.traits import row_traits
 from skprobe.storage.cache.reader import CacheStore
 
 # A chunk of rows, and their ids if the file has any.
 _Chunk = tuple[Activations, np.ndarray | None]
+
+_POSITION_COLUMNS = {1: ("position",), 2: ("row", "column")}  # The keys are the widths of `Activations.positions`.
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,25 @@ class Stream:
             if ids is None:
                 ids = np.arange(start, start + len(X))
             ordered = {name: values[:, order] if values.ndim == 2 else values for name, values in decisions.items()}
-            yield PredictedRows(ids, proba[:, order], ordered)
+            proba = proba[:, order]
+            yield PredictedRows(ids, proba, ordered, _recorded_columns(X) | _result_columns(proba, calibrator))
             start += len(X)
             advance(len(X))
+
+
+def _recorded_columns(X: Activations) -> dict[str, np.ndarray]:
+    """Return what a cache records of each row beside its id: the place of a word or a pixel, or a response's text."""
+    columns = {}
+    if (positions := X.positions) is not None:
+        columns |= zip(_POSITION_COLUMNS[positions.shape[1]], positions.T, strict=True)
+    return columns
+
+
+def _result_columns(proba: np.ndarray, calibrator: BaseEstimator) -> dict[str, np.ndarray]:
+    """Return each row's predicted class and its probability. A response has only its probability of being right."""
+    if not row_traits(last_step(calibrator).schema_.task).predicts_class:
+        return {"probability": proba[:, 1]}
+    return {"predicted": np.array(class_names(calibrator))[proba.argmax(axis=1)], "confidence": proba.max(axis=1)}
 
 
 def open_stream(path: Path, options: ScoreOptions, calibrator: BaseEstimator) -> Stream:

@@ -8,8 +8,9 @@ import numpy as np
 from skprobe.calibrators.catalogue import traits_of
 from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
 from skprobe.evaluation.outcome import Outcome
-from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, has_few_groups
+from skprobe.evaluation.significance import MIN_CLUSTERS, has_few_groups
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
+from skprobe.messages import advice as worded
 from skprobe.messages import counted, listing, option
 from skprobe.reporting.tables import Setup
 from skprobe.rows.notes import Note, warn_of
@@ -35,24 +36,28 @@ class Conclusion(NamedTuple):
 def warn_of_unusable_holdout(holdout: LabelledSet) -> None:
     """Warn, once for the whole hold-out set, if it is tiny or the network is no better than chance on it."""
     diagnostics = _diagnostics(holdout)
-    warn_of(diagnostics.too_few_rows(), diagnostics.at_chance(holdout.X.schema.provenance))
+    warn_of(diagnostics.too_few_rows())
+    if holdout.traits.predicts_class:
+        warn_of(diagnostics.at_chance(holdout.X.schema.provenance))
 
 
 def conclude(
     sets: ComparisonSets,
     outcomes: Mapping[str, Outcome],
     candidates: list[str],
+    dear: list[str],
     setup: Setup,
     contributions: Mapping[str, Contributions],
     overlap_notes: list[Note | None],
 ) -> Conclusion:
     """Recommend one of `candidates`, which are sorted from the simplest, and gather the notes.
 
-    The first of `outcomes` decides. `contributions` has an entry for each method with probes.
+    The first of `outcomes` decides. `dear` names the methods that are dear to serve. `contributions` has an entry for
+    each method with probes.
     """
     outcome = next(iter(outcomes.values()))
     diagnostics = _diagnostics(sets.holdout)
-    seen_note = _seen_by_network_note(sets, diagnostics)
+    seen_note = _seen_by_network_note(sets, diagnostics) if outcome.traits.predicts_class else None
     notes = [*overlap_notes, *_notes_on_data(sets, diagnostics, outcome, setup), seen_note]
 
     if seen_note is not None and setup["n_folds"] and "uncalibrated" in candidates:
@@ -67,9 +72,11 @@ def conclude(
         advice = _advice(outcomes, recommended, setup)
     notes.extend(_no_interval_note(sets.scored[name], each) for name, each in outcomes.items())
     if seen_note is None and outcome.has_intervals:  # More rows of the network's own training set would not help.
-        notes.append(_few_rows_note(outcome, recommended, candidates))
+        notes.append(_few_rows_note(sets.first_scored, outcome, recommended, candidates))
 
-    if recommended in contributions:
+    if outcome.traits.has_coarse_blocks and setup["blocks"]:
+        advice += _advice_on_cost(sets.holdout, recommended, dear)
+    if recommended in contributions and outcome.traits.predicts_class:
         network_contribution = contributions[recommended].contributions[-1]
         changed_share = outcome.scores(recommended)["changed"] / outcome.n_rows
         classifier_note = new_classifier(network_contribution, changed_share)
@@ -82,7 +89,8 @@ def conclude(
 def _recommend(outcome: Outcome, candidates: list[str]) -> str:
     """Return the simplest candidate that no more complex one beats, and whose NLL is below that of all simpler ones."""
     if not outcome.has_intervals:
-        return BASELINE if BASELINE in candidates else candidates[0]
+        baseline = outcome.traits.baseline
+        return baseline if baseline in candidates else candidates[0]
     for index, method in enumerate(candidates):
         is_beaten = any(_beats(outcome, other, method) for other in candidates[index + 1 :])
         is_best_so_far = all(outcome.nll(method) < outcome.nll(simpler) for simpler in candidates[:index])
@@ -99,7 +107,7 @@ def _best_calibration(outcome: Outcome, candidates: list[str]) -> str:
 def _beats(outcome: Outcome, method: str, simpler: str) -> bool:
     """Tell whether `method` gains enough, and surely enough, to be preferred to a simpler method."""
     gain = outcome.gain(method, simpler)
-    is_temperature_against_nothing = method == BASELINE and simpler == "uncalibrated"
+    is_temperature_against_nothing = method == "temperature" and simpler == "uncalibrated"
     if is_temperature_against_nothing and outcome.mean_confidence(method) < outcome.mean_confidence(simpler):
         return gain > _NEGLIGIBLE_GAIN  # A temperature that lowers the confidence is safe, so it needs no test.
     if outcome.verdict(method, simpler) == "better":
@@ -110,35 +118,53 @@ def _beats(outcome: Outcome, method: str, simpler: str) -> bool:
 def _advice(outcomes: Mapping[str, Outcome], recommended: str, setup: Setup) -> str:
     """Say in a few sentences why the recommended method should be used."""
     outcome = next(iter(outcomes.values()))
-    if recommended == BASELINE:
+    if recommended == outcome.traits.baseline:
         return _advice_to_keep_baseline(outcome, setup)
     sentences = [_advice_to_change(outcome, recommended)]
     worse_on = [name for name, each in outcomes.items() if each.verdict(recommended) == "worse"]
     if worse_on:
         names = listing(worse_on, most=len(worse_on))
-        sentences.append(f"But if you expect data like {names}, use temperature scaling, which is better there.")
+        sentences.append(f"But if you expect data like {names}, use {_baseline_title(outcome)}, which is better there.")
     caveat = traits_of(recommended).caveat
     if caveat:
         sentences.append(caveat)
     return " ".join(sentences)
 
 
+def _advice_on_cost(holdout: LabelledSet, recommended: str, dear: list[str]) -> str:
+    """Return a sentence or two, after a space, on the probes that are dear to serve at every pixel."""
+    n_features = sum(holdout.X.block_sizes)
+    n_logits = len(holdout.X.block_names) * len(holdout.class_names)
+    cost = f"need {n_features:,} features at every pixel, where linear probes need {n_logits:,} logits"
+    if recommended in dear:
+        return f" It is dear to serve: its probes {cost}."
+    if dear:
+        return ""
+    request = worded(shell="--methods probe,memory, or --method memory in a fit", python="methods=['probe', 'memory']")
+    return f" Memory probes were not tried, because in serving they {cost}. To try them, give {request}."
+
+
+def _baseline_title(outcome: Outcome) -> str:
+    return traits_of(outcome.traits.baseline).title
+
+
 def _advice_to_keep_baseline(outcome: Outcome, setup: Setup) -> str:
+    use = f"Use {_baseline_title(outcome)}"
+    rows = outcome.traits.rows
     if not outcome.has_intervals:
+        units = f"{rows} or groups" if outcome.traits.input is None else f"{setup['group']}s"
         return (
-            f"Use temperature scaling for now. Comparing methods takes at least {MIN_CLUSTERS} independent rows or "
-            f"groups, and this comparison has {outcome.n_clusters}."
+            f"{use} for now. Comparing methods takes at least {MIN_CLUSTERS} independent {units}, and this comparison "
+            f"has {outcome.n_clusters}."
         )
     probe_method = setup["judged"]
     if probe_method is None:
-        return (
-            "Use temperature scaling. These rows have no hidden layers to probe, and no other method clearly beats it."
-        )
+        return f"{use}. These {rows} have no hidden layers to probe, and no other method clearly beats it."
     if outcome.verdict(probe_method) == "worse":
-        loss = -outcome.gain(probe_method, BASELINE)
-        return f"Use temperature scaling. On these rows, the NLL of probe scaling is {loss:.1%} higher."
-    advice = "Use temperature scaling, which is simple and is not clearly beaten. More rows may show a gain"
-    if setup["blocks"] and not setup["n_train"]:
+        loss = -outcome.gain(probe_method, outcome.traits.baseline)
+        return f"{use}. On these {rows}, the NLL of probe scaling is {loss:.1%} higher."
+    advice = f"{use}, which is simple and is not clearly beaten. More {outcome.traits.inputs} may show a gain"
+    if setup["blocks"] and not setup["n_train"] and outcome.traits.predicts_class:
         return f"{advice}, and so may training the probes on the network's training set, with {option('train')}."
     return f"{advice}."
 
@@ -147,20 +173,22 @@ def _advice_to_change(outcome: Outcome, method: str) -> str:
     is_clear = outcome.verdict(method) == "better"
     if method == "uncalibrated" and not is_clear:
         return "Leave the network uncalibrated, since no method clearly improves on it."
-    gain = outcome.gain(method, BASELINE)
-    advice = f"Use {traits_of(method).title}. Its NLL is {gain:.1%} below that of temperature scaling."
+    gain = outcome.gain(method, outcome.traits.baseline)
+    advice = f"Use {traits_of(method).title}. Its NLL is {gain:.1%} below that of {_baseline_title(outcome)}."
     if not is_clear:
-        advice += " That gain is likely, but it would take more rows to be sure."
+        advice += f" That gain is likely, but it would take more {outcome.traits.inputs} to be sure."
     return advice
 
 
 def _notes_on_data(sets: ComparisonSets, diagnostics: Diagnostics, outcome: Outcome, setup: Setup) -> list[Note | None]:
-    """Return the notes on near copies within each set, on absent classes and on unbalanced classes."""
+    """Return the notes on near copies within each set, and on the labels, such as absent or unbalanced classes."""
     notes = [labelled.near_copies_note for labelled in (sets.holdout, *sets.tests.values())]
+    if not outcome.traits.predicts_class:
+        return [*notes, *diagnostics.of_responses()]
     notes.append(diagnostics.class_subset())
     if setup["class_prior"] is None:
         best = min(outcome.methods, key=outcome.nll)
-        notes.append(diagnostics.class_mix(outcome.gain(best, BASELINE)))
+        notes.append(diagnostics.class_mix(outcome.gain(best, outcome.traits.baseline)))
     return notes
 
 
@@ -179,17 +207,20 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
     """Return a note if a set has too few independent rows to compare methods, and say what ties its rows."""
     if outcome.has_intervals:
         return None
-    rows = counted(outcome.n_rows)
+    traits = outcome.traits
+    rows = counted(outcome.n_rows, traits.row)
     effect = f"and it takes {MIN_CLUSTERS} to tell a difference from noise"
     if has_few_groups(outcome.clusters):
         effect = "so there is no confidence interval"
     if outcome.n_clusters == outcome.n_rows:
-        return Note("few rows", f"The {scored.description} has only {rows}, {effect}. Label more rows.")
-    groups = counted(outcome.n_clusters, "group")
+        return Note("few rows", f"The {scored.description} has only {rows}, {effect}. Label more {traits.inputs}.")
+    groups = counted(outcome.n_clusters, scored.group_noun)
     remedy = "Add other groups."
-    if scored.group_names is None:
+    if scored.group_noun == traits.input:
+        remedy = f"Add other {traits.inputs}."
+    elif scored.group_names is None:
         groups += " of copies"
-        remedy = "Add other rows."
+        remedy = f"Add other {traits.inputs}."
     elif scored.groups_source is not None:
         groups += f" (from {scored.groups_source})"
         remedy = (
@@ -199,18 +230,18 @@ def _no_interval_note(scored: LabelledSet, outcome: Outcome) -> Note | None:
     return Note("few rows", f"The {scored.description} has {rows} in only {groups}, {effect}. {remedy}")
 
 
-def _few_rows_note(outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:
+def _few_rows_note(scored: LabelledSet, outcome: Outcome, recommended: str, candidates: list[str]) -> Note | None:
     """Return a note if the rows cannot rule out that another method is much better than the recommended one."""
     gains = {name: _largest_plausible_gain(outcome, name, recommended) for name in candidates}
     rival = max(gains, key=lambda name: gains[name])
     if not gains[rival] > _COSTLY_MISSED_GAIN:  # The gain may be NaN.
         return None
-    rows = counted(outcome.n_rows)
+    rows = counted(outcome.n_rows, outcome.traits.row)
     if outcome.n_clusters < outcome.n_rows:
-        rows += f" in {counted(outcome.n_clusters, 'group')}"
+        rows += f" in {counted(outcome.n_clusters, scored.group_noun)}"
     text = (
         f"{rows} are too few to be sure that {recommended!r} is the best choice: the NLL of {rival!r} may be up "
-        f"to {gains[rival]:.1%} lower. Label more rows, and compare again."
+        f"to {gains[rival]:.1%} lower. Label more {outcome.traits.inputs}, and compare again."
     )
     return Note("few rows", text)
 
@@ -223,4 +254,6 @@ def _largest_plausible_gain(outcome: Outcome, method: str, other: str) -> float:
 
 
 def _diagnostics(labelled: LabelledSet) -> Diagnostics:
-    return Diagnostics(labelled.X.shifted_logits(), labelled.columns, np.ones(len(labelled.X)), labelled.groups)
+    logits = labelled.X.shifted_logits()
+    errors_come_in_groups = labelled.traits.input is not None
+    return Diagnostics(logits, labelled.columns, np.ones(len(logits)), labelled.groups, errors_come_in_groups)

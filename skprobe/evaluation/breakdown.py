@@ -4,13 +4,13 @@ The keys of the typed dicts here are keys of `Comparison.to_dict()`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.sets import prediction_sets, set_thresholds
-from skprobe.evaluation.significance import has_few_groups
+from skprobe.evaluation.significance import MIN_GROUPS, has_few_groups
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.scoring.predictions import LabelledPredictions
 
@@ -66,6 +66,7 @@ class SuspectLabel(TypedDict):
     """A row whose label may be wrong."""
 
     id: object
+    position: NotRequired[list[int]]  # The place of a word or a pixel in its input.
     label: object
     label_probability: float
     predicted: object
@@ -107,7 +108,7 @@ def suspect_labels(top: TopPredictions, labelled: LabelledSet) -> list[SuspectLa
     order = np.argsort(top.label_proba[wrong_rows], kind="stable")
     rows = wrong_rows[order[:_MAX_LISTED]]
     names = labelled.class_names
-    return [
+    suspects: list[SuspectLabel] = [
         {
             "id": row_id,
             "label": names[labelled.columns[row]],
@@ -117,6 +118,11 @@ def suspect_labels(top: TopPredictions, labelled: LabelledSet) -> list[SuspectLa
         }
         for row, row_id in zip(rows, labelled.X.row_ids[rows].tolist(), strict=True)
     ]
+    positions = labelled.X.positions
+    if positions is not None:
+        for suspect, position in zip(suspects, positions[rows].tolist(), strict=True):
+            suspect["position"] = position
+    return suspects
 
 
 def _calibration_by_subset(
@@ -131,11 +137,14 @@ def _calibration_by_subset(
     n_right = np.bincount(subsets, top.predicted == scored.columns)
     variances = np.bincount(subsets, top.confidence * (1 - top.confidence).clip(min=0))
     standard_errors = np.sqrt(variances + 1)  # Adding one keeps it above zero where every confidence is 1.
+    has_margin = np.full(len(counts), not has_few_groups(scored.clusters))
+    if scored.traits.input is not None:  # The words of a text, and the pixels of an image, err together.
+        gaps = top.confidence - (top.predicted == scored.columns)
+        clustered_errors, n_clusters = _errors_over_clusters(gaps, subsets, scored.clusters)
+        standard_errors = np.maximum(standard_errors, clustered_errors)
+        has_margin &= n_clusters >= MIN_GROUPS
     z_scores = np.abs(n_expected_right - n_right) / standard_errors
-
-    margins = 1.96 * standard_errors
-    if has_few_groups(scored.clusters):
-        margins[:] = np.nan
+    margins = np.where(has_margin, 1.96 * standard_errors, np.nan)
 
     large_subsets = np.flatnonzero(counts >= _MIN_SUBSET_ROWS)
     order = np.argsort(-z_scores[large_subsets], kind="stable")
@@ -150,3 +159,14 @@ def _calibration_by_subset(
         for index in large_subsets[order[:_MAX_LISTED]]
     ]
     return {"n_in_all": len(names), "least_rows": _MIN_SUBSET_ROWS, "worst": worst}
+
+
+def _errors_over_clusters(
+    values: np.ndarray, subsets: np.ndarray, clusters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cluster-robust standard error of the sum of the values in each subset, and its number of clusters."""
+    counts = np.bincount(subsets)
+    residuals = values - (np.bincount(subsets, values) / counts.clip(min=1))[subsets]
+    (subset_of_cell, _), cells = np.unique([subsets, clusters], axis=1, return_inverse=True)
+    cell_sums = np.bincount(cells.ravel(), residuals)
+    return np.sqrt(np.bincount(subset_of_cell, cell_sums**2)), np.bincount(subset_of_cell)

@@ -21,6 +21,7 @@ from skprobe.evaluation.breakdown import (
     suspect_labels,
 )
 from skprobe.evaluation.comparison import Comparison
+from skprobe.evaluation.field_figures import figure_of
 from skprobe.evaluation.fitting import fit_methods, predict, unknown_confidence
 from skprobe.evaluation.methods import (
     GivenMethods,
@@ -28,6 +29,7 @@ from skprobe.evaluation.methods import (
     candidates,
     choose_methods,
     frozen_probes,
+    is_dear_to_serve,
     is_probe_scaling,
 )
 from skprobe.evaluation.outcome import Outcome
@@ -35,6 +37,7 @@ from skprobe.evaluation.practice import positive_column
 from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet
 from skprobe.labels.order import Label
 from skprobe.reporting.tables import Setup
+from skprobe.rows.traits import check_keep_top
 from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions
 from skprobe.terminal.progress import progress_bar
@@ -58,6 +61,9 @@ def compare(
 ) -> Comparison:
     """Compare calibrators on the same rows, recommend one, and test probe scaling against temperature scaling.
 
+    For responses, Platt scaling takes the place of temperature scaling. For words and pixels, the folds and the
+    intervals are over whole texts and images.
+
     Parameters
     ----------
     X : Activations, or logits of shape (n_rows, n_classes)
@@ -72,9 +78,10 @@ def compare(
         are scored by five-fold cross-validation on the hold-out set, with every step refitted in each fold.
     methods : list of names or estimators, or a dict of names to estimators, optional
         The default is "uncalibrated", "temperature", "platt", "isotonic", "spline", "matrix", "last layer", "probe"
-        and "memory". Temperature scaling is always included, and so is probe scaling if X has hidden layers. The
-        verdict is about the method named "probe", or else about the first ProbeScalingCalibrator. Any classifier with
-        `predict_proba` will do. One that takes only arrays is given the logits.
+        and "memory", which is left out for pixels. Temperature scaling is always included, and so is probe scaling if
+        X has hidden layers. The verdict is about the method named "probe", or else about the first
+        ProbeScalingCalibrator. Any classifier with `predict_proba` will do. One that takes only arrays is given the
+        logits.
     groups : array of shape (n_rows,), optional
         A name for each hold-out row's group, such as its patient. The default is the groups that extraction recorded.
     n_jobs : int, optional
@@ -135,6 +142,7 @@ def run_comparison(
 ) -> Comparison:
     """Do the work of `compare` on checked sets. `on_progress` is told how many fits are done, and of how many."""
     check_switch("keep_top", keep_top)
+    check_keep_top(keep_top, sets.holdout.X.schema.task)
     if max_error is not None:
         DecisionPolicy(max_error=max_error).check_options()
         max_error = float(max_error)
@@ -146,7 +154,9 @@ def run_comparison(
     measured = _fit_and_measure(methods, sets, prior, n_jobs, on_progress)
     outcomes = measured.outcomes
     setup = _describe_setup(sets, probe_method, prior, keep_top)
-    conclusion = conclude(sets, outcomes, candidates(methods, keep_top), setup, measured.contributions, overlap_notes)
+    eligible = candidates(methods, keep_top, sets.holdout.traits)
+    dear = [name for name, method in methods.items() if is_dear_to_serve(method.estimator, sets.holdout.X.schema)]
+    conclusion = conclude(sets, outcomes, eligible, dear, setup, measured.contributions, overlap_notes)
     verdicts = {name: outcome.verdict(probe_method) for name, outcome in outcomes.items()}
     scores = {name: {method: outcome.scores(method) for method in methods} for name, outcome in outcomes.items()}
     return Comparison(
@@ -185,7 +195,7 @@ def _fit_and_measure(
         for set_name, scored in sets.scored.items():
             predictions = predict(fits.calibrators, sets.folds, scored, method.labels, weights)
             outcome = measured.outcomes[set_name]
-            outcome.add(name, predictions, fits.seconds)
+            outcome.add(name, predictions, scored, fits.seconds)
             share = _threshold_share(method, sets.holdout)
             outcome.add_trials(name, scored, unknown_confidence(fits.calibrators, scored), share)
             if scored is sets.first_scored:
@@ -219,8 +229,14 @@ def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.nd
     n_train = 0
     if sets.training is not None and probe_method:
         n_train = len(sets.training.X)
-    column = positive_column(sets.holdout.columns, sets.holdout.class_names)
+    column = None
+    if sets.holdout.traits.predicts_class:  # Every figure of responses is about the right ones already.
+        column = positive_column(sets.holdout.columns, sets.holdout.class_names)
     return {
+        "task": X.schema.task,
+        "baseline": sets.holdout.traits.baseline,
+        "figure": figure_of(sets.holdout),
+        "group": sets.holdout.group_noun,
         "n_holdout": len(X),
         "n_unknown": sets.holdout.n_unknown,
         "positive": None if column is None else {"name": sets.holdout.class_names[column], "column": column},

@@ -17,6 +17,16 @@ from skprobe.scoring.contributions import Contributions
 if TYPE_CHECKING:
     import pandas as pd
 
+# The setup in a pickle of version 0.1 or 0.2 lacks these entries.
+_LATER_SETUP = {
+    "task": "classes",
+    "baseline": "temperature",
+    "figure": None,
+    "group": "group",
+    "n_unknown": 0,
+    "positive": None,
+}
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -30,7 +40,7 @@ class Comparison:
         Reasons why the table may mislead. Each has a "kind", and a "text" that ends with what to do.
     verdict : "better", "no clear difference" or "worse"
         How probe scaling compares with temperature scaling, by a paired test of the negative log-likelihood (NLL)
-        on the first test set.
+        on the first test set. For responses, it is compared with Platt scaling.
     advice : str
         A sentence or two on which method to use, and why.
     verdicts : dict of str to str
@@ -85,7 +95,7 @@ class Comparison:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "recommended" not in state:  # Version 0.1 wrote this pickle.
             state = with_later_attributes(state)
-        vars(self).update(state, _setup={"n_unknown": 0, "positive": None} | state["_setup"])
+        vars(self).update(state, _setup=_LATER_SETUP | state["_setup"])
 
     def __repr__(self) -> str:
         return as_text(self._summary())
@@ -112,6 +122,7 @@ class Comparison:
             outcome = self._outcomes[name]
             tests[name] = {
                 "n_rows": outcome.n_rows,
+                "n_inputs": outcome.n_inputs or outcome.n_rows,
                 "n_independent": outcome.n_clusters,
                 "n_unknown": outcome.n_unknown,
                 "verdict": self.verdicts[name],

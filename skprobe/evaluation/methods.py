@@ -13,9 +13,10 @@ from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.reuse import key_of
-from skprobe.evaluation.significance import BASELINE
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.messages import listing
+from skprobe.rows.traits import RowTraits, row_traits
+from skprobe.schema import Schema
 
 # The argument `methods` of `compare`.
 GivenMethods = str | Iterable[str | BaseEstimator] | Mapping[str, str | BaseEstimator]
@@ -28,9 +29,21 @@ class Method(NamedTuple):
     labels: np.ndarray
 
 
-def default_methods(has_blocks: bool) -> list[str]:
-    """Return the names of all built-in methods that can be fitted on rows with, or without, hidden layers."""
-    return [name for name, traits in METHODS.items() if has_blocks or not traits.needs_blocks]
+def default_methods(schema: Schema) -> list[str]:
+    """Return the names of the built-in methods that can be fitted on such rows, and are not too dear to serve."""
+    names = [name for name, traits in METHODS.items() if schema.block_sizes or not traits.needs_blocks]
+    return [name for name in names if not is_dear_to_serve(make_calibrator(name), schema)]
+
+
+def is_dear_to_serve(estimator: BaseEstimator, schema: Schema) -> bool:
+    """Tell whether serving the estimator needs whole blocks at every pixel.
+
+    A linear probe runs at its block's own size, and only its logits are enlarged. Any other probe needs its block
+    enlarged first, and then runs at every pixel.
+    """
+    if not (schema.block_sizes and row_traits(schema.task).has_coarse_blocks):
+        return False
+    return any(getattr(part, "kind", "linear") != "linear" for part in parts_of(estimator))
 
 
 def choose_methods(
@@ -38,13 +51,14 @@ def choose_methods(
 ) -> tuple[dict[str, Method], str | None]:
     """Return the methods by name, and the name of the probe scaling method that the verdict is about, if any.
 
-    Temperature scaling is added if it is missing. So is probe scaling, if there are hidden layers or a class prior
+    The baseline is added if it is missing. So is probe scaling, if there are hidden layers or a class prior
     for it to use. `class_prior`, which is in the network's order, and `keep_top` are set on every method with probes.
     """
     has_blocks = bool(holdout.X.block_names)
-    estimators = _named_estimators(default_methods(has_blocks) if given is None else given)
-    if BASELINE not in estimators:
-        estimators = {BASELINE: make_calibrator(BASELINE), **estimators}
+    estimators = _named_estimators(default_methods(holdout.X.schema) if given is None else given)
+    baseline = holdout.traits.baseline
+    if baseline not in estimators:
+        estimators = {baseline: make_calibrator(baseline), **estimators}
     probe_method = None
     if has_blocks or class_prior is not None:
         probe_method = _method_for_verdict(estimators)
@@ -65,7 +79,7 @@ def choose_methods(
     return methods, probe_method
 
 
-def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
+def candidates(methods: dict[str, Method], keep_top: bool, traits: RowTraits) -> list[str]:
     """Return the names of the methods that may be recommended, from the simplest to the most complex."""
 
     def complexity(name: str) -> tuple[int, int]:
@@ -80,6 +94,8 @@ def candidates(methods: dict[str, Method], keep_top: bool) -> list[str]:
     names = list(methods)
     if keep_top:
         names = [name for name in names if can_keep_top(name)]
+    if not traits.predicts_class:  # The methods that are simpler than the baseline cannot move the base rate.
+        names = [name for name in names if complexity(name) >= complexity(traits.baseline)]
     return sorted(names, key=complexity)
 
 

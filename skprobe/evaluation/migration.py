@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from skprobe.evaluation.significance import BASELINE
-
 
 def with_later_attributes(state: dict[str, Any]) -> dict[str, Any]:
     """Return a state of version 0.1 in today's layout. What that version did not measure is left empty."""
@@ -43,7 +41,7 @@ def _advised_method(state: dict[str, Any]) -> str:
     for method in first_scores:
         if f" and {method} has the lowest NLL here" in state["advice"]:
             return method
-    return BASELINE
+    return "temperature"
 
 
 def _calibration_of_all_classes(confidence: np.ndarray, hits: np.ndarray) -> dict[str, Any]:

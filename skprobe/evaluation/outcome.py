@@ -7,12 +7,14 @@ import numpy as np
 
 from skprobe.common.arrays import row_chunks
 from skprobe.evaluation.breakdown import MAX_ERRORS, DecisionFigures, mean_set_size
+from skprobe.evaluation.field_figures import bootstrap, figure_of, percentile_interval
 from skprobe.evaluation.policy_trials import MAX_POLICY_ROWS, PolicyTrials
-from skprobe.evaluation.significance import BASELINE, MIN_CLUSTERS, Interval, paired_interval
+from skprobe.evaluation.significance import MIN_CLUSTERS, Interval, paired_interval
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.reporting.tables import Figures
+from skprobe.rows.traits import RowTraits
 from skprobe.scoring.calibration_error import noise_floor
-from skprobe.scoring.predictions import LabelledPredictions
+from skprobe.scoring.predictions import LabelledPredictions, ResponsePredictions
 
 # On a large test set, even the chance difference between two fits of one method is significant. Half a percent of
 # the NLL is more than that, and less than any gain that is worth serving.
@@ -27,25 +29,34 @@ class Outcome:
     """
 
     # The pickles of versions 0.1 and 0.2 lack these attributes.
+    traits = RowTraits()
+    figure: str | None = None
+    n_inputs: int | None = None
     n_unknown = 0
     n_policy_rows: int | None = None
     columns: np.ndarray | None = None
     _trials: Mapping[str, PolicyTrials] = MappingProxyType({})
 
     def __init__(self, scored: LabelledSet, holdout: LabelledSet, weights: np.ndarray | None) -> None:
+        self.traits = holdout.traits
+        self.figure = figure_of(holdout)
         self.weights = weights
+        self.n_inputs = scored.n_inputs
         self.n_rows = len(scored.X)
         self.n_unknown = scored.n_unknown
         self.columns = scored.columns
         self.clusters = scored.clusters
         # A policy would be fitted on the hold-out set, but a trial cannot draw more rows than were scored.
         self.n_policy_rows = min(holdout.observations.n_clusters, scored.observations.n_clusters, MAX_POLICY_ROWS)
-        chunks = row_chunks(len(scored.X), scored.X.schema.n_logits or 1)
-        # This is the class that the network itself predicts for each row.
-        self._network = np.concatenate([scored.X.shifted_logits(rows).argmax(axis=1) for rows in chunks])
+        self._class_names = holdout.class_names
+        self._network = np.ones(self.n_rows, np.intp)  # This is the class that the network claims for each row.
+        if self.traits.predicts_class:
+            for rows in row_chunks(self.n_rows, scored.X.schema.n_logits or 1):
+                self._network[rows] = scored.X.shifted_logits(rows).argmax(axis=1)
         # The keys of all these dicts are the names of the methods.
         self._metrics: dict[str, Figures] = {}
         self._losses: dict[str, dict[str, np.ndarray]] = {}
+        self._figure_draws: dict[str, np.ndarray] = {}
         self._seconds: dict[str, float] = {}
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
         self._set_sizes: dict[str, float] = {}
@@ -66,8 +77,12 @@ class Outcome:
     def methods(self) -> list[str]:
         return list(self._metrics)
 
-    def add(self, method: str, predictions: LabelledPredictions, seconds: float) -> None:
-        """Score a method's predictions. `seconds` is how long one fit of the method took."""
+    def add(self, method: str, predictions: LabelledPredictions, scored: LabelledSet, seconds: float) -> None:
+        """Score a method's predictions for the scored set. `seconds` is how long one fit of the method took."""
+        if not self.traits.predicts_class:
+            predictions = ResponsePredictions.of(predictions)
+        if self.figure is not None:
+            self._figure_draws[method] = bootstrap(self.figure, predictions, scored, self._class_names)
         is_right = predictions.hits == 1
         network_is_right = self._network == predictions.columns
         self._metrics[method] = {
@@ -100,13 +115,16 @@ class Outcome:
         """Prepare trials of a policy with a method that has been added. A row of no class is wrong if accepted."""
         assert self.n_policy_rows is not None
         confidence, hits = self.answers[method]
+        confidence = np.concatenate([confidence, unknown_confidence])
         trials = PolicyTrials(
-            confidence=np.concatenate([confidence, unknown_confidence]),
+            confidence=confidence,
             is_wrong=np.concatenate([hits == 0, np.ones(self.n_unknown, bool)]),
             units=scored.observations.units,
             clusters=scored.observations.clusters,
             n_policy_rows=self.n_policy_rows,
             threshold_share=threshold_share,
+            # A policy accepts only the responses that it thinks right.
+            is_acceptable=None if self.traits.predicts_class else confidence > 0.5,
         )
         self._trials = {**self._trials, method: trials}
 
@@ -134,8 +152,12 @@ class Outcome:
     def scores(self, method: str) -> Figures:
         """Return the method's metrics, and its differences from the baseline with their 95% intervals."""
         scores = dict(self._metrics[method])
-        for metric in self._losses[method]:
-            difference = self.difference(metric, method, BASELINE)
+        metrics = list(self._losses[method])
+        if self.figure is not None:
+            scores[self.figure] = self.figure_interval(method).mean
+            metrics.append(self.figure)
+        for metric in metrics:
+            difference = self.difference(metric, method, self.traits.baseline)
             scores[f"{metric}_difference"] = difference.mean
             scores[f"{metric}_interval"] = [difference.low, difference.high]
         scores["fit_seconds"] = self._seconds[method]
@@ -143,6 +165,10 @@ class Outcome:
 
     def nll(self, method: str) -> float:
         return float(self._metrics[method]["nll"])
+
+    def figure_interval(self, method: str) -> Interval:
+        """Return the figure that the task's field reports, with its 95% interval."""
+        return percentile_interval(self._figure_draws[method])
 
     def mean_confidence(self, method: str) -> float:
         confidence, _ = self.answers[method]
@@ -156,12 +182,15 @@ class Outcome:
 
     def difference(self, metric: str, method: str, other: str, level: float = 0.95) -> Interval:
         """Return the metric of `method` minus that of `other`, with a paired confidence interval."""
+        if metric == self.figure:
+            return percentile_interval(self._figure_draws[method] - self._figure_draws[other], level)
         with np.errstate(invalid="ignore"):  # Both losses may be infinite.
             differences = self._losses[method][metric] - self._losses[other][metric]
         return paired_interval(differences, self.clusters, self.weights, level)
 
-    def verdict(self, method: str | None, other: str = BASELINE) -> str:
-        """Return "better", "worse" or "no clear difference", for the NLL of `method` against that of `other`."""
+    def verdict(self, method: str | None, other: str | None = None) -> str:
+        """Return "better", "worse" or "no clear difference", for the NLL against that of `other` or the baseline."""
+        other = other or self.traits.baseline
         if method is not None and self.has_intervals and abs(self.gain(method, other)) >= _MIN_GAIN:
             difference = self.difference("nll", method, other)
             if difference.high < 0:

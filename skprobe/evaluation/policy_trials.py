@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -27,14 +28,22 @@ class PolicyTrials:
     clusters: np.ndarray
     n_policy_rows: int
     threshold_share: float
+    is_acceptable: np.ndarray | None = None  # The rows whose predicted class can be accepted. None stands for all.
     _shares: dict[float, np.ndarray] = field(default_factory=dict)
 
     def accepted_shares(self, max_error: float) -> np.ndarray:
         """Return the share of all rows that the policy accepts, in each trial."""
         if max_error not in self._shares:
-            thresholds = [test.thresholds(max_error).item() for test in self._tests()]
+            thresholds = [test.thresholds(max_error)[self._columns] for test in self._tests()]
             self._shares[max_error] = np.array([np.mean(self.confidence >= each) for each in thresholds])
         return self._shares[max_error]
+
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        """One bound covers all classes that can be accepted, so they count as the column 0, and any others as 1."""
+        if self.is_acceptable is None:
+            return np.zeros(len(self.confidence), int)
+        return np.where(self.is_acceptable, 0, 1)
 
     def _tests(self) -> Iterator[AcceptanceTest]:
         """Yield each trial's test. As in a policy, a threshold must pass both with repeated rows and without them."""
@@ -44,8 +53,7 @@ class PolicyTrials:
         repeats = np.setdiff1d(first_row_per_cluster(self.units, shuffled), distinct_rows)
         n_threshold_rows = max(1, int(self.threshold_share * self.n_policy_rows))
         n_repeats = round(len(repeats) * n_threshold_rows / len(distinct_rows))
-        # One bound covers all classes, so the predicted class does not matter.
-        predictions = Predictions(self.confidence, np.zeros(len(self.confidence), int), self.is_wrong)
+        predictions = Predictions(self.confidence, self._columns, self.is_wrong)
         for _ in range(_N_TRIALS):
             thresholds, planning = np.split(random.choice(distinct_rows, self.n_policy_rows), [n_threshold_rows])
             samples = [predictions.take(thresholds)]
@@ -55,7 +63,7 @@ class PolicyTrials:
                 samples=samples,
                 planning=predictions.take(planning),
                 rows_per_row=n_threshold_rows / max(len(planning), 1),
-                floors=np.zeros(1),
+                floors=np.array([0, np.inf]),
                 confidence=_CONFIDENCE,
                 by_class=False,
             )

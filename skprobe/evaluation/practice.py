@@ -10,7 +10,7 @@ import numpy as np
 
 from skprobe.evaluation.breakdown import MAX_ERRORS
 from skprobe.evaluation.outcome import Outcome
-from skprobe.evaluation.significance import BASELINE, share_interval
+from skprobe.evaluation.significance import share_interval
 from skprobe.scoring.calibration_error import binned_error, chance_limit
 
 _N_BINS = 15  # The table's ECE has the same bins.
@@ -57,6 +57,7 @@ class MethodInPractice(TypedDict):
     confidence: Reliability
     positive: PositiveFigures | None
     all_rows: AllRowsFigures | None  # It is None if every row has a class.
+    figure: Estimate | None  # The figure that the task's field reports, if there is one.
 
 
 class InPractice(TypedDict):
@@ -68,6 +69,7 @@ class InPractice(TypedDict):
     methods: dict[str, MethodInPractice]
     accuracy_change: Estimate | None
     without_review_change: Estimate | None
+    figure_change: Estimate | None
 
 
 def in_practice(
@@ -78,8 +80,8 @@ def in_practice(
     `positive` is the positive class's column. `max_error` is the user's bound on errors, or None to have one chosen.
     """
     first = next(iter(outcomes.values()))
-    beside: str | None = BASELINE
-    if recommended == BASELINE:
+    beside: str | None = first.traits.baseline
+    if recommended == beside:
         beside = "uncalibrated" if "uncalibrated" in first.methods else None
     bound = max_error or _telling_bound(first, [recommended, beside or recommended])
     return {name: _on_one_set(outcome, recommended, beside, bound, positive) for name, outcome in outcomes.items()}
@@ -127,11 +129,14 @@ def _on_one_set(
     figures = {method: _method_figures(outcome, method, bound, positive) for method in methods}
     accuracy_change = None
     without_review_change = None
+    figure_change = None
     if beside is not None:
         mean, low, high = outcome.difference("accuracy", recommended, beside)
         accuracy_change = _estimate(outcome, mean, low, high)
         changes = outcome.accepted_shares(recommended, bound) - outcome.accepted_shares(beside, bound)
         without_review_change = _over_trials(outcome, changes)
+        if outcome.figure is not None:
+            figure_change = _estimate(outcome, *outcome.difference(outcome.figure, recommended, beside))
     return {
         "beside": beside,
         "max_error": bound,
@@ -139,6 +144,7 @@ def _on_one_set(
         "methods": figures,
         "accuracy_change": accuracy_change,
         "without_review_change": without_review_change,
+        "figure_change": figure_change,
     }
 
 
@@ -151,6 +157,7 @@ def _method_figures(outcome: Outcome, method: str, bound: float, positive: int |
         "confidence": _reliability(outcome, confidence, hits, weights, outcome.clusters),
         "positive": None if positive is None else _positive_figures(outcome, method, positive, weights),
         "all_rows": _all_rows_figures(outcome, method, weights) if outcome.n_unknown else None,
+        "figure": None if outcome.figure is None else _estimate(outcome, *outcome.figure_interval(method)),
     }
 
 

@@ -11,9 +11,8 @@ from skprobe.common.statistics import effective_sample_size
 from skprobe.messages import listing
 from skprobe.scoring.calibration_error import design_effect, wilson_interval
 
-BASELINE = "temperature"  # Every method is compared with this one.
 MIN_CLUSTERS = 20  # The log loss is so skewed that an interval over fewer rows or groups cannot be trusted.
-_MIN_GROUPS = 10  # Fewer groups say so little about how groups vary that no interval is shown at all.
+MIN_GROUPS = 10  # Fewer groups say so little about how groups vary that no interval is shown at all.
 
 
 class Interval(NamedTuple):
@@ -26,7 +25,7 @@ class Interval(NamedTuple):
 
 def has_few_groups(clusters: np.ndarray) -> bool:
     """Tell whether the rows are tied into so few groups that no figure of them has an interval."""
-    return int(clusters.max()) + 1 < min(_MIN_GROUPS, len(clusters))
+    return int(clusters.max()) + 1 < min(MIN_GROUPS, len(clusters))
 
 
 def paired_interval(
@@ -35,7 +34,7 @@ def paired_interval(
     """Return the weighted mean of row-by-row differences, with a t interval from cluster-robust standard errors.
 
     `clusters` numbers each row's cluster from zero. There is no interval, and its ends are NaN, if the mean is not
-    finite, if there is one row, or if the rows are tied into fewer than _MIN_GROUPS groups.
+    finite, if there is one row, or if the rows are tied into fewer than MIN_GROUPS groups.
     """
     if weights is None:
         weights = np.ones(len(differences))

@@ -22,7 +22,7 @@ from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, unknown_rows,
 from skprobe.messages import option, warn
 from skprobe.reading import Reading
 from skprobe.rows.folds import deal_folds, find_clusters
-from skprobe.rows.identity import content_keys
+from skprobe.rows.identity import content_keys, keys_of_inputs
 from skprobe.rows.near_copies import (
     Overlap,
     Sketch,
@@ -33,6 +33,7 @@ from skprobe.rows.near_copies import (
     with_near_copies,
 )
 from skprobe.rows.notes import Note
+from skprobe.rows.traits import RowTraits, row_traits
 from skprobe.rows.validation import check_activations, check_groups, check_labels
 
 LabelledPair = tuple[Activations | ArrayLike, ArrayLike]  # (X, y), as the user gives it.
@@ -146,12 +147,28 @@ class LabelledSet:
             return self.labels.tolist()
         return list(self.X.class_names or range(self.X.schema.n_classes or 0))
 
+    @property
+    def traits(self) -> RowTraits:
+        return row_traits(self.X.schema.task)
+
+    @cached_property
+    def n_inputs(self) -> int:
+        """The number of texts or images that the rows come from. In other tasks, each row is an input."""
+        return len(self.X) if self.traits.input is None else len(np.unique(self.X.row_ids))
+
+    @cached_property
+    def group_noun(self) -> str:
+        """What a sentence calls one group: "text" or "image" if the groups are the inputs, and otherwise "group"."""
+        if self.traits.input is None or (self.groups is not None and len(np.unique(self.groups)) != self.n_inputs):
+            return "group"
+        return self.traits.input
+
     @cached_property
     def clusters(self) -> np.ndarray:
-        """Each row's cluster number. The copies of a row, and the rows of a group, are in the same cluster."""
+        """Each row's cluster number. The copies of an input, and the rows of a group, are in the same cluster."""
         # Different inputs can have equal logits, so it takes hidden layers to recognise a copy.
         keys = self._row_keys if self.X.block_names else np.arange(len(self.X))
-        return find_clusters(keys, self.groups)
+        return find_clusters(keys_of_inputs(self.X, keys), self.groups)
 
     @property
     def n_unknown(self) -> int:
@@ -311,9 +328,10 @@ class ComparisonSets:
         fold_of_row = deal_folds(self.holdout.clusters, self.holdout.columns, rows, _N_FOLDS, seed=0)
         n_folds = fold_of_row.max() + 1
         if n_folds == 1:
+            row, group = self.holdout.traits.row, self.holdout.group_noun
             raise ValueError(
-                "The hold-out set is one row or one group, so it cannot be split for cross-validation. Add other rows "
-                f"or groups, or give a test set with {option('test')}."
+                f"The hold-out set is one {row} or one {group}, so it cannot be split for cross-validation. Add other "
+                f"{row}s or {group}s, or give a test set with {option('test')}."
             )
         return [fold_of_row == fold for fold in range(n_folds)]
 

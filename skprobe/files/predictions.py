@@ -7,7 +7,7 @@ import tempfile
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -35,6 +35,8 @@ class PredictedRows(NamedTuple):
     proba: NDArray[np.float64]  # The shape is (rows, classes).
     # Each decision has one value for each row, or is a prediction set: booleans in the shape of `proba`.
     decisions: dict[str, np.ndarray]
+    # These columns follow the id, and have one value for each row: its place, its predicted class and the like.
+    leading: Mapping[str, np.ndarray]
 
 
 def write_predictions(
@@ -42,15 +44,18 @@ def write_predictions(
 ) -> Counter[str]:
     """Write `n_rows` predictions to a file, in the format of its suffix. An error leaves any old file as it was.
 
-    Return the number of rows for which each yes-or-no decision, such as "accept", is yes.
+    There must be at least one chunk, since the first shows what columns there are. Return the number of rows for
+    which each yes-or-no decision, such as "accept", is yes.
     """
     counts: Counter[str] = Counter()
     with written_whole(path) as temporary:
-        decisions, chunks = _first_decisions(_counting(chunks, counts))
+        rest = _counting(chunks, counts)
+        first = next(rest)
+        chunks = itertools.chain([first], rest)
         if path.suffix.lower() == ".npz":
-            _write_npz(temporary, classes, n_rows, decisions, chunks)
+            _write_npz(temporary, classes, n_rows, first, chunks)
         else:
-            _write_csv(temporary, classes, decisions, chunks)
+            _write_csv(temporary, classes, first, chunks)
     return counts
 
 
@@ -76,28 +81,16 @@ def _counting(chunks: Iterable[PredictedRows], counts: Counter[str]) -> Iterator
         yield chunk
 
 
-def _first_decisions(chunks: Iterable[PredictedRows]) -> tuple[dict[str, np.ndarray], Iterator[PredictedRows]]:
-    """Return the first chunk's decisions, which show what columns there are, and all the chunks."""
-    rest = iter(chunks)
-    first = next(rest, None)
-    if first is None:
-        return {}, rest
-    return first.decisions, itertools.chain([first], rest)
-
-
-def _write_csv(
-    path: Path, classes: Sequence[object], decisions: dict[str, np.ndarray], chunks: Iterable[PredictedRows]
-) -> None:
-    header = ["id", "predicted", "confidence"]
-    for name, values in decisions.items():
+def _write_csv(path: Path, classes: Sequence[object], first: PredictedRows, chunks: Iterable[PredictedRows]) -> None:
+    header = ["id", *first.leading]
+    for name, values in first.decisions.items():
         header += [name] if values.ndim == 1 else ["set_size", name]
     header += [spreadsheet_text(f"p_{name}") for name in classes]
-    class_cells = [spreadsheet_text(name) for name in classes]
-    is_ascii = "".join(class_cells).isascii()
+    is_ascii = "".join(header).isascii()
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(",".join(header) + "\n")
         for chunk in chunks:
-            for line in _csv_lines(chunk, classes, class_cells):
+            for line in _csv_lines(chunk, classes):
                 is_ascii = is_ascii and line.isascii()
                 file.write(line)
     # Excel needs a byte-order mark to read UTF-8. Other programs may trip on one, so pure ASCII goes without.
@@ -105,13 +98,19 @@ def _write_csv(
         _prepend(path, codecs.BOM_UTF8)
 
 
-def _csv_lines(chunk: PredictedRows, classes: Sequence[object], class_cells: list[str]) -> Iterator[str]:
+def _csv_lines(chunk: PredictedRows, classes: Sequence[object]) -> Iterator[str]:
+    leading_columns = [_leading_cells(values) for values in chunk.leading.values()]
     decision_columns = [_decision_cells(values, chunk.proba, classes) for values in chunk.decisions.values()]
-    rows = zip(chunk.ids.tolist(), chunk.proba.argmax(axis=1), chunk.proba, *decision_columns, strict=True)
-    for row_id, best, proba, *decision_cells in rows:
-        proba_cells = list(map(repr, proba.tolist()))
-        cells = [spreadsheet_text(row_id), class_cells[best], proba_cells[best], *decision_cells, *proba_cells]
-        yield ",".join(cells) + "\n"
+    for row_id, proba, *cells in zip(chunk.ids.tolist(), chunk.proba, *leading_columns, *decision_columns, strict=True):
+        yield ",".join([spreadsheet_text(row_id), *cells, *map(repr, proba.tolist())]) + "\n"
+
+
+def _leading_cells(values: np.ndarray) -> list[str]:
+    """Return the text of each value of a leading column. Floats are figures, and anything else is the user's text."""
+    if values.dtype.kind == "f":
+        return list(map(repr, values.tolist()))
+    cell_of = {value: spreadsheet_text(value) for value in set(values.tolist())}
+    return [cell_of[value] for value in values.tolist()]
 
 
 def _decision_cells(values: np.ndarray, proba: NDArray[np.float64], classes: Sequence[object]) -> list[str]:
@@ -145,9 +144,8 @@ def _prepend(path: Path, start: bytes) -> None:
 class _SpooledArray:
     """An array that waits in a temporary file, chunk by chunk. Its type is known only once all chunks are there."""
 
-    def __init__(self, file: IO[bytes], default_dtype: np.dtype) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._default_dtype = default_dtype
         self._row_shape: tuple[int, ...] = ()
         self._chunks: list[tuple[np.dtype, int]] = []  # The type of each chunk, and its size in bytes.
 
@@ -157,8 +155,7 @@ class _SpooledArray:
         self._chunks.append((values.dtype, values.nbytes))
 
     def write_to(self, archive: zipfile.ZipFile, name: str, n_rows: int) -> None:
-        dtypes = {dtype for dtype, _ in self._chunks} or {self._default_dtype}
-        dtype = np.result_type(*dtypes)
+        dtype = np.result_type(*{dtype for dtype, _ in self._chunks})
         self._file.seek(0)
         with _open_member(archive, name, (n_rows, *self._row_shape), dtype) as member:
             for chunk_dtype, n_bytes in self._chunks:
@@ -166,29 +163,19 @@ class _SpooledArray:
 
 
 def _write_npz(
-    path: Path,
-    classes: Sequence[object],
-    n_rows: int,
-    decisions: dict[str, np.ndarray],
-    chunks: Iterable[PredictedRows],
+    path: Path, classes: Sequence[object], n_rows: int, first: PredictedRows, chunks: Iterable[PredictedRows]
 ) -> None:
     names = np.array(classes)
-    float64 = np.dtype(np.float64)
-    dtypes = {"id": np.dtype(bool), "predicted": names.dtype, "confidence": float64}
-    dtypes |= {name: values.dtype for name, values in decisions.items()}
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path, "w"))
         # An archive takes one member at a time, so the small arrays wait in files beside it.
         waiting = {}
-        for name, dtype in dtypes.items():
-            waiting[name] = _SpooledArray(stack.enter_context(tempfile.TemporaryFile(dir=path.parent)), dtype)
-        with _open_member(archive, "probabilities", (n_rows, len(names)), float64) as member:
+        for name in ("id", *first.leading, *first.decisions):
+            waiting[name] = _SpooledArray(stack.enter_context(tempfile.TemporaryFile(dir=path.parent)))
+        with _open_member(archive, "probabilities", (n_rows, len(names)), np.dtype(np.float64)) as member:
             for chunk in chunks:
                 member.write(chunk.proba.tobytes())
-                waiting["id"].append(chunk.ids)
-                waiting["predicted"].append(names[chunk.proba.argmax(axis=1)])
-                waiting["confidence"].append(chunk.proba.max(axis=1))
-                for name, values in chunk.decisions.items():
+                for name, values in {"id": chunk.ids, **chunk.leading, **chunk.decisions}.items():
                     waiting[name].append(values)
         for name, array in waiting.items():
             array.write_to(archive, name, n_rows)

@@ -1,4 +1,4 @@
-"""What a comparison leads with: three sentences on what changes in practice, and the bars that picture them."""
+"""What a comparison leads with: a few sentences on what changes in practice, and the bars that picture them."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from skprobe.calibrators.catalogue import traits_of
 from skprobe.messages import counted, listing
+from skprobe.rows.traits import RowTraits, row_traits
 
 # These are JSON objects, which docs/evaluation.md describes. A Summary is `Comparison.to_dict()`, except that it may
 # hold figures that are not finite. A Practice is one set's entry of its "in_practice".
@@ -18,7 +19,7 @@ Reliability = dict[str, float]
 # rows cannot show that the confidence is right.
 _SMALL_GAP = 0.02
 _UNTESTABLE_GAP = 0.05
-_NOTES_THAT_VOID_FIGURES = ("seen by network", "near copies", "class subset")
+_NOTES_THAT_VOID_FIGURES = ("seen by network", "near copies", "class subset", "few of a kind", "reversed labels")
 _METHOD_MEANINGS = {
     "uncalibrated": "leaves the model's probabilities as they are",
     "temperature": "makes all predictions more or less confident by one factor, and is the usual, simplest method",
@@ -35,8 +36,22 @@ _METHOD_MEANINGS = {
 }
 
 
+class FieldFigure(NamedTuple):
+    """The words for a figure that a task's own field reports."""
+
+    name: str
+    meaning: str
+
+
+_FIELD_FIGURES = {
+    "auroc": FieldFigure("AUROC", "the chance that a right response gets a higher probability than a wrong one"),
+    "entity_f1": FieldFigure("entity F1", "the F1 score of entities, where both the type and the words must be right"),
+    "mean_iou": FieldFigure("mean IoU", "the mean over classes of intersection over union, on the sampled pixels"),
+}
+
+
 class Finding(NamedTuple):
-    """One of the three things that a comparison leads with."""
+    """One of the things that a comparison leads with."""
 
     topic: str
     sentence: str
@@ -59,30 +74,49 @@ class Panel(NamedTuple):
     bars: list[MethodBar]
 
 
+def traits_in(summary: Summary) -> RowTraits:
+    """Return the traits of the rows that were compared."""
+    return row_traits(summary["setup"]["task"])
+
+
+def field_figure(summary: Summary) -> FieldFigure | None:
+    """Return the words for the figure that the task's field reports, if the comparison has one."""
+    return _FIELD_FIGURES.get(summary["setup"]["figure"])
+
+
 def findings(summary: Summary) -> list[Finding]:
-    """Return a sentence each on accuracy, on the rows that need no review and on the confidence, for the first set."""
+    """Return sentences on accuracy, the field's own figure, the rows that need no review and the confidence.
+
+    They are about the first set.
+    """
     practice = next(iter(summary["in_practice"].values()))
     test = next(iter(summary["tests"].values()))
     method = summary["recommended"]
-    return [
-        Finding("Accuracy", _accuracy_sentence(practice, method, test["n_rows"], test["n_unknown"])),
-        Finding("Without review", _review_sentence(practice, method)),
-        Finding("Confidence", _confidence_sentence(practice, method)),
-    ]
+    traits = traits_in(summary)
+    found = [Finding("Accuracy", _accuracy_sentence(practice, method, test["n_rows"], test["n_unknown"], traits))]
+    figure = field_figure(summary)
+    if figure is not None:
+        found.append(Finding(_capitalised(figure.name), _figure_sentence(practice, method, figure)))
+    labelled = traits.rows if traits.input is None else f"{summary['setup']['group']}s"
+    found.append(Finding("Without review", _review_sentence(practice, method, traits.rows, labelled)))
+    found.append(Finding("Confidence", _confidence_sentence(practice, method, traits)))
+    return found
 
 
 def panels(summary: Summary) -> list[Panel]:
-    """Return the picture of the three findings."""
+    """Return the picture of the findings. The field's own figure, if there is one, takes the place of accuracy."""
     practice = next(iter(summary["in_practice"].values()))
     methods = {method: on_all_rows(figures) for method, figures in practice["methods"].items()}
     limits = [figures["confidence"][key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
     gap_scale = max(2 * _UNTESTABLE_GAP, *filter(math.isfinite, limits))
+    title = "Accuracy"
+    bars = [_share_bar(method, figures["accuracy"], 1) for method, figures in methods.items()]
+    figure = field_figure(summary)
+    if figure is not None:
+        title = _capitalised(figure.name)
+        bars = [_figure_bar(method, figures["figure"]) for method, figures in methods.items()]
     return [
-        Panel(
-            "Accuracy",
-            "higher is better",
-            [_share_bar(method, figures["accuracy"], 1) for method, figures in methods.items()],
-        ),
+        Panel(title, "higher is better", bars),
         Panel(
             "Without review",
             f"at most {_bound_text(practice)} of them wrong",
@@ -144,13 +178,14 @@ def positive_text(summary: Summary) -> str | None:
     name = listing([positive["name"]])
     if math.isnan(figures["recall"]["value"]):
         return f"No scored row is of the class {name}, so its recall cannot be measured."
-    found = f"Of the rows of class {name}, {share_text(figures['recall'])} are found (recall)"
+    rows = traits_in(summary).rows
+    found = f"Of the {rows} of class {name}, {share_text(figures['recall'])} are found (recall)"
     beside = practice["beside"]
     if beside is not None and practice["methods"][beside]["positive"]["recall"]["value"] != figures["recall"]["value"]:
         found += (
             f", against {percent(practice['methods'][beside]['positive']['recall']['value'])} {with_method(beside)}"
         )
-    right = f"Of the rows predicted as {name}, {share_text(figures['precision'])} are right (precision)"
+    right = f"Of the {rows} predicted as {name}, {share_text(figures['precision'])} are right (precision)"
     if math.isnan(figures["precision"]["value"]):
         right = f"No row is predicted as {name}, so there is no precision"
     reliability = figures["reliability"]
@@ -158,7 +193,7 @@ def positive_text(summary: Summary) -> str | None:
         "These figures leave out the rows of no class. " if next(iter(summary["tests"].values()))["n_unknown"] else ""
     )
     return (
-        f"{scope}{found}. {right}. The class is {percent(reliability['frequency'], 1)} of the rows, and its "
+        f"{scope}{found}. {right}. The class is {percent(reliability['frequency'], 1)} of the {rows}, and its "
         f"probability, which averages {percent(reliability['probability'], 1)}, {_trust(reliability)}."
     )
 
@@ -192,6 +227,11 @@ def percent(share: float, decimals: int = 0) -> str:
     return f"{share:.{decimals}%}"
 
 
+def figure_text(value: float) -> str:
+    """Write a figure such as AUROC, which the rows may not define."""
+    return "undefined" if math.isnan(value) else f"{value:.3f}"
+
+
 def points(share: float) -> str:
     """Write a difference between two shares in percentage points."""
     return f"{100 * share:.1f} points"
@@ -206,11 +246,36 @@ def _bound_text(practice: Practice) -> str:
     return f"{100 * practice['max_error']:g}%"
 
 
-def _accuracy_sentence(practice: Practice, method: str, n_known: int, n_unknown: int) -> str:
+def _capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _figure_sentence(practice: Practice, method: str, figure: FieldFigure) -> str:
+    estimate = practice["methods"][method]["figure"]
+    if math.isnan(estimate["value"]):
+        return f"These labels leave it undefined. It is {figure.meaning}."
+    text = figure_text(estimate["value"])
+    low, high = estimate["interval"]
+    if math.isfinite(low):
+        text += f" ({figure_text(low)} to {figure_text(high)})"
+    beside = practice["beside"]
+    if beside is not None:
+        other = practice["methods"][beside]["figure"]["value"]
+        if figure_text(other) == figure_text(estimate["value"]):
+            text += f", the same as {with_method(beside)}"
+        else:
+            text += f", against {figure_text(other)} {with_method(beside)}{_judgement(practice['figure_change'])}"
+    return f"It is {text}. This is {figure.meaning}."
+
+
+def _accuracy_sentence(practice: Practice, method: str, n_known: int, n_unknown: int, traits: RowTraits) -> str:
     accuracy = percent(on_all_rows(practice["methods"][method])["accuracy"]["value"], 1).capitalize()
+    if not traits.predicts_class:
+        return f"{accuracy} of the {traits.rows} are right. Calibration does not change them."
     against = _other_accuracy(practice)
     if not n_unknown:
-        return f"{accuracy} of the predictions are right{against}."
+        subject = "predictions" if traits.input is None else f"predictions for {traits.rows}"
+        return f"{accuracy} of the {subject} are right{against}."
     on_known = percent(practice["methods"][method]["accuracy"]["value"], 1)
     return (
         f"{accuracy} of all {n_known + n_unknown:,} predictions are right{against}. That counts as wrong the "
@@ -231,22 +296,22 @@ def _other_accuracy(practice: Practice) -> str:
     return f", against {other} {with_method(beside)}{_judgement(change)}"
 
 
-def _review_sentence(practice: Practice, method: str) -> str:
+def _review_sentence(practice: Practice, method: str, rows: str, labelled: str) -> str:
+    """Say how many `rows` can go without review. `labelled` is the word for the independent units, such as texts."""
     share = practice["methods"][method]["without_review"]
     bound = _bound_text(practice)
     if math.isnan(share["value"]):
         return "This comparison did not measure how many rows can go without review."
     if not any(figures["without_review"]["value"] for figures in practice["methods"].values()):
         return (
-            "No rows can go without review yet, because these labelled rows are too few, or have too many confident "
-            f"errors, to guarantee at most {bound} wrong."
+            f"No {rows} can go without review yet, because these labelled {labelled} are too few, or have too many "
+            f"confident errors, to guarantee at most {bound} wrong."
         )
-    start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the rows can go without review"
+    start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the {rows} can go without review"
     low, high = share["interval"]
     if math.isfinite(low) and percent(low) != percent(high):
-        start += (
-            f" ({percent(low)} to {percent(high)}, depending on which {practice['n_policy_rows']:,} rows are labelled)"
-        )
+        sample = f"{practice['n_policy_rows']:,} {labelled}"
+        start += f" ({percent(low)} to {percent(high)}, depending on which {sample} are labelled)"
     beside = practice["beside"]
     if beside is None:
         return f"{start}."
@@ -256,14 +321,15 @@ def _review_sentence(practice: Practice, method: str) -> str:
     return f"{start}, against {other} {with_method(beside)}{_judgement(practice['without_review_change'])}."
 
 
-def _confidence_sentence(practice: Practice, method: str) -> str:
+def _confidence_sentence(practice: Practice, method: str, traits: RowTraits) -> str:
     beside = practice["beside"]
     aside = ""
     if beside is not None:
         gap = on_all_rows(practice["methods"][beside])["confidence"]["gap"]
         aside = f" ({100 * gap:.1f} {with_method(beside)})"
     figures = practice["methods"][method]
-    claim = f"probability given to the predicted class {_trust(on_all_rows(figures)['confidence'], aside)}"
+    event = "given to the predicted class" if traits.predicts_class else f"that a {traits.row} is right"
+    claim = f"probability {event} {_trust(on_all_rows(figures)['confidence'], aside)}"
     if figures["all_rows"] is None:
         return f"The {claim}."
     return f"Over all rows, the {claim}. On only the rows that have a class, it {_trust(figures['confidence'])}."
@@ -307,6 +373,10 @@ def _share_bar(method: str, estimate: Estimate, decimals: int) -> MethodBar:
     low, high = estimate["interval"]
     span = (low, high) if math.isfinite(low) else None
     return MethodBar(method, percent(value, decimals), 0.0 if math.isnan(value) else value, span)
+
+
+def _figure_bar(method: str, estimate: Estimate) -> MethodBar:
+    return _share_bar(method, estimate, 0)._replace(text=figure_text(estimate["value"]))
 
 
 def _gap_bar(method: str, figures: Reliability, scale: float) -> MethodBar:

@@ -23,6 +23,11 @@ class RowTraits(NamedTuple):
     def rows(self) -> str:
         return f"{self.row}s"
 
+    @property
+    def inputs(self) -> str:
+        """The plural of what a user labels: texts, images, or the rows themselves."""
+        return f"{self.input or self.row}s"
+
 
 _TRAITS: dict[Task, RowTraits] = {
     "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc"),

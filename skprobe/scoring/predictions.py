@@ -157,3 +157,22 @@ class LabelledPredictions:
             transposed = np.ascontiguousarray(self.proba[:, some_columns].T)  # Contiguous rows are quicker to read.
             for column, scores in enumerate(transposed, some_columns.start):
                 yield scores, self.columns == column
+
+
+class ResponsePredictions(LabelledPredictions):
+    """Predictions for responses. What the model claims is always that its response is right, which is column 1.
+
+    So the confidence is the probability of being right, even below one half, and a hit is a response that is right.
+    """
+
+    @classmethod
+    def of(cls, predictions: LabelledPredictions) -> Self:
+        return cls(predictions.proba, predictions.columns, predictions.weights, predictions.log_losses)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return np.ones(len(self.proba), np.intp)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.proba[:, 1].copy()
