@@ -45,8 +45,8 @@ def keys_of_inputs(X: Activations, keys: np.ndarray) -> np.ndarray:
     if X.schema.task not in POSITION_TASKS:
         return keys
     ids, inputs = np.unique(X.row_ids, return_inverse=True)
-    sums = np.zeros(len(ids), keys.dtype)
-    np.add.at(sums, inputs, keys)
+    sums = np.zeros(len(ids), np.uint64)
+    np.add.at(sums, inputs, _mixed(keys.astype(np.uint64) + np.uint64(1)))  # Plain row numbers could have equal sums.
     return sums[inputs]
 
 
