@@ -1,7 +1,7 @@
 """The option `keep_classes`: which of the network's logit columns a cache keeps, and what they are called there."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ class KeptClasses:
     `label_batches` gives all the labels of the data. It is read only if `keep_classes` is "present".
     """
 
+    label_format: tuple[list[int], str] = ([], "<i8")  # The shape and the type of one row's label in a cache.
+
     def __init__(
         self, label_map: LabelMap, keep_classes: LabelList | None, label_batches: Iterable[np.ndarray | None]
     ) -> None:
@@ -27,7 +29,7 @@ class KeptClasses:
         if keep_classes is None:
             self._columns = list(range(label_map.n_classes))
         elif isinstance(keep_classes, str) and keep_classes == "present":
-            self._columns = sorted(_present_columns(label_batches, label_map))
+            self._columns = sorted(_present_columns(label_batches, self._columns_in))
         else:
             self._columns = sorted(_listed_columns(keep_classes, label_map))
         # For each of the network's columns, its index among the kept ones, or -1 if it is dropped.
@@ -67,6 +69,9 @@ class KeptClasses:
             )
         return indices
 
+    def _columns_in(self, labels: np.ndarray) -> list[int]:
+        return self._label_map.columns(labels).tolist()
+
     @property
     def _keeps_all(self) -> bool:
         return len(self._columns) == self._label_map.n_classes
@@ -76,7 +81,9 @@ class KeptClasses:
         return list(columns) if names is None else [names[column] for column in columns]
 
 
-def _present_columns(label_batches: Iterable[np.ndarray | None], label_map: LabelMap) -> set[int]:
+def _present_columns(
+    label_batches: Iterable[np.ndarray | None], columns_in: Callable[[np.ndarray], list[int]]
+) -> set[int]:
     """Return the columns of the classes that occur in the data."""
     present: set[int] = set()
     for batch in label_batches:
@@ -85,7 +92,7 @@ def _present_columns(label_batches: Iterable[np.ndarray | None], label_map: Labe
                 f"{option('keep_classes', 'present')} needs labels, but the data has rows without labels. List the "
                 "classes to keep instead; for a calibrator, skprobe info shows that list."
             )
-        present.update(label_map.columns(batch).tolist())
+        present.update(columns_in(batch))
     present.discard(NO_CLASS)
     if len(present) < 2:
         raise ValueError(

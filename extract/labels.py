@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from extract.options import Options
 from extract.sources.base import Batch, Source
 from skprobe.files.labels import LabelList, listed_labels, read_classes
+from skprobe.labels.label_sets import is_list
 from skprobe.labels.matching import (
     ClassIndex,
     how_to_mark_unknown,
@@ -39,6 +40,8 @@ class LabelMap:
     `order` says which class each column stands for, and where that came from. `unknown` is the label of the rows
     that are of none of the classes. `has_next_step` is for an Extractor, whose labels a later step matches again.
     """
+
+    form: str | None = None  # How the labels are written, for a task that has several ways.
 
     def __init__(
         self, source: Source, model: LoadedModel, options: Options, n_logits: int, *, has_next_step: bool = False
@@ -180,15 +183,19 @@ def possible_class_counts(
         return {len(names)}
     distinct: set[str] = set()
     for batch in label_batches:
-        if batch is not None:
-            distinct.update(_distinct_texts(_without_unknown(batch, source, options)))
+        if batch is None:
+            continue
+        lengths = {len(row) for row in batch.tolist() if is_list(row)}
+        if lengths:  # Rows of many labels show the number only if each has a value for every label.
+            return lengths if len(lengths) == 1 else set()
+        distinct.update(_distinct_texts(_without_unknown(batch, source, options)))
     numbers = [whole_number(label) for label in distinct]
     largest = max((number for number in numbers if number is not None), default=-1)
     return {len(distinct), largest + 1} - {0}
 
 
-def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: int) -> Evidence:
-    """Return everything that the options, the model and the data say about the classes."""
+def evidence_of_model(model: LoadedModel, options: Options, n_classes: int) -> Evidence:
+    """Return what the options and the model say about the classes."""
 
     def read(classes: LabelList | None) -> list[Label] | None:
         return None if classes is None else read_classes(classes, n_classes)
@@ -198,18 +205,26 @@ def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: i
         of_model = ModelNames(model.class_names, model.class_aliases or ())
     is_from_factory = bool(model.source_digest)
     recorded_names, recorded_aliases = own_names(model.recorded_classes or [])
-    known_labels = None if source.labels is None else _without_unknown(source.labels, source, options)
-    labels = _named_labels(known_labels)
-    dataset_names = _dataset_names(source, options)
-    dataset = None if dataset_names is None else list(dataset_names.values())
     return Evidence(
         n_classes,
         option=read(options.classes),
         earlier_rows=read(_classes_of_like(model, options)),
         factory=of_model if is_from_factory else None,
         checkpoint=None if recorded_names is None else ModelNames(recorded_names, recorded_aliases or ()),
-        names_in_data=() if recorded_names is None else _names_in_data(dataset, known_labels),
         model_config=None if is_from_factory else of_model,
+    )
+
+
+def _evidence(source: Source, model: LoadedModel, options: Options, n_classes: int) -> Evidence:
+    """Return everything that the options, the model and the data say about the classes."""
+    of_model = evidence_of_model(model, options, n_classes)
+    known_labels = None if source.labels is None else _without_unknown(source.labels, source, options)
+    labels = _named_labels(known_labels)
+    dataset_names = _dataset_names(source, options)
+    dataset = None if dataset_names is None else list(dataset_names.values())
+    return replace(
+        of_model,
+        names_in_data=() if of_model.checkpoint is None else _names_in_data(dataset, known_labels),
         dataset=dataset,
         labels=labels,
         labels_are_exact=not source.labels_from_files and _has_one_spelling_each(labels or [], n_classes),

@@ -3,7 +3,7 @@
 import os
 import struct
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,15 @@ import numpy as np
 import torch
 import xxhash
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from extract.sources.base import Batch
 from extract.sources.workers import IndexedSource
 from skprobe.common.arrays import as_numpy, raw_bytes, row_chunks
 from skprobe.common.devices import as_tensor
 from skprobe.labels.headers import counts_from, header_of
-from skprobe.messages import listing
+from skprobe.labels.label_sets import as_records, is_list
+from skprobe.messages import listing, option
 from skprobe.network.inputs import Inputs
 
 _HASH_CHUNK_BYTES = 2**24  # Caches record a hash of the hashes of such chunks, so this size must not change.
@@ -41,7 +43,7 @@ class ArraySource(IndexedSource):
         else:
             self._arrays = {None: _as_numeric_array(inputs)}
         self.input_header = _input_header(inputs)
-        self.labels = as_column(labels, "labels")
+        self.labels = as_labels(labels)
         self.groups = as_column(groups, "groups")
 
         lengths = {name or "inputs": len(values) for name, values in self._arrays.items()}
@@ -111,6 +113,58 @@ def _as_numeric_array(values: ArrayLike) -> np.ndarray:
     return array
 
 
+def as_labels(values: object, is_multilabel: bool = False) -> np.ndarray | None:
+    """Return labels of any form as an array with one entry for each row, or None if there are none.
+
+    An entry is a single label, a vector, a list, or a record of named columns. Unless `is_multilabel`, one column
+    counts as single labels.
+    """
+    if values is None:
+        return None
+    if sparse.issparse(values):
+        values = sparse.coo_array(values).toarray()
+    header = header_of(values)
+    if header is not None and (is_multilabel or len(header) > 1):
+        return as_records(header, as_numpy(values).reshape(-1, len(header)).T)
+    if isinstance(values, Mapping):
+        return as_records([str(name) for name in values], values.values())
+    if isinstance(values, np.ma.MaskedArray) and values.ndim == 2:
+        values = values.astype(float).filled(np.nan)
+    if not hasattr(values, "shape") and isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        rows = list(values)
+        values = np.fromiter(rows, object) if _are_lists(rows, is_multilabel) else rows
+    labels = as_numpy(values)
+    if labels.ndim == 2 and (is_multilabel or labels.shape[1] > 1):
+        return labels
+    return as_column(labels, "labels")
+
+
+def _are_lists(rows: list[object], is_multilabel: bool) -> bool:
+    """Tell whether some rows have a list of labels. Lists that all hold one label do not count, for one class a row."""
+    if not is_multilabel and all(is_list(row) and np.shape(row) == (1,) for row in rows):
+        return False
+    return any(is_list(row) or isinstance(row, Mapping) for row in rows)
+
+
+def refuse_label_sets(labels: np.ndarray | None) -> None:
+    """Refuse the result of `as_labels` unless it has one label for each row."""
+    if labels is None:
+        return
+    if labels.dtype.names is None and labels.dtype != object:
+        as_column(labels, "labels")
+        return
+    rows = labels.tolist()
+    lengths = {len(row) for row in rows if is_list(row) or isinstance(row, Mapping)}
+    if len(lengths) == 1 and all(map(is_list, rows)):
+        as_column([as_numpy(row).tolist() for row in rows], "labels")
+    if lengths:
+        raise ValueError(f"The labels must be one value a row, but they are lists. {_fix_for_label_sets()}")
+
+
+def _fix_for_label_sets() -> str:
+    return f"If a row may have several classes, or none, that is multi-label data: pass {option('task', 'multilabel')}."
+
+
 def as_column(values: object, name: str) -> np.ndarray | None:
     """Return labels or groups as a one-dimensional array, or None if there are none. `name` says which they are."""
     if values is None:
@@ -129,11 +183,11 @@ def _fix_for_labels(labels: np.ndarray) -> str:
 
     An argmax would turn any values into a class, so it is advised only for labels that really are one-hot.
     """
-    if labels.ndim == 2 and np.isin(labels, (0, 1)).all():
+    if labels.ndim == 2 and np.isin(labels, (0, 1, -1)).all():
         if (labels.sum(axis=1) == 1).all():
             return "For one-hot labels, pass labels.argmax(axis=1)."
-        return "If a row may have several classes, or none, that is multi-label data, which skprobe does not calibrate."
-    return "Give each row its one true class, after its inputs."
+        return _fix_for_label_sets()
+    return f"Give each row its one true class, after its inputs. {_fix_for_label_sets()}"
 
 
 def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:

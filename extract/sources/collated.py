@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extract.sources.base import Batch
+from skprobe.labels.label_sets import MISSING, is_list
 
 _SAMPLED_POSITIONS = 8  # Rows are first compared at about this many positions of each axis, which rules out most.
 _TOLERANCE = 1e-4  # A collate function that computes features may round otherwise in a batch.
@@ -38,7 +39,9 @@ def items_of_rows(batch: Batch, alone: Sequence[Batch | None]) -> NDArray[np.int
 def labels_in_order(alone: Sequence[Batch | None]) -> NDArray[np.generic] | None:
     """Return the labels that a batch has if it keeps its items in order, or None if they are not all known."""
     labels = [single.labels for single in alone if single is not None and single.labels is not None]
-    return np.concatenate(labels) if len(labels) == len(alone) else None
+    if len(labels) < len(alone) or any(each.dtype == object and is_list(each[0]) for each in labels):
+        return None
+    return np.nan_to_num(np.concatenate(labels), nan=MISSING)
 
 
 def _match_sizes(batch: Batch, single: Batch | None) -> NDArray[np.int64]:
@@ -57,9 +60,14 @@ def _match_sizes(batch: Batch, single: Batch | None) -> NDArray[np.int64]:
         for is_match, (_, own) in zip(matches, pairs, strict=True):
             found += is_match * own.shape[1:].numel()
         if batch.labels is not None and single.labels is not None:
-            found += batch.labels == single.labels[own_row]
+            found += _have_labels(batch.labels, single.labels[own_row])
         sizes = np.maximum(sizes, np.where(matches[0], found, 0))
     return sizes
+
+
+def _have_labels(labels: np.ndarray, wanted: np.ndarray) -> NDArray[np.bool_]:
+    """Tell for each row whether it has this label, or this vector or list of labels."""
+    return np.array([np.array_equal(row, wanted) for row in labels])
 
 
 def _rows_that_hold(rows: Tensor, values: Tensor) -> NDArray[np.bool_]:

@@ -182,7 +182,8 @@ class DatasetSource(_ItemSource, IndexedSource):
             "other values in a batch than alone"
         )
         labels = labels_in_order(alone)
-        labels_moved = labels is not None and batch.labels is not None and not np.array_equal(labels, batch.labels)
+        batch_labels = labels_in_order([batch])
+        labels_moved = labels is not None and batch_labels is not None and not np.array_equal(labels, batch_labels)
         if labels_moved or len(batch) != len(groups):
             raise ValueError(f"{fault}, and changes the rows' order, number or labels. {_GROUPS_FROM_COLLATE}")
         labels_show_order = labels is not None and (labels != labels[0]).any()

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from extract.options import Options
+from skprobe.common.arrays import as_numpy
 from skprobe.files.roles import INPUT_ROLES, names_in
 from skprobe.images.decoding import SUFFIXES
 from skprobe.labels.matching import normalised
@@ -161,6 +162,8 @@ def choose_layout(first: FirstRows, model: LoadedModel, options: Options) -> Ite
     else:
         n_rows = len(first.row_indices[0]) if first.is_collated else len(first.elements)
         parts = _with_weights_found(parts, first)
+        if model.task == "multilabel":
+            parts = _with_label_set_found(parts, forward)
         layout = _tuple_layout(example, parts, forward, takes_texts, options.no_labels, n_rows)
     return replace(layout, group_path=group_path)
 
@@ -279,6 +282,30 @@ def _with_weights_found(parts: list[ItemPart], first: FirstRows) -> list[ItemPar
         replace(part, kind=PartKind.FLOAT) if part in whole_floats and part.key in fractional else part
         for part in parts
     ]
+
+
+def _with_label_set_found(parts: list[ItemPart], forward: _ForwardSignature) -> list[ItemPart]:
+    """Return the parts, with the last list or vector as the only possible label, unless the model takes that part."""
+    has_raw_input = parts[0].kind in (PartKind.TEXT, PartKind.PATH)
+    for part in reversed(parts[1:]):
+        name = forward.name_at(part.index)
+        is_argument = not has_raw_input and (name in forward.required or "mask" in name)
+        if _is_label_set(part.example) and not is_argument:
+            label = replace(part, kind=PartKind.INTEGER, is_unique=False, is_row_index=False, is_all_ones=False)
+            # Single numbers and texts after the labels are ids or weights.
+            later = [replace(each, kind=PartKind.NONE) for each in parts[part.index + 1 :]]
+            return [*parts[: part.index], label, *later]
+    return parts
+
+
+def _is_label_set(value: object) -> bool:
+    """Return whether a value may be one row's labels: a list, a set, or a vector of whole numbers and NaN."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return True
+    if getattr(value, "ndim", 0) != 1:
+        return False
+    vector = as_numpy(value)
+    return vector.dtype.kind != "f" or not (np.nan_to_num(vector) % 1).any()
 
 
 def _rows_of(column: object) -> list[object]:

@@ -15,13 +15,14 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from extract.options import Options
-from extract.sources.arrays import as_column
+from extract.sources.arrays import as_labels
 from extract.sources.base import Batch
 from extract.sources.groups import stored_item_groups
 from extract.sources.images import are_image_paths
 from extract.sources.item_layout import LABEL_KEYS, FirstRows, choose_layout
 from skprobe.images.decoding import check_some_are_images
 from skprobe.images.preprocessor import ImagePreprocessor, require_image_preprocessor
+from skprobe.labels.label_sets import is_list
 from skprobe.network.inputs import Inputs, tensors_in
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing import Preprocessor
@@ -44,6 +45,7 @@ class ItemReader:
 
     def __init__(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
         self._no_labels = options.no_labels
+        self._is_multilabel = model.task == "multilabel"
         self.layout = choose_layout(first, model, options)
         self.preprocessor: Preprocessor | None = None
         self.first_raw_inputs: list[object] = []
@@ -64,8 +66,8 @@ class ItemReader:
         arguments = _stack_arguments(rows) if self.preprocessor is None else _preprocess(rows, self.preprocessor)
         labels = None
         if self.layout.label_key is not None and not self._no_labels:
-            labels = _stack([label for _, label in split_items])
-        batch = _make_batch(arguments, labels, self._no_labels)
+            labels = _stack_labels([label for _, label in split_items], self._is_multilabel)
+        batch = _make_batch(arguments, labels, self._no_labels, self._is_multilabel)
         if self.layout.group_path is not None:
             batch.groups = stored_item_groups([self.layout.group(item) for item in items])
         return batch
@@ -79,11 +81,12 @@ class BatchReader:
 
     def __init__(self, first: FirstRows, model: LoadedModel, options: Options) -> None:
         self._no_labels = options.no_labels
+        self._is_multilabel = model.task == "multilabel"
         self.layout = choose_layout(first, model, options)
 
     def __call__(self, collated: object) -> Batch:
         arguments, labels = self.layout.split(collated)
-        batch = _make_batch(arguments, labels, self._no_labels)
+        batch = _make_batch(arguments, labels, self._no_labels, self._is_multilabel)
         if self.layout.group_path is not None:
             groups = self.layout.group(collated)
             batch.groups = stored_item_groups([groups] if np.isscalar(groups) else groups)
@@ -92,7 +95,7 @@ class BatchReader:
         return batch
 
 
-def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool) -> Batch:
+def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool, is_multilabel: bool) -> Batch:
     """Return a `Batch` of collated arguments and labels, having checked that they describe the same rows."""
     if len(arguments) == 1 and isinstance(arguments[0], Mapping):
         kwargs = dict(arguments[0])
@@ -112,13 +115,34 @@ def _make_batch(arguments: ArgumentList, labels: object, no_labels: bool) -> Bat
             "The Dataset's items hold no tensors. Make each item (input, label), with the input as the model "
             "takes it: tokenise texts, and give images a transform."
         )
-    column = None if no_labels else as_column(labels, "labels")
+    column = None if no_labels else as_labels(_with_rows_first(labels, len(inputs)), is_multilabel)
     if column is not None and len(column) != len(inputs):
         raise ValueError(
             f"A batch has {len(inputs)} inputs but {len(column)} labels. Put the rows on the first axis of every "
             f"tensor, one entry for each label. {_JOINED_ROWS}"
         )
     return Batch(inputs, column)
+
+
+def _with_rows_first(labels: object, n_rows: int) -> object:
+    """Return a batch's labels with the rows on the first axis. torch collates lists into a tensor for each entry."""
+    if not isinstance(labels, list) or not labels:
+        return labels
+    if not all(isinstance(entry, torch.Tensor) and entry.shape == (n_rows,) for entry in labels):
+        return labels
+    if len(labels) == n_rows > 1:
+        raise ValueError(
+            f"A batch's labels are a list of {n_rows} tensors of {n_rows} values, so either axis may be the rows. "
+            "Make each item's labels a tensor, and stack those."
+        )
+    return torch.stack(labels, dim=1)
+
+
+def _stack_labels(labels: list[Any], is_multilabel: bool) -> object:
+    """Collate the labels of some items. Lists and vectors stay as they are, because their lengths may differ."""
+    if any(is_list(label) and (is_multilabel or np.shape(label) != (1,)) for label in labels):
+        return np.fromiter(labels, object)
+    return _stack(labels)
 
 
 def _refuse_objects_of_tensors(arguments: ArgumentList) -> None:

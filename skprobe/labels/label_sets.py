@@ -12,6 +12,7 @@ Estimators, score files and extraction all use `read_label_sets`. These rules de
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
@@ -77,16 +78,18 @@ def read_label_sets(
     *,
     unknown: Label | None = None,
     is_whole: bool = True,
+    may_lack_columns: bool = False,
 ) -> LabelSets:
     """Read a matrix, named columns, lists of names or numbers, or cells such as "joy,love".
 
     `names` and `aliases` are those of the logit columns. Without names, the labels name the columns: by their header,
     or in sorted order. `n_labels` is None if there are no logits. `unknown` is a label, such as "No Finding", that
     marks a row to which none applies. `is_whole=False` is for one batch, which is too small to judge the coding by.
+    `may_lack_columns` drops the warning about labels that have no column.
     """
     if n_labels is None and names is not None:
         n_labels = len(names)
-    reader = _Reader(n_labels, None if names is None else list(names), aliases, unknown)
+    reader = _Reader(n_labels, None if names is None else list(names), aliases, unknown, is_whole, may_lack_columns)
     sets = reader.read(labels)
     if is_whole:
         check_coding(sets.matrix)
@@ -100,6 +103,32 @@ def check_coding(matrix: NDArray[np.int8]) -> None:
             "No label is 0, and some are -1, NaN or empty, which mark a missing label. If those mean that the label "
             "does not apply, as in a coding of -1 and +1, replace them by 0."
         )
+
+
+def as_records(header: Sequence[str], columns: Iterable[Iterable[object]]) -> np.ndarray:
+    """Return named columns as an array with a record for each row, which keeps the names when rows are selected."""
+    repeated = [name for name, count in Counter(header).items() if count > 1]
+    if repeated:
+        raise ValueError(f"The labels have several columns called {listing(repeated)}. Keep one of each.")
+    arrays = [column if isinstance(column, np.ndarray) else np.fromiter(column, object) for column in columns]
+    if len({len(array) for array in arrays}) != 1:
+        raise ValueError("The labels must have a column for each label, and all of those must have the same length.")
+    records = np.empty(len(arrays[0]), [(name, array.dtype) for name, array in zip(header, arrays, strict=True)])
+    for name, array in zip(records.dtype.names or (), arrays, strict=True):
+        records[name] = array
+    return records
+
+
+def are_entries(cells: Iterable[str]) -> bool:
+    """Tell whether cells may be one label's column: some are 0 or 1, and all others are missing."""
+    values = [_value(cell) for cell in set(cells)]
+    known = {value for value in values if value is None or not np.isnan(value)} - {MISSING}
+    return bool(known) and known <= {0, 1}
+
+
+def is_list(cell: object) -> bool:
+    """Tell whether one row's labels are a list, a set or a vector, and not a single value."""
+    return isinstance(cell, list | tuple | Set) or getattr(cell, "ndim", 0) > 0
 
 
 def columns_by_name(
@@ -137,6 +166,8 @@ class _Reader:
     names: list[Label] | None
     aliases: Sequence[Sequence[str]]
     unknown: Label | None
+    is_whole: bool
+    may_lack_columns: bool
 
     def read(self, labels: object) -> LabelSets:
         columns = _named_columns(labels)
@@ -190,6 +221,7 @@ class _Reader:
         absent = [self.names[column] for column in sorted(set(range(len(self.names))) - set(found.values()))]
         if absent:
             form += f", but none for {listing(absent)}"
+        if absent and not self.may_lack_columns:
             warn(
                 f"There is no column for the labels {listing(absent)}, so they count as missing in every row. Add "
                 f"their columns, or leave them out of the extraction with {option('keep_classes')}."
@@ -204,11 +236,11 @@ class _Reader:
             return self.read({key: [record.get(key) for record in records] for key in keys})
         index = self._index()
         split = cache(lambda text: _split(text, index))
-        rows = [_listed(cell) if _is_list(cell) else split(label_text(cell)) for cell in cells]
+        rows = [_listed(cell) if is_list(cell) else split(label_text(cell)) for cell in cells]
         if not any(isinstance(cell, Set) for cell in cells) and self._are_vectors(rows):
             width = max(len(row or ()) for row in rows)
             return self._from_matrix(np.array([row or ("",) * width for row in rows], object))
-        if not any(map(_is_list, cells)):
+        if self.is_whole and not any(map(is_list, cells)):
             self._check_cells(cells, rows)
         return self._from_lists(rows)
 
@@ -312,22 +344,16 @@ class _Reader:
 
 
 def _named_columns(labels: object) -> tuple[list[str], np.ndarray] | None:
-    """Return the header and the values of a DataFrame, a named Series or a dict of columns. Other forms have none."""
+    """Return the header and the values of a DataFrame, a Series, records or a dict of columns. Others have none."""
     if isinstance(labels, Mapping):
-        columns = [list(column) for column in labels.values()]
-        if len({len(column) for column in columns}) != 1:
-            raise ValueError("A dict of labels must have a column for each label, and all must have the same length.")
-        values = np.column_stack([np.fromiter(column, object, len(column)) for column in columns])
-        return [label_text(name) for name in labels], values
+        labels = as_records([label_text(name) for name in labels], labels.values())
+    if isinstance(labels, np.ndarray) and labels.dtype.names:
+        return list(labels.dtype.names), np.column_stack([labels[name] for name in labels.dtype.names])
     header = header_of(labels)
     if header is None:
         return None
     values = as_numpy(labels)
     return header, values.reshape(len(values), len(header))
-
-
-def _is_list(cell: object) -> bool:
-    return isinstance(cell, list | tuple | Set) or getattr(cell, "ndim", 0) > 0
 
 
 def _listed(cell: object) -> _Row:

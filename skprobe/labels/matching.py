@@ -70,8 +70,8 @@ def note_on_several_classes(labels: Sequence[str], classes: Iterable[str]) -> st
     if not listed:
         return ""
     return (
-        f" The label {listed[0]!r} seems to list several classes. Give each row its one true class, or drop the rows "
-        "that have several."
+        f" The label {listed[0]!r} seems to list several classes. If a row may have several, pass "
+        f"{option('task', 'multilabel')}. Otherwise give each row its one true class."
     )
 
 

@@ -184,6 +184,8 @@ class ParquetTable(TypedTable):
         label_names = {}
         for column, name in enumerate(self.header):
             feature = features.get(name)
+            if isinstance(feature, dict):
+                feature = feature.get("feature", feature)  # A list of labels has the names of its entries.
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
                 label_names[column] = feature["names"]
         self.label_names = label_names

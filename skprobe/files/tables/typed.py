@@ -62,7 +62,7 @@ class _DatasetTable(TypedTable):
         self._dataset = dataset.with_format(None)
         super().__init__(Path("The Dataset"), list(self._dataset.column_names))
         features = [self._dataset.features[name] for name in self.header]
-        self.label_names = {column: each.names for column, each in enumerate(features) if is_class_label(each)}
+        self.label_names = {column: names for column, each in enumerate(features) if (names := names_of(each))}
 
     def values(self, column: int) -> Sequence[Any]:
         name = self.header[column]
@@ -93,6 +93,12 @@ def from_dataset(dataset: datasets.Dataset) -> TypedTable:
 def is_class_label(feature: object) -> bool:
     """Tell whether a feature of a Dataset is a ClassLabel, which has a name for each of its numbers."""
     return isinstance(getattr(feature, "names", None), list)
+
+
+def names_of(feature: object) -> list[str] | None:
+    """Return the names of a ClassLabel, or of a list of those, and None for any other feature."""
+    names = getattr(getattr(feature, "feature", feature), "names", None)
+    return names if isinstance(names, list) else None
 
 
 def as_text(value: object) -> str:

@@ -127,7 +127,8 @@ def from_cross_encoder(encoder: CrossEncoder, inner: LoadedModel) -> LoadedModel
         needs_pairs=True,
         is_multi_label=has_sigmoid and encoder.num_labels > 1,
     )
-    return dataclasses.replace(loaded, preprocessor=preprocessor, original=original)
+    task = "multilabel" if original.is_multi_label else loaded.task
+    return dataclasses.replace(loaded, preprocessor=preprocessor, original=original, task=task)
 
 
 def from_encoder(encoder: SentenceTransformer, head: object) -> LoadedModel:

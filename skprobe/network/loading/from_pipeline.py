@@ -76,12 +76,17 @@ def described_by_pipeline(pipeline: "Pipeline", loaded: LoadedModel) -> LoadedMo
         preprocessor = as_object_does(preprocessor, tokenize_row, own_limit)
     else:
         scores = partial(_image_scores, duplicate)
-    original = Original("the pipeline", scores, preprocessor, is_multi_label=_is_multi_label(pipeline))
-    return dataclasses.replace(loaded, preprocessor=preprocessor, original=original)
+    is_multi_label = _is_multi_label(pipeline, loaded)
+    original = Original("the pipeline", scores, preprocessor, is_multi_label=is_multi_label)
+    task = "multilabel" if is_multi_label else loaded.task
+    return dataclasses.replace(loaded, preprocessor=preprocessor, original=original, task=task)
 
 
-def _is_multi_label(pipeline: "Pipeline") -> bool:
+def _is_multi_label(pipeline: "Pipeline", loaded: LoadedModel) -> bool:
+    """Tell whether the pipeline applies a sigmoid to several logits, by its own parameter or by its model's config."""
     function = pipeline._postprocess_params.get("function_to_apply")
+    if function is None:
+        return loaded.task == "multilabel"
     return getattr(function, "value", function) == "sigmoid" and len(pipeline.model.config.id2label or ()) > 1
 
 

@@ -64,12 +64,14 @@ def from_scikit_learn(model: BaseEstimator) -> LoadedModel:
     # imbalanced-learn's Pipeline uses its samplers only in `fit`.
     steps = [step for step in earlier_steps if step not in (None, "passthrough") and not hasattr(step, "fit_resample")]
     preprocessor = FeaturePreprocessor(steps, classifier)
-    scores = partial(_own_probabilities, private, preprocessor)
+    is_multi_label = classifier.out_activation_ == "logistic" and classifier.n_outputs_ > 1
+    scores = partial(_own_probabilities, private, preprocessor, classifier.n_outputs_)
     return LoadedModel(
         _as_module(classifier),
         class_names=_class_names(classifier),
         preprocessor=preprocessor,
-        original=Original(f"the {type(model).__name__}", scores, preprocessor),
+        original=Original(f"the {type(model).__name__}", scores, preprocessor, is_multi_label=is_multi_label),
+        task="multilabel" if is_multi_label else "classes",
     )
 
 
@@ -110,14 +112,14 @@ def _private_copy(model: Any) -> Any:
     return duplicate
 
 
-def _own_probabilities(model: Any, preprocessor: FeaturePreprocessor, row: RowOf) -> Tensor:
+def _own_probabilities(model: Any, preprocessor: FeaturePreprocessor, n_logits: int, row: RowOf) -> Tensor:
     """Return `predict_proba` for one row. Two classes have one logit, so only the second's probability is given."""
     (probabilities,) = model.predict_proba(preprocessor.own_columns(row.as_batch()))
-    return torch.tensor(probabilities[1:] if len(probabilities) == 2 else probabilities)
+    return torch.tensor(probabilities[-n_logits:])
 
 
 def _check_is_supported(estimator: Any) -> None:
-    """Refuse anything but a fitted MLPClassifier that gives each row one of two or more classes."""
+    """Refuse anything but a fitted MLPClassifier of two or more classes or labels."""
     name = type(estimator).__name__
     if hasattr(estimator, "refit") and hasattr(estimator, "cv") and hasattr(estimator, "estimator"):
         if not hasattr(estimator, "cv_results_"):
@@ -129,12 +131,6 @@ def _check_is_supported(estimator: Any) -> None:
         raise TypeError(_why_not_supported(estimator))
     if not hasattr(estimator, "coefs_"):
         raise ValueError(f"The {name} is not fitted. {_FIT_FIRST}")
-    if estimator.out_activation_ == "logistic" and estimator.n_outputs_ > 1:
-        raise ValueError(
-            f"The {name} is multi-label: it was fitted on {estimator.n_outputs_} columns of zeros and ones, and has a "
-            "sigmoid for each. skprobe calibrates one label a row. If those columns are one-hot, fit it again on "
-            "y.argmax(axis=1)."
-        )
     if len(estimator.classes_) < 2:
         raise ValueError(f"The {name} was fitted on one class. Fit it on rows of at least two.")
 

@@ -102,7 +102,9 @@ def _task_of(architecture: str, config: PretrainedConfig) -> Task:
         return "tokens"
     if "ForSemanticSegmentation" in architecture:
         return "pixels"
-    if getattr(config, "problem_type", None) == "multi_label_classification" and n_labels_of(config) > 1:
+    has_sigmoid = getattr(config, "function_to_apply", None) == "sigmoid"  # A pipeline follows this entry.
+    is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+    if (is_multi_label or has_sigmoid) and n_labels_of(config) > 1:
         return "multilabel"
     return "classes"
 
@@ -137,10 +139,9 @@ def _labels_of(config: PretrainedConfig) -> dict[int, str]:
 
 
 def check_problem(name: str, config: PretrainedConfig) -> None:
-    """Refuse a model that was trained for regression, or for several labels a row. One label is a binary classifier."""
-    problem = getattr(config, "problem_type", None)
-    if problem == "regression" or (problem == "multi_label_classification" and n_labels_of(config) > 1):
-        raise ValueError(f"{name} was trained for {problem}. skprobe calibrates one label a row.")
+    """Refuse a model that was trained for regression."""
+    if getattr(config, "problem_type", None) == "regression":
+        raise ValueError(f"{name} was trained for regression. skprobe calibrates the probabilities of classes.")
 
 
 def n_labels_of(config: PretrainedConfig) -> int:
@@ -331,7 +332,6 @@ def _load_classifier(
     if n_classes != n_labels:
         config.id2label = {column: f"LABEL_{column}" for column in range(n_classes)}
         config.label2id = {label: column for column, label in config.id2label.items()}
-        check_problem(name, config)
     return _load_state(type(skeleton), config, state, checkpoint.path, as_stored=False)
 
 

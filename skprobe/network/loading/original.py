@@ -27,10 +27,7 @@ class Original:
     def check_one_label(self) -> None:
         """Refuse an object that gives each class a probability of its own."""
         if self.is_multi_label:
-            raise ValueError(
-                f"Each of the outputs of {self.name} goes through a sigmoid, so it is multi-label, and skprobe "
-                "calibrates one label a row. If its classes exclude each other, make it without the sigmoid."
-            )
+            raise ValueError(f"Each of the outputs of {self.name} goes through a sigmoid, so it is multi-label.")
 
 
 def private_copy(model: Any) -> Any:
