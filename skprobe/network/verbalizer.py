@@ -1,8 +1,6 @@
 """Use a language model as a classifier. A verbalizer maps each class to a token, whose logit is the class's logit."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +8,10 @@ from torch.nn import functional
 
 from skprobe.network.copies import Weights, working_copy
 from skprobe.network.inputs import Inputs
+from skprobe.network.language_models import check_language_model, output_layer
 from skprobe.network.pooling import TokenMask, full_precision
+from skprobe.network.scorer import ResponseScorer
 from skprobe.provenance import Provenance
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 
 class Verbalizer(nn.Module):
@@ -32,7 +29,7 @@ class Verbalizer(nn.Module):
         self.tokens = tokens
         self.decoder_start = decoder_start
         lm = working_copy(model, weights)
-        head = _output_layer(lm)
+        head = output_layer(lm)
         # The output layer is narrowed to the answers' rows where that is possible. BART and similar models add a bias
         # for the whole vocabulary afterwards, so they keep the whole layer, which sees only the decoder's few tokens.
         self._is_narrowed = type(head) is nn.Linear and not hasattr(lm, "final_logits_bias")
@@ -55,11 +52,11 @@ class Verbalizer(nn.Module):
         Each prompt runs alone and without padding, so that the output layer needs to see only the last position.
         """
         lm = working_copy(self.lm, "shared")
-        head = _output_layer(lm)
+        head = output_layer(lm)
         if isinstance(head, _AnswerHead):
             _replace_output_layer(lm, head.whole)
         if not self.decoder_start:
-            _output_layer(lm).register_forward_pre_hook(lambda _, args: (args[0][:, -1:],))
+            output_layer(lm).register_forward_pre_hook(lambda _, args: (args[0][:, -1:],))
         logits = []
         for ids, mask in zip(prompts.kwargs["input_ids"], prompts.kwargs["attention_mask"], strict=True):
             is_real = mask != 0
@@ -97,21 +94,13 @@ class _AnswerHead(nn.Module):
             return functional.linear(hidden.float(), self.weight[self.tokens].float(), bias)
 
 
-def check_language_model(model: nn.Module) -> None:
-    """Refuse a model that is not a transformers model with a head that predicts the next token."""
-    can_generate = getattr(model, "can_generate", None)
-    if can_generate is None or not can_generate() or _output_layer(model) is None:
-        raise ValueError(
-            f"A prompt needs a causal or encoder-decoder language model of transformers, and {type(model).__name__} "
-            "is not one. Give the model with its language-modelling head, or drop the prompt."
-        )
-
-
 def as_recorded(model: nn.Module, provenance: Provenance) -> nn.Module:
-    """Return the classifier that `provenance` records: the model itself, or its verbalizer if it was prompted."""
+    """Return the classifier that `provenance` records: the model itself, or else its verbalizer or its scorer."""
     record = provenance.prompt
     if record is None:
         return model
+    if provenance.task == "responses":
+        return model if isinstance(model, ResponseScorer) else ResponseScorer(model, record["decoder_start"], "shared")
     if not isinstance(model, Verbalizer):
         return Verbalizer(model, record["answer_tokens"], record["decoder_start"], "shared")
     if model.tokens != record["answer_tokens"]:
@@ -119,11 +108,7 @@ def as_recorded(model: nn.Module, provenance: Provenance) -> nn.Module:
     return model
 
 
-def _output_layer(lm: nn.Module) -> nn.Module:
-    return cast("PreTrainedModel", lm).get_output_embeddings()
-
-
 def _replace_output_layer(lm: nn.Module, new: nn.Module) -> None:
-    old = _output_layer(lm)
+    old = output_layer(lm)
     name = next(name for name, module in lm.named_modules() if module is old)
     lm.set_submodule(name, new)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -133,11 +133,19 @@ class PromptPreprocessor(TextPreprocessor):
         If the `earlier` record is of the same prompt and tokenizer, its tokens are used, since they were calibrated.
         """
         given = {"kind": "prompt", "prompt": prompt, "answers": dict(answers), "chat": chat}
+        words = list(answers.values())
+        return cls.recorded(plain, given, earlier, lambda: _prompt_tokens(model, plain.tokenizer, prompt, words, chat))
+
+    @classmethod
+    def recorded(
+        cls, plain: TransformersTokenizer, given: JSON, earlier: JSON | None, find_tokens: Callable[[], JSON]
+    ) -> Self:
+        """Return the preprocessor of the `earlier` record if that has what is `given`, and else that of a new record."""
         of_tokenizer = {"max_length": plain.max_length, "vocabulary": plain.record["vocabulary"]}
         if earlier is not None and all(earlier.get(key) == value for key, value in (given | of_tokenizer).items()):
             record = dict(earlier)
         else:
-            record = given | _prompt_tokens(model, plain.tokenizer, prompt, list(answers.values()), chat) | of_tokenizer
+            record = given | find_tokens() | of_tokenizer
         template = PromptTemplate.parse(record["template"])
         return cls(plain.tokenizer, template, record["start_tokens"], record["end_tokens"], plain.max_length, record)
 
@@ -145,13 +153,21 @@ class PromptPreprocessor(TextPreprocessor):
         """Return the model's arguments for rows that map each field to its value, or for plain texts."""
         if not isinstance(rows[0], Mapping):
             return super().prepare(rows)
-        token_ids = [torch.tensor(self._tokens_within_limit(row), dtype=torch.int64) for row in rows]
-        masks = [torch.ones_like(row) for row in token_ids]
-        padded = {
-            "input_ids": pad_sequence(token_ids, batch_first=True, padding_value=self.tokenizer.pad_token_id),
-            "attention_mask": pad_sequence(masks, batch_first=True),
+        token_ids = []
+        for row in rows:
+            tokens = self.tokens_within(row, self.max_length)
+            if tokens is None:
+                raise ValueError(f"The prompt alone fills the model's limit of {self.max_length:,} tokens. Shorten it.")
+            token_ids.append(tokens)
+        return Arguments((), self.padded(token_ids))
+
+    def padded(self, token_ids: list[list[int]]) -> dict[str, Tensor]:
+        """Return the ids and the attention mask of a batch."""
+        rows = [torch.tensor(tokens, dtype=torch.int64) for tokens in token_ids]
+        return {
+            "input_ids": pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
         }
-        return Arguments((), padded)
 
     def tokenize(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, Tensor]:
         """Return the model's keyword arguments for plain texts, each of which fills the prompt's only field."""
@@ -164,26 +180,29 @@ class PromptPreprocessor(TextPreprocessor):
             )
         return self.prepare([{fields[0]: text} for text in texts]).kwargs
 
-    def _tokens_within_limit(self, row: Mapping[str, object]) -> list[int]:
-        """Return the tokens of a row's prompt. If there are too many, the longest fields lose their ends."""
-        values = {name: self._disarm_special_tokens(str(row[name])) for name in self.template.fields}
+    def tokens_within(self, row: Mapping[str, object], limit: int | None) -> list[int] | None:
+        """Return the tokens of a row's prompt. If there are more than `limit`, the longest fields lose their ends.
+
+        The result is None if nothing would be left of them.
+        """
+        values = {name: self.disarm_special_tokens(str(row[name])) for name in self.template.fields}
         longest = max(map(len, values.values()))
         tokens = self._tokens(values, longest)
         if not tokens:
             raise ValueError("A row's prompt is empty. Fill or remove that row, or put some words around the field.")
-        if self.max_length is None or len(tokens) <= self.max_length:
+        if limit is None or len(tokens) <= limit:
             return tokens
-        first_too_long = bisect_right(range(longest), self.max_length, key=lambda size: len(self._tokens(values, size)))
+        first_too_long = bisect_right(range(longest), limit, key=lambda size: len(self._tokens(values, size)))
         if first_too_long <= 1:
-            raise ValueError(f"The prompt alone fills the model's limit of {self.max_length:,} tokens. Shorten it.")
+            return None
         return self._tokens(values, first_too_long - 1)
 
     def _tokens(self, values: Mapping[str, str], max_characters: int) -> list[int]:
         """Return the tokens of the prompt, with each field's value cut to `max_characters`."""
         text = self.template.fill({name: value[:max_characters] for name, value in values.items()})
-        return [*self.start, *_encode(self.tokenizer, text), *self.end]
+        return [*self.start, *encode(self.tokenizer, text), *self.end]
 
-    def _disarm_special_tokens(self, value: str) -> str:
+    def disarm_special_tokens(self, value: str) -> str:
         """Put a space after the first character of each special token in the data, so that it is read as text."""
         return self._start_of_special_token.sub(r"\g<0> ", value)
 
@@ -202,27 +221,30 @@ def _prompt_tokens(
     before_reply = None
     if chat:
         template, before_reply = template.in_chat(tokenizer)
-    start_tokens, end_tokens = _special_tokens(tokenizer)
-    decoder_start = _decoder_start(model, start_tokens)
+    start = decoder_start(model, tokenizer)
     word_tokens: list[list[int] | None]
-    if decoder_start:  # The answer is the start of the decoder's output.
-        word_tokens = [_encode(tokenizer, word) for word in words]
+    if start:  # The answer is the start of the decoder's output.
+        word_tokens = [encode(tokenizer, word) for word in words]
     else:
         template, word_tokens = _answers_after_template(tokenizer, template, words, before_reply)
-        end_tokens = []  # An end-of-text token would stand between the prompt and its answer.
-
-    # A chat template holds the special tokens itself, and a prompt may write them out.
-    if chat or _encode(tokenizer, template.pieces[0])[: len(start_tokens)] == start_tokens:
-        start_tokens = []
-    if chat or _encode(tokenizer, template.pieces[-1])[-len(end_tokens) :] == end_tokens:
-        end_tokens = []
     return {
-        "template": template.to_text(),
-        "start_tokens": start_tokens,
-        "end_tokens": end_tokens,
+        **tokens_around(tokenizer, template, chat, is_causal=not start),
         "answer_tokens": _first_tokens(tokenizer, words, word_tokens),
-        "decoder_start": decoder_start,
+        "decoder_start": start,
     }
+
+
+def tokens_around(tokenizer: "PreTrainedTokenizerBase", template: PromptTemplate, chat: bool, is_causal: bool) -> JSON:
+    """Return the entries of a record that hold the template, and the special tokens that go before and after it."""
+    start_tokens, end_tokens = _special_tokens(tokenizer)
+    if is_causal:
+        end_tokens = []  # An end-of-text token would stand between the prompt and its answer.
+    # A chat template holds the special tokens itself, and a prompt may write them out.
+    if chat or encode(tokenizer, template.pieces[0])[: len(start_tokens)] == start_tokens:
+        start_tokens = []
+    if chat or encode(tokenizer, template.pieces[-1])[-len(end_tokens) :] == end_tokens:
+        end_tokens = []
+    return {"template": template.to_text(), "start_tokens": start_tokens, "end_tokens": end_tokens}
 
 
 def _render_chat(tokenizer: "PreTrainedTokenizerBase", messages: list[str]) -> str:
@@ -246,13 +268,22 @@ def _render_chat(tokenizer: "PreTrainedTokenizerBase", messages: list[str]) -> s
     return render([[{"type": "text", "text": message}] for message in messages])
 
 
+def _finished_chat(tokenizer: "PreTrainedTokenizerBase", message: str) -> str:
+    """Return the text of a chat in which a mark stands for the reply, or "" if the template refuses that chat."""
+    try:
+        return _render_chat(tokenizer, [message, _REPLY_MARK])
+    except Exception:  # A template is a program, and may refuse a chat that ends with a reply.
+        return ""
+
+
+def text_after_reply(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Return what follows the assistant's reply in a finished chat."""
+    return _finished_chat(tokenizer, _FIELD_MARK).partition(_REPLY_MARK)[2]
+
+
 def _text_before_reply(tokenizer: "PreTrainedTokenizerBase", message: str, prompt_end: str) -> str | None:
     """Return what stands between `prompt_end` and the reply in a finished chat, or None if it holds no reply."""
-    try:
-        finished = _render_chat(tokenizer, [message, _REPLY_MARK])
-    except Exception:  # A template is a program, and may refuse a chat that ends with a reply.
-        return None
-    before_reply, mark, _ = finished.rpartition(_FIELD_MARK)[2].partition(_REPLY_MARK)
+    before_reply, mark, _ = _finished_chat(tokenizer, message).rpartition(_FIELD_MARK)[2].partition(_REPLY_MARK)
     if not mark:
         return None
     if before_reply.startswith(prompt_end):
@@ -261,7 +292,8 @@ def _text_before_reply(tokenizer: "PreTrainedTokenizerBase", message: str, promp
     return " " if before_reply.endswith(" ") and not prompt_end[-1].isspace() else ""
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+def encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+    """Return the tokens of a text, with no special tokens around them."""
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
@@ -273,7 +305,7 @@ def _special_tokens(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], li
     return tokens[: text_indices[0]], tokens[text_indices[-1] + 1 :]
 
 
-def _decoder_start(model: "PreTrainedModel", start_tokens: list[int]) -> list[int] | None:
+def decoder_start(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int] | None:
     """Return the tokens that the decoder reads before the answer, or None if the model is not an encoder-decoder."""
     if not model.config.is_encoder_decoder:
         return None
@@ -282,6 +314,7 @@ def _decoder_start(model: "PreTrainedModel", start_tokens: list[int]) -> list[in
         first = getattr(model.config, "decoder_start_token_id", None)
     if first is None:
         raise ValueError("The model's config has no decoder_start_token_id. Set it to the one it was trained with.")
+    start_tokens, _ = _special_tokens(tokenizer)
     if start_tokens[:1] == [first]:
         return start_tokens
     return [first, *start_tokens]
@@ -295,7 +328,7 @@ def _answers_after_template(
     `separator` is the text between the two. If it is None, each word follows as a writer would put it.
     """
     example = template.example()
-    word_tokens = [_tokens_after(tokenizer, example, word, separator) for word in words]
+    word_tokens = [tokens_after(tokenizer, example, word, separator) for word in words]
     if separator and not _start_differently(word_tokens):
         # The separator has tokens of its own, which the model must read before it answers.
         return _answers_after_template(tokenizer, template.extended(separator), words, "")
@@ -303,7 +336,7 @@ def _answers_after_template(
         # Many tokenizers make a space part of the word after it. The template then loses the spaces at its end.
         shorter = template.without_final_spaces()
         space = None if separator is None else " "
-        return shorter, [_tokens_after(tokenizer, shorter.example(), word, space) for word in words]
+        return shorter, [tokens_after(tokenizer, shorter.example(), word, space) for word in words]
     return template, word_tokens
 
 
@@ -312,22 +345,22 @@ def _start_differently(word_tokens: list[list[int] | None]) -> bool:
     return len(first_tokens) == len(word_tokens)
 
 
-def _tokens_after(
+def tokens_after(
     tokenizer: "PreTrainedTokenizerBase", prompt: str, word: str, separator: str | None
 ) -> list[int] | None:
     """Return the tokens that the word adds to the prompt, or None if it changes the prompt's own tokens."""
     if separator is None:
-        separator = _separator(prompt, word)
+        separator = separator_between(prompt, word)
     elif word[0].isspace():  # The user wrote the word's space out.
         separator = separator.rstrip(" ")
-    before = _encode(tokenizer, prompt)
-    after = _encode(tokenizer, prompt + separator + word)
+    before = encode(tokenizer, prompt)
+    after = encode(tokenizer, prompt + separator + word)
     if after[: len(before)] != before:
         return None
     return after[len(before) :]
 
 
-def _separator(prompt: str, word: str) -> str:
+def separator_between(prompt: str, word: str) -> str:
     """Return the space that a writer would put between the prompt and the word, if any."""
     last = prompt[-1]
     is_script_without_spaces = unicodedata.east_asian_width(last) in ("W", "F")

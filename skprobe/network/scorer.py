@@ -1,0 +1,312 @@
+"""Score a language model's responses in one teacher-forced pass, in which it reads each prompt and its response.
+
+The model's own `forward` makes the logits, so any scaling, soft-capping or bias that it applies to them still applies.
+A hook only chooses the hidden states that its output layer sees: those that predict a token of a response.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from skprobe.network.copies import Weights, working_copy
+from skprobe.network.language_models import check_language_model, output_layer
+from skprobe.network.pooling import TokenMask, block_tensor, full_precision
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+STATISTICS = "statistics"  # The name of the block that `_statistics` computes.
+POOLINGS = ("mean", "last", "end")
+
+_LOGITS_PER_CHUNK = 2**25  # That is 128 MB in float32, whatever the batch and the vocabulary.
+_LOG_OF_ZERO = -1e4  # Its exponential is zero. Unlike -inf, it gives no NaN when it is multiplied by that.
+_N_DEFAULT_LAYERS = 7
+
+
+@dataclass(frozen=True)
+class ReadPrompt:
+    """What a model kept when it read one prompt, so that it need not read that prompt again. It serves only once.
+
+    `arguments` are the model's cache of keys and values, or its encoder's output, for the first `n_tokens` tokens.
+    """
+
+    n_tokens: int
+    arguments: dict[str, object]
+
+
+class ResponseScorer(nn.Module):
+    """A classifier with one logit: the log-odds of the probability that a language model gives to a response.
+
+    It runs a working copy of the language model, with those `weights`. `decoder_start` is the tokens that the decoder
+    of an encoder-decoder model reads before a response.
+
+    Its blocks are submodules that pass their input on, so that they are tapped like those of any other network.
+    "layers.3.mean", "layers.3.last" and "layers.3.end" are the third layer's output: the mean over the response's
+    tokens, at the last of them, and at the token that ends the response. "statistics" describes their probabilities.
+    """
+
+    def __init__(self, model: nn.Module, decoder_start: list[int] | None, weights: Weights = "by size") -> None:
+        super().__init__()
+        check_language_model(model)
+        self.decoder_start = decoder_start
+        self.lm = cast("PreTrainedModel", working_copy(model, weights))
+        self.tokens_per_chunk = max(1, _LOGITS_PER_CHUNK // self.lm.config.get_text_config(decoder=True).vocab_size)
+        self.layers = nn.ModuleDict()
+        for number, layer in enumerate(_decoder_layers(self.lm), 1):
+            self.layers[str(number)] = nn.ModuleDict({pooling: nn.Identity() for pooling in POOLINGS})
+            layer.register_forward_hook(_LayerHook(number))
+        self.statistics = nn.Identity()
+        output_layer(self.lm).register_forward_pre_hook(_choose_states)
+        self.eval()
+
+    @property
+    def block_names(self) -> list[str]:
+        """The names of all the blocks, in order of depth."""
+        return [*(f"layers.{number}.{pooling}" for number in self.layers for pooling in POOLINGS), STATISTICS]
+
+    @property
+    def default_blocks(self) -> list[str]:
+        """The blocks of a few evenly spaced layers from a quarter of the depth on, and the statistics.
+
+        Neighbouring layers hold nearly the same, and the first ones hold little but the words themselves.
+        """
+        depth = len(self.layers)
+        depths = torch.linspace(depth / 4, depth, _N_DEFAULT_LAYERS).ceil().int().unique().tolist()
+        return [*(f"layers.{number}.{pooling}" for number in depths for pooling in POOLINGS), STATISTICS]
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, response_mask: Tensor, read_prompt: ReadPrompt | None = None
+    ) -> Tensor:
+        """Return each response's log-odds, with the shape (n_rows, 1).
+
+        Each row holds a prompt, its response, and the token that ends the response, and is padded on the right.
+        `response_mask` is 1 on the response and its end.
+        """
+        is_response = _response_tokens(attention_mask, response_mask)
+        if self.decoder_start:
+            call = _encoder_decoder_call(input_ids, attention_mask, is_response, self.decoder_start, read_prompt)
+        else:
+            call = _causal_call(input_ids, attention_mask, is_response, read_prompt)
+        scores = self._token_scores(call)
+        with full_precision(input_ids):
+            self.statistics(_statistics(scores, TokenMask(call.is_response)))
+            return _log_odds(scores, call.is_response)
+
+    def _token_scores(self, call: _Call) -> _TokenScores:
+        """Run the model, pool its layers, and score each token of the responses. Any other token gets zeros."""
+        positions = call.is_response.flatten().nonzero()[:, 0]
+        tokens = call.tokens.flatten()[positions]
+        # An exported graph cannot loop over a number of chunks that depends on its input.
+        chunk_size = None if torch.compiler.is_compiling() else self.tokens_per_chunk
+        states: list[Tensor] = []
+
+        def first_chunk(hidden: Tensor) -> Tensor:
+            predicting = hidden.flatten(0, 1)[positions.to(hidden.device) - 1][None]
+            states.extend(_chunks(predicting, chunk_size))
+            return states[0]
+
+        with hooked(first_chunk, self._pooling_over(call.is_response)):
+            logits = self._logits(call.arguments)
+        if not states:
+            raise ValueError(
+                f"A {type(self.lm).__name__} does not make its logits by calling its output layer, so its responses "
+                "cannot be scored. Score them with another model."
+            )
+        first_tokens, *later_tokens = _chunks(tokens[None], chunk_size)
+        parts = [_scores_of(logits, first_tokens)]
+        del logits
+        for chunk_states, chunk_tokens in zip(states[1:], later_tokens, strict=True):
+            parts.append(_scores_of(self._logits_of(chunk_states, call), chunk_tokens))
+
+        # Row 0 of the table holds the zeros, and row n the scores of the nth token of a response in the batch.
+        table = functional.pad(torch.cat(parts).to(tokens.device), (0, 0, 1, 0))
+        is_response = call.is_response.long()
+        numbers = is_response.flatten().cumsum(0).view_as(is_response) * is_response
+        return _TokenScores(*table[numbers].unbind(2))
+
+    def _logits_of(self, states: Tensor, call: _Call) -> Tensor:
+        """Return the logits for some hidden states, which take the place of those of a pass over a single token."""
+        arguments: dict[str, object] = {"input_ids": call.tokens[:1, :1]}
+        if self.decoder_start:
+            arguments["decoder_input_ids"] = call.tokens[:1, :1]
+        with hooked(lambda _: states):
+            return self._logits(arguments)
+
+    def _logits(self, arguments: dict[str, object]) -> Tensor:
+        return self.lm(**arguments, use_cache="past_key_values" in arguments, return_dict=True).logits
+
+    def _pooling_over(self, is_response: Tensor) -> Callable[[int, Tensor], None]:
+        """Return a function that pools a layer's output, given its number, and passes the results through its blocks."""
+        n_left = is_response.sum(1, keepdim=True) - is_response.long().cumsum(1)
+        is_only_token = is_response.sum(1, keepdim=True) == 1  # An empty response has only its end.
+        is_text = is_response & ((n_left > 0) | is_only_token)
+
+        def pool(number: int, hidden: Tensor) -> None:
+            if hidden.shape[:-1] != is_response.shape:
+                return  # This is not one vector a token, so the block does not run, which tapping it reports.
+            text = TokenMask(is_text.to(hidden.device))
+            blocks = cast(nn.ModuleDict, self.layers[str(number)])
+            with full_precision(hidden):
+                blocks["mean"](text.mean_of(hidden))
+                blocks["last"](text.last_of(hidden))
+                blocks["end"](TokenMask(is_response.to(hidden.device)).last_of(hidden))
+
+        return pool
+
+
+class _Call(NamedTuple):
+    """The arguments of a call of the language model, with the tokens that its decoder reads in that call."""
+
+    arguments: dict[str, object]
+    tokens: Tensor
+    is_response: Tensor
+
+
+class _TokenScores(NamedTuple):
+    """What the model thinks of each token, given those before it. Each field has the shape (n_rows, n_tokens)."""
+
+    log_probability: Tensor
+    log_complement: Tensor  # The log-probability of all other tokens together.
+    entropy: Tensor
+    gap: Tensor  # How far the log-probability is below that of the likeliest token.
+
+
+def _response_tokens(attention_mask: Tensor, response_mask: Tensor) -> Tensor:
+    """Return which tokens are scored: all from the first that is marked. They include a row's last, and not its first.
+
+    So any masks give a result, including the made-up ones that a model is compared and exported with.
+    """
+    is_real = attention_mask != 0
+    n_so_far = is_real.long().cumsum(1)
+    has_begun = ((response_mask != 0).long().cumsum(1) > 0) | (n_so_far == n_so_far[:, -1:])
+    return is_real & has_begun & (n_so_far > 1)
+
+
+def _causal_call(input_ids: Tensor, attention_mask: Tensor, is_response: Tensor, read: ReadPrompt | None) -> _Call:
+    if read is None:
+        return _Call({"input_ids": input_ids, "attention_mask": attention_mask}, input_ids, is_response)
+    unread = input_ids[:, read.n_tokens :]
+    arguments = {"input_ids": unread, "attention_mask": attention_mask, **read.arguments}
+    return _Call(arguments, unread, is_response[:, read.n_tokens :])
+
+
+def _encoder_decoder_call(
+    input_ids: Tensor, attention_mask: Tensor, is_response: Tensor, decoder_start: list[int], read: ReadPrompt | None
+) -> _Call:
+    """Return the call in which the encoder sees only the prompt, and the decoder reads its start and the response."""
+    is_prompt = (attention_mask != 0) & ~is_response
+    n_response = is_response.sum(1, keepdim=True)
+    offsets = torch.ones_like(input_ids).cumsum(1) - 1 - len(decoder_start)  # They are 0 at the response's first token.
+    if not torch.compiler.is_compiling():  # The shapes of an exported graph cannot depend on its input's values.
+        offsets = offsets[:, : len(decoder_start) + int(n_response.max())]
+    in_response = (offsets >= 0) & (offsets < n_response)
+    tokens = input_ids.gather(1, (is_prompt.sum(1, keepdim=True) + offsets) * in_response)
+    for offset, token in enumerate(decoder_start, -len(decoder_start)):
+        tokens = tokens.masked_fill(offsets == offset, token)
+
+    arguments: dict[str, object] = {"input_ids": input_ids, "attention_mask": is_prompt.long()}
+    if read is not None:
+        arguments = {"attention_mask": attention_mask[:, : read.n_tokens], **read.arguments}
+    return _Call(arguments | {"decoder_input_ids": tokens}, tokens, in_response)
+
+
+def _chunks(values: Tensor, size: int | None) -> tuple[Tensor, ...]:
+    return (values,) if size is None else values.split(size, dim=1)
+
+
+def _scores_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Return a column for each field of `_TokenScores`, for logits of the shape (1, n_tokens, vocabulary size)."""
+    targets = tokens[0, :, None].to(logits.device)
+    log_probabilities = logits[0].float().log_softmax(dim=1).clamp(min=_LOG_OF_ZERO)
+    own = log_probabilities.gather(1, targets)[:, 0]
+    others = log_probabilities.scatter(1, targets, torch.full_like(own[:, None], _LOG_OF_ZERO)).logsumexp(dim=1)
+    entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
+    return torch.stack([own, others, entropy, log_probabilities.amax(dim=1) - own], dim=1)
+
+
+def _log_odds(scores: _TokenScores, is_response: Tensor) -> Tensor:
+    """Return log(p) - log(1 - p), where p is the product of the probabilities of a response's tokens.
+
+    Near p = 1, a subtraction would round 1 - p to zero. So it is summed over the token at which another text departs
+    from the response: the probability of the tokens before that one, times the probability of any other in its place.
+    """
+    so_far = scores.log_probability.cumsum(1)
+    departures = so_far - scores.log_probability + scores.log_complement
+    return so_far[:, -1:] - departures.masked_fill(~is_response, _LOG_OF_ZERO).logsumexp(dim=1, keepdim=True)
+
+
+def _statistics(scores: _TokenScores, response: TokenMask) -> Tensor:
+    """Return the 11 statistics of each response's tokens, which count its end as the last one.
+
+    Of the negative log-probability and of the entropy, they are the mean, the largest, the first and the last. Then
+    come the response's negative log-probability, the sum of the gaps, and the logarithm of the number of tokens.
+    """
+    values = torch.stack([-scores.log_probability, scores.entropy], dim=2)
+    n_so_far = response.is_real.long().cumsum(1)
+    first = TokenMask(response.is_real & (n_so_far == 1))
+    columns = [response.mean_of(values), values.amax(dim=1), first.last_of(values), response.last_of(values)]
+    totals = torch.stack([-scores.log_probability, scores.gap], dim=2).sum(dim=1)
+    return torch.cat([*columns, totals, n_so_far[:, -1:].clamp(min=1).float().log()], dim=1)
+
+
+def _decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
+    """Return the decoder's stack of layers, which is its list of modules with the most weights."""
+    decoder = lm.get_decoder() if hasattr(lm, "get_decoder") else lm
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=[]))
+
+
+@dataclass
+class _Hooks(threading.local):
+    """What the hooks do in this thread. They hold no state themselves, so a scorer can be copied and shared."""
+
+    choose_states: Callable[[Tensor], Tensor] | None = None
+    pool_layer: Callable[[int, Tensor], None] | None = None
+
+
+_hooks = _Hooks()
+
+
+@contextmanager
+def hooked(
+    choose_states: Callable[[Tensor], Tensor], pool_layer: Callable[[int, Tensor], None] | None = None
+) -> Iterator[None]:
+    """Change what a scorer's language model does in this block.
+
+    Its output layer gets `choose_states` of the final hidden states. `pool_layer` gets each layer's number and output.
+    """
+    _hooks.choose_states = choose_states
+    _hooks.pool_layer = pool_layer
+    try:
+        yield
+    finally:
+        _hooks.choose_states = None
+        _hooks.pool_layer = None
+
+
+def _choose_states(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    if _hooks.choose_states is None:
+        return None
+    return _hooks.choose_states(args[0]), *args[1:]
+
+
+@dataclass(frozen=True)
+class _LayerHook:
+    """A forward hook that pools a layer's output at once, so that no layer's output for all tokens is kept."""
+
+    number: int
+
+    def __call__(self, layer: nn.Module, args: object, output: object) -> None:
+        if _hooks.pool_layer is None:
+            return
+        hidden = block_tensor(output)
+        if hidden is not None:
+            _hooks.pool_layer(self.number, hidden)
