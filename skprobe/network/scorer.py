@@ -144,7 +144,7 @@ class ResponseScorer(nn.Module):
         return self.lm(**arguments, use_cache="past_key_values" in arguments, return_dict=True).logits
 
     def _pooling_over(self, is_response: Tensor) -> Callable[[int, Tensor], None]:
-        """Return a function that pools a layer's output, given its number, and passes the results through its blocks."""
+        """Return a function that pools a layer's output, given its number, and passes the results to its blocks."""
         n_left = is_response.sum(1, keepdim=True) - is_response.long().cumsum(1)
         is_only_token = is_response.sum(1, keepdim=True) == 1  # An empty response has only its end.
         is_text = is_response & ((n_left > 0) | is_only_token)

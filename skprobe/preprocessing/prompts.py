@@ -140,7 +140,7 @@ class PromptPreprocessor(TextPreprocessor):
     def recorded(
         cls, plain: TransformersTokenizer, given: JSON, earlier: JSON | None, find_tokens: Callable[[], JSON]
     ) -> Self:
-        """Return the preprocessor of the `earlier` record if that has what is `given`, and else that of a new record."""
+        """Return the preprocessor of the `earlier` record if that has what is `given`, or else of a new record."""
         of_tokenizer = {"max_length": plain.max_length, "vocabulary": plain.record["vocabulary"]}
         if earlier is not None and all(earlier.get(key) == value for key, value in (given | of_tokenizer).items()):
             record = dict(earlier)
