@@ -235,6 +235,7 @@ class Options:
         object.__setattr__(self, name, value)  # A frozen dataclass refuses plain assignment.
 
     def _check_combinations(self) -> None:
+        self._check_responses()
         is_prompted = self.prompt is not None or self.answers is not None or self.chat
         if is_prompted and self.given_task != "responses" and (self.prompt is None or self.answers is None):
             raise ValueError(f"A prompted model needs both {option('prompt')} and {option('answers')}. Give both.")
@@ -246,6 +247,21 @@ class Options:
             raise ValueError(
                 f"A table gives images or texts, but not both. Drop {option('image_column')}, or the text columns."
             )
+
+    def _check_responses(self) -> None:
+        if self.response_column is not None and self.generate is not None:
+            raise ValueError(f"{option('response_column')} and {option('generate')} contradict. Drop one of them.")
+        if self.like is not None and self.earlier is None:  # The task and the prompt are still to be read.
+            return
+        task = self.given_task or (self.earlier and self.earlier.schema.task)
+        if task == "responses" and self.prompt is None:
+            raise ValueError(f"Responses are scored after their prompt. Give its template as {option('prompt')}.")
+        for name in ("response_column", "generate", "reference_column"):
+            if task != "responses" and getattr(self, name) is not None:
+                raise ValueError(
+                    f"{option(name)} is for {option('task', 'responses')}, which {option('response_column')} or "
+                    f"{option('generate')} chooses. Drop it, or give one of those and no other task."
+                )
 
 
 SPECS: dict[str, Spec] = {field.name: get_args(field.type)[1] for field in fields(Options) if field.name != "earlier"}

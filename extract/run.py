@@ -133,7 +133,8 @@ def run_in_memory(job: Job) -> tuple[Activations, np.ndarray | None, list[str]]:
     check_has_rows(job.source, sum(map(len, parts["logits"])))
     whole = {key: np.concatenate(parts.pop(key)) for key in job.datasets}  # Each list is freed as soon as it is joined.
     arrays = {block: whole[block_key(block)] for block in [*job.schema.block_sizes, None]}
-    columns: Rows = {key: decoded(whole[key]) for key in ("row_ids", "groups", "positions") if key in whole}
+    column_names = ("row_ids", "groups", "positions", "responses")
+    columns: Rows = {key: decoded(whole[key]) for key in column_names if key in whole}
     X = Activations.from_store(ArrayStore(job.final_schema(), len(whole["logits"]), arrays, columns))
     return X, whole.get("labels"), unreadable
 

@@ -36,7 +36,7 @@ class Store(Protocol):
         """Return rows of a block, or of the logits if `block` is None, in the stored dtype and the given columns."""
 
     def column(self, name: str, rows: Rows) -> np.ndarray | None:
-        """Return rows of "row_ids", "groups" or "positions", or None if that was not recorded."""
+        """Return rows of "row_ids", "groups", "positions" or "responses", or None if that was not recorded."""
 
 
 @dataclass
@@ -184,6 +184,11 @@ class Activations:
         """
         return self._store.column("positions", self._store_rows(slice(None)))
 
+    @property
+    def responses(self) -> np.ndarray | None:
+        """Each row's response as a text, if the model wrote them during the extraction. Otherwise it is None."""
+        return self._store.column("responses", self._store_rows(slice(None)))
+
     def block(self, name: str) -> np.ndarray:
         """Return one block's features, of shape (n_rows, n_features), in float32 or wider."""
         if name not in self.schema.block_sizes:
@@ -262,6 +267,8 @@ class Activations:
             store.columns["groups"] = groups
         if (positions := self.positions) is not None:
             store.columns["positions"] = positions
+        if (responses := self.responses) is not None:
+            store.columns["responses"] = responses
         return self.from_store(store)
 
     def with_task(self, task: Task) -> Activations:

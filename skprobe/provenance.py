@@ -46,6 +46,13 @@ class KeptClassesRecord(TypedDict):
     labels: list[Any]
 
 
+class ResponsesRecord(TypedDict):
+    """Where the responses came from: the table's `column`, or the model, in at most `generate` tokens."""
+
+    column: str | None
+    generate: int | None
+
+
 class ImagesRecord(TypedDict):
     """How images became the model's inputs.
 
@@ -110,6 +117,7 @@ class Provenance:
     task: Task | None = (
         None  # None stands for "classes" in an extraction. For other rows, it means that none was given.
     )
+    responses: ResponsesRecord | None = field(default=None, compare=False)  # It is repeated, and never compared.
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 

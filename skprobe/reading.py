@@ -142,6 +142,7 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
         rows.append(("unknown", _unknown_text(provenance.unknown, reading.n_unknown)))
     rows += _preprocessing_rows(provenance, reading)
     rows += _answer_rows(provenance, reading)
+    rows += _response_rows(provenance, reading)
     return rows
 
 
@@ -220,6 +221,21 @@ def _answer_rows(provenance: Provenance, reading: Reading) -> list[tuple[str, st
     if len(texts) > _MAX_LISTED:
         texts[_MAX_LISTED:] = [_more_answers_text(len(texts) - _MAX_LISTED, reading.answers)]
     return [("" if index else "answers", text) for index, text in enumerate(texts)]
+
+
+def _response_rows(provenance: Provenance, reading: Reading) -> list[tuple[str, str]]:
+    """Return the lines that say who wrote the responses, how they are labelled, and what ends one."""
+    if provenance.prompt is None or provenance.task != "responses":
+        return []
+    rows = []
+    if provenance.responses is not None and provenance.responses["generate"] is not None:
+        limit = counted(provenance.responses["generate"], "token")
+        rows.append(("responses", f"written by the model, greedily, in at most {limit}"))
+    if "references" in reading.used:
+        rows.append(("labels", "right if the response holds the words of its reference, in their order"))
+    end = provenance.prompt["response_end"]
+    name = "a new line" if end == "\n" else f"the token {_quoted([end])}"
+    return [*rows, ("response end", f"{name}, which is scored with the response. Only the prompt's fields are cut")]
 
 
 def _more_answers_text(n_more: int, answers: list[Answer]) -> str:

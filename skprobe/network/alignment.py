@@ -15,7 +15,7 @@ from skprobe.network.lengths import by_name, parameter_names
 from skprobe.provenance import Provenance
 
 _MASK = "attention_mask"
-_TOKEN_ARGUMENTS = ("input_ids", "token_type_ids", _MASK)
+_TOKEN_ARGUMENTS = ("input_ids", "token_type_ids", "response_mask", _MASK)
 
 
 @dataclass(frozen=True)

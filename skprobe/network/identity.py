@@ -45,6 +45,7 @@ from skprobe.network.logits import logits_in
 from skprobe.network.noise import are_floats, noise_for, with_fixed_length
 from skprobe.network.padding import rounding_of
 from skprobe.network.placement import device_of, offloaded_weight, places_itself
+from skprobe.network.scorer import ResponseScorer
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
@@ -178,7 +179,7 @@ def text_reference(model: _Loaded, logits_at: Sequence[str] | None = None) -> Re
 
     Other models give None, because their tokenizer and prompt are recorded as they are.
     """
-    if model.source_digest is None or isinstance(model.module, Verbalizer):
+    if model.source_digest is None or isinstance(model.module, Verbalizer | ResponseScorer):
         return None
     if not isinstance(model.preprocessor, TextPreprocessor):
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 from skprobe.network.inputs import Inputs
 from skprobe.provenance import JSON
 
-TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
+TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "response_mask")
 
 _MIN_ROWS = 16
 _MIN_DISTINCT_ROWS = 4  # Two columns of two categories have no more.

@@ -10,9 +10,10 @@ A loaded model has at most one, as `LoadedModel.preprocessor`. It is None if the
 | `ImagePreprocessor` | `skprobe.images.preprocessor` | a path, encoded bytes, a PIL image or an array of uint8 |
 | `TextPreprocessor` | `skprobe.preprocessing.texts` | a text, or a tuple of two texts |
 | `PromptPreprocessor` | `skprobe.preprocessing.prompts` | a text, or a mapping from the prompt's fields to texts |
+| `ResponsePreprocessor` | `skprobe.preprocessing.responses` | a tuple of such a prompt and its response |
 | `FeaturePreprocessor` | `skprobe.preprocessing.features` | a row of what a scikit-learn model takes |
 
-`PromptPreprocessor` is a kind of `TextPreprocessor`. Use `isinstance` to ask which kind of input a model takes.
+The two for prompts are kinds of `TextPreprocessor`. Use `isinstance` to ask which kind of input a model takes.
 """
 
 import json
