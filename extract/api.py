@@ -15,6 +15,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from extract.job import Job
+from extract.label_sets import planned_for_sigmoids
 from extract.options import MAX_FEATURES, FilePath, Options
 from extract.prompting import with_prompt
 from extract.run import run_in_memory
@@ -186,7 +187,8 @@ def extract_activations(
     -------
     X : Activations
     y : array of shape (n_rows,), or None for unlabelled data
-        Each label as the number of its logit column in X, or -1 for a row of no class.
+        Each label as the number of its logit column in X, or -1 for a row of no class. For "multilabel" its shape is
+        (n_rows, n_labels), with 1, 0, and -1 for a missing label.
 
     References
     ----------
@@ -201,7 +203,12 @@ def plan_job(model: object, data: object, options: Options, out: FilePath | None
     """Load the model, open the data, and decide what the rows will hold. `out` is where they will be stored."""
     options = options.following_like()
     with usual_torch(resolve_device(options.device)):
-        return Job(load_for_extraction(model, options), data, options, to_match=_rows_to_match(options, out))
+        to_match = _rows_to_match(options, out)
+
+        def plan(loaded: LoadedModel, chosen: Options) -> Job:
+            return Job(loaded, data, chosen, to_match=to_match)
+
+        return planned_for_sigmoids(plan, load_for_extraction(model, options), data, options)
 
 
 def _rows_to_match(options: Options, out: FilePath | None) -> Provenance | None:

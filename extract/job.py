@@ -17,8 +17,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from extract.forward import Forward, PendingOutputs
-from extract.kept import KeptClasses
-from extract.labels import LabelMap, possible_class_counts
+from extract.label_sets import label_columns, with_settled_task
+from extract.labels import possible_class_counts
 from extract.options import BATCH_SIZE, Options
 from extract.own_logits import check_own_logits
 from extract.positions import BATCH_STARTS, inputs_of_rows, passes_with_points, position_labels
@@ -28,6 +28,7 @@ from extract.reading import reading_of
 from extract.row_check import RowCheck
 from extract.sources import open_source
 from extract.sources.base import Batch, Source
+from skprobe.common.arrays import as_numpy
 from skprobe.messages import option
 from skprobe.network import identity
 from skprobe.network.copies import Snapshot, share_unchanged_weights, working_copy
@@ -112,6 +113,7 @@ class Job:
         example = first_inputs.take([0, len(first_inputs) - 1]).suited_to(self._network, self.device)
         keep_lengths_on_cpu(self._network, example)
         self.plan = plan or self._make_plan(example, class_counts or partial(self._class_counts, model), to_match)
+        model = with_settled_task(model, self.plan, options)
         if options.output is not None:
             check_output(self._network, example, self.plan, options.output)
         self._row_check = RowCheck(self._network, self.device, options, model.task)
@@ -131,8 +133,9 @@ class Job:
         block_sizes = self._block_sizes(features)
 
         # Name the logit columns, and drop those that are not kept.
-        self.label_map = LabelMap(self.source, model, options, logits.shape[1])
-        self.kept_classes = KeptClasses(self.label_map, options.keep_classes, self._reader.all_labels())
+        self.label_map, self.kept_classes = label_columns(
+            self.source, model, options, as_numpy(logits), self._reader.read_ahead[-1], self._reader.all_labels
+        )
         unknown = self.label_map.unknown_to_record(self.source, self._reader.read_ahead[-1])
         provenance = replace(provenance, kept_classes=self.kept_classes.record(), unknown=unknown)
         self._forward.network = with_kept_columns(tapped, provenance)
@@ -332,14 +335,14 @@ class Job:
         datasets = {block_key(name): ([size], feature_dtype) for name, size in self.schema.block_sizes.items()}
         datasets["logits"] = ([self.kept_classes.n_classes], "<f4")
         for key, column in (self.known_columns | example.columns).items():
-            datasets[key] = ([], column.dtype.str)
+            datasets[key] = (list(column.shape[1:]), column.dtype.str)
         if example.positions is not None:
             datasets.setdefault("row_ids", ([], "<i8"))
             datasets.setdefault("groups", datasets["row_ids"])
             datasets["positions"] = ([example.positions.in_input.shape[1]], "<i4")
             datasets[BATCH_STARTS] = ([], "<i8")
         if example.labels is not None:
-            datasets["labels"] = ([], "<i8")
+            datasets["labels"] = self.kept_classes.label_format
         if not self.source.has_identity:
             datasets["input_digests"] = ([], "<u8")
         if self.source.may_skip:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from extract.kept import KeptClasses
+from extract.label_sets import KeptLabels, LabelSetMap
 from extract.labels import LabelMap
 from extract.options import Options
 from extract.reading import reading_of
+from extract.sources.arrays import refuse_label_sets
 from extract.sources.base import Source
 from skprobe.labels.order import Label, OrderSource
 from skprobe.labels.unknown import NO_CLASS, warn_of_no_unknown_rows
@@ -46,6 +48,9 @@ class Naming:
 
 def name_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
     """Choose and name the columns as extraction would, but spell each class as the source's labels do."""
+    if whole.task == "multilabel":
+        return _name_label_columns(source, model, options, whole)
+    refuse_label_sets(source.labels)
     label_map = LabelMap(source, model, options, whole.n_logits or 0, has_next_step=True)
     labels = None if source.labels is None else _labels_to_match(source.labels, label_map)
     kept = KeptClasses(label_map, options.keep_classes, [labels])
@@ -63,6 +68,18 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
         return replace(naming, class_names=_spelled_as_labels(kept, np.unique(labels)))
     if labels.dtype.kind in "biuf":
         _check_numeric_labels(kept, np.unique(labels), has_unknown=label_map.unknown is not None)
+    return naming
+
+
+def _name_label_columns(source: Source, model: LoadedModel, options: Options, whole: Schema) -> Naming:
+    """Choose and name the columns of many labels. The next step reads `y` by the same rules, in any spelling."""
+    label_map = LabelSetMap(source, model, options, whole.n_logits or 0, source.labels, lambda: [source.labels])
+    kept = KeptLabels(label_map, options.keep_classes, [source.labels])
+    record = kept.record()
+    reading = reading_of(source, model.preprocessor, label_map)
+    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record}, reading.to_json())
+    if options.earlier is not None:
+        options.earlier.check(naming.applied_to(whole))
     return naming
 
 

@@ -44,8 +44,6 @@ def check_own_logits(model: LoadedModel, network: nn.Module, source: Source, dev
             "A cross-encoder scores pairs of texts, and each row has one text. Give a list of pairs, or name the "
             f"table's column of second texts with {option('pair_column')}."
         )
-    if original.is_multi_label:
-        return
 
     differences = {}
     for row in _rows_to_compare(raw_inputs, model.preprocessor):
@@ -93,7 +91,7 @@ def _difference(original: Original, raw_input: object, network: nn.Module, input
     with torch.no_grad():
         scores = original.scores(raw_input).cpu().double().flatten()
     tolerance = rounding_of(network) * float(logits.nan_to_num(neginf=0).abs().max()) + _FLOAT32_ROUNDING
-    distance = _distance(scores, logits)
+    distance = _distance(scores, logits, original.is_multi_label)
     if distance <= tolerance:
         return 0.0
     is_random = _largest_gap(_logits(network, inputs), logits) > tolerance / 2  # Another check warns of that.
@@ -107,12 +105,12 @@ def _logits(network: nn.Module, inputs: Inputs) -> Tensor:
     return logits.cpu().double().flatten()
 
 
-def _distance(scores: Tensor, logits: Tensor) -> float:
+def _distance(scores: Tensor, logits: Tensor, is_multi_label: bool) -> float:
     """Return the largest gap between the object's scores and our logits. The scores may be logits or probabilities."""
     as_logits = _largest_gap(scores, logits)
     if (scores < 0).any() or (scores > 1).any():
         return as_logits
-    expected = logits.log_softmax(dim=0) if len(logits) > 1 else functional.logsigmoid(logits)
+    expected = functional.logsigmoid(logits) if is_multi_label or len(logits) == 1 else logits.log_softmax(dim=0)
     floor = _SMALLEST_LOG_PROBABILITY
     return min(as_logits, _largest_gap(scores.log().clamp(min=floor), expected.clamp(min=floor)))
 

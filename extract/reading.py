@@ -26,6 +26,7 @@ def reading_of(source: Source, preprocessor: Preprocessor | None, label_map: Lab
         preprocessing_set_by=set_by,
         answers=answers,
         n_unknown=label_map.count_unknown(source),
+        label_form=label_map.form,
     )
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from extract.job import Job
+from extract.label_sets import describe_label_sets, warn_of_label_sets
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
@@ -48,6 +49,8 @@ def describe_plan(job: Job) -> str:
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
     """Return the line that the command prints at its end."""
+    if X.schema.task == "multilabel":
+        return describe_label_sets(X, y)
     traits = row_traits(X.schema.task)
     sizes = counted(len(X), traits.row)
     if traits.input is not None:
@@ -77,6 +80,9 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: 
         warn(f"Unreadable files were left out ({len(unreadable):,} in all): {paths}")
     if not X.block_names and job.options.blocks == "auto":
         warn(f"No hidden layers were found, so only the logits are kept. Name modules with {option('blocks')}.")
+    if y is not None and X.schema.task == "multilabel":
+        warn_of_label_sets(X, y)
+        return
     if y is None or not row_traits(X.schema.task).predicts_class:
         return
     is_known = y != NO_CLASS

@@ -79,6 +79,7 @@ class Reading:
     preprocessing_set_by: list[str] = field(default_factory=list)  # The options or files that chose the image steps.
     answers: list[Answer] = field(default_factory=list)
     n_unknown: int | None = None  # The number of rows of no class, if they were counted.
+    label_form: str | None = None  # How many labels a row were written, and how many are missing.
 
     @classmethod
     def from_provenance(cls, provenance: Provenance) -> Self | None:
@@ -95,6 +96,7 @@ class Reading:
             preprocessing_set_by=stored["preprocessing_set_by"],
             answers=[Answer(each["class_name"], each["word"], each["token"]) for each in stored["answers"]],
             n_unknown=stored.get("n_unknown"),
+            label_form=stored.get("label_form"),
         )
 
     def to_json(self) -> JSON:
@@ -133,6 +135,8 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
     rows = [(role, _role_text(role, parts)) for role, parts in reading.used.items() if role != "groups"]
     if recorded is None and provenance.score_columns:
         rows.append(("scores", f"the columns for {_quoted(provenance.score_columns)}"))
+    if reading.label_form is not None:
+        rows.append(("labels are", reading.label_form))
     if reading.left_out is not None:
         rows.append(("left out", str(reading.left_out)))
     if recorded is not None or n_groups is not None:

@@ -16,7 +16,7 @@ import torch
 from torch.utils import data as torch_data
 
 from extract.options import TABLE_OPTIONS, Options, refuse_table_options
-from extract.sources.arrays import ArraySource, as_column, read_npz
+from extract.sources.arrays import ArraySource, as_labels, read_npz
 from extract.sources.base import Source
 from extract.sources.datasets import from_torch
 from extract.sources.features import feature_source
@@ -67,7 +67,7 @@ def open_pair(
     `is_repeated` says that inputs of this form have been opened before, so columns that are left out need no new look.
     """
     source = _open_inputs(inputs, model, options, is_repeated)
-    source.labels = as_column(labels, "labels")
+    source.labels = as_labels(labels, model.task == "multilabel")
     source.labels_from_files = False
     source.label_names = label_names_of(labels)
     source.may_ignore_label_names = True

@@ -41,7 +41,7 @@ class MirroredSource(Source):
         self.has_item_groups = originals.has_item_groups
         self.left_out = originals.left_out
         self.groups = None if originals.groups is None else originals.groups.repeat(2)
-        self.labels = None if originals.labels is None else originals.labels.repeat(2)
+        self.labels = None if originals.labels is None else originals.labels.repeat(2, axis=0)
         if originals.n_rows is not None:
             indices = np.arange(originals.n_rows)
             row_ids = indices if originals.row_ids is None else originals.row_ids
@@ -73,7 +73,7 @@ class MirroredSource(Source):
 
     def _paired(self, batch: Batch) -> Batch:
         """Return the batch with its mirrored images added. If an image was skipped, so is its mirror."""
-        labels = None if batch.labels is None else batch.labels.repeat(2)
+        labels = None if batch.labels is None else batch.labels.repeat(2, axis=0)
         groups = None if batch.groups is None else batch.groups.repeat(2)
         skipped = {2 * index + offset: reason for index, reason in batch.skipped.items() for offset in (0, 1)}
         if batch.inputs is None:

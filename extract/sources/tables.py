@@ -5,12 +5,14 @@ The table may be a file, a DataFrame, or a Dataset of Hugging Face. Only the col
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from extract.options import TABLE_OPTIONS, Options
+from extract.sources.arrays import as_labels
 from extract.sources.columns import (
     Roles,
     assign_columns,
@@ -22,14 +24,16 @@ from extract.sources.columns import (
 )
 from extract.sources.images import ImageFileSource, ImageObjectSource
 from extract.sources.item_layout import LABEL_KEYS
+from extract.sources.label_tables import label_set_source
 from extract.sources.texts import PromptFieldSource, TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.common.extras import is_instance
 from skprobe.files.tables import Table, read_table
 from skprobe.files.tables.summary import without_summary
 from skprobe.files.tables.table import MAX_NAME_LENGTH
-from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, is_class_label
+from skprobe.files.tables.typed import TypedTable, from_dataset, from_frame, names_of
 from skprobe.images.decoding import is_image_in_memory
+from skprobe.labels.label_sets import is_list
 from skprobe.messages import advice, listing, option, warn
 from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.prompts import PromptPreprocessor
@@ -96,9 +100,7 @@ def label_names_of(data: Any) -> list[str] | None:
         feature = next((features[key] for key in LABEL_KEYS if key in features), None)
     else:
         feature = getattr(data, "features", None)
-    if feature is None or not is_class_label(feature):
-        return None
-    return list(feature.names)
+    return names_of(feature)
 
 
 def table_source(
@@ -108,6 +110,8 @@ def table_source(
 
     `is_repeated` is as for `open_pair`.
     """
+    if model.task == "multilabel" and not options.no_labels:
+        return label_set_source(table, model, options, partial(table_source, table, folder, model))
     kind = _input_kind(table, model, options)
     fields = _prompt_fields(model)
     roles = assign_columns(table, kind, options, fields)
@@ -223,9 +227,9 @@ def _check_cell_length(table: Table, role: str, name: str, lines: list[int], cel
 
 
 def _keep_integer_labels(source: IndexedSource, table: TypedTable, index: int) -> None:
-    """Give the source its labels in their stored type, with any names that they have, if they are integers."""
-    values = np.array(table.values(index))
-    if values.dtype.kind in "biu" and values.ndim == 1:
+    """Give the source its labels in their stored type, with any names they have, if they are integers or lists."""
+    values = as_labels(table.values(index))
+    if values is not None and (values.dtype.kind in "biu" or any(map(is_list, values))):
         source.labels = values
         source.label_names = table.label_names.get(index)
         source.may_ignore_label_names = True

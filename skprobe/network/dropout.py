@@ -24,12 +24,18 @@ _CHANNEL_DROPOUTS = (functional.dropout1d, functional.dropout2d, functional.drop
 class MCDropout(nn.Module):
     """A tapped network that returns the mean features, and the log of the mean probabilities, over seeded passes.
 
-    `token_batch_axis` is the axis that holds the rows in the network's tensors of three axes.
+    `token_batch_axis` is the axis that holds the rows in the network's tensors of three axes. If `is_multilabel`, each
+    logit has a sigmoid of its own, and the result is the log-odds of the mean probabilities.
     """
 
-    def __init__(self, network: nn.Module, passes: int, seed: int, token_batch_axis: int) -> None:
+    is_multilabel = False  # A network that an earlier version pickled lacks this.
+
+    def __init__(
+        self, network: nn.Module, passes: int, seed: int, token_batch_axis: int, is_multilabel: bool = False
+    ) -> None:
         super().__init__()
         self.network = network
+        self.is_multilabel = is_multilabel
         self.passes = passes
         self.seed = seed
         self.token_batch_axis = token_batch_axis
@@ -50,8 +56,12 @@ class MCDropout(nn.Module):
                 totals = features
             else:
                 totals = [total + block for total, block in zip(totals, features, strict=True)]
+            if self.is_multilabel:  # Each label is two classes, "absent" and "present", on a new axis.
+                logits = torch.stack([torch.zeros_like(logits), logits], dim=1)
             log_probabilities.append(logits.log_softmax(dim=1))
         log_mean = torch.stack(log_probabilities).logsumexp(dim=0).log_softmax(dim=1)
+        if self.is_multilabel:
+            log_mean = log_mean[:, 1] - log_mean[:, 0]
         return [total / self.passes for total in totals], log_mean
 
 

@@ -28,7 +28,7 @@ from skprobe.network.logits import (
 from skprobe.network.maps import PixelNetwork, TokenNetwork
 from skprobe.network.pooling import Pooling, Shape, TokenMask
 from skprobe.network.tap import LAST_TOKEN, Tap, TappedNetwork, with_kept_columns
-from skprobe.network.trace import Call, Trace, trace
+from skprobe.network.trace import Call, Operation, Trace, trace
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.provenance import Provenance
 from skprobe.tasks import Task
@@ -90,7 +90,8 @@ def tapped_network(model: nn.Module, provenance: Provenance, blocks: list[str] |
     network: nn.Module = replace(plan, taps=taps).network(model, provenance.task)
     if provenance.mc_dropout is not None:
         token_batch_axis = max((tap.pooling.batch_axis for tap in plan.taps), default=0)
-        network = MCDropout(network, provenance.mc_dropout["passes"], provenance.mc_dropout["seed"], token_batch_axis)
+        passes, seed = provenance.mc_dropout["passes"], provenance.mc_dropout["seed"]
+        network = MCDropout(network, passes, seed, token_batch_axis, provenance.task == "multilabel")
     return with_kept_columns(network, provenance)
 
 
@@ -337,7 +338,8 @@ def mean_and_last_token(tap: Tap) -> list[Tap]:
 def output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:
     """Return what the model's `scores` are, and the label of the call that gives the logits before them, if any does.
 
-    The scores have the shape (n_rows, n_columns). They are "logits", or the result of a "softmax" or a "sigmoid".
+    The scores have the shape (n_rows, n_columns). They are "logits", or the result of a "softmax", of one
+    "sigmoid" or of several "sigmoids".
     """
     scores = scores.float()
     n_columns = scores.shape[1]
@@ -347,21 +349,34 @@ def output_kind(traced: Trace, scores: Tensor) -> tuple[str, str | None]:
         is_indexed = is_indexed or last.name == "getitem"
         last = traced.operations[last.sources[0]]
 
-    if last.name == "sigmoid" and n_columns > 1:
-        raise ValueError(
-            f"The model ends in {n_columns} sigmoids, as a multi-label classifier does. skprobe "
-            "calibrates one label a row: remove the sigmoid if the classes exclude each other."
-        )
     if last.name in ("softmax", "sigmoid"):
+        kind = "sigmoids" if last.name == "sigmoid" and n_columns > 1 else last.name
         if is_indexed:
             # These are not all the columns of the layer before. A single column is the second class's probability.
-            return ("sigmoid" if n_columns == 1 else "softmax"), None
+            return ("sigmoid" if n_columns == 1 else kind), None
         for call in traced.root.walk():
             if call.producer == last.sources[0] and call.shape == tuple(scores.shape):
-                return last.name, call.label
-        return last.name, None
+                return kind, call.label
+        return kind, None
     # The model may compute probabilities in another way, such as by averaging several softmaxes.
     sums_to_one = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all())
     if sums_to_one and n_columns > 1 and not last.is_layer:
         return "softmax", None
+    if n_columns > 1 and bool(((scores >= 0) & (scores <= 1)).all()) and _comes_from_sigmoids(traced, last):
+        return "sigmoids", None
     return "logits", None
+
+
+def _comes_from_sigmoids(traced: Trace, last: Operation) -> bool:
+    """Tell whether every path back from an operation meets a sigmoid before a layer, as where heads are joined."""
+    unvisited = [last]
+    seen: set[int] = set()
+    while unvisited:
+        operation = unvisited.pop()
+        if operation.name.endswith(("sigmoid", "expit")):
+            continue
+        if operation.is_layer or not operation.sources:
+            return False
+        unvisited += [traced.operations[source] for source in operation.sources if source not in seen]
+        seen.update(operation.sources)
+    return True

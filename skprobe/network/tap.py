@@ -160,8 +160,8 @@ class TappedNetwork(nn.Module):
     """A network that returns its pooled blocks beside its logits.
 
     `model` must be a working copy, because hooks are put on it. `output` says what the model returns: "logits",
-    "softmax" or "sigmoid". For the last two, `logits_block` names the call that gives the logits before that function,
-    if there is one. `logits_at` leads to the logits among several outputs.
+    "softmax", one "sigmoid" or several "sigmoids". `logits_block` names the call that gives the logits before such a
+    function, if there is one. `logits_at` leads to the logits among several outputs.
     """
 
     # A network that an earlier version pickled has neither of these, and needs neither.
@@ -217,7 +217,7 @@ class TappedNetwork(nn.Module):
             logits = collected.features[self.logits_block]
         elif self.output == "softmax":
             logits = scores.clamp(min=torch.finfo(torch.float32).tiny).log()
-        elif self.output == "sigmoid":
+        elif self.output in ("sigmoid", "sigmoids"):
             logits = torch.logit(scores, eps=1e-7)
         else:
             logits = scores

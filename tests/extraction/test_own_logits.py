@@ -126,8 +126,7 @@ def test_the_check_leaves_the_pipeline_alone_and_runs_once():
 
 
 def test_a_sigmoid_is_multi_label_unless_there_is_one_logit():
-    with pytest.raises(ValueError, match="multi-label.*one label a row"):
-        extracted(pipeline(function_to_apply="sigmoid"))
+    assert extracted(pipeline(function_to_apply="sigmoid")).schema.task == "multilabel"
     extracted(pipeline(function_to_apply="sigmoid"), like=extracted(pipeline()))
     model = hf.bert(id2label={0: "toxic"}, problem_type="multi_label_classification")
     pipe = pipeline(model, function_to_apply="sigmoid")

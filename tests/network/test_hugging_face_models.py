@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 import skprobe
 from extract import Extractor, extract_activations
+from skprobe.network.loading import load_model
 from skprobe.network.loading.from_encoder import _Prefixed
 from skprobe.preprocessing.texts import TransformersTokenizer
 from tests import hugging_face as hf
@@ -51,11 +52,10 @@ def test_a_model_with_its_tokenizer_in_any_form(tmp_path):
     assert tokenizer.padding_side == "left"
 
 
-def test_what_is_no_classifier_of_one_label_is_refused():
+def test_what_is_no_classifier_of_one_label_is_noticed():
     multi = hf.bert(problem_type="multi_label_classification")
     for model in (multi, transformers.pipeline("text-classification", model=multi, tokenizer=hf.tokenizer())):
-        with pytest.raises(ValueError, match="one label a row"):
-            extracted(model, tokenizer=hf.tokenizer())
+        assert load_model(model).task == "multilabel"
     judge = hf.bert(label2id={"entailment": 0, "contradiction": 1})
     with pytest.raises(ValueError, match="Zero-shot pipelines are not supported"):
         extracted(transformers.pipeline("zero-shot-classification", model=judge, tokenizer=hf.tokenizer()))
@@ -108,8 +108,7 @@ def test_a_peft_model_has_the_names_and_arguments_of_the_model_inside():
     assert_allclose(
         X.logits, model(**hf.tokenizer()("good", "bad film", return_tensors="pt")).logits.detach(), atol=1e-4
     )
-    with pytest.raises(ValueError, match="one label a row"):
-        extracted(adapted(hf.bert(problem_type="multi_label_classification")), tokenizer=hf.tokenizer())
+    assert load_model(adapted(hf.bert(problem_type="multi_label_classification"))).task == "multilabel"
 
 
 def test_an_adapter_folder_over_a_base_without_a_head(tmp_path):

@@ -38,7 +38,7 @@ def cnn(first=None):
     return keras.Model(inputs, layers.Softmax()(layers.Dense(3)(layers.Flatten()(x))))
 
 
-@pytest.mark.parametrize(("n_outputs", "ending"), [(3, "softmax"), (3, None), (1, "sigmoid")])
+@pytest.mark.parametrize(("n_outputs", "ending"), [(3, "softmax"), (3, None), (1, "sigmoid"), (3, "sigmoid")])
 def test_a_model_object_gives_its_layers_and_true_logits(n_outputs, ending):
     model, x = mlp(n_outputs, ending), np.random.default_rng(0).normal(size=(20, 4))
     kernel, bias = model.get_layer("head").get_weights()

@@ -105,9 +105,8 @@ def test_a_head_is_never_random_whatever_the_config_says(tmp_path):
         load_model(tmp_path)
 
 
-def test_a_multi_label_model_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="one label a row"):
-        load_model(saved(tmp_path, text_model(problem_type="multi_label_classification")))
+def test_a_multi_label_model_names_its_task(tmp_path):
+    assert load_model(saved(tmp_path, text_model(problem_type="multi_label_classification"))).task == "multilabel"
 
 
 def test_code_in_a_folder_is_not_run(tmp_path):

@@ -249,7 +249,6 @@ def test_the_digest_sees_functions_and_inner_state_but_not_how_they_are_stored()
         (scaled, "MLPClassifier is not fitted"),
         (lambda: GridSearchCV(mlp(), {}), "GridSearchCV is not fitted"),
         (lambda: fitted(GridSearchCV(mlp(), {}, cv=2, refit=False)), "refit=False"),
-        (lambda: fitted(mlp(), labels=np.eye(3)[COLUMNS]), r"multi-label.*argmax"),
         (lambda: fitted(mlp(), labels=0 * COLUMNS), "one class"),
         (MLPRegressor, "MLPRegressor is a regressor"),
         (lambda: make_pipeline(StandardScaler()), r"StandardScaler\(\), which is not a classifier"),

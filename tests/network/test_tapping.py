@@ -185,9 +185,9 @@ def test_one_sigmoid_gives_two_logits():
     assert_close(tapped(model, x)(x)[1], torch.cat([torch.zeros(5, 1), model.head(x)], 1))
 
 
-def test_several_sigmoids_are_refused():
-    with pytest.raises(ValueError, match="multi-label"):
-        tapped(nn.Sequential(nn.Linear(4, 3), nn.Sigmoid()), torch.randn(2, 4))
+def test_several_sigmoids_give_the_logits_before_them():
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid()), torch.randn(2, 4)
+    assert_close(tapped(model, x)(x)[1], model[0](x))
 
 
 class MaskedText(nn.Module):

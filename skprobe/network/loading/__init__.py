@@ -69,8 +69,6 @@ def load_model(
     loaded.preprocessor = with_text_settings(loaded.preprocessor, max_length, recorded)
     if earlier is not None:
         loaded.earlier_prompt = earlier.prompt
-    elif loaded.original is not None:
-        loaded.original.check_one_label()
 
     record = None
     if checkpoint is not None and not isinstance(loaded.module, KerasNetwork):
