@@ -5,9 +5,10 @@ import os
 import struct
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from skprobe.messages import listing
+
+T = TypeVar("T")
 
 MAX_PIXELS = 500_000_000  # The largest phone and medium-format photos have 200 to 400 million.
 CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
@@ -32,10 +35,15 @@ _PNG_COMPRESSED_METADATA = (b"iCCP", b"zTXt", b"iTXt")
 
 def to_rgb_image(image: object) -> Image.Image:
     """Return an RGB image from a path, encoded bytes, a PIL image, an array of uint8, or a cell of `datasets`."""
+    return read_image(image, as_shown)
+
+
+def read_image(image: object, read: Callable[[Image.Image], T]) -> T:
+    """Open an image in any form that `to_rgb_image` takes, and return what `read` makes of it as it is stored."""
     image = unwrap_image(image)
     if isinstance(image, Image.Image):
-        return _as_shown(image)
-    return decode(image)
+        return read(image)
+    return _read_file(image, read)
 
 
 def unwrap_image(image: object) -> Image.Image | bytes | str:
@@ -55,13 +63,17 @@ def unwrap_image(image: object) -> Image.Image | bytes | str:
 
 def decode(file: str | bytes) -> Image.Image:
     """Return the RGB image in a file, which is given by its path or by its content."""
+    return _read_file(file, as_shown)
+
+
+def _read_file(file: str | bytes, read: Callable[[Image.Image], T]) -> T:
     try:
-        return _decode_strictly(file)
+        return _read_strictly(file, read)
     except ValueError:  # Pillow raises this for a PNG whose metadata is very large.
         content = file if isinstance(file, bytes) else Path(file).read_bytes()
         if not content.startswith(_PNG_SIGNATURE):
             raise
-    return _decode_strictly(_without_large_metadata(content))
+    return _read_strictly(_without_large_metadata(content), read)
 
 
 def why_unreadable(error: Exception) -> str:
@@ -103,11 +115,11 @@ def _may_hold_image(path: str) -> bool:
         return not isinstance(error, UnidentifiedImageError)
 
 
-def _decode_strictly(file: str | bytes) -> Image.Image:
+def _read_strictly(file: str | bytes, read: Callable[[Image.Image], T]) -> T:
     with _open_strictly(file) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"its {image.width:,} x {image.height:,} pixels are over the limit of {MAX_PIXELS:,}")
-        return _as_shown(image)
+        return read(image)
 
 
 @contextmanager
@@ -145,9 +157,9 @@ def _from_array(pixels: NDArray[np.generic]) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels))
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image) -> Image.Image:
     """Return a copy of an image that is upright, has 8-bit RGB pixels, and is white where it was transparent."""
-    image = _upright(image)
+    image = turned(image, orientation_of(image))
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips 16-bit and float pixels at 255.
         values = np.asarray(image, np.float32)
         white = 1 if image.mode == "F" else 65535
@@ -159,22 +171,27 @@ def _as_shown(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Return a copy of an image that is turned as its EXIF orientation says.
-
-    Pillow writes the EXIF block again when it turns an image, which fails if any other tag is malformed. So the copy
-    gets the orientation alone.
-    """
+def orientation_of(image: Image.Image) -> int:
+    """Return an image's EXIF orientation, from 1 to 8. An image that is stored upright has 1."""
     image.load()
     try:
         orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # The EXIF parser raises many kinds of error. A viewer shows such an image as it is stored.
-        orientation = 1
-    turned = image.copy()
-    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
-    turned.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(turned, in_place=True)
-    return turned
+        return 1
+    return orientation if 1 <= orientation <= 8 else 1
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Return a copy of an image that is turned as an EXIF orientation says.
+
+    Pillow writes the EXIF block again when it turns an image, which fails if any other tag is malformed. So the copy
+    gets the orientation alone.
+    """
+    upright = image.copy()
+    upright.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    upright.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(upright, in_place=True)
+    return upright
 
 
 def _without_large_metadata(png: bytes) -> bytes:

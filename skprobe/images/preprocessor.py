@@ -37,12 +37,15 @@ class ImagePreprocessor(Preprocessor):
     range_warning: str | None = None
     set_by: list[str] = field(default_factory=list)  # The options and records that changed the model's default.
     warnings: list[str] = field(default_factory=list)
+    # Whether the model's masks have 0 for pixels with no label, and count the classes from 1, as those of ADE20K do.
+    reduces_labels: bool = False
 
     @classmethod
     def from_processor(cls, processor: "BaseImageProcessor", model: nn.Module, *, is_from_user: bool = False) -> Self:
         """Return the preprocessor that calls an image processor of transformers for `model`."""
         transform = ProcessorTransform(processor)
-        return cls(transform, transform.record(), pixels_keyword(model), is_from_user)
+        reduces_labels = bool(getattr(processor, "do_reduce_labels", False))
+        return cls(transform, transform.record(), pixels_keyword(model), is_from_user, reduces_labels=reduces_labels)
 
     @classmethod
     def missing(cls, message: str, model: nn.Module) -> Self:
@@ -84,9 +87,10 @@ class ImagePreprocessor(Preprocessor):
                 prepared.append(self.transform(image))
         if not prepared:
             return None, unreadable
-        return self._stack(prepared), unreadable
+        return self.stack(prepared), unreadable
 
-    def _stack(self, rows: list[Tensor]) -> Arguments:
+    def stack(self, rows: list[Tensor]) -> Arguments:
+        """Return the model's arguments for images that the transform has prepared."""
         shapes = sorted({tuple(row.shape) for row in rows})
         if len(shapes) > 1:
             raise ValueError(

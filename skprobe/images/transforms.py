@@ -144,15 +144,15 @@ def _as_array(pixels: _Pixels) -> NDArray[Any]:
 def _resize(step: ImageStep, pixels: _Pixels) -> _Pixels:
     resampling = Image.Resampling[step["interpolation"].upper()]
     if isinstance(pixels, Image.Image):
-        height, width = _size_after_resize(step, pixels.height, pixels.width)
+        height, width = size_after_resize(step, pixels.height, pixels.width)
         return pixels.resize((width, height), resampling)
     # Pillow has no mode for several channels of floats, so an array is resized one channel at a time.
-    height, width = _size_after_resize(step, pixels.shape[0], pixels.shape[1])
+    height, width = size_after_resize(step, pixels.shape[0], pixels.shape[1])
     channels = [Image.fromarray(channel) for channel in pixels.transpose(2, 0, 1)]
     return np.dstack([np.asarray(channel.resize((width, height), resampling)) for channel in channels])
 
 
-def _size_after_resize(step: ImageStep, height: int, width: int) -> tuple[int, int]:
+def size_after_resize(step: ImageStep, height: int, width: int) -> tuple[int, int]:
     """Return the height and the width that a resizing step gives to an image of this size."""
     if step["step"] == "resize":
         return step["height"], step["width"]
@@ -166,10 +166,17 @@ def _size_after_resize(step: ImageStep, height: int, width: int) -> tuple[int, i
 
 def _center_crop(step: ImageStep, pixels: NDArray[Any]) -> NDArray[Any]:
     pixels = _pad_to(pixels, step["height"], step["width"], step["fill"])
-    to_whole_pixels = int if step["rounding"] == "down" else round
-    top = to_whole_pixels((pixels.shape[0] - step["height"]) / 2)
-    left = to_whole_pixels((pixels.shape[1] - step["width"]) / 2)
+    top = crop_start(step, pixels.shape[0], step["height"])
+    left = crop_start(step, pixels.shape[1], step["width"])
     return pixels[top : top + step["height"], left : left + step["width"]]
+
+
+def crop_start(step: ImageStep, length: int, kept: int) -> int:
+    """Return where a centre crop of `kept` pixels starts on a side of this length. It is negative if it pads."""
+    if length < kept:
+        return -((kept - length) // 2)
+    margin = (length - kept) / 2
+    return int(margin) if step["rounding"] == "down" else round(margin)
 
 
 def _pad_to(pixels: NDArray[Any], min_height: int, min_width: int, fill: int | list[int]) -> NDArray[Any]:

@@ -110,6 +110,9 @@ def _translate(transform: Any) -> list[ImageStep]:
                 normalize(transform.mean, transform.std),
                 channels_first(),
             ]
+        case "SemanticSegmentation":  # This preset has no crop.
+            resizing = [resize(transform.resize_size, _interpolation(transform))] if transform.resize_size else []
+            return [*resizing, divide(255), normalize(transform.mean, transform.std), channels_first()]
         case "Resize" if transform.max_size is None:
             return [resize(transform.size, _interpolation(transform))]
         case "ResizeKeepRatio":

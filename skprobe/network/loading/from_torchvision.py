@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def from_torchvision(
     name: str, checkpoint: Checkpoint | None, size: tuple[int, int] | None, earlier: Provenance
 ) -> LoadedModel:
-    """Build a torchvision classifier with the checkpoint's weights, or else its published ones.
+    """Build torchvision's classifier or segmentation network with the checkpoint's weights, or else its published ones.
 
     `size` is that of the images, and `earlier` is the provenance of an extraction to repeat.
     """
@@ -36,20 +36,25 @@ def from_torchvision(
         raise ValueError(f"torchvision:{name} has no weights. Give your checkpoint as {option('weights')}.")
     categories = published.meta["categories"]
     n_classes = len(categories)
+    is_segmenter = architecture in _segmenters()
     if checkpoint is None:
         model = _download(name, architecture, published)
     else:
-        options: dict[str, int] = {}
+        options: dict[str, int | None] = {}
         if architecture.startswith("vit_"):
             options["image_size"] = (size or checkpoint.record.size or published.meta["min_size"])[0]
         elif architecture in ("googlenet", "inception_v3"):
             options |= _inception_options(architecture, version, checkpoint, earlier)
+        elif is_segmenter:
+            options |= _segmenter_options(checkpoint)
         model = require("torchvision").models.get_model(architecture, weights=None, **options)
         state = checkpoint.state_for(model)
         n_classes = resize_heads(model, state, n_classes)
         load_into_named(model, state, checkpoint.path, "torchvision.models.get_model", architecture, options)
 
     loaded = LoadedModel(model.eval(), preprocessor=_preprocessor(published))
+    if is_segmenter:
+        loaded.task = "pixels"
     if n_classes == len(categories):
         loaded.class_names, loaded.class_aliases = own_names(categories)
     if not getattr(model, "transform_input", True):
@@ -60,14 +65,29 @@ def from_torchvision(
 def _published_weights(architecture: str, version: str) -> "WeightsEnum":
     """Return torchvision's description of some weights, with their transform and classes. Nothing is downloaded."""
     models = require("torchvision").models
-    classifiers = models.list_models(module=models)
-    if architecture not in classifiers:
-        close = difflib.get_close_matches(architecture, classifiers, n=5) or classifiers
-        raise ValueError(f"torchvision has no image classifier {architecture!r}. It has: {listing(close)}.")
+    known = models.list_models(module=models) + _segmenters()
+    if architecture not in known:
+        close = difflib.get_close_matches(architecture, known, n=5) or known
+        raise ValueError(
+            f"torchvision has no image classifier {architecture!r}, and no such segmentation network. "
+            f"It has: {listing(close)}."
+        )
     versions = models.get_model_weights(architecture).__members__
     if version not in versions:
         raise ValueError(f"torchvision's {architecture} has no weights {version!r}. It has: {listing(versions)}.")
     return versions[version]
+
+
+def _segmenters() -> list[str]:
+    """Return the names of torchvision's networks for semantic segmentation."""
+    models = require("torchvision").models
+    return models.list_models(module=models.segmentation)
+
+
+def _segmenter_options(checkpoint: Checkpoint) -> dict[str, bool | None]:
+    """Return the options that build a segmentation network for a checkpoint, and download no weights for it."""
+    has_auxiliary_head = any("aux_classifier." in key for table in checkpoint.tables.values() for key in table)
+    return {"weights_backbone": None, "aux_loss": has_auxiliary_head}
 
 
 def _download(name: str, architecture: str, published: "WeightsEnum") -> nn.Module:
@@ -85,7 +105,7 @@ def _preprocessor(published: "WeightsEnum") -> ImagePreprocessor:
     transform = published.transforms()
     record = {"kind": "torchvision", "interpolation": transform.interpolation.value}
     for key in ("resize_size", "crop_size", "mean", "std"):
-        record[key] = getattr(transform, key)
+        record[key] = getattr(transform, key, None)  # The transform of a segmentation network has no crop.
     return ImagePreprocessor(transform, as_stored(record))
 
 
