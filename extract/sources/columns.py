@@ -1,9 +1,11 @@
 """Decide which column of a table of inputs has which role: as the options say, or else by the column's usual name.
 
-A role is "text", "pair", "image", "label", "group", "id", or a field of the prompt, which is written as "{name}".
+A role is "text", "pair", "image", "label", "group", "id", "response", "reference", or a field of the prompt, which is
+written as "{name}".
 """
 
 import re
+from dataclasses import replace
 
 from extract.options import Options
 from skprobe.common.numbers import parse_number
@@ -27,6 +29,8 @@ _USUAL_PAIRS: Tiers = [
     ("text", "text_pair"),
 ]
 
+_RESPONSE_LABELS: Tiers = [("correct", "is_correct", "right")]
+
 # A column of one of these names is half of a pair even if its texts are short.
 _HALVES_OF_PAIRS = {*names_in(_USUAL_PAIRS), "query", "answer", "claim", "context", "passage", "prompt", "response"}
 _MIN_WORDS = 3  # Names, dates and categories are usually shorter than this.
@@ -42,8 +46,8 @@ def field_role(field: str) -> str:
 
 
 def is_text_role(role: str) -> bool:
-    """Tell whether the column of this role holds text that the model reads."""
-    return role in ("text", "pair") or role.startswith("{")
+    """Tell whether the column of this role holds running text, which may be long."""
+    return role in ("text", "pair", "response", "reference") or role.startswith("{")
 
 
 def column_option(role: str) -> str:
@@ -92,6 +96,47 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
     return roles
 
 
+def assign_response_columns(table: Table, options: Options, fields: list[str], are_generated: bool) -> Roles:
+    """Return the column of each role in a table of prompts. Unless the responses `are_generated`, it has them too."""
+    has_references = options.reference_column is not None
+    if has_references and (options.label_column is not None or options.no_labels):
+        raise ValueError(
+            f"{column_option('reference')} labels the responses. Give the table with no other labels, and drop "
+            f"{column_option('label')} and {option('no_labels', True)}."
+        )
+    if not are_generated and options.response_column is None:
+        options = replace(options, response_column=_response_column(table, options))
+    if options.label_column is None:
+        if are_generated or has_references:  # A column of labels would be for other responses.
+            options = replace(options, no_labels=True)
+        elif not options.no_labels and not table.find(INPUT_ROLES["label"][0]):
+            index = find_usual(table, "label", _RESPONSE_LABELS, (), column_option("label"))
+            options = replace(options, label_column=None if index is None else table.header[index])
+    roles = assign_columns(table, "text", options, fields)
+    in_prompt = [roles[field_role(field)] for field in fields]
+    for role in ("response", "reference"):
+        if roles.get(role) in in_prompt:
+            raise ValueError(
+                f"The prompt holds the column of {role}s, {table.header[roles[role]]!r}, which would give the answer "
+                "away. Take that field out. A response is put after the prompt without one."
+            )
+    return roles
+
+
+def _response_column(table: Table, options: Options) -> str:
+    """Return the name of the column of responses, for options that name none: that of `like`, or else "response"."""
+    recorded = None if options.earlier is None else options.earlier.schema.provenance.responses
+    name = "response"
+    if recorded is not None and recorded["column"] is not None:
+        name = recorded["column"]
+    if not table.find([name]):
+        raise ValueError(
+            f"{table.path} has no column called {name!r}: it has {listing(table.header, 20)}. Name the column of "
+            f"responses with {column_option('response')}, or let the model write them with {option('generate')}."
+        )
+    return name
+
+
 def warn_of_second_text(table: Table, roles: Roles, left_out: list[int], labels: list[str] | None) -> None:
     """Warn if a column that is left out seems to hold the other text of a pair, judging by the first rows."""
     try:
@@ -134,7 +179,7 @@ def _spells_labels(name: str, cells: list[str], labels: list[str]) -> bool:
 
 def _named_by_options(options: Options) -> dict[str, str]:
     """Return the column name that the options give for each role."""
-    given = {role: getattr(options, f"{role}_column") for role in (*INPUT_ROLES, "pair")}
+    given = {role: getattr(options, f"{role}_column") for role in (*INPUT_ROLES, "pair", "response", "reference")}
     return {role: name for role, name in given.items() if name is not None}
 
 

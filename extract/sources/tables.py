@@ -16,6 +16,7 @@ from extract.sources.arrays import as_labels
 from extract.sources.columns import (
     Roles,
     assign_columns,
+    assign_response_columns,
     column_option,
     expected_names,
     field_role,
@@ -25,6 +26,7 @@ from extract.sources.columns import (
 from extract.sources.images import ImageFileSource, ImageObjectSource
 from extract.sources.item_layout import LABEL_KEYS
 from extract.sources.label_tables import label_set_source
+from extract.sources.responses import generation_limit, response_source
 from extract.sources.texts import PromptFieldSource, TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.common.extras import is_instance
@@ -44,7 +46,9 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _PREPARED_COLUMNS = {"input_ids", "pixel_values"}  # A Dataset that has one of these holds the model's own arguments.
-_ROLE_NAMES = {"pair": "second text", "image": "images", "label": "labels", "group": "groups", "id": "row ids"}
+_ROLE_NAMES = {"pair": "second text", "id": "row ids"} | {
+    role: f"{role}s" for role in ("image", "label", "group", "response", "reference")
+}
 _SPLIT_NAME = re.compile(r"(train|test|val|dev)[a-z]*(?![a-z])")  # As in "validation-00000-of-00001.parquet".
 
 
@@ -114,7 +118,11 @@ def table_source(
         return label_set_source(table, model, options, partial(table_source, table, folder, model))
     kind = _input_kind(table, model, options)
     fields = _prompt_fields(model)
-    roles = assign_columns(table, kind, options, fields)
+    has_responses = model.task == "responses"
+    if has_responses:
+        roles = assign_response_columns(table, options, fields, generation_limit(options) is not None)
+    else:
+        roles = assign_columns(table, kind, options, fields)
     stored_images = _stored_images(table, roles)
     read_as_text = dict(roles)
     if stored_images is not None:
@@ -122,8 +130,11 @@ def table_source(
     cells = _read_cells(table, read_as_text)
 
     source: IndexedSource
-    if fields:
-        source = PromptFieldSource({field: cells[field_role(field)] for field in fields}, model, options)
+    prompts = {field: cells[field_role(field)] for field in fields}
+    if has_responses:
+        source = response_source(prompts, cells.get("response"), cells.get("reference"), model, options)
+    elif fields:
+        source = PromptFieldSource(prompts, model, options)
     elif kind == "text":
         source = TextSource(cells["text"], cells.get("pair"), model, options)
     elif stored_images is not None:
@@ -132,7 +143,8 @@ def table_source(
         source = ImageFileSource(folder, [_portable_path(folder, name) for name in cells["image"]], model, options)
 
     source.labels_from_files = True
-    source.used = {_ROLE_NAMES.get(role, role): Parts("column", [table.header[index]]) for role, index in roles.items()}
+    used = {_ROLE_NAMES.get(role, role): Parts("column", [table.header[index]]) for role, index in roles.items()}
+    source.used = {**source.used, **used}
     left_out = [index for index in range(len(table.header)) if index not in roles.values()]
     if left_out:
         source.left_out = Parts("column", table.names(left_out))
@@ -203,14 +215,17 @@ def _read_cells(table: Table, roles: Roles) -> dict[str, list[str]]:
 
 
 def _check_empty_cells(table: Table, role: str, name: str, lines: list[int], cells: list[str]) -> None:
-    """Refuse an empty label, path or group, and a column with no text at all. Warn of other empty cells."""
+    """Refuse an empty label, path, group or reference, and a column with no text at all. Warn of other empty cells."""
     empty_lines = [line for line, cell in zip(lines, cells, strict=True) if not cell]
     if not empty_lines:
         return
     problem = f"{table.path}: the {role} column {name!r} is empty on {table.list_lines(empty_lines)}."
     if role == "label":
         raise ValueError(f"{problem} Fill or remove those rows, or pass {option('no_labels', True)}.")
-    if role in ("image", "group") or (is_text_role(role) and len(empty_lines) == len(cells)):
+    if role == "response" and len(empty_lines) < len(cells):  # A model may well say nothing now and then.
+        return
+    lacks_input = is_text_role(role) and role != "response" and len(empty_lines) == len(cells)
+    if role in ("image", "group", "reference") or lacks_input:
         chooser = "in the prompt" if role.startswith("{") else f"with {column_option(role)}"
         raise ValueError(f"{problem} Fill or remove those rows, or choose another column {chooser}.")
     warn(f"{problem} Those rows are kept.")

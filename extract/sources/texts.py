@@ -81,7 +81,7 @@ class PromptFieldSource(TextSource):
         texts = [json.dumps(values, ensure_ascii=False) for values in zip(*columns.values(), strict=True)]
         super().__init__(texts, None, model, options)
 
-    def _raw_input(self, row: int) -> dict[str, str]:
+    def _raw_input(self, row: int) -> object:
         return dict(zip(self._fields, json.loads(self._texts[row]), strict=True))
 
 
@@ -90,7 +90,7 @@ def are_text_pairs(values: Any) -> bool:
     is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
     if not is_sequence and getattr(values, "ndim", 0) not in (1, 2):
         return False
-    return _is_text_pair(next(iter(values), None))
+    return is_text_pair(next(iter(values), None))
 
 
 def open_text_pairs(pairs: Iterable[Any], model: LoadedModel, options: Options) -> TextSource:
@@ -98,14 +98,15 @@ def open_text_pairs(pairs: Iterable[Any], model: LoadedModel, options: Options) 
     texts = []
     second_texts = []
     for row, pair in enumerate(pairs):
-        if not _is_text_pair(pair):
+        if not is_text_pair(pair):
             raise ValueError(f"Row {row} holds {pair!r:.40}, not two texts. Fill it in, or drop the row.")
         texts.append(str(pair[0]))
         second_texts.append(str(pair[1]))
     return TextSource(texts, second_texts, model, options)
 
 
-def _is_text_pair(row: Any) -> bool:
+def is_text_pair(row: Any) -> bool:
+    """Tell whether a row is two texts."""
     is_sequence = isinstance(row, tuple | list) or (isinstance(row, np.ndarray) and row.ndim == 1)
     return is_sequence and len(row) == 2 and all(isinstance(text, str) for text in row)
 
