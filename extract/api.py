@@ -18,11 +18,13 @@ from extract.job import Job
 from extract.label_sets import planned_for_sigmoids
 from extract.options import MAX_FEATURES, FilePath, Options
 from extract.prompting import with_prompt
+from extract.responses import write_responses
 from extract.run import run_in_memory
-from extract.summary import tell_reading, warn_of_outcome
+from extract.summary import tell, tell_reading, warn_of_outcome
 from extract.to_disk import run_to_disk
 from skprobe.activations import Activations
 from skprobe.common.devices import resolve_device
+from skprobe.common.ranks import current_ranks
 from skprobe.common.torch_settings import building_model, usual_torch
 from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.from_transformers import Precision
@@ -132,9 +134,10 @@ def extract_activations(
     response_column : str, optional
         The table's column of responses to the prompt. Each is scored, and its label is 1 if it is right and 0 if not.
     generate : int, optional
-        Let the model write the responses, greedily, in at most this many tokens.
+        Let the model write the responses, greedily, in at most this many tokens. They are kept as `X.responses`, and
+        in a table beside `out`.
     reference_column : str, optional
-        The table's column of right answers. The responses are labelled by matching them with these.
+        The table's column of right answers. A response is right if it holds the words of its answer, in their order.
     positions : int, optional
         The number of pixels that are sampled from each image.
     ignore_label : str or int, optional
@@ -253,6 +256,8 @@ def execute(job: Job, out: FilePath | None) -> tuple[Activations, np.ndarray | N
             run_to_disk(job, Path(out).expanduser())
             X, y = load_cache(out)
             unreadable = left_out(X)
+            if current_ranks().rank == 0 and (table := write_responses(job.source, X, y, Path(out).expanduser())):
+                tell(job, f"The responses are in {table}, for people to judge.")
         job.check_widest_pass()
     warn_of_outcome(job, X, y, unreadable)
     return X, y

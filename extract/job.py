@@ -23,8 +23,9 @@ from extract.options import BATCH_SIZE, Options
 from extract.own_logits import check_own_logits
 from extract.positions import BATCH_STARTS, inputs_of_rows, passes_with_points, position_labels
 from extract.preparation import record_images
-from extract.prompting import describe_prompt, warn_of_unlikely_answers
+from extract.prompting import check_prompted, describe_prompt
 from extract.reading import reading_of
+from extract.responses import record_responses, response_plan
 from extract.row_check import RowCheck
 from extract.sources import open_source
 from extract.sources.base import Batch, Source
@@ -40,8 +41,8 @@ from skprobe.network.logits import ClassCounts
 from skprobe.network.map_plan import make_map_plan
 from skprobe.network.placement import choose_device, move
 from skprobe.network.plan import Plan, check_output, make_plan, tapped_network
+from skprobe.network.scorer import ResponseScorer
 from skprobe.network.tap import with_kept_columns
-from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing.names import tokenizer_name
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.provenance import JSON, InputRecord, Provenance
@@ -250,6 +251,8 @@ class Job:
         options = self.options
         if options.earlier is not None and options.blocks == "auto":
             return options.earlier.plan()
+        if isinstance(self._network, ResponseScorer):
+            return response_plan(self._network, options.blocks)
         if self._task in POSITION_TASKS:
             return make_map_plan(self._network, example, self._task, options.blocks, options.output)
         arguments = (self._network, example, options.blocks, options.max_features, options.output, class_counts)
@@ -263,12 +266,12 @@ class Job:
         return possible_class_counts(self.source, model, self.options, self._reader.labels_to_count())
 
     def _check_texts(self, first_inputs: Inputs) -> None:
-        """If the inputs are texts, check that a prompt's answers are likely."""
+        """If the inputs are texts in a prompt, check what the language model makes of them."""
         if self.source.preprocessing is None:  # The data is tokens already.
             return
         preprocessor = self.preprocessor
-        if isinstance(preprocessor, PromptPreprocessor) and isinstance(self._network, Verbalizer):
-            warn_of_unlikely_answers(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
+        if isinstance(preprocessor, PromptPreprocessor):
+            check_prompted(self._network, preprocessor, first_inputs.suited_to(self._network, self.device))
             self.prompt_lines = describe_prompt(preprocessor, first_inputs)
 
     def _provenance(self, model: LoadedModel, fingerprints: Provenance, example: Inputs) -> Provenance:
@@ -287,6 +290,7 @@ class Job:
             input_ranges=self._survey.record(),
             tokenizer=None if self.source.preprocessing is None else tokenizer_name(self.preprocessor),
             text_pairs=self.source.text_pairs,
+            responses=record_responses(self.source),
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,

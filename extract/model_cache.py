@@ -16,6 +16,7 @@ from extract.options import Options
 from extract.run import network_rows
 from extract.sources import open_pair
 from extract.sources.base import Source
+from extract.sources.responses import generation_limit
 from extract.sources.workers import IndexedSource
 from skprobe.common.devices import resolve_device
 from skprobe.common.torch_settings import usual_torch
@@ -40,6 +41,11 @@ class ModelCache:
         self._key = _key(arguments)
         self._fingerprints = fingerprints_in(arguments["model"])
         self.options = Options.among(arguments).following_like()
+        if generation_limit(self.options) is not None:
+            raise ValueError(
+                "An Extractor keeps no texts, so it cannot generate responses. Give them, with response_column=, or "
+                "generate them with extract_activations."
+            )
         self._device = resolve_device(self.options.device)
         with usual_torch(self._device):
             self.model = load_for_extraction(arguments["model"], self.options)

@@ -4,12 +4,16 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from torch import nn
+
 from extract.options import Options
+from extract.responses import check_log_probability, with_responses
 from skprobe.files.labels import listed_labels
 from skprobe.messages import advice, listing, option, warn
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.prompts import prompted
+from skprobe.network.scorer import ResponseScorer
 from skprobe.network.verbalizer import Verbalizer
 from skprobe.preprocessing.prompts import PromptPreprocessor
 
@@ -18,8 +22,10 @@ _CHECKED_ROWS = 4
 
 
 def with_prompt(model: LoadedModel, options: Options) -> LoadedModel:
-    """Return the language model as a classifier, with the options' prompt and answers."""
+    """Return the language model as a classifier with the options' prompt: of its answers, or else of responses."""
     assert options.prompt is not None
+    if model.task == "responses":
+        return with_responses(model, _template_text(options.prompt), options)
     assert options.answers is not None
     if options.classes is not None:
         raise ValueError(f"The answers name the classes. Drop {option('classes')}, and give {_named_answers()}.")
@@ -71,7 +77,15 @@ def _class_and_word(entry: str) -> tuple[str, str]:
     return name.strip(), word.strip()
 
 
-def warn_of_unlikely_answers(network: Verbalizer, preprocessor: PromptPreprocessor, prompts: Inputs) -> None:
+def check_prompted(network: nn.Module, preprocessor: PromptPreprocessor, prompts: Inputs) -> None:
+    """Check a prompted model on the first rows, which are on its device."""
+    if isinstance(network, ResponseScorer):
+        check_log_probability(network, prompts)
+    elif isinstance(network, Verbalizer):
+        _warn_of_unlikely_answers(network, preprocessor, prompts)
+
+
+def _warn_of_unlikely_answers(network: Verbalizer, preprocessor: PromptPreprocessor, prompts: Inputs) -> None:
     """Warn if the model would seldom continue the first few prompts with any of the answers."""
     probabilities = network.next_token(prompts.take(slice(_CHECKED_ROWS))).mean(dim=0)
     of_answers = float(probabilities[network.tokens].sum())
@@ -85,11 +99,15 @@ def warn_of_unlikely_answers(network: Verbalizer, preprocessor: PromptPreprocess
 
 
 def describe_prompt(preprocessor: PromptPreprocessor, prompts: Inputs) -> list[str]:
-    """Return lines that show the first prompt as the model reads it."""
+    """Return lines that show the first prompt as the model reads it, with its response if it has one."""
     is_real = prompts.kwargs["attention_mask"][0] != 0
     tokens = prompts.kwargs["input_ids"][0][is_real].tolist()
     text = str(preprocessor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
     lines = [f"One finished prompt, of {len(tokens):,} tokens:"]
+    if "response_mask" in prompts.kwargs:
+        scored = prompts.kwargs["input_ids"][0][prompts.kwargs["response_mask"][0] != 0].tolist()
+        pieces = [preprocessor.tokenizer.decode([token]) for token in scored]
+        lines = [f"One prompt with its response, of {len(tokens):,} tokens. Those scored are {listing(pieces, 20)}:"]
     lines += [f"  | {_printable(line)}" for line in text.split("\n")]
     return [*lines, ""]
 

@@ -30,6 +30,7 @@ from extract.sources.images import (
     open_image_folder,
 )
 from extract.sources.mirrored import MirroredSource
+from extract.sources.responses import open_prompts
 from extract.sources.tables import as_table, label_names_of, read_parquet_folder, read_table_source, table_source
 from extract.sources.texts import TextSource, are_text_pairs, open_text_pairs
 from extract.sources.workers import IndexedSource
@@ -52,6 +53,8 @@ def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     is_limit_from_like = options.earlier is not None and "max_length" in options.earlier.recorded_options()
     if options.max_length is not None and not is_limit_from_like and source.preprocessing is None:
         warn(f"{option('max_length')} has no effect, because the data is tokens already. Cut them yourself.")
+    if options.generate is not None and source.preprocessing is None:
+        raise ValueError(f"{option('generate')} needs the prompts as a table or a list of texts. Give them so.")
     if options.augment is None:
         return source
     if isinstance(source, TextSource):
@@ -166,8 +169,9 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> Source:
         return table_source(table, Path(), model, options)
     if is_image_in_memory(data):
         data = [data]
-    # For other models than a cross-encoder, two texts in a row may be a text and its label.
-    if model.original is not None and model.original.needs_pairs and are_text_pairs(data):
+    # For other models than a cross-encoder or a scorer of responses, two texts in a row may be a text and its label.
+    takes_pairs = model.task == "responses" or (model.original is not None and model.original.needs_pairs)
+    if takes_pairs and are_text_pairs(data):
         return open_pair(data, None, model, options)
     if _are_raw_inputs(data) or _is_list_of_image_arrays(data, model):
         return open_pair(data, None, model, options)
@@ -199,6 +203,8 @@ def _open_inputs(inputs: Any, model: LoadedModel, options: Options, is_repeated:
         unlabelled = dataclasses.replace(options, no_labels=True, label_column=None)
         return table_source(table, Path(), model, unlabelled, is_repeated=is_repeated)
     refuse_table_options(options)
+    if model.task == "responses" and not isinstance(inputs, Mapping):
+        return open_prompts(inputs, model, options)
     if _are_raw_image_arrays(inputs, model):
         return ImageObjectSource(inputs, model, options)
     if are_text_pairs(inputs):
