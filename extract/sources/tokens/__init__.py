@@ -29,7 +29,7 @@ from skprobe.files.compression import inner_suffix
 from skprobe.files.roles import INPUT_ROLES, names_in
 from skprobe.files.tables import always_has_header, is_workbook, read_table
 from skprobe.files.tables.text_file import TextFile
-from skprobe.files.tables.typed import from_dataset, from_frame, tag_names_of
+from skprobe.files.tables.typed import from_dataset, from_frame, names_of
 from skprobe.messages import listing, option
 from skprobe.network.copies import unwrapped
 from skprobe.network.loading import LoadedModel
@@ -117,7 +117,7 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> TaggedTexts
 
 def _open_pair(inputs: Any, tags: Any, model: LoadedModel, options: Options) -> TaggedTexts | Source:
     """Open inputs that are given apart from their tags, which may be None."""
-    tag_names = tag_names_of(getattr(tags, "features", None))
+    tag_names = names_of(getattr(tags, "features", None))
     if _holds_words(inputs):
         return TaggedTexts(list(inputs), None if tags is None else list(tags), tag_names)
     source = open_arrays(inputs, None if options.no_labels else tags, model, options)
@@ -160,7 +160,7 @@ def _open_tokenized(dataset: Any, model: LoadedModel, options: Options) -> Sourc
     source = open_items(dataset.select_columns(read), model, options)
     left_out = [name for name in dataset.column_names if name not in read]
     source.left_out = Parts("column", left_out) if left_out else source.left_out
-    source.label_names = tag_names_of(dataset.features.get(label))
+    source.label_names = names_of(dataset.features.get(label))
     return source
 
 

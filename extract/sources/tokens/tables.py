@@ -15,7 +15,7 @@ from extract.sources.tokens.words import TaggedTexts
 from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual
 from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
-from skprobe.messages import listing, option
+from skprobe.messages import listing, option, warn
 from skprobe.reading import Parts
 
 WORD_COLUMNS: Tiers = [("tokens", "words"), ("token", "word", "form"), *INPUT_ROLES["text"]]
@@ -56,6 +56,12 @@ def read_tagged_table(table: Table, options: Options) -> TaggedTexts:
         stored = table.values(roles[role]) if isinstance(table, TypedTable) else cells[roles[role]]
         return _with_lists_parsed(stored)
 
+    if "id" in roles and len(set(cells[roles["id"]])) < len(lines):
+        name = table.header[roles.pop("id")]
+        warn(
+            f"{table.path}: the column {name!r} gives several texts one id, so the texts are numbered instead. If it "
+            f"names their documents, pass {option('group_column', name)}."
+        )
     left_out = [column for column in range(len(table.header)) if column not in roles.values()]
     data = TaggedTexts(
         values("text"),
@@ -65,7 +71,7 @@ def read_tagged_table(table: Table, options: Options) -> TaggedTexts:
         left_out=Parts("column", table.names(left_out)) if left_out else None,
     )
     if "label" in roles:
-        data.tag_names = table.tag_names.get(roles["label"])
+        data.tag_names = table.label_names.get(roles["label"])
     if "group" in roles:
         data.groups = checked_groups(cells[roles["group"]], str(table.path))
     if "id" in roles:
