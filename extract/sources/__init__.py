@@ -33,6 +33,7 @@ from extract.sources.mirrored import MirroredSource
 from extract.sources.responses import open_prompts
 from extract.sources.tables import as_table, label_names_of, read_parquet_folder, read_table_source, table_source
 from extract.sources.texts import TextSource, are_text_pairs, open_text_pairs
+from extract.sources.tokens import open_tokens
 from extract.sources.workers import IndexedSource
 from skprobe.files.tables import is_parquet
 from skprobe.images.decoding import check_some_are_images, has_image_suffix, is_image_in_memory
@@ -83,6 +84,8 @@ def open_pair(
 
 
 def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
+    if model.task == "tokens":
+        return open_tokens(data, model, options)
     if isinstance(model.preprocessor, FeaturePreprocessor) and not _holds_inputs(data):
         return feature_source(data, model.preprocessor, options)
     if isinstance(data, str | os.PathLike):

@@ -49,19 +49,25 @@ def _from_loader(loader: data.DataLoader[object], model: LoadedModel, options: O
     """Return a source of the rows that a DataLoader would give, in a repeatable order wherever that is possible."""
     if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
         return StreamSource(loader, model, options)
+    indices, batch_size = sampled_indices(loader)
+    source = DatasetSource(loader.dataset, model, options, indices, loader)
+    source.batch_size = batch_size
+    return source
+
+
+def sampled_indices(loader: data.DataLoader[object]) -> tuple[list[Any] | None, int]:
+    """Return the indices of the items that a loader picks, or None for all in their order, and its batch size."""
     indices = None
     batch_size = loader.batch_size
     if batch_size is None:  # The user gave a batch sampler of their own.
-        batches = [list(batch) for batch in loader.batch_sampler]
+        batches = [list(batch) for batch in loader.batch_sampler or ()]
         indices = [index for batch in batches for index in batch]
         batch_size = max(map(len, batches), default=1)
     elif isinstance(loader.sampler, data.SubsetRandomSampler):
         indices = sorted(loader.sampler)
     elif not isinstance(loader.sampler, _TRAINING_SAMPLERS):
         indices = list(loader.sampler)
-    source = DatasetSource(loader.dataset, model, options, indices, loader)
-    source.batch_size = batch_size
-    return source
+    return indices, batch_size
 
 
 class _ItemSource(Source):

@@ -16,8 +16,10 @@ from skprobe.network.loading import LoadedModel, load_model
 from skprobe.network.loading.prompts import prompted
 from skprobe.network.placement import device_of, places_itself
 from skprobe.preprocessing.texts import TextPreprocessor
+from skprobe.preprocessing.words import WordTokenizer
 from skprobe.provenance import Provenance
 from skprobe.serving.model import CalibratedModel
+from skprobe.serving.tagging import TaggingPipeline
 from skprobe.storage.saving import load
 
 if TYPE_CHECKING:
@@ -33,11 +35,14 @@ def calibrated_pipeline(
     weights_key: str | None = None,
     transform: Callable[..., object] | None = None,
     **options: Any,
-) -> "Pipeline":
+) -> "Pipeline | TaggingPipeline":
     """Return a text or image classification pipeline of transformers, whose scores are calibrated probabilities.
 
     Other weights or other preprocessing than were calibrated are refused. With a `DecisionPolicy`, the entry of the
     predicted class also holds the decisions, such as "accept" and "flag".
+
+    For a tagger, the pipeline takes texts or lists of words, of any length. It gives each entity's type, text, place
+    and probability as "entity_group", "word", "start", "end" and "score".
 
     Parameters
     ----------
@@ -77,6 +82,8 @@ def calibrated_pipeline(
             "its name."
         )
     _check_same_preprocessing(loaded, provenance)
+    if loaded.task == "tokens":
+        return TaggingPipeline(served, WordTokenizer(preprocessor), **options)
     if isinstance(preprocessor, TextPreprocessor):
         return TextPipeline(served, preprocessor, provenance.text_pairs, **options)
     return ImagePipeline(served, preprocessor, **options)

@@ -33,6 +33,8 @@ _TASKS = (
     "text-classification",
     "sentiment-analysis",
     "image-classification",
+    "token-classification",
+    "ner",
     "text-generation",
     "text2text-generation",
     "",  # A pipeline that was built directly from its class has no task.
@@ -45,7 +47,7 @@ def is_pipeline(model: object) -> bool:
 
 
 def check_task(pipeline: "Pipeline") -> None:
-    """Refuse a pipeline that neither classifies a whole input nor holds a language model."""
+    """Refuse a pipeline that neither classifies inputs or their words, nor holds a language model."""
     if pipeline.task.startswith("zero-shot"):
         raise ValueError(
             f"The pipeline's task is {pipeline.task!r}, which gives no fixed set of classes. Zero-shot pipelines are "
@@ -65,7 +67,8 @@ def described_by_pipeline(pipeline: "Pipeline", loaded: LoadedModel) -> LoadedMo
     takes_images = pixels_keyword(loaded.module) is not None
     given = pipeline.image_processor if takes_images else pipeline.tokenizer
     preprocessor = from_tokenizer_option(given, loaded.module)
-    if pipeline.model.can_generate():  # Such a pipeline writes texts, so it has no scores to compare with.
+    # A pipeline that writes texts or finds entities has no scores of a whole input to compare with.
+    if pipeline.model.can_generate() or loaded.task == "tokens":
         return dataclasses.replace(loaded, preprocessor=preprocessor)
 
     duplicate = private_copy(pipeline)
