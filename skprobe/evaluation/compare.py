@@ -36,6 +36,7 @@ from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.practice import positive_column
 from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet
 from skprobe.labels.order import Label
+from skprobe.messages import option
 from skprobe.reporting.tables import Setup
 from skprobe.rows.traits import check_keep_top
 from skprobe.rows.validation import check_switch
@@ -99,7 +100,8 @@ def compare(
         is fitted on these rows, and the table of scores leaves them out. The leading figures count them as errors.
     max_error : float between 0 and 1, optional
         The share of errors that is allowed among the rows that go without review, in the leading figures. The default
-        is whichever of 1%, 5% and 15% suits the error rate. It does not affect the recommendation.
+        is whichever of 1%, 5% and 15% suits the error rate. It does not affect the recommendation. Words and pixels
+        have no such figure.
     progress : bool
         Show a progress bar on standard error, if that is a terminal.
 
@@ -143,7 +145,13 @@ def run_comparison(
     """Do the work of `compare` on checked sets. `on_progress` is told how many fits are done, and of how many."""
     check_switch("keep_top", keep_top)
     check_keep_top(keep_top, sets.holdout.X.schema.task)
+    traits = sets.holdout.traits
     if max_error is not None:
+        if not traits.can_bound_errors:
+            raise ValueError(
+                f"{option('max_error')} needs independent rows, and the {traits.rows} of one {traits.input} are not. "
+                f"Leave it out. A policy for {traits.rows} has {option('coverage')} and {option('min_recall')}."
+            )
         DecisionPolicy(max_error=max_error).check_options()
         max_error = float(max_error)
     prior = None if class_prior is None else sets.holdout.resolve_prior(class_prior)
@@ -154,7 +162,7 @@ def run_comparison(
     measured = _fit_and_measure(methods, sets, prior, n_jobs, on_progress)
     outcomes = measured.outcomes
     setup = _describe_setup(sets, probe_method, prior, keep_top)
-    eligible = candidates(methods, keep_top, sets.holdout.traits)
+    eligible = candidates(methods, keep_top, traits)
     dear = [name for name, method in methods.items() if is_dear_to_serve(method.estimator, sets.holdout.X.schema)]
     conclusion = conclude(sets, outcomes, eligible, dear, setup, measured.contributions, overlap_notes)
     verdicts = {name: outcome.verdict(probe_method) for name, outcome in outcomes.items()}
@@ -212,6 +220,8 @@ def _fit_and_measure(
 
 def _threshold_share(method: Method, holdout: LabelledSet) -> float:
     """Return the share of the hold-out set that a policy with this method would set aside for its thresholds."""
+    if not holdout.traits.can_bound_errors:
+        return np.nan  # No policy is tried.
     is_unknown = np.zeros(len(holdout.X), bool)
     policy = DecisionPolicy(method.estimator)
     return policy.share_for_thresholds(holdout.X, holdout.columns, holdout.observations.n_clusters, is_unknown)

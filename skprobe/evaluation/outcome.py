@@ -60,7 +60,8 @@ class Outcome:
         self._seconds: dict[str, float] = {}
         self.answers: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # Each row's confidence, and 1 if it is right.
         self._set_sizes: dict[str, float] = {}
-        # Only versions 0.1 and 0.2 filled this in. Since then, `decision_figures` computes it when it is needed.
+        # Versions 0.1 and 0.2 filled this in. Since then it holds only None, where no policy can be tried, and
+        # `decision_figures` computes the figures when they are needed.
         self.decisions: dict[str, DecisionFigures | None] = {}
 
     @property
@@ -106,7 +107,9 @@ class Outcome:
         }
         self._seconds[method] = seconds
         self.answers[method] = (predictions.confidence, predictions.hits)
-        if self.n_clusters > 1:
+        if not self.traits.can_bound_errors:
+            self.decisions[method] = None
+        elif self.n_clusters > 1:
             self._set_sizes[method] = mean_set_size(predictions, self.clusters)
 
     def add_trials(
@@ -135,7 +138,7 @@ class Outcome:
 
     def accepted_shares(self, method: str, max_error: float) -> np.ndarray:
         """Return the share that a policy accepts in each trial. Version 0.2 kept only a mean, and 0.1 nothing."""
-        if method in self._trials:
+        if method not in self.decisions:
             return self._trials[method].accepted_shares(max_error)
         figures = self.decisions[method]
         return np.array([np.nan if figures is None else figures["accepted"][MAX_ERRORS.index(max_error)]])

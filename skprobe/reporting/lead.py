@@ -67,7 +67,7 @@ class MethodBar(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One of the three parts of the picture."""
+    """One of the parts of the picture."""
 
     title: str
     subtitle: str
@@ -97,37 +97,32 @@ def findings(summary: Summary) -> list[Finding]:
     figure = field_figure(summary)
     if figure is not None:
         found.append(Finding(_capitalised(figure.name), _figure_sentence(practice, method, figure)))
-    labelled = traits.rows if traits.input is None else f"{summary['setup']['group']}s"
-    found.append(Finding("Without review", _review_sentence(practice, method, traits.rows, labelled)))
+    if traits.can_bound_errors:
+        found.append(Finding("Without review", _review_sentence(practice, method, traits.rows)))
     found.append(Finding("Confidence", _confidence_sentence(practice, method, traits)))
     return found
 
 
-def panels(summary: Summary) -> list[Panel]:
-    """Return the picture of the findings. The field's own figure, if there is one, takes the place of accuracy."""
-    practice = next(iter(summary["in_practice"].values()))
+def panels(summary: Summary, name: str) -> list[Panel]:
+    """Return the picture of the findings on one set. No method changes the accuracy of responses, so it is left out."""
+    practice = summary["in_practice"][name]
     methods = {method: on_all_rows(figures) for method, figures in practice["methods"].items()}
     limits = [figures["confidence"][key] for figures in methods.values() for key in ("gap", "gap_by_chance")]
     gap_scale = max(2 * _UNTESTABLE_GAP, *filter(math.isfinite, limits))
-    title = "Accuracy"
-    bars = [_share_bar(method, figures["accuracy"], 1) for method, figures in methods.items()]
+    traits = traits_in(summary)
     figure = field_figure(summary)
+    shown = []
+    if traits.predicts_class:
+        bars = [_share_bar(method, figures["accuracy"], 1) for method, figures in methods.items()]
+        shown.append(Panel("Accuracy", "higher is better", bars))
     if figure is not None:
-        title = _capitalised(figure.name)
         bars = [_figure_bar(method, figures["figure"]) for method, figures in methods.items()]
-    return [
-        Panel(title, "higher is better", bars),
-        Panel(
-            "Without review",
-            f"at most {_bound_text(practice)} of them wrong",
-            [_share_bar(method, figures["without_review"], 0) for method, figures in methods.items()],
-        ),
-        Panel(
-            "Confidence is off by",
-            "lower is better",
-            [_gap_bar(method, figures["confidence"], gap_scale) for method, figures in methods.items()],
-        ),
-    ]
+        shown.append(Panel(_capitalised(figure.name), "higher is better", bars))
+    if traits.can_bound_errors:
+        bars = [_share_bar(method, figures["without_review"], 0) for method, figures in methods.items()]
+        shown.append(Panel("Without review", f"at most {_bound_text(practice)} of them wrong", bars))
+    bars = [_gap_bar(method, figures["confidence"], gap_scale) for method, figures in methods.items()]
+    return [*shown, Panel("Confidence is off by", "lower is better", bars)]
 
 
 def on_all_rows(figures: dict[str, Any]) -> dict[str, Any]:
@@ -296,21 +291,20 @@ def _other_accuracy(practice: Practice) -> str:
     return f", against {other} {with_method(beside)}{_judgement(change)}"
 
 
-def _review_sentence(practice: Practice, method: str, rows: str, labelled: str) -> str:
-    """Say how many `rows` can go without review. `labelled` is the word for the independent units, such as texts."""
+def _review_sentence(practice: Practice, method: str, rows: str) -> str:
     share = practice["methods"][method]["without_review"]
     bound = _bound_text(practice)
     if math.isnan(share["value"]):
         return "This comparison did not measure how many rows can go without review."
     if not any(figures["without_review"]["value"] for figures in practice["methods"].values()):
         return (
-            f"No {rows} can go without review yet, because these labelled {labelled} are too few, or have too many "
+            f"No {rows} can go without review yet, because these labelled {rows} are too few, or have too many "
             f"confident errors, to guarantee at most {bound} wrong."
         )
     start = f"If at most {bound} of them may be wrong, {percent(share['value'])} of the {rows} can go without review"
     low, high = share["interval"]
     if math.isfinite(low) and percent(low) != percent(high):
-        sample = f"{practice['n_policy_rows']:,} {labelled}"
+        sample = f"{practice['n_policy_rows']:,} {rows}"
         start += f" ({percent(low)} to {percent(high)}, depending on which {sample} are labelled)"
     beside = practice["beside"]
     if beside is None:

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from skprobe import __version__
 from skprobe.common.atomic import writing, written_whole
-from skprobe.reporting.lead import Summary
+from skprobe.reporting.lead import Summary, traits_in
 from skprobe.reporting.plots.contribution import ProbeContributionDisplay
 from skprobe.reporting.plots.drawing import PLAIN_TEXT, add_legend, short_name
 from skprobe.reporting.plots.reliability import ReliabilityDisplay, reliability_bins
@@ -60,9 +60,10 @@ def write_report(
     probes = summary["recommended_probes"] or summary["probes"]
     recommended = summary["recommended"]
     probes_method = recommended if summary["recommended_probes"] else summary["setup"]["judged"]
-    # Bands that treat the rows as independent would mislead where there is no other interval.
+    # Bands treat the rows as independent. They would mislead for words and pixels, and where nothing has an interval.
+    is_one_row_an_input = traits_in(summary).input is None
     has_bands = {
-        name: math.isfinite(practice["methods"][recommended]["confidence"]["gap_by_chance"])
+        name: is_one_row_an_input and math.isfinite(practice["methods"][recommended]["confidence"]["gap_by_chance"])
         for name, practice in summary["in_practice"].items()
     }
     first_has_bands = next(iter(has_bands.values()))

@@ -24,6 +24,11 @@ class RowTraits(NamedTuple):
         return f"{self.row}s"
 
     @property
+    def can_bound_errors(self) -> bool:
+        """Whether a policy has `max_error` for such rows. Its test needs independent rows, which positions are not."""
+        return self.input is None
+
+    @property
     def inputs(self) -> str:
         """The plural of what a user labels: texts, images, or the rows themselves."""
         return f"{self.input or self.row}s"

@@ -149,6 +149,9 @@ def test_mean_iou_and_the_intervals_are_over_images():
     assert figure["value"] == pytest.approx(jaccard_score(y, predicted, average="macro"))
     assert summary["tests"]["test"]["n_independent"] == 40
     assert "2,400 pixels of 40 images" in str(result)
+    assert "Without review" not in str(result)
+    with pytest.raises(ValueError, match="the pixels of one image are not"):
+        compare(*holdout, max_error=0.05)
     assert all(part["margin"] is None for part in summary["by_group"]["worst"])
 
     # The jackknife over images gives an independent estimate of the standard error.
