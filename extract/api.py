@@ -55,6 +55,7 @@ def extract_activations(
     response_column: str | None = None,
     generate: int | None = None,
     reference_column: str | None = None,
+    masks: str | os.PathLike[str] | None = None,
     positions: int | None = None,
     ignore_label: str | int | None = None,
     like: object = None,
@@ -138,8 +139,10 @@ def extract_activations(
         in a table beside `out`.
     reference_column : str, optional
         The table's column of right answers. A response is right if it holds the words of its answer, in their order.
+    masks : path, optional
+        The folder of masks, if `data` is a folder of images. Each mask is named as its image.
     positions : int, optional
-        The number of pixels that are sampled from each image.
+        The number of pixels that are sampled from each image. The default is 500.
     ignore_label : str or int, optional
         The label of pixels or words that have none. They give no row.
     like : fitted calibrator, Activations, or the path of a saved calibrator or a cache, optional

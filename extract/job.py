@@ -137,6 +137,7 @@ class Job:
         self.label_map, self.kept_classes = label_columns(
             self.source, model, options, as_numpy(logits), self._reader.read_ahead[-1], self._reader.all_labels
         )
+        self.source.check_labels(self.label_map)
         unknown = self.label_map.unknown_to_record(self.source, self._reader.read_ahead[-1])
         provenance = replace(provenance, kept_classes=self.kept_classes.record(), unknown=unknown)
         self._forward.network = with_kept_columns(tapped, provenance)
@@ -291,6 +292,7 @@ class Job:
             tokenizer=None if self.source.preprocessing is None else tokenizer_name(self.preprocessor),
             text_pairs=self.source.text_pairs,
             responses=record_responses(self.source),
+            masks=self.source.masks,
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 MAX_FEATURES = 2048
 BATCH_SIZE = 64
+# So many pixels give any share within an image to about 2 points. Images differ by more, so more pixels add little.
+POSITIONS = 500
 
 FilePath = str | os.PathLike[str]
 LabelList = Sequence[Any] | FilePath
@@ -140,8 +142,12 @@ class Options:
     ] = None
 
     # Tokens and pixels.
+    masks: Annotated[
+        FilePath | None, Spec(Path, "The folder of masks, which are named as their images.", in_extractor=False)
+    ] = None
     positions: Annotated[
-        int | None, Spec(int, "How many pixels to sample from each image.", minimum=1, in_extractor=False)
+        int | None,
+        Spec(int, f"How many pixels to sample from each image; {POSITIONS} by default.", minimum=1, in_extractor=False),
     ] = None
     ignore_label: Annotated[
         str | int | None, Spec(str, "The label of pixels or words that have none, such as 255.", in_extractor=False)
@@ -191,7 +197,7 @@ class Options:
             return cast(Task, self.task)
         if self.response_column is not None or self.generate is not None:
             return "responses"
-        return None if self.positions is None else "pixels"
+        return None if self.positions is None and self.masks is None else "pixels"
 
     def following_like(self) -> Self:
         """Read `like`, and return these options with the ones that it records filled in.

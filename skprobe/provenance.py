@@ -65,6 +65,14 @@ class ImagesRecord(TypedDict):
     same_as: NotRequired[JSON]
 
 
+class MasksRecord(TypedDict):
+    """How the numbers in masks became labels. `are_raw` says that the images went through the model's preprocessor."""
+
+    ignore_label: int | None
+    is_reduced: bool  # Whether 0 was ignored, and 1 was taken from every other number.
+    are_raw: bool
+
+
 class ReferenceOutput(TypedDict):
     """The logits that a model gave for fixed inputs, which show changes to its code that its weights do not.
 
@@ -118,6 +126,7 @@ class Provenance:
         None  # None stands for "classes" in an extraction. For other rows, it means that none was given.
     )
     responses: ResponsesRecord | None = field(default=None, compare=False)  # It is repeated, and never compared.
+    masks: MasksRecord | None = field(default=None, compare=False)  # `like` repeats this. It is never compared.
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,11 @@ from numpy.typing import NDArray
 from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.preprocessing import JSON
+from skprobe.provenance import MasksRecord
 from skprobe.reading import Parts
+
+if TYPE_CHECKING:
+    from extract.labels import LabelMap
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class Source(ABC):
     # only to name and count the classes. `identity` must cover the labels too, and whatever decides the positions.
     has_positions: bool = False
     max_positions: int | None = None  # The most rows that all the inputs give, if that is known. It sizes the cache.
+    masks: MasksRecord | None = None  # How the numbers in masks are read, if the data has masks.
 
     @property
     def has_identity(self) -> bool:
@@ -139,6 +144,9 @@ class Source(ABC):
                 f"{option('groups')} has {len(self.groups):,} entries, but the data has {n_inputs:,} inputs. Give one "
                 "group for each input, in the data's order and with no header. Inputs that cannot be read count too."
             )
+
+    def check_labels(self, label_map: "LabelMap") -> None:  # noqa: B027
+        """Refuse, from now on, an input with a label that is no class. This is for labels that no batch lists."""
 
     def raw_inputs(self) -> Sequence[Any]:
         """Return the first raw inputs, as the preprocessor takes them: as many as are at hand without reading."""

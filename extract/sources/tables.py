@@ -127,7 +127,7 @@ def table_source(
     read_as_text = dict(roles)
     if stored_images is not None:
         del read_as_text["image"]
-    cells = _read_cells(table, read_as_text)
+    cells = read_cells(table, read_as_text)
 
     source: IndexedSource
     prompts = {field: cells[field_role(field)] for field in fields}
@@ -140,7 +140,7 @@ def table_source(
     elif stored_images is not None:
         source = ImageObjectSource(stored_images, model, options)
     else:
-        source = ImageFileSource(folder, [_portable_path(folder, name) for name in cells["image"]], model, options)
+        source = ImageFileSource(folder, [portable_path(folder, name) for name in cells["image"]], model, options)
 
     source.labels_from_files = True
     used = {_ROLE_NAMES.get(role, role): Parts("column", [table.header[index]]) for role, index in roles.items()}
@@ -202,7 +202,7 @@ def _stored_images(table: Table, roles: Roles) -> Sequence[Any] | None:
     return values if any(map(is_image_in_memory, values)) else None
 
 
-def _read_cells(table: Table, roles: Roles) -> dict[str, list[str]]:
+def read_cells(table: Table, roles: Roles) -> dict[str, list[str]]:
     """Read and check the column of each role, as text."""
     lines, columns = table.columns(roles.values())
     if not lines:
@@ -250,7 +250,7 @@ def _keep_integer_labels(source: IndexedSource, table: TypedTable, index: int) -
         source.may_ignore_label_names = True
 
 
-def _portable_path(folder: Path, name: str) -> str:
+def portable_path(folder: Path, name: str) -> str:
     """Turn the backslashes of a path that was written on Windows into slashes, unless the file exists as written."""
     if "\\" in name and not (folder / name).exists():
         return name.replace("\\", "/")

@@ -168,7 +168,7 @@ def _with_image_settings(
             raise ValueError(f"{option(images.given[0])} is for images, and the model takes {kind}. Drop it.")
         return own
     if images.transform is not None:
-        own = from_transform_option(images.transform, loaded.module)
+        own = from_transform_option(images.transform, loaded.module, own)
     recorded = None if record is None else _recorded_image_settings(record)
     return choose_image_preprocessor(loaded.module, own, images, recorded, earlier)
 

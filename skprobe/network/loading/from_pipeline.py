@@ -35,6 +35,7 @@ _TASKS = (
     "image-classification",
     "token-classification",
     "ner",
+    "image-segmentation",
     "text-generation",
     "text2text-generation",
     "",  # A pipeline that was built directly from its class has no task.
@@ -53,6 +54,11 @@ def check_task(pipeline: "Pipeline") -> None:
             f"The pipeline's task is {pipeline.task!r}, which gives no fixed set of classes. Zero-shot pipelines are "
             f"not supported: use a language model with {option('prompt')} and {option('answers')}, or build a head "
             "for your classes as docs/recipes.md shows."
+        )
+    if pipeline.task == "image-segmentation" and "ForSemanticSegmentation" not in type(pipeline.model).__name__:
+        raise ValueError(
+            f"The pipeline's {type(pipeline.model).__name__} does not give logits for each pixel. Give a model for "
+            "semantic segmentation, or wrap this one in a module that returns (batch, classes, height, width)."
         )
     if pipeline.task not in _TASKS:
         raise ValueError(

@@ -46,11 +46,16 @@ def from_tokenizer_option(given: Any, model: nn.Module) -> Preprocessor:
     )
 
 
-def from_transform_option(given: Any, model: nn.Module) -> ImagePreprocessor:
-    """Return the preprocessor for the option `transform`: a function, FILE.py:NAME, or an image processor."""
+def from_transform_option(given: Any, model: nn.Module, own: ImagePreprocessor | None = None) -> ImagePreprocessor:
+    """Return the preprocessor for the option `transform`: a function, FILE.py:NAME, or an image processor.
+
+    A function says nothing about masks, so those are still read as the model's `own` preprocessor says.
+    """
     if _is_processor(given):
         return _from_processor(given, model)
-    return _from_user_transform(user_transform(given), model, "The transform")
+    preprocessor = _from_user_transform(user_transform(given), model, "The transform")
+    preprocessor.reduces_labels = own is not None and own.reduces_labels
+    return preprocessor
 
 
 def from_factory_result(function: Callable[..., Any], model: nn.Module, spec: str) -> Preprocessor:
