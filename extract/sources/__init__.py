@@ -30,6 +30,7 @@ from extract.sources.images import (
     open_image_folder,
 )
 from extract.sources.mirrored import MirroredSource
+from extract.sources.pixels import open_pixels
 from extract.sources.responses import open_prompts
 from extract.sources.tables import as_table, label_names_of, read_parquet_folder, read_table_source, table_source
 from extract.sources.texts import TextSource, are_text_pairs, open_text_pairs
@@ -48,6 +49,9 @@ _UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file
 
 def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     """Return the source for `data`, in any form that `extract_activations` takes."""
+    for name in ("masks", "positions"):
+        if model.task != "pixels" and getattr(options, name) is not None:
+            raise ValueError(f"{option(name)} is for {option('task', 'pixels')}, not for {model.task}. Drop it.")
     source = _open_data(data, model, options)
     if options.groups is not None:
         source.use_groups(*read_groups(options.groups))
@@ -86,6 +90,8 @@ def open_pair(
 def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
     if model.task == "tokens":
         return open_tokens(data, model, options)
+    if model.task == "pixels":
+        return open_pixels(data, model, options)
     if isinstance(model.preprocessor, FeaturePreprocessor) and not _holds_inputs(data):
         return feature_source(data, model.preprocessor, options)
     if isinstance(data, str | os.PathLike):

@@ -19,6 +19,7 @@ from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.preprocessing.words import WordTokenizer
 from skprobe.provenance import Provenance
 from skprobe.serving.model import CalibratedModel
+from skprobe.serving.segmentation import SegmentationPipeline
 from skprobe.serving.tagging import TaggingPipeline
 from skprobe.storage.saving import load
 
@@ -35,7 +36,7 @@ def calibrated_pipeline(
     weights_key: str | None = None,
     transform: Callable[..., object] | None = None,
     **options: Any,
-) -> "Pipeline | TaggingPipeline":
+) -> "Pipeline | TaggingPipeline | SegmentationPipeline":
     """Return a text or image classification pipeline of transformers, whose scores are calibrated probabilities.
 
     Other weights or other preprocessing than were calibrated are refused. With a `DecisionPolicy`, the entry of the
@@ -43,6 +44,8 @@ def calibrated_pipeline(
 
     For a tagger, the pipeline takes texts or lists of words, of any length. It gives each entity's type, text, place
     and probability as "entity_group", "word", "start", "end" and "score".
+
+    For a segmentation network, it gives an image's "labels" and "confidence" as maps of that image's size.
 
     Parameters
     ----------
@@ -53,9 +56,6 @@ def calibrated_pipeline(
     **options
         Options of the pipeline, such as `device`, `batch_size` or `top_k`.
     """
-    require("transformers")
-    from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
-
     if isinstance(calibrator, str | os.PathLike):
         calibrator = load(calibrator)
     provenance = last_step(calibrator).schema_.provenance
@@ -71,7 +71,7 @@ def calibrated_pipeline(
     )
     if prompt is not None:
         loaded = prompted(loaded, prompt["prompt"], dict(prompt["answers"]), prompt["chat"])
-    served = CalibratedModel(loaded.module, calibrator)
+    served = CalibratedModel(loaded.module, calibrator, upsample=loaded.task == "pixels")
     if places_itself(served):
         options.setdefault("device", device_of(served))
 
@@ -84,6 +84,13 @@ def calibrated_pipeline(
     _check_same_preprocessing(loaded, provenance)
     if loaded.task == "tokens":
         return TaggingPipeline(served, WordTokenizer(preprocessor), **options)
+    if loaded.task == "pixels" and isinstance(preprocessor, ImagePreprocessor):
+        knows_preprocessing = provenance.preprocessing is not None or not preprocessor.passes_uint8
+        return SegmentationPipeline(served, preprocessor, knows_preprocessing, **options)
+
+    require("transformers")
+    from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
+
     if isinstance(preprocessor, TextPreprocessor):
         return TextPipeline(served, preprocessor, provenance.text_pairs, **options)
     return ImagePipeline(served, preprocessor, **options)
