@@ -36,14 +36,15 @@ def describe_plan(job: Job) -> str:
     lines += _table_of_blocks(job)
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")
-    n_rows = job.source.n_rows
+    row = row_traits(job.schema.task).row
     row_size = size_text(cache_bytes(1, job.datasets))
+    n_rows = job.source.max_positions if job.source.has_positions else job.source.n_rows
     if n_rows is None:
-        lines.append(f"The cache takes {row_size} a row.")
+        lines.append(f"The cache takes {row_size} a {row}.")
     else:
-        lines.append(
-            f"{counted(n_rows)} of {row_size}: the cache takes {size_text(cache_bytes(n_rows, job.datasets))}."
-        )
+        at_most = "At most " if job.source.has_positions else ""
+        size = size_text(cache_bytes(n_rows, job.datasets))
+        lines.append(f"{at_most}{counted(n_rows, row)} of {row_size}: the cache takes {size}.")
     return "\n".join(lines)
 
 

@@ -57,6 +57,8 @@ def _recorded_columns(X: Activations) -> dict[str, np.ndarray]:
     columns = {}
     if (positions := X.positions) is not None:
         columns |= zip(_POSITION_COLUMNS[positions.shape[1]], positions.T, strict=True)
+    if (responses := X.responses) is not None:
+        columns["response"] = responses
     return columns
 
 
