@@ -176,6 +176,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
         tags.classifier_tags.multi_class = False
         tags.classifier_tags.multi_label = True
         tags.target_tags.single_output = False
+        tags.target_tags.multi_output = True
         tags.target_tags.two_d_labels = True
         return tags
 

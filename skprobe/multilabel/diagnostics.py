@@ -65,10 +65,10 @@ class LabelDiagnostics:
     def _one_sided_labels(self) -> Note | None:
         """Return a note if some labels are never present, or never absent."""
         findings = []
-        for value, word in ((1, "has"), (0, "is known to lack")):
+        for value, word in ((1, "present"), (0, "absent")):
             names = [self.names[column] for column in np.flatnonzero(~(self.labels == value).any(axis=0))]
             if names:
-                findings.append(f"No row of the hold-out set {word} {len(names):,} of the labels: {listing(names)}.")
+                findings.append(f"These labels are never {word} in the hold-out set: {listing(names)}.")
         if not findings:
             return None
         return Note(

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 from skprobe.activations import Activations
 from skprobe.common.arrays import as_numpy
 from skprobe.labels.label_sets import MISSING, read_label_sets
-from skprobe.labels.order import check_class_names
+from skprobe.labels.order import Label, check_class_names
 from skprobe.labels.targets import in_header_order
 from skprobe.messages import option
 from skprobe.tasks import ROW_OF
@@ -44,14 +44,19 @@ def as_multilabel(X: Activations) -> Activations:
     return X
 
 
-def check_label_matrix(y: object, X: Activations, classes: ArrayLike | None) -> tuple[np.ndarray, NDArray[np.int8]]:
+def check_label_matrix(
+    y: object, X: Activations, classes: ArrayLike | None, unknown: Label | None = None
+) -> tuple[np.ndarray, NDArray[np.int8]]:
     """Return the name or number of each logit column, and y as a matrix of 0, 1 and -1 in the order of those columns.
 
-    `classes` is the estimator's option, which names the columns.
+    `classes` is the estimator's option, which names the columns. `unknown` is a label that marks the rows to which none
+    applies. By default it is the one that extraction recorded.
     """
     if y is None:
         # scikit-learn's estimator checks look for the words of the first sentence.
         raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
+    if hasattr(y, "__array__") and not hasattr(y, "shape"):
+        y = np.asarray(y)
     schema = X.schema
     names = schema.class_names
     if classes is not None:
@@ -59,7 +64,9 @@ def check_label_matrix(y: object, X: Activations, classes: ArrayLike | None) -> 
         check_class_names(names, schema.n_logits or len(names), "classes")
     elif names is not None and schema.n_logits == 1:
         names = names[-1:]  # One logit may have been named as two classes, of which it is the second's.
-    sets = read_label_sets(y, schema.n_logits, names, unknown=schema.provenance.unknown)
+    if unknown is None:
+        unknown = schema.provenance.unknown
+    sets = read_label_sets(y, schema.n_logits, names, unknown=unknown)
     if len(sets.matrix) != len(X):
         raise ValueError(
             f"X and y have inconsistent lengths: X has {len(X)} rows and y has {len(sets.matrix)} rows. Give the "
@@ -77,3 +84,15 @@ def without_unlabelled(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if not weights.any():
         raise ValueError("Every row that has a known label has a sample_weight of zero. Give some of them weight.")
     return weights
+
+
+def number_label_sets(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return a number for each row that is equal for equal labels, and sorts the rows by their rarest label.
+
+    Folds are dealt in the order of these numbers, so the few rows of a rare label are spread over the folds.
+    """
+    is_present = labels == 1
+    rarest_first = np.argsort(np.einsum("n,nl->l", weights, is_present), kind="stable")
+    bits = np.packbits(np.hstack([is_present[:, rarest_first], labels < 0]), axis=1)
+    as_bytes = np.ascontiguousarray(bits).view(np.dtype((np.void, bits.shape[1])))
+    return np.unique(as_bytes.ravel(), return_inverse=True)[1]

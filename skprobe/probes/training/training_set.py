@@ -9,6 +9,7 @@ import numpy as np
 from skprobe.activations import Activations
 from skprobe.rows.folds import CrossValidation, deal_folds, find_clusters, given_folds
 from skprobe.rows.identity import content_keys, keys_of_inputs
+from skprobe.rows.label_matrix import number_label_sets
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class MultiLabelTrainingSet(TrainingSet):
         seed: int,
     ) -> TrainingSet:
         """Merge the copies among the rows, and assign folds, as if each set of labels were one class."""
-        data = super().from_rows(X, _number_label_sets(targets, weights), weights, groups, cv, seed)
+        data = super().from_rows(X, number_label_sets(targets, weights), weights, groups, cv, seed)
         labels = targets[data.rows]
         seen = []
         for model_weights in data.weights:
@@ -103,18 +104,6 @@ class MultiLabelTrainingSet(TrainingSet):
         """Return the same rows as if they were all of one class."""
         one_class = {"targets": np.zeros(len(self.rows), np.intp), "seen": np.ones((len(self.seen), 1), bool)}
         return TrainingSet(**(vars(self) | one_class))
-
-
-def _number_label_sets(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return a number for each row that is equal for equal labels, and sorts the rows by their rarest label.
-
-    Folds are dealt in the order of these numbers, so the few rows of a rare label are spread over the folds.
-    """
-    is_present = labels == 1
-    rarest_first = np.argsort(np.einsum("n,nl->l", weights, is_present), kind="stable")
-    bits = np.packbits(np.hstack([is_present[:, rarest_first], labels < 0]), axis=1)
-    as_bytes = np.ascontiguousarray(bits).view(np.dtype((np.void, bits.shape[1])))
-    return np.unique(as_bytes.ravel(), return_inverse=True)[1]
 
 
 def _merge_copies(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
