@@ -55,21 +55,20 @@ def check(
       skprobe check calibrator.h5 new.h5 --save-prior prior.json
       skprobe check plain.h5 new.h5 --reference test.h5
     """
-    import numpy as np
-
-    from skprobe.calibrators.pipelines import network_order
     from skprobe.cli.choices import write_class_prior
     from skprobe.cli.inputs import check_options_apply
     from skprobe.cli.outputs import check_output
-    from skprobe.decisions.drift import check_rows
 
     check_options_apply([new, reference or new], options)
     if save_prior is not None:
         check_output(save_prior, [calibrator, new, reference, labels], suffixes=(".json",), overwrite=force)
     policy = _load_policy(calibrator, reference, options)
+    rules = policy.rules
+    if save_prior is not None and rules.task == "multilabel":
+        raise ValueError("--save-prior is for --class-prior, which many labels a row do not have. Leave it out.")
     X, columns = _read_rows(new, options, labels, policy)
-    targets = None if columns is None else np.where(columns < 0, columns, network_order(policy)[columns])
-    result = _in_network_order(check_rows(policy, X, targets), policy)
+    targets = None if columns is None else rules.targets_of_file(columns)
+    result = _in_network_order(rules.check(X, targets), policy)
 
     assert result.suggested_prior is not None
     frequencies = result.suggested_prior.tolist()
@@ -78,7 +77,7 @@ def check(
         if result.cause == "inputs":
             warn(f"The inputs have changed, so the frequencies in {save_prior} cannot be trusted. Label new rows.")
     prior_flag = None
-    if result.cause == "class mix":
+    if result.cause == "class mix" and rules.task == "classes":
         prior_flag = ",".join(f"{frequency:.3g}" for frequency in frequencies)
     if as_json:
         print(json.dumps(result.to_dict() | {"class_prior_flag": prior_flag}, indent=2, default=str))
@@ -103,14 +102,17 @@ def _load_policy(path: Path, reference: Path | None, options: ScoreOptions) -> "
             raise ValueError(f"{path} has a policy, which holds its own reference rows. Leave out --reference.")
         return fitted
     if reference is None:
+        flag = "--min-recall" if last_step(fitted).schema_.task == "multilabel" else "--coverage"
         raise ValueError(
             f"{path} has no policy, so it holds no reference rows to compare with. Fit it again with one, as in "
-            f"skprobe fit HOLDOUT --coverage 0.95 --force -o {shlex.quote(str(path))}. Or give --reference a file of "
+            f"skprobe fit HOLDOUT {flag} 0.95 --force -o {shlex.quote(str(path))}. Or give --reference a file of "
             "labelled rows that are like the hold-out set's, but were not used in the fit."
         )
     X, columns = _read_rows(reference, options, None, fitted)
     if columns is None:
         raise ValueError(f"The reference {reference} has no labels. Give labelled rows like the hold-out set's.")
+    if columns.ndim == 2:  # Many labels a row are in the form that a fit takes.
+        return skprobe.DecisionPolicy(FrozenEstimator(fitted)).fit(X, columns)
     labels = last_step(fitted).column_labels_
     unknown = None
     if (columns < 0).any():

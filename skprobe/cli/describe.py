@@ -22,13 +22,16 @@ from skprobe.labels.unknown import NO_CLASS
 from skprobe.messages import counted, escaped, listing, size_text
 from skprobe.provenance import JSON
 from skprobe.reading import NAME_WIDTH, Reading, block_lines, count_groups, reading_rows
+from skprobe.rows.traits import row_traits
 from skprobe.schema import Schema
 from skprobe.storage.cache.layout import STRIPE
 from skprobe.storage.cache.reader import CacheStore, left_out
+from skprobe.tasks import ROW_OF, Task
 from skprobe.terminal.progress import progress_bar
 
 _PROGRESS_BAR_BYTES = 2**28  # A smaller cache is verified too quickly to need a progress bar.
 _CHUNK_BYTES = 2**25
+_ACCURACY_NAMES = {"responses": "share right", "multilabel": "label accuracy"}
 
 
 def describe_cache(path: Path) -> JSON:
@@ -49,7 +52,11 @@ def describe_cache(path: Path) -> JSON:
 
 
 def _verify(store: CacheStore, n_bytes: int) -> float | None:
-    """Read the whole cache, and return the network's accuracy on the rows that have a class, or None if none has."""
+    """Read the whole cache, and return the network's accuracy on the rows that have a class, or None if none has.
+
+    With many labels a row, each known label counts. Responses have no prediction, so it is the share that is right.
+    """
+    predicts_class = row_traits(store.schema.task).predicts_class
     datasets = list(store.parts()[0].header["datasets"])
     n_stripes = math.ceil(store.n_rows / STRIPE)
     stripe_bytes = STRIPE * n_bytes // max(store.n_rows, 1)
@@ -60,8 +67,9 @@ def _verify(store: CacheStore, n_bytes: int) -> float | None:
             rows = slice(stripes.start * STRIPE, min(stripes.stop * STRIPE, store.n_rows))
             values = {name: store.dataset(name, rows) for name in datasets}
             if "labels" in values:
-                predictions = np.argmax(store.read(None, rows), axis=1)
-                n_right += int(np.count_nonzero(predictions == values["labels"]))
+                logits = store.read(None, rows)
+                predictions = logits > 0 if values["labels"].ndim == 2 else np.argmax(logits, axis=1)
+                n_right += int(np.count_nonzero(values["labels"] == (predictions if predicts_class else 1)))
                 n_known += int(np.count_nonzero(values["labels"] != NO_CLASS))
             advance(rows.stop - rows.start)
     return n_right / n_known if n_known else None
@@ -82,6 +90,7 @@ def describe_calibrator(calibrator: BaseEstimator, path: Path) -> JSON:
         facts |= _describe_probe_scaling(calibrator)
     policy = policy_of(calibrator)
     if policy is not None:
+        facts["task"] = policy.rules.task
         facts["policy"] = _describe_policy(policy)
     facts["n_bytes"] = path.stat().st_size
     return facts
@@ -90,6 +99,7 @@ def describe_calibrator(calibrator: BaseEstimator, path: Path) -> JSON:
 def _describe_schema(schema: Schema) -> JSON:
     provenance = schema.provenance
     return {
+        "task": schema.task,
         "n_classes": schema.n_classes,
         "class_names": schema.class_names,
         "blocks": schema.block_sizes,
@@ -123,7 +133,7 @@ def _with_class_names(schema: Schema, names: list[Label] | None) -> Schema:
 def _describe_probe_scaling(calibrator: BaseEstimator) -> JSON:
     step = last_step(calibrator)
     prior = None
-    if step.class_prior is not None:
+    if getattr(step, "class_prior", None) is not None:
         prior = resolve_prior(step.class_prior, step.column_labels_, step.schema_.class_names).tolist()
     probes = steps_of(calibrator)[:-1] or listed(step.probes_)
     remembered = [kind.remembered_rows() for kind in probes if hasattr(kind, "inputs_")]
@@ -131,7 +141,7 @@ def _describe_probe_scaling(calibrator: BaseEstimator) -> JSON:
         "weights": dict(zip([*step.probe_names_, "(logits)"], step.weights_.tolist(), strict=False)),
         "class_prior": prior,
         "remembered_rows": max(remembered, default=0),
-        "keep_top": bool(step.keep_top),
+        "keep_top": bool(getattr(step, "keep_top", False)),
     }
 
 
@@ -140,11 +150,12 @@ def _describe_policy(policy: DecisionPolicy) -> JSON:
     for name in ("coverage", "max_error", "min_recall", "confidence"):
         value = getattr(policy, name)
         facts[name] = None if value is None else float(value)
-    positive = None
-    if policy.positive_columns_ is not None:
-        is_positive = np.isin(network_order(policy), policy.positive_columns_)
-        positive = list(itertools.compress(class_names(policy), is_positive))
-    accept_classes = None if policy.accept_classes is None else np.ravel(policy.accept_classes).tolist()
+    positive = None if policy.positive_columns_ is None else _names_of(policy, policy.positive_columns_)
+    accept_classes = None
+    if policy.accept_classes is not None:
+        accept_classes = np.ravel(policy.accept_classes).tolist()
+    elif policy.max_error is not None and (columns := policy.rules.acceptable_columns()) is not None:
+        accept_classes = _names_of(policy, columns)
     return facts | {
         "positive": positive,
         "accept_classes": accept_classes,
@@ -161,6 +172,11 @@ def _describe_policy(policy: DecisionPolicy) -> JSON:
     }
 
 
+def _names_of(policy: DecisionPolicy, columns: np.ndarray) -> list[Label]:
+    """Return the names of the classes with these indices in `classes_`, in the network's order."""
+    return list(itertools.compress(class_names(policy), np.isin(network_order(policy), columns)))
+
+
 def as_text(path: Path, facts: JSON, *, with_reading: bool = True) -> str:
     """Write the facts of a cache or a calibrator for a terminal. A run that has said what it read may omit that."""
     lines = _name_value_lines(_summary(facts))
@@ -175,13 +191,15 @@ def as_text(path: Path, facts: JSON, *, with_reading: bool = True) -> str:
     if rows:
         lines += ["", *text_table([header, *rows], "<>", least=[NAME_WIDTH, 9], gap=" ")]
     if "policy" in facts:
-        lines += _policy_lines(facts["policy"])
+        lines += _policy_lines(facts["policy"], facts["task"])
     return f"{escaped(path)}: a {facts['kind']}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
 def _summary(facts: JSON) -> dict[str, str | None]:
     """Return the text of each line of the summary. Lines whose text is None are not printed."""
     lines = {"method": facts.get("method")}
+    if facts["task"] != "classes":
+        lines["task"] = f"{facts['task']}: each row is {ROW_OF[facts['task']]}"
     if "n_rows" in facts:
         lines["rows"] = f"{facts['n_rows']:,}"
     if facts["keep_classes"]:
@@ -203,23 +221,31 @@ def _summary(facts: JSON) -> dict[str, str | None]:
         lines["unreadable"] = f"{len(facts['left_out']):,} left out: {listing(facts['left_out'])}"
     lines["size"] = size_text(facts["n_bytes"])
     if facts["kind"] == "cache":
-        lines["accuracy"] = "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
+        lines[_ACCURACY_NAMES.get(facts["task"], "accuracy")] = (
+            "unknown: no labels" if facts["accuracy"] is None else f"{facts['accuracy']:.4f}"
+        )
         lines["checksums"] = "all verified"
         if not facts["blocks"]:
             lines["blocks"] = "none"
     return lines
 
 
-def _policy_lines(facts: JSON) -> list[str]:
-    summary: dict[str, str | None] = {
-        "thresholds": f"from {counted(facts['n_threshold_rows'])} that the calibrator never saw"
-    }
+def _policy_lines(facts: JSON, task: Task) -> list[str]:
+    traits = row_traits(task)
+    inputs = counted(facts["n_threshold_rows"], traits.input or traits.row)
+    decided = "them"
+    if traits.input is not None:
+        inputs += " or groups"
+        decided = f"their {traits.rows}"
+    elif task == "multilabel":
+        decided = "all pairs of a row and a label"
+    summary: dict[str, str | None] = {"thresholds": f"from {inputs} that the calibrator never saw"}
     if facts["accepted_share"] is not None:
         summary["accepted"] = f"{facts['accepted_share']:.1%} of them"
     if facts["turns_away_unfamiliar"]:
         summary["never accepted"] = "rows that look unfamiliar, however confident their prediction is"
     if facts["flagged_share"] is not None:
-        summary["flagged"] = f"{facts['flagged_share']:.1%} of them"
+        summary["flagged"] = f"{facts['flagged_share']:.1%} of {decided}"
     if facts["mean_set_size"] is not None:
         summary["mean set size"] = f"{facts['mean_set_size']:.2f}"
     lines = ["", *_name_value_lines(summary)]

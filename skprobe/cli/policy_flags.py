@@ -48,15 +48,26 @@ def parse_threshold_share(text: str | None) -> float | str | None:
 
 
 def resolve_class_flags(policy: "DecisionPolicy", schema: "Schema") -> None:
-    """Replace the texts of --positive and --accept-classes by the classes of `schema` that they name."""
+    """Replace the texts of --positive and --accept-classes by the classes of `schema` that they name.
+
+    Refuse the flags that the policy would refuse only later.
+    """
+    policy.rules_for(schema)
     names = schema.class_names or range(schema.n_classes or 0)
-    if policy.min_recall is not None and policy.positive is None and not _are_zero_and_one(names):
-        # The policy would refuse this too, but only after the methods were compared and the probes were trained.
+    has_default = schema.task in ("responses", "multilabel") or _has_entities(schema) or _are_zero_and_one(names)
+    if policy.min_recall is not None and policy.positive is None and not has_default:
         raise ValueError(f"--min-recall needs the class to find. Name one or more of {listing(names)} with --positive.")
     for name in ("positive", "accept_classes"):
         text = getattr(policy, name)
         if text is not None:
             policy.set_params(**{name: _parse_classes(name, text, schema)})
+
+
+def _has_entities(schema: "Schema") -> bool:
+    """Tell whether the classes are the tags of entities, so that a type such as PER stands for its tags."""
+    from skprobe.labels.entities import are_entity_tags
+
+    return schema.task == "tokens" and are_entity_tags(schema.class_names)
 
 
 def _are_zero_and_one(names: "Sequence[Label]") -> bool:
@@ -66,6 +77,7 @@ def _are_zero_and_one(names: "Sequence[Label]") -> bool:
 
 def _parse_classes(name: str, text: str, schema: "Schema") -> "list[Label]":
     """Return the classes that the text of the option `name` lists. Each may be written as a label of the data may."""
+    from skprobe.decisions.fitting import entity_tags
     from skprobe.files.labels import listed_labels
     from skprobe.labels.matching import label_text, whole_number
 
@@ -74,6 +86,8 @@ def _parse_classes(name: str, text: str, schema: "Schema") -> "list[Label]":
     has_decimal_comma = "," in text and whole_number(text) is not None
     is_one_class = not has_decimal_comma and _column_of(text.strip(), schema) >= 0
     labels = [text] if is_one_class else listed_labels(text) or [text]
+    if _has_entities(schema):
+        labels = entity_tags(names, labels)
     columns = {label: _column_of(label_text(label), schema) for label in labels}
     unmatched = [label for label, column in columns.items() if column < 0]
     if unmatched:

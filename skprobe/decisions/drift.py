@@ -7,18 +7,18 @@ look for `DriftCheck` in this module.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import last_step, unknown_of
+from skprobe.calibrators.pipelines import last_step
 from skprobe.common.arrays import spread_over
 from skprobe.common.statistics import first_row_per_cluster
 from skprobe.decisions.class_frequencies import class_shares, estimate_frequencies, expected_frequencies, shrunk
-from skprobe.decisions.drift_result import DriftCheck, advice_for, failed_tests_of
+from skprobe.decisions.drift_result import DriftCheck, advice_for, cause_of, failed_tests_of
 from skprobe.decisions.drift_samples import Sample, one_row_per_group, samples_of
 from skprobe.decisions.familiarity import conformal_p_values, nonconformity_scores
 from skprobe.decisions.guarantee_tests import Trial
@@ -33,16 +33,16 @@ from skprobe.decisions.reference import (
     rescaled_confidence,
 )
 from skprobe.decisions.shift_tests import Shift, TestedRows, has_unknown_labels, shift_between
-from skprobe.decisions.threshold_rows import label_columns, take_rows
-from skprobe.labels.unknown import NO_CLASS, unknown_rows
+from skprobe.decisions.threshold_rows import take_rows
+from skprobe.labels.unknown import NO_CLASS
 from skprobe.messages import advice, counted, warn
 from skprobe.reading import Reading
-from skprobe.rows.validation import check_groups, check_labels
+from skprobe.rows.traits import row_traits
+from skprobe.rows.validation import check_groups
+from skprobe.tasks import Task
 
-# The cause of the other tests is "guarantees".
-_CAUSES = {"unknown": "inputs", "inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}
 _UNFAMILIAR = 0.01  # A row with at most this familiarity is called unfamiliar.
-_MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
+MAX_ROWS = 20_000  # More new rows would add little, since the noise of the reference then dominates.
 _FEW_ROWS = 50  # Below this, the user is warned that the tests have little power.
 _NOTABLE_REPEATS = 0.05  # A smaller share of repeated rows is mentioned only if it decides the result.
 _N_STRANGEST = 5
@@ -51,7 +51,6 @@ _N_STRANGEST = 5
 class CheckedPolicy(FittedThresholds, Protocol):
     """What a drift check uses of a fitted `DecisionPolicy`."""
 
-    calibrator_: BaseEstimator
     reference_: Reference
     flagged_share_: float | None
 
@@ -60,46 +59,56 @@ class CheckedPolicy(FittedThresholds, Protocol):
     def decisions(self, X: Activations | ArrayLike, proba: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
-def check_drift(
-    policy: CheckedPolicy, X: Activations | ArrayLike, y: ArrayLike | None, groups: ArrayLike | None
-) -> DriftCheck:
-    """Compare new rows with the policy's reference. The arguments are those of `DecisionPolicy.check`."""
-    if not hasattr(X, "shape"):
-        X = np.asarray(X)
-    targets = None if y is None else _targets(policy, as_activations(policy.calibrator_, X), y)
-    return check_rows(policy, X, targets, groups)
-
-
 def check_rows(
-    policy: CheckedPolicy, X: Activations | ArrayLike, targets: np.ndarray | None, groups: ArrayLike | None = None
+    policy: CheckedPolicy, X: Activations | ArrayLike, targets: np.ndarray | None, groups: ArrayLike | None, task: Task
 ) -> DriftCheck:
-    """Do `check_drift`, given the index of each label in the policy's classes, or -1 for a row of no class."""
+    """Do `DecisionPolicy.check`, given the index of each label in the policy's classes, or -1 for a row of no class."""
     reference = policy.reference_
     activations = as_activations(policy.calibrator_, X)
 
     # Keep evenly spaced rows, if there are too many.
-    examined = spread_over(len(activations), _MAX_ROWS)
+    examined = spread_over(len(activations), MAX_ROWS)
     group_numbers = check_groups(groups, activations)
     if group_numbers is not None:
         group_numbers = group_numbers[examined]
     elif reference.get("has_groups"):
-        _warn_of_no_groups()
+        warn_of_no_groups()
     if targets is not None:
         targets = targets[examined]
     activations = activations[examined]
     X = take_rows(X, examined)
 
     proba = policy.predict_proba(X)
+    decisions = policy.decisions(X, proba)
+    trials = {} if targets is None else _trials(policy, decisions, proba.argmax(axis=1), targets)
+    groups_text = _groups_text(activations, group_numbers, is_given=groups is not None)
+    result = compare_with_reference(policy, activations, proba, targets, task, group_numbers, groups_text, trials)
+    return with_decision_shares(result, policy, decisions)
+
+
+def compare_with_reference(
+    policy: CheckedPolicy,
+    activations: Activations,
+    proba: np.ndarray,
+    targets: np.ndarray | None,
+    task: Task,
+    group_numbers: np.ndarray | None = None,
+    groups_text: str | None = None,
+    trials: dict[str, Trial] | None = None,
+) -> DriftCheck:
+    """Run the tests of drift, and of the guarantees in `trials`. `groups_text` describes any groups of several rows."""
+    reference = policy.reference_
+    trials = trials or {}
+    traits = row_traits(task)
+    n_rows = len(activations)
     new = _new_rows(reference, activations, proba, targets)
     old = _reference_rows(reference)
-    decisions = policy.decisions(X, proba)
-    trials = {} if targets is None else _trials(policy, decisions, new.predicted, targets)
     estimated, factors = estimate_frequencies(proba, reference["to_uniform"])
     frequencies = estimated if targets is None else class_shares(targets, len(estimated))
 
     # Figures are measured on all of those rows. The tests take one row of each group, and count repeats in two ways.
     clusters = input_clusters(activations)
-    tested = one_row_per_group(group_numbers, len(examined))
+    tested = one_row_per_group(group_numbers, n_rows)
     candidates = new.of(Sample(tested, len(tested)))
     new_samples = samples_of(clusters[tested], _recurs(candidates, old), candidates.targets)
     old_clusters = reference.get("clusters", np.arange(len(old.scores)))
@@ -107,7 +116,7 @@ def check_rows(
     shifts: list[Shift] = []
     for new_sample, old_sample in zip(new_samples, old_samples, strict=True):
         rows = tested[new_sample.rows]
-        in_sample = frequencies if len(rows) == len(examined) else _frequencies(reference, proba, targets, rows)
+        in_sample = frequencies if len(rows) == n_rows else _frequencies(reference, proba, targets, rows)
         shift = shift_between(reference, candidates.of(new_sample), old.of(old_sample), in_sample)
         shift.p_values.update({name: trial.p_value(tested, new_sample) for name, trial in trials.items()})
         shifts.append(shift)
@@ -116,14 +125,13 @@ def check_rows(
     failed = failed_tests_of(p_values)
 
     n_independent = len(new_samples.without_copies.rows)
-    groups_text = None if len(tested) == len(examined) else _groups_text(activations, len(tested), groups is not None)
-    _warn_of_few_rows(n_independent, len(old_samples.without_copies.rows), groups_text)
+    _warn_of_few_rows(n_independent, len(old_samples.without_copies.rows), groups_text, traits.input or traits.row)
     notes = [] if groups_text is None else [f"The rows are in {groups_text}, and the tests used one row of each."]
     is_hidden = bool(failed_tests_of(by_row.p_values)) and not failed
     if n_independent < len(tested) * (1 if is_hidden else 1 - _NOTABLE_REPEATS):
         notes.append(_repeats_note(activations, clusters, len(tested) - n_independent, is_hidden))
 
-    n_effective = len(examined) * new_samples.every_row.size / len(tested)
+    n_effective = n_rows * new_samples.every_row.size / len(tested)
     suggested_prior = shrunk(frequencies, n_effective, towards=expected_frequencies(reference))
     expected_accuracy = np.mean(rescaled_confidence(proba, factors)) - reference["overconfidence"]
     measured, promised = _measurements(new, trials)
@@ -132,15 +140,15 @@ def check_rows(
     feature_names = [*drift_feature_names(reference["scorer"]), "whether the prediction is right"]
     return DriftCheck(
         drifted=bool(failed),
-        cause=_CAUSES.get(failed[0], "guarantees") if failed else None,
+        cause=cause_of(failed),
         class_prior=suggested_prior if targets is None else frequencies,
         expected_accuracy=float(np.clip(expected_accuracy, 0, 1)),
         p_values=p_values,
         measured=measured,
-        advice=advice_for(failed, has_labels=targets is not None),
+        advice=advice_for(failed, targets is not None, task),
         classes=policy.classes_.tolist(),
         class_names=_names_of_numbered_classes(policy, activations),
-        n_rows=len(examined),
+        n_rows=n_rows,
         n_independent=n_independent,
         suggested_prior=suggested_prior,
         changed_feature=feature_names[by_row.feature],
@@ -148,18 +156,20 @@ def check_rows(
         sizes=by_row.sizes,
         promised=promised,
         notes=notes,
-        **_shares(policy, new, old, decisions),
+        task=task,
+        **_shares(reference, new, old),
     )
 
 
-def _targets(policy: CheckedPolicy, X: Activations, y: ArrayLike) -> np.ndarray:
-    """Return the column of each label, which is -1 for a row of no class."""
-    labels = check_labels(y, len(X))
-    has_class = ~unknown_rows(labels, X.schema, unknown_of(policy))
-    targets = np.full(len(labels), NO_CLASS)
-    if has_class.any():
-        targets[has_class] = label_columns(labels[has_class], X.schema, policy.calibrator_, "policy")
-    return targets
+def with_decision_shares(result: DriftCheck, policy: CheckedPolicy, decisions: dict[str, np.ndarray]) -> DriftCheck:
+    """Return the result with the shares that the policy accepts and flags, now and in its fit."""
+    if "accept" in decisions:
+        share = float(decisions["accept"].mean())
+        result = replace(result, accepted_share=share, reference_accepted_share=policy.accepted_share_)
+    if "flag" in decisions:
+        share = float(decisions["flag"].mean())
+        result = replace(result, flagged_share=share, reference_flagged_share=policy.flagged_share_)
+    return result
 
 
 def _names_of_numbered_classes(policy: CheckedPolicy, X: Activations) -> list[object] | None:
@@ -251,19 +261,17 @@ def _measurements(new: TestedRows, trials: dict[str, Trial]) -> tuple[dict[str, 
     return measured, promised
 
 
-def _shares(
-    policy: CheckedPolicy, new: TestedRows, old: TestedRows, decisions: dict[str, np.ndarray]
-) -> dict[str, Any]:
+def _shares(reference: Reference, new: TestedRows, old: TestedRows) -> dict[str, Any]:
     """Return the fields of `DriftCheck` that show a share of the new rows beside the reference's."""
     assert old.targets is not None
-    ranked_among = policy.reference_["scores"]
+    ranked_among = reference["scores"]
     limit = max(_UNFAMILIAR, 1 / (len(ranked_among) + 1))
     # A row of the reference is already among those that it is ranked with, so it must not count itself again.
     old_familiarity = conformal_p_values(old.scores, ranked_among) - (old.targets != NO_CLASS) / (len(ranked_among) + 1)
     new_classes, old_classes = new.predicted, old.predicted
     if new.targets is not None:
         new_classes, old_classes = new.targets, old.targets
-    n_bins = len(policy.classes_) + 1  # The first bin is for rows of no class.
+    n_bins = len(reference["prior"]) + 1  # The first bin is for rows of no class.
     shares = {
         "unfamiliar_share": float(np.mean(conformal_p_values(new.scores, ranked_among) <= limit)),
         "reference_unfamiliar_share": float(np.mean(old_familiarity <= limit + 1e-12)),
@@ -273,17 +281,14 @@ def _shares(
     if has_unknown_labels(new, old):
         shares["unknown_share"] = new.unknown_share
         shares["reference_unknown_share"] = old.unknown_share
-    if "accept" in decisions:
-        shares["accepted_share"] = float(decisions["accept"].mean())
-        shares["reference_accepted_share"] = policy.accepted_share_
-    if "flag" in decisions:
-        shares["flagged_share"] = float(decisions["flag"].mean())
-        shares["reference_flagged_share"] = policy.flagged_share_
     return shares
 
 
-def _groups_text(X: Activations, n_groups: int, is_given: bool) -> str:
-    """Count the groups, and name the column that they are from if that was recorded."""
+def _groups_text(X: Activations, group_numbers: np.ndarray | None, is_given: bool) -> str | None:
+    """Count the groups, and name the column that they are from if that was recorded. None if no group has two rows."""
+    n_groups = len(X) if group_numbers is None else len(np.unique(group_numbers))
+    if n_groups == len(X):
+        return None
     text = counted(n_groups, "group")
     reading = Reading.from_provenance(X.schema.provenance)
     source = None if reading is None or is_given else reading.used.get("groups")
@@ -303,7 +308,7 @@ def _repeats_note(X: Activations, clusters: np.ndarray, n_repeats: int, is_hidde
     return text
 
 
-def _warn_of_no_groups() -> None:
+def warn_of_no_groups() -> None:
     remedy = advice(
         shell="Give the new rows their groups, as the hold-out set was given them.",
         python="Pass groups= to check. If each row is a group of its own, pass groups=np.arange(len(X)).",
@@ -314,7 +319,7 @@ def _warn_of_no_groups() -> None:
     )
 
 
-def _warn_of_few_rows(n_new: int, n_reference: int, groups_text: str | None) -> None:
+def _warn_of_few_rows(n_new: int, n_reference: int, groups_text: str | None, noun: str) -> None:
     if n_new < _FEW_ROWS and groups_text is not None:
         warn(
             f"The new rows are in only {groups_text}, and a group counts as one row, so the check can miss much "
@@ -323,11 +328,11 @@ def _warn_of_few_rows(n_new: int, n_reference: int, groups_text: str | None) -> 
         )
     elif n_new < _FEW_ROWS:
         warn(
-            f"The check has only {counted(n_new, 'independent new row')}, so it can miss much drift. "
-            "Check a few hundred rows at a time."
+            f"The check has only {counted(n_new, f'independent new {noun}')}, so it can miss much drift. "
+            f"Check a few hundred {noun}s at a time."
         )
     if n_reference < _FEW_ROWS:
         warn(
-            f"The policy has only {counted(n_reference, 'reference row')} to compare with, so the check can miss much "
-            "drift. Fit the policy on a few hundred rows, or on that many groups if the rows have groups."
+            f"The policy has only {counted(n_reference, f'reference {noun}')} to compare with, so the check can miss "
+            f"much drift. Fit the policy on a few hundred {noun}s, or on that many groups if the {noun}s have groups."
         )

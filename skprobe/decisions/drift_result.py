@@ -12,6 +12,8 @@ import numpy as np
 from skprobe import messages
 from skprobe.common.text_table import text_table
 from skprobe.messages import counted, escaped, listing, option
+from skprobe.rows.traits import row_traits
+from skprobe.tasks import POSITION_TASKS, Task
 
 # The significance level of each test, in the order in which causes are named. They add up to a false alarm rate of
 # 4.4%, or 4.7% with rows of no class. The rest of the promised 5% is a margin for the tests that are approximate.
@@ -24,13 +26,17 @@ _LEVELS = {
     "error": 0.003,
     "recall": 0.003,
 }
+MEAN_TASKS = (*POSITION_TASKS, "multilabel")  # The guarantees of these tasks are means over inputs.
 _WIDTH = 110
 _N_CLASSES_SHOWN = 5
 _CHANCE_LEVEL = 0.05  # A gap with a larger p-value is said to be within chance.
+# The cause of the other tests is "guarantees".
+_CAUSES = {"unknown": "inputs", "inputs": "inputs", "unfamiliar": "inputs", "class mix": "class mix"}
+_ACCURACIES = {"responses": "accuracy in telling right responses from wrong ones", "multilabel": "accuracy for a label"}
 _MEASUREMENTS = {
-    "coverage": "The prediction set contains the true class for {} of rows",
-    "error": "Of the accepted rows, {} are wrong",
-    "recall": "Of the positive rows, {} are flagged",
+    "coverage": "The prediction set contains the true class for {share} of {rows}",
+    "error": "Of the accepted {rows}, {share} are wrong",
+    "recall": "Of the positive {rows}, {share} are flagged",
 }
 
 
@@ -89,6 +95,10 @@ class DriftCheck:
         How many rows were examined.
     n_independent : int
         How many of those are left if a group, or a row with its copies, counts once.
+    task : str
+        What a row is. For tokens, pixels and many labels, the coverage and the recall are means over inputs. For many
+        labels, the accuracy and the flagged share count each label of each row, and a class's share is that of the
+        rows that have the label.
     """
 
     drifted: bool
@@ -119,6 +129,7 @@ class DriftCheck:
     sizes: dict[str, float] = field(default_factory=dict)
     promised: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    task: Task = "classes"
 
     @property
     def failed_tests(self) -> list[str]:
@@ -146,29 +157,42 @@ def failed_tests_of(p_values: dict[str, float]) -> list[str]:
     return [name for name, level in _LEVELS.items() if p_values.get(name, 1) <= level]
 
 
+def cause_of(failed_tests: list[str]) -> str | None:
+    """Return `DriftCheck.cause`, given the tests that raised an alarm."""
+    if not failed_tests:
+        return None
+    return _CAUSES.get(failed_tests[0], "guarantees")
+
+
 def _text(result: DriftCheck) -> str:
     """Return the findings of a check, a table of shares before and now, what the labels show, and the advice."""
-    findings = [f"Drift: {result.cause or 'none found'}, in {counted(result.n_rows)}."]
+    traits = row_traits(result.task)
+    findings = [f"Drift: {result.cause or 'none found'}, in {counted(result.n_rows, traits.row)}."]
     findings += [_finding(result, name) for name in result.failed_tests if name in result.sizes]
     details = [*_performance(result), *result.notes]
     if result.class_shares is not None and result.p_values["class mix"] > _CHANCE_LEVEL:
         among = "" if result.unknown_share is None else ", among the rows that have a class,"
         details.insert(0, f"The changes in the classes' shares{among} are within chance.")
     if result.strangest_rows:
-        details.append(f"The strangest rows are {listing(result.strangest_rows)}.")
+        where = "" if traits.input is None else f" in the {traits.input}s"
+        details.append(f"The strangest {traits.rows} are{where} {listing(result.strangest_rows)}.")
     parts = [_wrapped(findings), _table(result), _wrapped(details), _wrapped([result.advice])]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def advice_for(failed_tests: list[str], has_labels: bool) -> str:
+def advice_for(failed_tests: list[str], has_labels: bool, task: Task) -> str:
     """Return what to do, given the tests that raised an alarm."""
+    traits = row_traits(task)
+    inputs = f"{traits.input or traits.row}s"
     if not failed_tests:
         if has_labels:
             return "No test raised an alarm, but a small change can be missed. Keep checking."
         return (
             "No test raised an alarm, but a small change can be missed, and so can any change in which answers are "
-            "right. To test those, label a random sample of the rows."
+            f"right. To test those, label a random sample of the {inputs}."
         )
+    if failed_tests[0] == "class mix" and task != "classes":
+        return f"The guarantees may no longer hold. Label a random sample of new {inputs}, and fit again on those."
     if failed_tests[0] == "class mix":
         setting = messages.advice(
             shell="--class-prior set to the new frequencies",
@@ -185,18 +209,21 @@ def advice_for(failed_tests: list[str], has_labels: bool) -> str:
             "set. If so, fit again on rows like these. With more rows of no class, the bound on errors may not hold."
         )
     if failed_tests[0] in _MEASUREMENTS:
-        return "A guarantee fails by more than chance explains. Fit again on rows like these."
+        return f"A guarantee fails by more than chance explains. Fit again on {inputs} like these."
     if has_labels and failed_tests[0] == "inputs":
         # This test also looks at which rows are predicted rightly, so it cannot tell new inputs from wrong labels.
         return (
             "Either the inputs have changed or the labels are wrong. Check that the labels are right and in the same "
-            "order as the rows. If they are, the guarantees may no longer hold, so fit again on rows like these."
+            f"order as the rows. If they are, the guarantees may no longer hold, so fit again on {inputs} like these."
         )
-    return (
-        "The guarantees may no longer hold. Read the strangest rows first, in case the data is broken. If it is not, "
-        "label a random sample of new rows and fit again on those. Give rows that are of none of the classes a label "
-        f"of their own, and name it with {option('unknown')}."
+    advice = (
+        f"The guarantees may no longer hold. Read the strangest {inputs} first, in case the data is broken. If it is "
+        f"not, label a random sample of new {inputs} and fit again on those."
     )
+    if task != "classes":
+        return advice
+    unknown = option("unknown")
+    return f"{advice} Give rows that are of none of the classes a label of their own, and name it with {unknown}."
 
 
 def _wrapped(paragraphs: list[str]) -> list[str]:
@@ -207,17 +234,20 @@ def _finding(result: DriftCheck, name: str) -> str:
     """Say what one test of the rows found, and how large that change is."""
     size = result.sizes[name]
     p_value = _p_value_text(result.p_values[name])
+    rows = row_traits(result.task).rows
     if name == "unknown":
         return (
             f"The share of rows of no class has changed from {result.reference_unknown_share:.1%} to "
             f"{result.unknown_share:.1%} ({p_value})."
         )
     if name == "unfamiliar":
-        return f"More rows are unfamiliar ({p_value}). About {size:.0%} of the rows, or more, are of a new kind."
+        return f"More {rows} are unfamiliar ({p_value}). About {size:.0%} of the {rows}, or more, are of a new kind."
+    if name == "class mix" and result.task == "multilabel":
+        return f"Some label is not as frequent as it was ({p_value}). The largest change is {size:.1%} of the rows."
     if name == "class mix":
         return (
             f"The class frequencies differ from those that the calibrator expects ({p_value}). About {size:.0%} of "
-            "the rows would have to change class to undo that."
+            f"the {rows} would have to change class to undo that."
         )
     direction = "higher" if size > 0.5 else "lower"
     return (
@@ -239,23 +269,25 @@ def _table(result: DriftCheck) -> list[str]:
         before, now = result.reference_class_shares, result.class_shares
         shown = np.argsort(-now, kind="stable")[:_N_CLASSES_SHOWN].tolist()
         fell_most = int(np.argmax(before - now))
-        if "class mix" in result.failed_tests and fell_most not in shown:
-            shown.append(fell_most)
+        changed_most = int(np.argmax(np.abs(before - now)))
+        if "class mix" in result.failed_tests:
+            shown = list(dict.fromkeys([*shown, fell_most, changed_most]))
         verb = "labelled" if result.measured else "predicted"
         names = result.class_names or result.classes
         shares += [(f"{verb} {names[index]!r:.60}", before[index], now[index]) for index in shown]
     rows = [(name, f"{before:.1%}", f"{now:.1%}") for name, before, now in shares if now is not None]
     if not rows:  # A result that version 0.2 saved has no shares.
         return []
-    return text_table([("share of rows", "before", "now"), *rows], "<>>")
+    return text_table([(f"share of {row_traits(result.task).rows}", "before", "now"), *rows], "<>>")
 
 
 def _performance(result: DriftCheck) -> list[str]:
     """Say what the labels show, or without labels what accuracy is estimated."""
+    accuracy = _ACCURACIES.get(result.task, "accuracy")
     if not result.measured:
         caveat = ", but that may be far too high, since the inputs have changed" if result.cause == "inputs" else ""
-        return [f"Without labels, the accuracy is estimated at {result.expected_accuracy:.1%}{caveat}."]
-    sentences = [f"The accuracy is {result.measured['accuracy']:.1%}."]
+        return [f"Without labels, the {accuracy} is estimated at {result.expected_accuracy:.1%}{caveat}."]
+    sentences = [f"The {accuracy} is {result.measured['accuracy']:.1%}."]
     if "unknown" in result.measured:
         sentences[0] += f" {result.measured['unknown']:.1%} of the rows are of no class, and count as wrong."
     return sentences + [_guarantee_text(result, name) for name in _MEASUREMENTS if name in result.measured]
@@ -264,7 +296,11 @@ def _performance(result: DriftCheck) -> list[str]:
 def _guarantee_text(result: DriftCheck, name: str) -> str:
     """State what was measured and what was promised, and whether chance explains a gap."""
     measured = result.measured[name]
-    text = _MEASUREMENTS[name].format(f"{measured:.1%}")
+    traits = row_traits(result.task)
+    rows = "labels" if result.task == "multilabel" else traits.rows
+    text = _MEASUREMENTS[name].format(share=f"{measured:.1%}", rows=rows)
+    if result.task in MEAN_TASKS:
+        text += f", as a mean over {traits.input or traits.row}s"
     if name not in result.promised:  # A result that version 0.2 saved has no promises.
         return f"{text}."
     promised = result.promised[name]

@@ -42,6 +42,7 @@ _INVERSE_TEMPERATURE = 0.5
 _NETWORK_ENTROPY_WEIGHT = 0.01
 # An unusual kind of input has a very high novelty, so a small share of the false alarms is enough to find it.
 _NOVELTY_WEIGHT = 0.05
+MIN_LABEL_ERROR = 1e-9  # With many labels, this is added to a row's mean chance of an error, which rounding may lose.
 _TIE_TOLERANCE = 1e-4  # Scores this close count as tied, so that float32 and float64 find the same ties.
 
 

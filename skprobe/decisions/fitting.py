@@ -19,23 +19,40 @@ from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import as_numpy
 from skprobe.common.state import defining_class
 from skprobe.decisions.threshold_rows import IndexableRows, take_rows
+from skprobe.labels.entities import split_tag
 from skprobe.labels.headers import header_of
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import is_same_label
 from skprobe.messages import listing, option
+from skprobe.multilabel.calibrator import MultiLabelCalibrator
 from skprobe.rows.validation import source_of
+from skprobe.schema import Schema
+from skprobe.tasks import Task
+
+_CROSS_FITTING = (ProbeScalingCalibrator, MultiLabelCalibrator)  # These train probes on any blocks that they get.
+
+
+def task_of(calibrator: BaseEstimator | None, schema: Schema | None) -> Task:
+    """Return the task that the calibrator's kind or the rows' schema says, or else the one of the calibrator's fit."""
+    step = last_step(calibrator)
+    if isinstance(step, MultiLabelCalibrator):
+        return "multilabel"
+    for each in (schema, getattr(step, "schema_", None)):
+        if each is not None and each.provenance.known_task is not None:
+            return each.task
+    return "classes"
 
 
 def fit_calibrator(
-    template: BaseEstimator | None,
+    template: BaseEstimator,
     X: IndexableRows,
     y: np.ndarray,
     groups: ArrayLike | None,
     rows: np.ndarray,
 ) -> tuple[BaseEstimator, np.ndarray]:
     """Return a copy of the calibrator that is fitted on `rows`, and their probabilities from cross-fitted probes."""
-    calibrator = ProbeScalingCalibrator() if template is None else clone(template)
-    lacks_a_class = len(np.unique(y[rows])) < len(np.unique(y))
+    calibrator = clone(template)
+    lacks_a_class = y.ndim == 1 and len(np.unique(y[rows])) < len(np.unique(y))
     row_groups = None if groups is None else as_numpy(groups)[rows]
     steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
     *earlier_steps, final_step = [step for step in steps if hasattr(step, "fit")]
@@ -51,16 +68,16 @@ def fit_calibrator(
         else:
             X = step.fit(X, y, **options).transform(X)
     options = _groups_option(final_step, row_groups)
-    if not isinstance(final_step, FrozenEstimator) and defining_class(final_step, "fit") is ProbeScalingCalibrator:
+    if not isinstance(final_step, FrozenEstimator) and defining_class(final_step, "fit") in _CROSS_FITTING:
         return calibrator, final_step.fit_predict_proba(X, y, **options)
     return calibrator, final_step.fit(X, y, **options).predict_proba(X)
 
 
 def has_few_parameters(calibrator: BaseEstimator | None, X: IndexableRows, n_classes: int) -> bool:
     """Tell whether the calibrator learns only a few numbers from X, so that a few hundred rows are enough for it."""
-    if calibrator is None or type(calibrator) is ProbeScalingCalibrator:
+    if calibrator is None or type(calibrator) in _CROSS_FITTING:
         source = source_of(X)
-        return isinstance(source, Activations) and not source.block_names  # It is then temperature scaling.
+        return isinstance(source, Activations) and not source.block_names  # It then has no probes.
     if isinstance(calibrator, PlattCalibrator):
         return n_classes <= 2
     return isinstance(calibrator, Uncalibrated | TemperatureCalibrator)
@@ -77,6 +94,21 @@ def positive_columns(calibrator: BaseEstimator, positive: Label | Sequence[Label
         f"{option('min_recall')} needs to know which class to find. Name one or more of {listing(names)} with "
         f"{option('positive')}."
     )
+
+
+def entity_tags(names: Sequence[Label], positive: Label | Sequence[Label] | None) -> list[Label]:
+    """Return the tags that `positive` stands for among a tagger's classes. What is no type of entity is left as it is.
+
+    >>> entity_tags(["O", "B-PER", "I-PER", "B-LOC"], "PER"), entity_tags(["O", "B-PER", "B-LOC"], None)
+    (['B-PER', 'I-PER'], ['B-PER', 'B-LOC'])
+    """
+    inside = [name for name in names if split_tag(str(name)).mark != "O"]
+    if positive is None:
+        return inside
+    tags = []
+    for each in [positive] if np.isscalar(positive) else positive:
+        tags += [name for name in inside if split_tag(str(name)).type == each] or [each]
+    return tags
 
 
 def columns_named(calibrator: BaseEstimator, name: str, value: Label | Sequence[Label]) -> np.ndarray:

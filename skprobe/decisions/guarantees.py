@@ -1,6 +1,7 @@
 """Sentences that state a fitted policy's guarantees, and say where it had too few rows to be useful."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -14,16 +15,23 @@ from skprobe.decisions.recall import rows_for_recall
 from skprobe.decisions.rejection import Rejection
 from skprobe.decisions.sets import rows_for_coverage
 from skprobe.decisions.threshold_rows import Observations
+from skprobe.labels.order import Label
 from skprobe.labels.unknown import NO_CLASS
 from skprobe.messages import advice, counted, listing, option
 from skprobe.reading import Reading
+from skprobe.rows.traits import row_traits
 from skprobe.schema import Schema
+from skprobe.tasks import Task
 
 # When nothing is accepted, these values of max_error are tried in turn, to name the least that would pass.
 _ROUND_BOUNDS = [float(f"{digits}e{power}") for power in (-5, -4, -3) for digits in (10, 12, 15, *range(20, 100, 5))]
 _ROUND_BOUNDS += [0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
 _NOTABLE_MERGED_SHARE = 0.1  # Fewer repeats than this cost so little that only `guarantees_` mentions them.
 _DEFAULT_CONFIDENCE = 0.9
+_GROUP_TEXTS = {
+    "classes": "A group of rows counts as one row.",
+    "responses": "The responses to one prompt, or of one group, count as one response.",
+}
 
 
 class FittedThresholds(Protocol):
@@ -32,8 +40,8 @@ class FittedThresholds(Protocol):
     coverage: float | None
     max_error: float | None
     min_recall: float | None
-    positive: object
-    accept_classes: object
+    positive: Label | Sequence[Label] | None
+    accept_classes: Label | Sequence[Label] | None
     confidence: float
     by_class: bool
     set_score: str
@@ -42,7 +50,7 @@ class FittedThresholds(Protocol):
     set_thresholds_: np.ndarray | None
     accept_thresholds_: np.ndarray | None
     accepted_share_: float | None
-    flag_threshold_: float | None
+    flag_threshold_: float | np.ndarray | None
     positive_columns_: np.ndarray | None
     n_threshold_rows_: int
     rejection_: Rejection | None
@@ -56,49 +64,61 @@ class FitRecord(NamedTuple):
     targets: np.ndarray
     threshold_targets: np.ndarray
     acceptance: AcceptanceTest | None
+    task: Task
 
 
 def guarantees(policy: FittedThresholds, record: FitRecord) -> list[str]:
     """Return a sentence for each guarantee, followed by the condition under which they hold."""
     has_unknown = bool((record.targets == NO_CLASS).any())
-    sure = f"With {_percent(policy.confidence)} confidence"
+    sure = f"With {percent(policy.confidence)} confidence"
+    traits = row_traits(record.task)
     sentences = []
     if policy.coverage is not None:
-        rows = "the rows that are of a class" if has_unknown else "rows"
+        rows = f"the {traits.rows} that are of a class" if has_unknown else traits.rows
         if policy.by_class:
-            rows = "the rows of each class"
+            rows = f"the {traits.rows} of each class"
         sentences.append(
-            f"On average, the prediction set contains the true class for at least {_percent(policy.coverage)} "
-            f"of {rows}."
+            f"On average, the prediction set contains the true class for at least {percent(policy.coverage)} of {rows}."
         )
     if policy.max_error is not None and record.acceptance is not None:
         scope = ", within every predicted class" if policy.by_class else ""
-        sentence = f"{sure}, at most {_percent(policy.max_error)} of accepted rows are wrong{scope}."
+        sentence = f"{sure}, at most {percent(policy.max_error)} of accepted {traits.rows} are wrong{scope}."
         if has_unknown:
             sentence += " An accepted row of no class counts as wrong."
         if policy.rejection_ is not None:
             sentence += " The most unfamiliar rows are never accepted."
         if policy.accept_classes is not None:
-            sentence += f" Only predictions of {_named(policy, record.acceptance.columns)} are accepted."
+            sentence += f" Only predictions of {named(policy, record.acceptance.columns)} are accepted."
+        elif not traits.predicts_class:
+            sentence += f" A {traits.row} is accepted only if it is more likely to be right than wrong."
         sentences.append(sentence)
     if policy.min_recall is not None and policy.positive_columns_ is not None:
-        classes = _named(policy, policy.positive_columns_)
+        classes = named(policy, policy.positive_columns_)
         if len(policy.positive_columns_) > 1:
             classes = f"each of {classes}" if policy.by_class else f"{classes} together"
-        sentence = f"{sure}, at least {_percent(policy.min_recall)} of the rows of {classes} are flagged."
+        sentence = f"{sure}, at least {percent(policy.min_recall)} of the {traits.rows} of {classes} are flagged."
         if policy.max_error is not None:
-            sentence += " A flagged row is never accepted as another class."
+            sentence += f" A flagged {traits.row} is never accepted as another class."
         sentences.append(sentence)
     if sentences:
-        condition = "This holds while new rows are like the hold-out set's."
+        condition = f"This holds while new {traits.rows} are like the hold-out set's."
         if record.observations.has_groups:
-            condition += " A group of rows counts as one row."
+            condition += f" {_GROUP_TEXTS.get(record.task, _GROUP_TEXTS['classes'])}"
         sentences.append(f"{condition} {_repeats_text(record.observations)}".strip())
     return sentences
 
 
 def cautions(policy: FittedThresholds, record: FitRecord) -> list[str]:
     """Return a message for each option that was set but has no effect, and for rows that count for little."""
+    messages = idle_options(policy)
+    repeats = _many_repeats_message(policy, record)
+    if repeats is not None:
+        messages.append(repeats)
+    return messages
+
+
+def idle_options(policy: FittedThresholds) -> list[str]:
+    """Return a message for each option that was set but has no effect."""
     messages = []
     if policy.confidence != _DEFAULT_CONFIDENCE and policy.max_error is None and policy.min_recall is None:
         messages.append(
@@ -109,9 +129,6 @@ def cautions(policy: FittedThresholds, record: FitRecord) -> list[str]:
         messages.append(f"{option('positive')} has no effect without {option('min_recall')}. Add that.")
     if policy.accept_classes is not None and policy.max_error is None:
         messages.append(f"{option('accept_classes')} has no effect without {option('max_error')}. Add that.")
-    repeats = _many_repeats_message(policy, record)
-    if repeats is not None:
-        messages.append(repeats)
     return messages
 
 
@@ -163,13 +180,13 @@ def _full_sets_message(policy: FittedThresholds, record: FitRecord) -> str | Non
     needed = counted(rows_for_coverage(policy.coverage), unit)
     if policy.by_class:
         return (
-            f"These classes are in every prediction set: {_named(policy, np.flatnonzero(np.isinf(thresholds)))}. A "
-            f"coverage of {_percent(policy.coverage)} needs {needed} of each class to set its threshold, and they have "
+            f"These classes are in every prediction set: {named(policy, np.flatnonzero(np.isinf(thresholds)))}. A "
+            f"coverage of {percent(policy.coverage)} needs {needed} of each class to set its threshold, and they have "
             f"fewer. {_groups_text(record)}Add {unit}s of these classes."
         )
     n_known = (record.threshold_targets != NO_CLASS).sum()
     return (
-        f"Every prediction set contains every class. A coverage of {_percent(policy.coverage)} needs {needed} to set "
+        f"Every prediction set contains every class. A coverage of {percent(policy.coverage)} needs {needed} to set "
         f"the threshold, and it was set on {n_known:,}. {_groups_text(record)}Add {unit}s, or ask for less coverage."
     )
 
@@ -186,8 +203,8 @@ def _all_flagged_message(policy: FittedThresholds, record: FitRecord) -> str | N
     else:
         n_needed = rows_for_recall(policy.min_recall, policy.confidence)
         n_found = counts.sum()
-    recall = f"a recall of {_percent(policy.min_recall)}"
-    classes = _named(policy, positive)
+    recall = f"a recall of {percent(policy.min_recall)}"
+    classes = named(policy, positive)
     if n_found >= n_needed:
         return (
             f"Every row is flagged, because too many rows of {classes} get no probability of being so for {recall}. "
@@ -211,13 +228,13 @@ def _nothing_accepted_message(policy: FittedThresholds, record: FitRecord) -> st
         return None
     problem = "Nothing is accepted"
     if policy.by_class:
-        problem += f" for the predicted classes {_named(policy, failed)}"
+        problem += f" for the predicted classes {named(policy, failed)}"
 
     without_flags = replace(test, floors=np.where(np.isinf(test.floors), np.inf, 0))
     if np.isfinite(without_flags.thresholds(policy.max_error)[failed]).all():
         return (
             f"{problem}, because a flagged row is never accepted as another class, and too few rows are surely not "
-            f"flagged to show that at most {_percent(policy.max_error)} of them are wrong. Add {_unit(record)}s, or "
+            f"flagged to show that at most {percent(policy.max_error)} of them are wrong. Add {_unit(record)}s, or "
             f"lower {option('min_recall')}."
         )
     worst = failed[:1] if policy.by_class else failed
@@ -226,10 +243,10 @@ def _nothing_accepted_message(policy: FittedThresholds, record: FitRecord) -> st
     least = next(passing, None)
     if least is not None:
         remedy += f", or allow more errors: the least that would pass is {option('max_error', least)}"
-    scope = f"For {_named(policy, worst)}: " if policy.by_class else ""
+    scope = f"For {named(policy, worst)}: " if policy.by_class else ""
     return (
         f"{problem}, because the {counted(policy.n_threshold_rows_, _unit(record))} set aside for the thresholds "
-        f"cannot show that the error rate is at most {_percent(policy.max_error)}. {_groups_text(record)}{scope}"
+        f"cannot show that the error rate is at most {percent(policy.max_error)}. {_groups_text(record)}{scope}"
         f"{_errors_seen(test, worst, policy.max_error, _unit(record))} {remedy}."
     )
 
@@ -277,45 +294,52 @@ def _rare_classes_message(policy: FittedThresholds, record: FitRecord) -> str | 
     """Warn if always predicting the commonest class would meet `max_error`, which then protects no other class."""
     if policy.max_error is None or policy.accept_thresholds_ is None or policy.min_recall is not None:
         return None
-    counts = np.bincount(record.targets[record.targets != NO_CLASS], minlength=len(policy.classes_))
+    counts = np.bincount(record.targets[record.targets != NO_CLASS], minlength=len(policy.accept_thresholds_))
     commonest = counts.argmax()
     prevalence = 1 - counts[commonest] / counts.sum()
     if prevalence > policy.max_error or np.isinf(policy.accept_thresholds_[commonest]):
         return None
     others = np.delete(np.arange(len(counts)), commonest)
     return (
-        f"The bound of {_percent(policy.max_error)} on errors is above the prevalence of {_named(policy, others)}, "
+        f"The bound of {percent(policy.max_error)} on errors is above the prevalence of {named(policy, others)}, "
         f"which is {prevalence:.1%}. So it could be met while every such row is accepted as "
-        f"{_named(policy, np.array([commonest]))}. To guarantee that they are found, use {option('min_recall', 0.95)} "
+        f"{named(policy, np.array([commonest]))}. To guarantee that they are found, use {option('min_recall', 0.95)} "
         f"with {option('positive')}."
     )
 
 
 def _unit(record: FitRecord) -> str:
-    return "group" if record.observations.has_groups else "row"
+    """Return what the guarantees count. Groups of one row each, as responses mostly have, go by the row's name."""
+    return "group" if _has_large_groups(record) else row_traits(record.task).row
+
+
+def _has_large_groups(record: FitRecord) -> bool:
+    return record.observations.n_units < len(record.observations.units)
 
 
 def _groups_text(record: FitRecord) -> str:
     """Say that groups count in place of rows, and which column they are from. Without groups, the text is empty."""
     observations = record.observations
-    if not observations.has_groups:
+    if not _has_large_groups(record):
         return ""
     reading = None if record.schema is None else Reading.from_provenance(record.schema.provenance)
     source = ""
     if reading is not None and "groups" in reading.used:
         source = f", from {reading.used['groups']}"
+    if record.task == "responses":
+        return f"The responses to one prompt are a group, and the {observations.n_units:,} groups count once each. "
     return (
         f"The {counted(len(observations.units))} are in {counted(observations.n_units, 'group')}{source}, and each "
         "group counts once. If the rows of a group are independent, leave the groups out. "
     )
 
 
-def _named(policy: FittedThresholds, columns: np.ndarray) -> str:
+def named(policy: FittedThresholds, columns: np.ndarray) -> str:
     """List the classes with these indices in `classes_`, by their names."""
     names = class_names(policy.calibrator_)
     network_columns = network_order(policy.calibrator_).argsort()
     return listing(names[column] for column in network_columns[columns])
 
 
-def _percent(fraction: float) -> str:
+def percent(fraction: float) -> str:
     return f"{100 * fraction:g}%"

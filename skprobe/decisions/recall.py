@@ -32,11 +32,15 @@ def flag_threshold(
     scores = proba[:, positive].sum(axis=1)
     bounded_together = positive[:, None] if by_class else [positive]
     level = (1 - confidence) / len(bounded_together)
-    limits = [_tolerance_limit(scores[np.isin(targets, columns)], min_recall, level) for columns in bounded_together]
-    lowest = min(*limits, _MAX_THRESHOLD)
-    if lowest < _MIN_THRESHOLD:
+    limits = [tolerance_limit(scores[np.isin(targets, columns)], min_recall, level) for columns in bounded_together]
+    return with_slack(min(limits))
+
+
+def with_slack(limit: float) -> float:
+    """Return a threshold so far below the probability `limit` that rounding cannot cross it, or 0 if that is tiny."""
+    if limit < _MIN_THRESHOLD:
         return 0.0
-    return float(expit(logit(lowest) - _SLACK))
+    return float(expit(logit(min(limit, _MAX_THRESHOLD)) - _SLACK))
 
 
 def flagged(proba: np.ndarray, positive: np.ndarray, threshold: float) -> np.ndarray:
@@ -53,7 +57,7 @@ def rows_for_recall(min_recall: float, confidence: float = 0.9, n_bounds: int = 
     return math.ceil(math.log((1 - confidence) / n_bounds) / math.log(min_recall))
 
 
-def _tolerance_limit(scores: np.ndarray, min_recall: float, level: float) -> float:
+def tolerance_limit(scores: np.ndarray, min_recall: float, level: float) -> float:
     """Return the highest score that a share `min_recall` of new scores reach, except with chance `level`, or else 0."""
     # The score with k others below it is too high only if at most k scores fell in the lowest 1 - min_recall.
     chances = bdtr(np.arange(len(scores)), len(scores), 1 - min_recall)

@@ -35,6 +35,13 @@ _MAX_CORRECTION_STEPS = 100
 _CORRECTION_TOLERANCE = 1e-6
 
 
+class ClassShares(TypedDict):
+    """The share of some rows that is predicted, and the share that is labelled, as each class."""
+
+    predicted: np.ndarray
+    labelled: NotRequired[np.ndarray]
+
+
 class Reference(TypedDict):
     """What a policy keeps for `familiarity` and `check`. Saved policies store these keys."""
 
@@ -52,6 +59,10 @@ class Reference(TypedDict):
     clusters: NotRequired[np.ndarray]  # Rows with the same input have the same number. Version 0.2 kept one of each.
     is_repeat: NotRequired[np.ndarray]  # Whether each reference row repeats one that the calibrator or scorer saw.
     has_groups: NotRequired[bool]  # Whether the hold-out set had a group of several rows.
+    # The rest is kept only where the guarantees are means over inputs.
+    class_shares: NotRequired[ClassShares]  # These are of all the threshold rows.
+    n_supporting: NotRequired[dict[str, np.ndarray]]  # The groups that each guarantee rests on, by class if it is so.
+    label_counts: NotRequired[np.ndarray]  # For many labels, this holds what `label_rules` tests their frequencies by.
 
 
 def fit_reference(
@@ -87,7 +98,7 @@ def fit_reference(
     if is_prior_given:
         prior = _given_prior(final_step)
     else:
-        prior = np.bincount(targets[has_class], minlength=len(final_step.classes_)) / max(has_class.sum(), 1)
+        prior = np.bincount(targets[has_class], minlength=proba.shape[1]) / max(has_class.sum(), 1)
     weights = weights_for_prior(targets, prior)
     correction = _fit_class_correction(proba[has_class], weights[has_class], targets[has_class])
     is_right = proba.argmax(axis=1) == targets

@@ -26,7 +26,7 @@ def input_keys(keys: np.ndarray, scores: np.ndarray, y: np.ndarray) -> np.ndarra
     if not labels_tell_rows_apart(keys, scores, y):
         return keys
     # Rows with equal scores and labels can still be copies. If the whole set was repeated, every count shows it.
-    _, labels = np.unique(y, return_inverse=True)
+    labels = _label_numbers(y)
     _, cells, counts = np.unique(keys + labels.astype(np.uint64), return_inverse=True, return_counts=True)
     n_copies = np.gcd.reduce(counts)
     if n_copies == 1:
@@ -49,6 +49,12 @@ def labels_tell_rows_apart(keys: np.ndarray, scores: np.ndarray, y: np.ndarray) 
     return bool(2 * is_mixed.sum() > has_error.sum())
 
 
+def _label_numbers(y: np.ndarray) -> np.ndarray:
+    """Return a number for each row's label, or for its set of labels if y has a column for each."""
+    _, numbers = np.unique(y, return_inverse=True, axis=0 if y.ndim == 2 else None)
+    return numbers.ravel()
+
+
 def _is_unexpected(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Tell whether each label differs from the commonest one of the rows with the same top column.
 
@@ -56,7 +62,7 @@ def _is_unexpected(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     scores = scores.reshape(len(y), -1)
     tops = scores[:, 0] > 0 if scores.shape[1] == 1 else scores.argmax(axis=1)
-    _, labels = np.unique(y, return_inverse=True)
+    labels = _label_numbers(y)
     is_unexpected = np.empty(len(y), bool)
     for top in np.unique(tops):
         rows = tops == top

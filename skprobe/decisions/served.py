@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
+from scipy.special import logit
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
 from skprobe.calibrators.pipelines import network_order
-from skprobe.decisions.familiarity import familiarity_constants, familiarity_torch
+from skprobe.decisions.familiarity import MIN_LABEL_ERROR, familiarity_constants, familiarity_torch
 from skprobe.network.head import Constants, Features
 
 # A calibrator with few distinct probabilities puts many rows exactly on the threshold of a prediction set. The
@@ -68,6 +69,37 @@ class ServedPolicy(nn.Module):
         if self.gives_familiarity:
             state = self.of_familiarity.tensors()
             outputs["familiarity"] = familiarity_torch(features, network_logits, logits, state, self.watched)
+        return outputs
+
+
+class ServedLabelPolicy(nn.Module):
+    """Turn the calibrated log-odds of many labels into a fitted DecisionPolicy's outputs, as `ServedPolicy` does."""
+
+    def __init__(self, policy: BaseEstimator) -> None:
+        super().__init__()
+        thresholds = {}
+        if policy.flag_threshold_ is not None:
+            largest = np.finfo(np.float32).max  # This stands for infinity, where a label is always or never flagged.
+            thresholds["least_log_odds"] = logit(np.minimum(policy.flag_threshold_, 1)).clip(-largest, largest)
+        self.constants = Constants(thresholds)
+        scorer = policy.reference_["scorer"]
+        self.of_familiarity = Constants(familiarity_constants(scorer, policy.reference_["scores"]))
+        self.watched = list(scorer["blocks"])
+        self.blocks = set(self.watched)
+
+    def forward(self, features: Features, logits: Tensor, network_logits: Tensor) -> dict[str, Tensor]:
+        """Return the calibrated `logits` and the decisions for them, by name."""
+        thresholds = self.constants.tensors()
+        outputs = {"logits": logits}
+        if "least_log_odds" in thresholds:
+            outputs["flag"] = logits >= thresholds["least_log_odds"]
+        odds = (-logits.abs()).exp()  # ONNX's own sigmoid is not precise near zero.
+        wrong = (odds / (1 + odds)).mean(dim=1, keepdim=True) + MIN_LABEL_ERROR
+        right_and_wrong = torch.cat([1 - wrong, wrong], dim=1).log()
+        if network_logits.shape[1] == 1:  # Familiarity reads a single logit z as (0, z).
+            network_logits = torch.cat([torch.zeros_like(network_logits), network_logits], dim=1)
+        state = self.of_familiarity.tensors()
+        outputs["familiarity"] = familiarity_torch(features, network_logits, right_and_wrong, state, self.watched)
         return outputs
 
 

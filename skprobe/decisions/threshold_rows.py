@@ -29,10 +29,12 @@ from skprobe.rows.near_copies import overlap_note, shared_rows, tolerated_overla
 from skprobe.rows.notes import warn_of
 from skprobe.rows.validation import check_groups, check_labels, source_of
 from skprobe.schema import Schema
+from skprobe.tasks import POSITION_TASKS
 
 # Rows that can be counted and indexed: Activations, ProbeLogits, a numpy array or a DataFrame. They share no type.
 IndexableRows = Any
 
+_RECURRING_SHARE = 0.1  # Short texts recur, so two sets may have this share of their words in common.
 _LEAK_REMEDY = (
     "Thresholds that are set on such rows would not keep their guarantees. Give the policy other rows, or an "
     "unfitted calibrator."
@@ -229,7 +231,10 @@ def refuse_calibration_rows(calibrator: BaseEstimator, X: IndexableRows, y: np.n
     logits = source_of(X).shifted_logits()
     keys = logit_keys(logits)
     is_shared = np.isin(np.unique(remembered_keys), keys)  # An input that recurs in both sets counts once.
-    if is_shared.sum() <= tolerated_overlap(len(is_shared)) or labels_tell_rows_apart(keys, logits, y):
+    tolerated = tolerated_overlap(len(is_shared))
+    if source_of(X).schema.task in POSITION_TASKS:
+        tolerated = max(tolerated, _RECURRING_SHARE * len(is_shared))
+    if is_shared.sum() <= tolerated or labels_tell_rows_apart(keys, logits, y):
         return
     overlap = f"about {is_shared.mean():.0%} of the rows that the calibrator was fitted on"
     if len(np.unique(keys)) > len(keys) / 2:
