@@ -55,8 +55,6 @@ def check_label_matrix(
     if y is None:
         # scikit-learn's estimator checks look for the words of the first sentence.
         raise ValueError("This requires y to be passed, but the target y is None. Extract from labelled data.")
-    if hasattr(y, "__array__") and not hasattr(y, "shape"):
-        y = np.asarray(y)
     schema = X.schema
     names = schema.class_names
     if classes is not None:
