@@ -25,10 +25,10 @@ from skprobe.storage.cache.reader import CacheFile
 from tests.synthetic import images, nll, rebuilt, trained_cnn
 
 PUBLIC = [getattr(skprobe, name) for name in skprobe.__all__ if not name.startswith("Base")]
+# The checks give features of any width, which a MultiLabelCalibrator takes only if it has probes.
+ARGUMENTS = {Blockwise: [StandardScaler()], skprobe.MultiLabelCalibrator: [LinearProbes()]}
 ESTIMATORS = [
-    kind(StandardScaler()) if kind is Blockwise else kind()
-    for kind in PUBLIC
-    if isinstance(kind, type) and issubclass(kind, BaseEstimator)
+    kind(*ARGUMENTS.get(kind, [])) for kind in PUBLIC if isinstance(kind, type) and issubclass(kind, BaseEstimator)
 ]
 # These checks give an X that does not have one logit for each class.
 NOT_K_WIDE = [
@@ -47,11 +47,28 @@ NOT_K_WIDE = [
 # This one does too, but a calibrator that fits each class on its own passes it.
 ONE_LABEL = "check_classifiers_one_label"
 ONE_VS_REST = (skprobe.IsotonicCalibrator, skprobe.PlattCalibrator, skprobe.SplineCalibrator)
+# These checks give class numbers or names as y, or expect one prediction for each row.
+NOT_LABEL_MATRIX = [
+    "check_sample_weights_not_an_array",
+    ONE_LABEL,
+    "check_estimators_dtypes",
+    "check_sample_weights_shape",
+    "check_sample_weights_not_overwritten",
+    "check_classifier_data_not_an_array",
+    "check_classifiers_classes",
+    "check_classifiers_train",
+    "check_classifiers_regression_target",
+    "check_decision_proba_consistency",
+    "check_classifier_not_supporting_multiclass",
+    "check_fit2d_1feature",
+]
 # These checks expect fit_transform to equal transform, but the fit_transform of probes is out of fold.
 OUT_OF_FOLD = ["check_transformer_general", "check_transformer_data_not_an_array"]
 
 
 def inapplicable_checks(estimator):
+    if isinstance(estimator, skprobe.MultiLabelCalibrator):
+        return NOT_LABEL_MATRIX
     if isinstance(estimator, ONE_VS_REST):
         return NOT_K_WIDE
     if isinstance(estimator, BaseCalibrator) and not isinstance(estimator, ProbeScalingCalibrator):

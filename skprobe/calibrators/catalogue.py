@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import skprobe
 from skprobe.messages import check_choice
+from skprobe.tasks import Task
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -45,26 +46,45 @@ METHODS = {
         caveat="Its file will hold projections of your rows, with their labels.",
     ),
 }
+_MULTILABEL = "MultiLabelCalibrator"  # Its option `method` takes these names, and "memory" is "probe" with more probes.
+MULTILABEL_METHODS = {
+    "uncalibrated": METHODS["uncalibrated"]._replace(calibrator=_MULTILABEL),
+    "temperature": METHODS["temperature"]._replace(calibrator=_MULTILABEL),
+    "pooled": Traits(_MULTILABEL, "pooled Platt scaling", complexity=2),
+    "platt": Traits(_MULTILABEL, "Platt scaling for each label", complexity=3),
+    "isotonic": Traits(_MULTILABEL, "isotonic regression for each label", complexity=5),
+    "probe": METHODS["probe"]._replace(calibrator=_MULTILABEL),
+    "memory": METHODS["memory"]._replace(calibrator=_MULTILABEL),
+}
+METHOD_NAMES = tuple(METHODS | MULTILABEL_METHODS)  # These are the methods of any task.
 NEED_BLOCKS = tuple(name for name, traits in METHODS.items() if traits.needs_blocks)
 KEEP_TOP = tuple(name for name, traits in METHODS.items() if traits.keeps_top)
 PROBES = {"linear": "LinearProbes", "memory": "MemoryProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
 
 
-def traits_of(name: str) -> Traits:
+def methods_for(task: Task) -> dict[str, Traits]:
+    """Return the built-in methods for the rows of a task, by name."""
+    return MULTILABEL_METHODS if task == "multilabel" else METHODS
+
+
+def traits_of(name: str, task: Task = "classes") -> Traits:
     """Return the traits of a method. A method of the user's own counts as more complex than all built-in ones."""
-    if name in METHODS:
-        return METHODS[name]
+    if name in methods_for(task):
+        return methods_for(task)[name]
     highest = max(traits.complexity for traits in METHODS.values())
     return Traits(name, f"the method {name!r}", complexity=highest + 1)
 
 
-def make_calibrator(name: str) -> BaseEstimator:
+def make_calibrator(name: str, task: Task = "classes") -> BaseEstimator:
     """Return an unfitted calibrator for the short name of a method."""
-    check_choice("The method", name, METHODS)
-    traits = METHODS[name]
+    methods = methods_for(task)
+    check_choice(f"For the task {task!r}, the method" if name in METHOD_NAMES else "The method", name, methods)
+    traits = methods[name]
     calibrator_class = getattr(skprobe, traits.calibrator)
     if traits.probes:
         return calibrator_class(probes=make_probes(",".join(traits.probes)))
+    if traits.calibrator == _MULTILABEL:
+        return calibrator_class(method=name)
     return calibrator_class()
 
 
@@ -77,6 +97,8 @@ def method_name(calibrator: BaseEstimator) -> str:
             if traits.probes == kinds:
                 return name
     class_name = type(calibrator).__name__
+    if class_name == _MULTILABEL:
+        return str(calibrator.method)
     for name, traits in METHODS.items():
         if traits.calibrator == class_name:
             return name

@@ -30,11 +30,11 @@ def compared_methods(
     """Return an unfitted calibrator for each name of --methods, or the default ones, with the `kinds` of --probes."""
     from skprobe.evaluation.methods import default_methods
 
-    chosen = {name: make_calibrator(name) for name in names or default_methods(schema)}
+    chosen = {name: make_calibrator(name, schema.task) for name in names or default_methods(schema)}
     if kinds is not None:
         if not schema.block_sizes:
             raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
-        chosen["probe"] = make_calibrator("probe").set_params(probes=kinds)
+        chosen["probe"] = make_calibrator("probe", schema.task).set_params(probes=kinds)
     return chosen
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from skprobe.calibrators.catalogue import METHODS, make_probes
+from skprobe.calibrators.catalogue import METHOD_NAMES, make_probes
 from skprobe.cli import flags
 from skprobe.cli.choices import compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
@@ -26,7 +26,10 @@ def compare(
     ] = None,
     methods: Annotated[
         list[str] | None,
-        Option(help=f"The methods to compare, separated by commas. The default is all of {', '.join(METHODS)}."),
+        Option(
+            help=f"The methods to compare, separated by commas. The default is all that suit the task, of "
+            f"{', '.join(METHOD_NAMES)}."
+        ),
     ] = None,
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
@@ -99,7 +102,7 @@ def _method_names(values: list[str]) -> list[str]:
     """Return the methods that the values of --methods name, and refuse unknown ones."""
     names = [method_key(name) for value in values for name in value.split(",")]
     for name in names:
-        check_choice("Each of --methods", name, METHODS)
+        check_choice("Each of --methods", name, METHOD_NAMES)
     return names
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import skprobe
-from skprobe.calibrators.catalogue import KEEP_TOP, METHODS, NEED_BLOCKS, make_calibrator, make_probes, traits_of
+from skprobe.calibrators.catalogue import KEEP_TOP, METHOD_NAMES, NEED_BLOCKS, make_calibrator, make_probes, traits_of
 from skprobe.cli import flags
 from skprobe.cli.choices import ClassPrior, compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
@@ -14,7 +14,7 @@ from skprobe.cli.policy_flags import parse_threshold_share, policy_from_flags, r
 from skprobe.common.ranks import sharing_work
 from skprobe.files.options import ScoreOptions
 from skprobe.messages import check_choice, option, warn
-from skprobe.rows.traits import check_keep_top, row_traits
+from skprobe.rows.traits import check_class_options, check_keep_top, row_traits
 from skprobe.terminal.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def fit(
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
     train: flags.Train = None,
     method: Annotated[
-        str, Option(help=f"One of {', '.join(METHODS)}; or auto, for the method that compare recommends.")
+        str, Option(help=f"One of {', '.join(METHOD_NAMES)}; or auto, for the method that compare recommends.")
     ] = "probe",
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
@@ -87,7 +87,7 @@ def fit(
       torchrun --nproc-per-node 4 -m skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
     """
     method = method_key(method)
-    check_choice("--method", method, ["auto", *METHODS])
+    check_choice("--method", method, ["auto", *METHOD_NAMES])
     _check_flags_apply(method, train=train, probes=probes, class_prior=class_prior, keep_top=keep_top)
     kinds = None if probes is None else make_probes(probes)
     policy = policy_from_flags(
@@ -109,14 +109,16 @@ def fit(
     check_output(out, [holdout, train, labels, labels_beside(holdout), options.classes], overwrite=force)
     [(X, y)] = read_labelled([holdout], options, [labels] if labels else [], for_policy=policy is not None)
     check_keep_top(keep_top, X.schema.task)
+    check_class_options(X.schema.task, class_prior=class_prior, keep_top=keep_top)
     if policy is not None:
         resolve_class_flags(policy, X.schema)
     training = None if train is None else read_training(train, X)
     prior = parse_class_prior(class_prior, X.class_names)
     has_blocks = bool(X.block_names)
     if method == "probe" and not has_blocks and prior is None:
-        baseline = traits_of(row_traits(X.schema.task).baseline).title
-        warn(f"{holdout} has no hidden layers, so probe scaling is {baseline}. See --method for others.")
+        on_logits = "pooled" if X.schema.task == "multilabel" else row_traits(X.schema.task).baseline
+        title = traits_of(on_logits, X.schema.task).title
+        warn(f"{holdout} has no hidden layers, so probe scaling is {title}. See --method for others.")
     trains_probes = has_blocks and method in ("auto", *NEED_BLOCKS)
     if device not in ("auto", "cpu") and not trains_probes:
         warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
@@ -125,7 +127,9 @@ def fit(
     if prior is not None:
         methods.setdefault("probe", make_calibrator("probe"))
     for name in methods.keys() & NEED_BLOCKS:
-        methods[name].set_params(class_prior=prior, keep_top=keep_top, device=device if has_blocks else "auto")
+        methods[name].set_params(device=device if has_blocks else "auto")
+        if prior is not None or keep_top:
+            methods[name].set_params(class_prior=prior, keep_top=keep_top)
     with sharing_work(device) as ranks:
         is_first = ranks.rank == 0
         if method == "auto":

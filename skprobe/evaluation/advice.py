@@ -68,11 +68,10 @@ def conclude(
             f"{traits_of(_best_calibration(outcome, candidates)).title}."
         )
     else:
-        recommended = _recommend(outcome, candidates)
+        recommended = recommend(outcome, candidates)
         advice = _advice(outcomes, recommended, setup)
-    notes.extend(_no_interval_note(sets.scored[name], each) for name, each in outcomes.items())
-    if seen_note is None and outcome.has_intervals:  # More rows of the network's own training set would not help.
-        notes.append(_few_rows_note(sets.first_scored, outcome, recommended, candidates))
+    # More rows of the network's own training set would not help to choose among the candidates.
+    notes.extend(notes_on_precision(sets, outcomes, recommended, candidates if seen_note is None else []))
 
     if outcome.traits.has_coarse_blocks and setup["blocks"]:
         advice += _advice_on_cost(sets.holdout, recommended, dear)
@@ -86,7 +85,18 @@ def conclude(
     return Conclusion(recommended, advice, [note for note in dict.fromkeys(notes) if note is not None])
 
 
-def _recommend(outcome: Outcome, candidates: list[str]) -> str:
+def notes_on_precision(
+    sets: ComparisonSets, outcomes: Mapping[str, Outcome], recommended: str, rivals: list[str]
+) -> list[Note | None]:
+    """Return the notes on sets that have too few rows for intervals, or to rule out that a rival is much better."""
+    notes = [_no_interval_note(sets.scored[name], each) for name, each in outcomes.items()]
+    outcome = next(iter(outcomes.values()))
+    if rivals and outcome.has_intervals:
+        notes.append(_few_rows_note(sets.first_scored, outcome, recommended, rivals))
+    return notes
+
+
+def recommend(outcome: Outcome, candidates: list[str]) -> str:
     """Return the simplest candidate that no more complex one beats, and whose NLL is below that of all simpler ones."""
     if not outcome.has_intervals:
         baseline = outcome.traits.baseline
@@ -101,7 +111,7 @@ def _recommend(outcome: Outcome, candidates: list[str]) -> str:
 
 def _best_calibration(outcome: Outcome, candidates: list[str]) -> str:
     """Return the method to recommend if the network is to be calibrated in any case."""
-    return _recommend(outcome, [name for name in candidates if name != "uncalibrated"])
+    return recommend(outcome, [name for name in candidates if name != "uncalibrated"])
 
 
 def _beats(outcome: Outcome, method: str, simpler: str) -> bool:

@@ -32,13 +32,14 @@ from skprobe.evaluation.methods import (
     is_dear_to_serve,
     is_probe_scaling,
 )
+from skprobe.evaluation.multilabel.comparison import compare_many_labels
 from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.practice import positive_column
-from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet
+from skprobe.evaluation.splits import ComparisonSets, LabelledPair, LabelledSet, MultiLabelSet
 from skprobe.labels.order import Label
 from skprobe.messages import option
 from skprobe.reporting.tables import Setup
-from skprobe.rows.traits import check_keep_top
+from skprobe.rows.traits import check_class_options, check_keep_top
 from skprobe.rows.validation import check_switch
 from skprobe.scoring.contributions import Contributions, measure_contributions
 from skprobe.terminal.progress import progress_bar
@@ -63,7 +64,8 @@ def compare(
     """Compare calibrators on the same rows, recommend one, and test probe scaling against temperature scaling.
 
     For responses, Platt scaling takes the place of temperature scaling. For words and pixels, the folds and the
-    intervals are over whole texts and images.
+    intervals are over whole texts and images. For many labels a row, y is as for `MultiLabelCalibrator`, the names of
+    the methods are its own and "memory", and Platt scaling for each label takes the place of temperature scaling.
 
     Parameters
     ----------
@@ -145,6 +147,10 @@ def run_comparison(
     """Do the work of `compare` on checked sets. `on_progress` is told how many fits are done, and of how many."""
     check_switch("keep_top", keep_top)
     check_keep_top(keep_top, sets.holdout.X.schema.task)
+    if isinstance(sets.holdout, MultiLabelSet):
+        check_class_options("multilabel", class_prior=class_prior, keep_top=keep_top, max_error=max_error)
+        describe = partial(_describe_setup, sets, prior=None, keep_top=False)
+        return compare_many_labels(sets, given_methods, n_jobs, on_progress, describe)
     traits = sets.holdout.traits
     if max_error is not None:
         if not traits.can_bound_errors:
@@ -240,7 +246,8 @@ def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.nd
     if sets.training is not None and probe_method:
         n_train = len(sets.training.X)
     column = None
-    if sets.holdout.traits.predicts_class:  # Every figure of responses is about the right ones already.
+    # Every figure of responses is about the right ones already, and independent labels are all alike.
+    if sets.holdout.traits.predicts_class and not isinstance(sets.holdout, MultiLabelSet):
         column = positive_column(sets.holdout.columns, sets.holdout.class_names)
     return {
         "task": X.schema.task,
@@ -252,7 +259,7 @@ def _describe_setup(sets: ComparisonSets, probe_method: str | None, prior: np.nd
         "positive": None if column is None else {"name": sets.holdout.class_names[column], "column": column},
         "n_train": n_train,
         "n_folds": len(sets.folds),
-        "n_classes": X.schema.n_classes,
+        "n_classes": len(sets.holdout.class_names),
         "class_names": X.class_names,
         "blocks": X.block_names,
         "model": X.schema.provenance.model,

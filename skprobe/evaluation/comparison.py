@@ -117,7 +117,21 @@ class Comparison:
 
     def _summary(self) -> Summary:
         """Return the values that a terminal and a notebook show."""
-        tests = {}
+        return {
+            "recommended": self.recommended,
+            "notes": self.notes,
+            "verdict": self.verdict,
+            "advice": self.advice,
+            "in_practice": in_practice(self._outcomes, self.recommended, self._positive_column, self._max_error),
+            "setup": self._setup,
+            "tests": self._tests(),
+            "probes": None if self._contributions is None else asdict(self._contributions),
+            **self._details,
+        }
+
+    def _tests(self) -> dict[str, dict[str, object]]:
+        """Return the size, the verdict and the scores of each scored set."""
+        tests: dict[str, dict[str, object]] = {}
         for name, scores in self.scores.items():
             outcome = self._outcomes[name]
             tests[name] = {
@@ -128,17 +142,7 @@ class Comparison:
                 "verdict": self.verdicts[name],
                 "methods": scores,
             }
-        return {
-            "recommended": self.recommended,
-            "notes": self.notes,
-            "verdict": self.verdict,
-            "advice": self.advice,
-            "in_practice": in_practice(self._outcomes, self.recommended, self._positive_column, self._max_error),
-            "setup": self._setup,
-            "tests": tests,
-            "probes": None if self._contributions is None else asdict(self._contributions),
-            **self._details,
-        }
+        return tests
 
 
 def _flat_figures(figures: Figures, decisions: DecisionFigures | None) -> dict[str, float]:

@@ -100,7 +100,7 @@ def _methods_that_share_probes(methods: dict[str, Method]) -> list[str]:
 
 def _probe_keys(estimator: BaseEstimator) -> set[Hashable]:
     """Return a key for each kind of probe in the estimator. Probes with equal keys give equal results."""
-    if not isinstance(estimator, ProbeScalingCalibrator):
+    if isinstance(estimator, Pipeline) or not is_probe_scaling(estimator):
         return set()
     return {key_of(probes) for probes in ready_probes(clone(estimator))}
 

@@ -8,15 +8,17 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from skprobe.calibrators.catalogue import METHODS, Traits, make_calibrator, method_name, traits_of
+from skprobe.calibrators.catalogue import Traits, make_calibrator, method_name, methods_for, traits_of
 from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.reuse import key_of
-from skprobe.evaluation.splits import LabelledSet
+from skprobe.evaluation.splits import LabelledSet, MultiLabelSet
 from skprobe.messages import listing
+from skprobe.multilabel.calibrator import MultiLabelCalibrator
 from skprobe.rows.traits import RowTraits, row_traits
 from skprobe.schema import Schema
+from skprobe.tasks import Task
 
 # The argument `methods` of `compare`.
 GivenMethods = str | Iterable[str | BaseEstimator] | Mapping[str, str | BaseEstimator]
@@ -31,8 +33,8 @@ class Method(NamedTuple):
 
 def default_methods(schema: Schema) -> list[str]:
     """Return the names of the built-in methods that can be fitted on such rows, and are not too dear to serve."""
-    names = [name for name, traits in METHODS.items() if schema.block_sizes or not traits.needs_blocks]
-    return [name for name in names if not is_dear_to_serve(make_calibrator(name), schema)]
+    names = [name for name, traits in methods_for(schema.task).items() if schema.block_sizes or not traits.needs_blocks]
+    return [name for name in names if not is_dear_to_serve(make_calibrator(name, schema.task), schema)]
 
 
 def is_dear_to_serve(estimator: BaseEstimator, schema: Schema) -> bool:
@@ -55,14 +57,15 @@ def choose_methods(
     for it to use. `class_prior`, which is in the network's order, and `keep_top` are set on every method with probes.
     """
     has_blocks = bool(holdout.X.block_names)
-    estimators = _named_estimators(default_methods(holdout.X.schema) if given is None else given)
+    task = holdout.X.schema.task
+    estimators = _named_estimators(default_methods(holdout.X.schema) if given is None else given, task)
     baseline = holdout.traits.baseline
     if baseline not in estimators:
-        estimators = {baseline: make_calibrator(baseline), **estimators}
+        estimators = {baseline: make_calibrator(baseline, task), **estimators}
     probe_method = None
     if has_blocks or class_prior is not None:
         probe_method = _method_for_verdict(estimators)
-        estimators.setdefault(probe_method, make_calibrator("probe"))
+        estimators.setdefault(probe_method, make_calibrator("probe", task))
 
     methods = {}
     for name, estimator in estimators.items():
@@ -110,13 +113,16 @@ def frozen_probes(methods: dict[str, Method]) -> list[FrozenEstimator]:
 
 
 def is_probe_scaling(estimator: BaseEstimator) -> bool:
-    """Tell whether the estimator is a ProbeScalingCalibrator that is not frozen, or a Pipeline that ends in one."""
+    """Tell whether the estimator weighs probes and is not frozen, or is a Pipeline that ends in one that does."""
     final_step = estimator[-1] if isinstance(estimator, Pipeline) else estimator
+    if isinstance(final_step, MultiLabelCalibrator):
+        return final_step.method == "probe"
     return isinstance(final_step, ProbeScalingCalibrator)
 
 
 def _traits(estimator: BaseEstimator) -> Traits:
-    return traits_of(method_name(last_step(estimator)))
+    step = last_step(estimator)
+    return traits_of(method_name(step), "multilabel" if isinstance(step, MultiLabelCalibrator) else "classes")
 
 
 def _method_for_verdict(estimators: dict[str, BaseEstimator]) -> str:
@@ -130,15 +136,15 @@ def _method_for_verdict(estimators: dict[str, BaseEstimator]) -> str:
     return "probe"
 
 
-def _named_estimators(given: GivenMethods) -> dict[str, BaseEstimator]:
+def _named_estimators(given: GivenMethods, task: Task) -> dict[str, BaseEstimator]:
     """Return the user's methods as estimators by name. In a list, a repeated name gets its position added."""
     if isinstance(given, Mapping):
-        return {str(name): _as_estimator(method) for name, method in given.items()}
+        return {str(name): _as_estimator(method, task) for name, method in given.items()}
     if isinstance(given, str):
         given = [given]
     estimators: dict[str, BaseEstimator] = {}
     for method in given:
-        estimator = _as_estimator(method)
+        estimator = _as_estimator(method, task)
         name = method_name(estimator)
         if name in estimators:
             name = f"{name} {len(estimators) + 1}"
@@ -146,9 +152,9 @@ def _named_estimators(given: GivenMethods) -> dict[str, BaseEstimator]:
     return estimators
 
 
-def _as_estimator(method: str | BaseEstimator) -> BaseEstimator:
+def _as_estimator(method: str | BaseEstimator, task: Task) -> BaseEstimator:
     if isinstance(method, str):
-        return make_calibrator(method)
+        return make_calibrator(method, task)
     if not hasattr(method, "fit") or isinstance(method, type):
         raise TypeError(f"A method must be a name or an estimator, such as IsotonicCalibrator(), not {method!r}.")
     return method
@@ -160,6 +166,8 @@ def _column_labels(name: str, estimator: BaseEstimator, holdout: LabelledSet) ->
     That is the column's index, unless the method's option `classes`, or its frozen probes, give other labels. Those
     must agree with the labels of the comparison.
     """
+    if isinstance(holdout, MultiLabelSet):
+        return np.array([0, 1, -1])  # Indexed with the matrix of labels, this gives the same matrix.
     indices = np.arange(holdout.X.schema.n_classes or 0)
     for part in parts_of(estimator):
         attribute = "column_labels_" if isinstance(part, FrozenEstimator) else "classes"

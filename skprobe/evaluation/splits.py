@@ -20,9 +20,12 @@ from skprobe.decisions.threshold_rows import Observations, find_observations
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
 from skprobe.messages import option, warn
+from skprobe.multilabel.calibrator import MultiLabelCalibrator
+from skprobe.probes.logits import network_scores
 from skprobe.reading import Reading
 from skprobe.rows.folds import deal_folds, find_clusters
 from skprobe.rows.identity import content_keys, keys_of_inputs
+from skprobe.rows.label_matrix import as_multilabel, check_label_matrix, has_many_labels, number_label_sets
 from skprobe.rows.near_copies import (
     Overlap,
     Sketch,
@@ -81,10 +84,7 @@ class LabelledSet:
         unknown: Label | None = None,
     ) -> LabelledSet:
         """Validate the user's pair (X, y). If `like` is given, X must have the same columns as that set."""
-        if not (isinstance(data, tuple | list) and len(data) == 2):
-            raise TypeError(
-                f"The {description} must be a pair (X, y), as load_cache returns, not {type(data).__name__}."
-            )
+        _check_pair(description, data)
         try:
             X = check_activations(Uncalibrated(), data[0], reset=True, plain="logits")
             y = check_labels(data[1], len(X))
@@ -146,6 +146,11 @@ class LabelledSet:
         if self.labels is not None:
             return self.labels.tolist()
         return list(self.X.class_names or range(self.X.schema.n_classes or 0))
+
+    @property
+    def strata(self) -> np.ndarray:
+        """A number for each row, by which the folds are balanced."""
+        return self.columns
 
     @property
     def traits(self) -> RowTraits:
@@ -272,6 +277,64 @@ class LabelledSet:
         return sketch_of(self.X, distinct_rows, len(np.unique(row_keys)))
 
 
+class MultiLabelSet(LabelledSet):
+    """A set whose rows have many labels each. `columns` has the shape (n_rows, n_labels), and holds 0, 1 and -1."""
+
+    @classmethod
+    def checked(
+        cls,
+        description: str,
+        data: LabelledPair,
+        classes: ArrayLike | None,
+        groups: ArrayLike | None = None,
+        like: LabelledSet | None = None,
+        unknown: Label | None = None,
+    ) -> LabelledSet:
+        """Validate the user's pair (X, y), and leave out the rows whose labels are all missing."""
+        _check_pair(description, data)
+        try:
+            X = as_multilabel(check_activations(MultiLabelCalibrator(), data[0], reset=True, plain="logits"))
+            network_scores(X)  # This refuses logits that are not finite.
+            if like is not None:
+                like.X.schema.check(X.schema, labels=like.labels)
+                classes = like.labels
+            labels, matrix = check_label_matrix(data[1], X, classes, unknown)
+            group_numbers = check_groups(groups, X)
+        except ValueError as error:
+            raise ValueError(f"In the {description}: {error}") from None
+        is_kept = (matrix >= 0).any(axis=1)
+        return cls(
+            description,
+            X[is_kept],
+            matrix[is_kept],
+            groups=_select(group_numbers, is_kept),
+            group_names=_select(X.groups if groups is None else as_numpy(groups), is_kept),
+            labels=None if labels.tolist() == list(range(len(labels))) else labels,
+            groups_source=_recorded_groups_source(X) if groups is None else option("groups"),
+        )
+
+    def ready_to_score(self) -> LabelledSet:
+        """Return this set with near copies put in groups."""
+        groups, note = with_near_copies(self.X, np.ones(len(self.X)), self.groups, self.description)
+        return replace(self, X=self.X.without_header(), groups=groups, near_copies_note=note)
+
+    @property
+    def class_names(self) -> list[object]:
+        """The name of each label, or else its index."""
+        return list(range(self.columns.shape[1])) if self.labels is None else self.labels.tolist()
+
+    @property
+    def strata(self) -> np.ndarray:
+        """A number for each row that spreads the rare labels over the folds."""
+        return number_label_sets(self.columns, np.ones(len(self.X)))
+
+    @cached_property
+    def observations(self) -> Observations:
+        """Which rows belong together."""
+        units = np.arange(len(self.X)) if self.groups is None else self.groups
+        return Observations(units, self.clusters, has_groups=self.group_names is not None)
+
+
 @dataclass(frozen=True)
 class ComparisonSets:
     """All the labelled sets of one comparison. `tests` may be empty."""
@@ -292,20 +355,23 @@ class ComparisonSets:
         unknown: Label | None = None,
     ) -> ComparisonSets:
         """Validate the hold-out pair `data` and the other arguments, which are those of `compare`."""
-        holdout = LabelledSet.checked("hold-out set", data, classes, groups, unknown=unknown)
+        _check_pair("hold-out set", data)
+        kind = MultiLabelSet if has_many_labels(*data) else LabelledSet
+        holdout = kind.checked("hold-out set", data, classes, groups, unknown=unknown)
         if test is None:
             test = {}
         elif not isinstance(test, Mapping):
             test = {"test": test}
         tests = {
-            str(name): LabelledSet.checked(f"test set {name!r}", pair, classes, like=holdout, unknown=unknown)
+            str(name): kind.checked(f"test set {name!r}", pair, classes, like=holdout, unknown=unknown)
             for name, pair in test.items()
         }
         training = None
         if train is not None:
-            training = LabelledSet.checked("training set", train, classes, like=holdout, unknown=unknown)
+            training = kind.checked("training set", train, classes, like=holdout, unknown=unknown)
             training = replace(training, X=training.X.without_header())
-        if unknown is not None and not any(each.n_unknown for each in (holdout, *tests.values())):
+        has_unknown_rows = any(each.n_unknown for each in (holdout, *tests.values()))
+        if kind is LabelledSet and unknown is not None and not has_unknown_rows:
             warn_of_no_unknown_rows(unknown)
         return cls(holdout.ready_to_score(), {name: each.ready_to_score() for name, each in tests.items()}, training)
 
@@ -325,7 +391,7 @@ class ComparisonSets:
         if self.tests:
             return []
         rows = np.arange(len(self.holdout.X))
-        fold_of_row = deal_folds(self.holdout.clusters, self.holdout.columns, rows, _N_FOLDS, seed=0)
+        fold_of_row = deal_folds(self.holdout.clusters, self.holdout.strata, rows, _N_FOLDS, seed=0)
         n_folds = fold_of_row.max() + 1
         if n_folds == 1:
             row, group = self.holdout.traits.row, self.holdout.group_noun
@@ -343,6 +409,11 @@ class ComparisonSets:
                 notes.append(labelled.check_overlap(self.training))
             notes.extend(labelled.check_unseen_by(probes) for probes in frozen_probes)
         return notes
+
+
+def _check_pair(description: str, data: object) -> None:
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise TypeError(f"The {description} must be a pair (X, y), as load_cache returns, not {type(data).__name__}.")
 
 
 def _recorded_groups_source(X: Activations) -> str | None:

@@ -52,11 +52,6 @@ def write_report(
     `plot_data` has an entry for each scored set. With two classes, `positive_data` has each row's probability of the
     positive class, and 1 where that is its label, on the first set.
     """
-    target = Path(path).expanduser()
-    if target.exists() and not target.is_file():
-        error = IsADirectoryError if target.is_dir() else ValueError
-        raise error(f"{path} is not a regular file. Give the report a file name, such as report.html.")
-    target = target.resolve()
     probes = summary["recommended_probes"] or summary["probes"]
     recommended = summary["recommended"]
     probes_method = recommended if summary["recommended_probes"] else summary["setup"]["judged"]
@@ -75,12 +70,22 @@ def write_report(
         probes=probes,
         probes_method=probes_method,
         probe_plot=None if probes is None else _probe_plot(Contributions(**probes), probes_method, recommended),
-        positive_plots=_reliability_plots(positive_data, recommended, first_has_bands, _POSITIVE_AXES, n_bins=10),
+        positive_plots=reliability_plots(positive_data, recommended, first_has_bands, _POSITIVE_AXES, n_bins=10),
         reliability_plots={
-            name: _reliability_plots(data, recommended, has_bands[name], _TOP_AXES) for name, data in plot_data.items()
+            name: reliability_plots(data, recommended, has_bands[name], _TOP_AXES) for name, data in plot_data.items()
         },
         risk_plots={name: _risk_plot(data, recommended) for name, data in plot_data.items()},
     )
+    write_page(page, path)
+
+
+def write_page(page: str, path: str | os.PathLike[str]) -> None:
+    """Write an HTML page atomically, and create any missing folders."""
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():
+        error = IsADirectoryError if target.is_dir() else ValueError
+        raise error(f"{path} is not a regular file. Give the report a file name, such as report.html.")
+    target = target.resolve()
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     with written_whole(target) as temporary:
@@ -92,7 +97,7 @@ def _marked(method: str, recommended: str) -> str:
     return f"★ {method}" if method == recommended else method
 
 
-def _reliability_plots(
+def reliability_plots(
     data: PlotData, recommended: str, has_bands: bool, axis_labels: tuple[str, str], n_bins: int = 15
 ) -> dict[str, str]:
     """Return a reliability diagram for each method, with the recommended one first."""

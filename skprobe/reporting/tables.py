@@ -57,21 +57,21 @@ _VERDICT_MEANINGS = {
 def as_text(summary: Summary) -> str:
     """Return the recommendation, what changes in practice and the notes, followed by a table for each scored set."""
     lines = [escaped(f"Recommended: {summary['recommended']}. {summary['advice']}")]
-    lines.extend([_wrapped(lead.methods_text(summary)), NLL_MEANING, ""])
+    lines.extend([wrapped(lead.methods_text(summary)), NLL_MEANING, ""])
     caution = lead.caution(summary)
     if caution is not None:
-        lines.append(_wrapped(caution))
+        lines.append(wrapped(caution))
     if len(summary["tests"]) > 1:
-        lines.append(_wrapped(f"On {next(iter(summary['tests']))}:"))
+        lines.append(wrapped(f"On {next(iter(summary['tests']))}:"))
     for topic, sentence in lead.findings(summary):
-        lines.append(_wrapped(f"{topic}: {sentence}", indent="  "))
+        lines.append(wrapped(f"{topic}: {sentence}", indent="  "))
     positive = lead.positive_text(summary)
     if positive is not None:
-        lines.append(_wrapped(f"Positive class: {positive}", indent="  "))
+        lines.append(wrapped(f"Positive class: {positive}", indent="  "))
     lines.append("")
     notes = [f"Note ({note['kind']}): {note['text']}" for note in summary["notes"]]
     for paragraph in filter(None, [lead.unknown_text(summary), *notes]):
-        lines.extend([_wrapped(paragraph), ""])
+        lines.extend([wrapped(paragraph), ""])
 
     for name in summary["tests"]:
         headings, *rows = main_table(summary, name)
@@ -85,7 +85,8 @@ def as_text(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _wrapped(text: str, indent: str = "") -> str:
+def wrapped(text: str, indent: str = "") -> str:
+    """Return a paragraph for a terminal, with its control characters spelled out."""
     return textwrap.fill(escaped(text), _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
@@ -148,7 +149,7 @@ def cells(summary: Summary, method: str, figures: Figures) -> dict[str, str]:
     row = {
         "method": method,
         "NLL": f"{figures['nll']:.4f}",
-        f"vs {baseline} [95% CI]": "" if method == baseline else _difference_text(figures),
+        f"vs {baseline} [95% CI]": "" if method == baseline else difference_text(figures),
         "Brier": f"{figures['brier']:.4f}",
         "ECE (floor)": f"{figures['ece']:.3f} ({figures['ece_floor']:.3f})",
     }
@@ -190,10 +191,11 @@ def legend(summary: Summary) -> list[str]:
 
 def baseline_title(summary: Summary) -> str:
     """Return what a sentence calls the method that every other is measured against."""
-    return traits_of(summary["setup"]["baseline"]).title
+    return traits_of(summary["setup"]["baseline"], summary["setup"]["task"]).title
 
 
-def _difference_text(figures: Figures) -> str:
+def difference_text(figures: Figures) -> str:
+    """Return a method's NLL minus the baseline's, with its interval."""
     low, high = figures["nll_interval"]
     interval = f"{low:+.4f}, {high:+.4f}" if math.isfinite(low) else "no interval"
     return f"{figures['nll_difference']:+.4f} [{interval}]"

@@ -38,6 +38,7 @@ _TRAITS: dict[Task, RowTraits] = {
     "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc"),
     "tokens": RowTraits("word", "text", figure="entity_f1"),
     "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True),
+    "multilabel": RowTraits(baseline="platt"),
 }
 
 
@@ -48,6 +49,16 @@ def row_traits(task: Task) -> RowTraits:
     ('rows', 'pixels', 'platt')
     """
     return _TRAITS.get(task, RowTraits())
+
+
+def check_class_options(task: Task, **options: object) -> None:
+    """Refuse any of these options, which are about exclusive classes, if it is set for rows with many labels."""
+    for name, value in options.items():
+        if task == "multilabel" and value is not None and value is not False:
+            raise ValueError(
+                f"{option(name)} is for rows with one class each, but the task of these rows is 'multilabel'. Leave "
+                "it out."
+            )
 
 
 def check_keep_top(keep_top: bool, task: Task) -> None:
