@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skprobe.common.arrays import as_numpy, row_max
 from skprobe.labels.headers import counts_from, header_classes, header_of, header_order
-from skprobe.messages import counted, listing
+from skprobe.messages import check_choice, counted, listing
 from skprobe.schema import Schema
 from skprobe.tasks import Task
 
@@ -113,16 +113,26 @@ class Activations:
 
     @classmethod
     def from_probabilities(
-        cls, probabilities: ArrayLike, class_names: Sequence[Any] | np.ndarray | None = None
+        cls,
+        probabilities: ArrayLike,
+        class_names: Sequence[Any] | np.ndarray | None = None,
+        *,
+        task: Literal["classes", "multilabel"] = "classes",
     ) -> Activations:
         """Return Activations with no blocks, whose logits are the logarithms of `probabilities`.
 
         The shape is (n_rows, n_classes). A single column is the probability of the second of two classes. A zero
         counts as 1e-12, or as less where its row holds smaller values. The columns of a DataFrame name the classes.
+
+        With `task="multilabel"`, each column is an independent label's probability, and the logits are its log-odds.
         """
+        check_choice("task", task, ("classes", "multilabel"))
         given = as_numpy(probabilities)
         if given.ndim == 1:
             given = given[:, None]
+        if task == "multilabel":
+            logits = log_odds_of(_as_matrix(given, "probabilities"))
+            return cls(logits=logits, class_names=class_names).with_header(header_of(probabilities)).with_task(task)
         distributions = as_distributions(_as_matrix(given, "probabilities"))
         return cls(logits=_finite_logarithms(distributions), class_names=class_names).with_header(
             header_of(probabilities)
@@ -322,8 +332,15 @@ def select_rows(key: RowKey, n_rows: int) -> np.ndarray:
     return rows
 
 
-def as_distributions(values: np.ndarray) -> np.ndarray:
-    """Check rows of probabilities, and return them in float64. A single column p becomes (1 - p, p)."""
+def log_odds_of(probabilities: np.ndarray) -> np.ndarray:
+    """Return the log-odds of independent probabilities. Those of 0 and 1 are finite, as if they were 1e-12 away."""
+    p = _in_unit_range(probabilities).clip(max=1)
+    with np.errstate(divide="ignore"):
+        return (np.log(p) - np.log1p(-p)).clip(LOG_OF_ZERO, -LOG_OF_ZERO)
+
+
+def _in_unit_range(values: np.ndarray) -> np.ndarray:
+    """Return probabilities in float64, and refuse any value outside the range from 0 to 1."""
     p = values.astype(np.float64, copy=False)
     bad = np.argwhere(~((p >= 0) & (p <= 1.001)))
     if len(bad):
@@ -331,6 +348,12 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
             f"Probabilities must lie in [0, 1], but row {bad[0][0]} holds {p[tuple(bad[0])]}. "
             "If these are logits, pass them as logits, or apply a softmax first."
         )
+    return p
+
+
+def as_distributions(values: np.ndarray) -> np.ndarray:
+    """Check rows of probabilities, and return them in float64. A single column p becomes (1 - p, p)."""
+    p = _in_unit_range(values)
     if p.shape[1] == 1:
         return np.hstack([np.maximum(1 - p, 0), p])
     totals = p.sum(axis=1)
@@ -338,7 +361,8 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
     if len(off):
         raise ValueError(
             f"Each row of probabilities must sum to 1, but row {off[0]} sums to {totals[off[0]]:.4g}. "
-            "Give one column for every class; independent sigmoid outputs are not supported."
+            "Give one column for every class. For independent sigmoid outputs, use Activations.from_probabilities with "
+            "task='multilabel', and a MultiLabelCalibrator."
         )
     return p
 
