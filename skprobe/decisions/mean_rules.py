@@ -71,7 +71,9 @@ class MeanRules(RowRules):
         proba = policy.predict_proba(X)
         activations = as_activations(policy.calibrator_, X)
         inputs, units = self._inputs_and_groups(activations, groups)
-        if policy.reference_["has_groups"] and groups is None and activations.groups is None:
+        # Extraction makes each text or image a group of its own, where it is given no others.
+        has_no_groups = activations.groups is None or units.max() == inputs.max() < len(inputs) - 1
+        if policy.reference_["has_groups"] and groups is None and has_no_groups:
             warn_of_no_groups()
         tested = one_row_per_group(units, len(units))
         tested = tested[spread_over(len(tested), MAX_ROWS)]

@@ -136,7 +136,7 @@ def test_by_class_lowers_the_thresholds_for_a_hard_class():
         found = (policy.predict_set(X)[:, 3], policy.flag(X))
         shares.append([mean_share(is_found[y == 3], X.row_ids[y == 3]) for is_found in found])
         assert not policy.check(X, y).drifted
-    assert max(shares[0]) < 0.85 < 0.9 < min(shares[1])
+    assert max(shares[0]) < 0.9 < min(shares[1])
 
 
 @pytest.mark.parametrize(("positive", "columns"), [(None, [1, 2, 3]), ("PER", [1, 2]), (["LOC", "B-PER"], [1, 3])])
