@@ -24,7 +24,7 @@ from skprobe.activations import Activations
 from skprobe.common.arrays import spread_over
 from skprobe.common.extras import is_instance
 from skprobe.files.labels import LabelList
-from skprobe.labels.label_sets import MISSING, LabelSets, as_records, check_coding, read_label_sets
+from skprobe.labels.label_sets import MISSING, LabelSets, check_coding, read_label_sets
 from skprobe.labels.matching import ClassIndex, label_text
 from skprobe.labels.order import ClassOrder, OrderSource, find_class_order
 from skprobe.messages import counted, listing, option, warn
@@ -161,28 +161,20 @@ class LabelSetMap(LabelMap):
             check_coding(sets.matrix)
         self.form = sets.summary() if is_all else f"in the first rows, {sets.summary()}"
         if self.class_names is None and sets.names is not None:
-            has_header = len(labels.dtype.names or ()) > 1
-            self.order = ClassOrder(sets.names, OrderSource.DATASET if has_header else OrderSource.SORTED_LABELS)
+            source = OrderSource.DATASET if sets.has_named_columns else OrderSource.SORTED_LABELS
+            self.order = ClassOrder(sets.names, source)
 
     def _read(self, labels: np.ndarray, is_whole: bool = False) -> LabelSets:
-        def read(given: np.ndarray, n_labels: int, order: ClassOrder) -> LabelSets:
-            return read_label_sets(
-                given,
-                n_labels,
-                order.names,
-                order.aliases,
-                unknown=self._none_label,
-                is_whole=is_whole,
-                may_lack_columns=self._may_lack_columns,
-            )
-
-        own = self._dataset_labels
-        if own is None or self.class_names is None or own == self.class_names:
-            return read(labels, self.n_classes, self.order)
-        # The numbers and the vectors of a Dataset follow its own list of names, which the model may order otherwise.
-        in_own_order = read(labels, len(own), ClassOrder(own, OrderSource.DATASET))
-        by_name = read(as_records(own, in_own_order.matrix.T), self.n_classes, self.order)
-        return replace(by_name, form="numbered as in the data's own list of labels, which is matched by name")
+        return read_label_sets(
+            labels,
+            self.n_classes,
+            self.order.names,
+            self.order.aliases,
+            own_names=None if self.class_names is None else self._dataset_labels,
+            unknown=self._none_label,
+            is_whole=is_whole,
+            may_lack_columns=self._may_lack_columns,
+        )
 
 
 class KeptLabels(KeptClasses):

@@ -50,6 +50,7 @@ class LabelSets:
     matrix: NDArray[np.int8]  # The shape is (n_rows, n_labels), with 1, 0 or MISSING, in the order of the logits.
     names: list[Label] | None  # The name of each column: as given, or else as the labels themselves show.
     form: str  # What the labels were, in words that can follow "The labels are".
+    has_named_columns: bool = False  # Whether a header or the data's own list gave the names, and not sorting.
 
     def summary(self) -> str:
         """Return the form and the counts, for the block that says what was read."""
@@ -76,6 +77,7 @@ def read_label_sets(
     names: Sequence[Label] | None = None,
     aliases: Sequence[Sequence[str]] = (),
     *,
+    own_names: Sequence[Label] | None = None,
     unknown: Label | None = None,
     is_whole: bool = True,
     may_lack_columns: bool = False,
@@ -85,12 +87,18 @@ def read_label_sets(
     `names` and `aliases` are those of the logit columns. Without names, the labels name the columns: by their header,
     or in sorted order. `n_labels` is None if there are no logits. `unknown` is a label, such as "No Finding", that
     marks a row to which none applies. `is_whole=False` is for one batch, which is too small to judge the coding by.
+    `own_names` is the data's own list of labels, which its numbers and vectors follow, as those of a ClassLabel do.
     `may_lack_columns` drops the warning about labels that have no column.
     """
     if n_labels is None and names is not None:
         n_labels = len(names)
     reader = _Reader(n_labels, None if names is None else list(names), aliases, unknown, is_whole, may_lack_columns)
-    sets = reader.read(labels)
+    if own_names is None or list(own_names) == reader.names:
+        sets = reader.read(labels)
+    else:
+        in_own_order = replace(reader, n_labels=len(own_names), names=list(own_names), aliases=()).read(labels)
+        sets = reader.read(as_records([label_text(name) for name in own_names], in_own_order.matrix.T))
+        sets = replace(sets, form="numbered as in the data's own list of labels, which is matched by name")
     if is_whole:
         check_coding(sets.matrix)
     return sets
@@ -204,7 +212,8 @@ class _Reader:
         if counts_from(header, 0) and len(found) < len(header):
             return self._from_matrix(values)
         if self.names is None:
-            return replace(self, names=list(header))._from_matrix(values)
+            sets = replace(self, names=list(header))._from_matrix(values)
+            return replace(sets, form="a column for each, taken to be in the logits' order", has_named_columns=True)
         if not found:
             cause = f"None of the labels' columns, {listing(header)}, is named as one of {listing(self.names)}."
             if len(header) != len(self.names):

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from skprobe.activations import Activations, ArrayStore
+from skprobe.activations import Activations, ArrayStore, log_odds_of
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import checks
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
 from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows
 from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels, unknown_label
+from skprobe.files.scores.label_sets import find_bad_label_score, match_label_sets, open_label_scores
 from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
 from skprobe.files.scores.reading import schema_of
 from skprobe.files.scores.selection import SUM_TOLERANCE
@@ -67,6 +68,8 @@ def open_scores(
     def other_labels() -> np.ndarray | None:
         return None if labels_path is None else read_label_file(labels_path, path, options)
 
+    if (options.task or (like and like.task)) == "multilabel":
+        return open_label_scores(path, options, labels_path is not None, like, keep_rows)
     if holds_arrays(path):
         file = open_arrays(path, options, labels_path is not None)
     else:
@@ -77,14 +80,14 @@ def open_scores(
 
 def read_scores(
     path: Path, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
-) -> tuple[Activations, NDArray[np.intp]]:
+) -> tuple[Activations, NDArray[np.integer]]:
     """Open a score file and return its labelled rows, as `load_cache` does for a cache."""
     return read_rows(open_scores(path, options, labels_path, like, keep_rows=True), options, labels_path, like)
 
 
 def read_rows(
     file: ScoreFile, options: ScoreOptions, labels_path: Path | None = None, like: Schema | None = None
-) -> tuple[Activations, NDArray[np.intp]]:
+) -> tuple[Activations, NDArray[np.integer]]:
     """Return all rows of a score file and the class of each, with the classes in the order of `like`."""
     labels_path = labels_path or labels_beside(file.path)
     if labels_path is None and not file.use.labels:
@@ -96,6 +99,8 @@ def read_rows(
     if labels_path is None:
         wanted.append("labels")
     rows = ScoreRows.joined(list(file.chunks(wanted)))
+    if file.is_multilabel:
+        return _with_label_sets(file, rows, options, labels_path, like)
     labels = labels_of(file, rows, labels_path, options)
     is_known = ~has_label(labels, unknown_label(options, like))
     distinct = np.unique(labels[is_known]).tolist()
@@ -114,9 +119,25 @@ def read_rows(
         checks.check_unconfirmed_classes(file, columns, options, distinct, y)
 
     schema = schema_of(file, columns, options, labels_path, rows.groups, y)
+    return _as_activations(schema, logits, rows), y
+
+
+def _with_label_sets(
+    file: ScoreFile, rows: ScoreRows, options: ScoreOptions, labels_path: Path | None, like: Schema | None
+) -> tuple[Activations, NDArray[np.int8]]:
+    """Return the rows of a score file of many labels, with their matrix of labels."""
+    columns, sets = match_label_sets(file, arrange(file, options, None, like), rows, labels_path, options)
+    converter = _LogitConverter(file, columns, options)
+    logits = converter.convert(rows)
+    converter.finish()
+    schema = schema_of(file, columns, options, labels_path, rows.groups, label_form=sets.summary())
+    return _as_activations(schema, logits, rows), sets.matrix
+
+
+def _as_activations(schema: Schema, logits: NDArray[np.floating], rows: ScoreRows) -> Activations:
     recorded = {"groups": rows.groups, "row_ids": rows.ids}
     recorded_arrays = {name: values for name, values in recorded.items() if values is not None}
-    return Activations.from_store(ArrayStore(schema, len(y), {None: logits}, recorded_arrays)), y
+    return Activations.from_store(ArrayStore(schema, len(logits), {None: logits}, recorded_arrays))
 
 
 def stream_logits(
@@ -144,19 +165,25 @@ class _LogitConverter:
     def convert(self, rows: ScoreRows) -> NDArray[np.floating]:
         """Return the logits of the next chunk."""
         scores = rows.scores
-        fault = _find_bad_logit(scores) if self._are_logits else _find_bad_probability(scores)
+        fault = self._find_fault(scores, self._are_logits)
         if fault is not None:
             row, description = fault
             raise ValueError(f"{self._file.path}, {self._file.locate(self._n_rows + row)}: {description}")
         self.sample.add(rows)
         self._n_rows += len(scores)
         if not self._are_logits:
-            return Activations.from_probabilities(scores).stored(None)[:, self._order]
-        if self.look_like_probabilities and _find_bad_probability(scores) is not None:
+            convert = log_odds_of if self._file.is_multilabel else _logarithms_of
+            return convert(scores)[:, self._order]
+        if self.look_like_probabilities and self._find_fault(scores, are_logits=False) is not None:
             self.look_like_probabilities = False
         if self._file.width == 1:
             scores = np.hstack([np.zeros_like(scores), scores])
         return scores[:, self._order]
+
+    def _find_fault(self, scores: NDArray[np.float64], are_logits: bool) -> tuple[int, str] | None:
+        if self._file.is_multilabel:
+            return find_bad_label_score(scores, are_logits)
+        return _find_bad_logit(scores) if are_logits else _find_bad_probability(scores)
 
     def finish(self) -> None:
         """Warn if all the supposed logits could be probabilities."""
@@ -165,6 +192,10 @@ class _LogitConverter:
                 f"The scores in {self._file.path} look like probabilities, but are read as logits. If they are "
                 "probabilities, pass --probabilities."
             )
+
+
+def _logarithms_of(probabilities: NDArray[np.float64]) -> NDArray[np.floating]:
+    return Activations.from_probabilities(probabilities).stored(None)
 
 
 def _find_bad_logit(scores: NDArray[np.float64]) -> tuple[int, str] | None:
@@ -193,5 +224,5 @@ def _find_bad_probability(scores: NDArray[np.float64]) -> tuple[int, str] | None
     row = int(is_off.argmax())
     return row, (
         f"its probabilities sum to {totals[row]:.4g}, not 1. Give one column for every class and no other, or choose "
-        "the columns with --score-columns."
+        "the columns with --score-columns. If each is an independent label's, pass --task multilabel."
     )

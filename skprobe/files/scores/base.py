@@ -77,6 +77,8 @@ class ScoreFile:
     has_certain_predictions: bool = False
     # This reads the first cells of those left-out columns that may hold ids, and returns them by the column's name.
     sample_left_out: Callable[[], dict[str, list[str]]] = dict
+    label_names: list[str] | None = None  # What the file calls the numbers in its column of labels.
+    is_multilabel: bool = False  # Whether each score is that of an independent label.
 
 
 def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Collection[int] = ()) -> int | None:

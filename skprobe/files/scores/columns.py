@@ -21,6 +21,7 @@ from skprobe.labels.matching import (
     label_key,
     label_text,
     normalised,
+    note_on_several_classes,
     refuse_unlabelled,
     truth_value,
     whole_number,
@@ -111,7 +112,8 @@ def match_labels(
         row = int(np.argmax(is_unmatched))
         classes = listing(columns.names) if columns.names else f"0 to {len(columns.order) - 1}"
         raise ValueError(
-            f"{file.path}, {file.locate(row)}: the label {str(labels[row])[:60]!r} is none of the classes {classes}. "
+            f"{file.path}, {file.locate(row)}: the label {str(labels[row])[:60]!r} is none of the classes {classes}."
+            f"{note_on_several_classes([str(labels[row])], columns.names or ())} "
             f"Correct it, or name the class of every column, in order, with --classes. {how_to_mark_unknown()}"
         )
     if columns.column_names and not any(index.is_name(text) for text in texts):

@@ -58,7 +58,7 @@ class LabelColumns:
             raise ValueError(
                 f"{self._table.locate(chunk.lines[int(is_valid.argmin())])}: the one-hot labels "
                 f"{listing(self._table.names(self._columns))} must hold one 1 and otherwise 0s. "
-                "Give each row one class."
+                "Give each row one class, or pass --task multilabel if it may have several."
             )
         return bits.argmax(axis=1)
 

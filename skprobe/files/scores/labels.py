@@ -37,6 +37,8 @@ def labels_of(file: ScoreFile, rows: ScoreRows, path: Path | None, options: Scor
         labels = labels.argmax(axis=1)
     if labels.shape != (file.n_rows,):
         fix = "Give one label for each row."
+        if labels.shape == (file.n_rows, file.width):
+            fix += " If a row may have several labels, pass --task multilabel."
         if labels.shape == (file.n_rows + 1,):
             fix += f" If {str(labels[0])[:60]!r} is a header, name it with --label-column."
         raise ValueError(
@@ -78,7 +80,7 @@ def read_label_file(
             return numbers[1:] if has_header else numbers
     table = without_summary(table)
     if ids is not None:
-        _check_ids(table, ids.astype(str).tolist(), scores_path, options)
+        check_ids(table, ids.astype(str).tolist(), scores_path, options)
     if not columns:
         columns = [0] if len(table.header) == 1 else _all_one_hot_columns(table)
     score_names = file.column_names if file is not None and len(columns) > 1 else None
@@ -116,7 +118,7 @@ def _all_one_hot_columns(table: Table) -> list[int]:
     return columns
 
 
-def _check_ids(table: Table, ids: list[str], scores_path: Path, options: ScoreOptions) -> None:
+def check_ids(table: Table, ids: list[str], scores_path: Path, options: ScoreOptions) -> None:
     """Refuse labels that have the scores' ids in another order, since labels are paired with rows by position."""
     columns = table.find([options.id_column] if options.id_column else names_in(SCORE_ROLES["id"]))
     if not columns:

@@ -1,5 +1,6 @@
 """Fill in the record of what was read from a score file. `skprobe.reading` has the record and its text."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,12 @@ def schema_of(
     y: np.ndarray | None = None,
     *,
     is_labelled: bool = True,
+    label_form: str | None = None,
 ) -> Schema:
     """Return the schema of a score file's rows, with the record of what is read.
 
     `groups` and the classes `y` are those of the rows. A caller that only predicts reads neither labels nor groups: it
-    passes `is_labelled=False`.
+    passes `is_labelled=False`. `label_form` says how many labels a row were written.
     """
     use = file.use
     kind = "array" if holds_arrays(file.path) else "column"
@@ -61,7 +63,10 @@ def schema_of(
         n_groups=count_groups(groups),
         class_order=columns.classes.source.name,
         n_unknown=None if unknown is None else int(np.count_nonzero(y == NO_CLASS)),
+        label_form=label_form,
     )
     provenance = Provenance(score_columns=columns.column_names, unknown=unknown)
+    if file.is_multilabel:
+        provenance = replace(provenance, task="multilabel")
     schema = Schema({}, len(columns.order), columns.names, provenance)
     return reading.recorded_in(schema)

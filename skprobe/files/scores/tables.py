@@ -32,7 +32,9 @@ from skprobe.files.scores.header import read_score_table
 from skprobe.files.scores.label_columns import LabelColumns, is_one_hot, parse_bit
 from skprobe.files.scores.selection import KnownClasses, choose_score_columns
 from skprobe.files.tables import Table
+from skprobe.files.tables.chunks import RowChunk
 from skprobe.files.tables.summary import without_summary
+from skprobe.labels.label_sets import as_records
 from skprobe.labels.matching import label_key
 from skprobe.labels.unknown import is_same_label
 from skprobe.messages import listing
@@ -43,7 +45,7 @@ OtherLabels = Callable[[], np.ndarray | None]
 
 
 @dataclass
-class _Roles:
+class Roles:
     """The columns that have each role."""
 
     scores: list[int]
@@ -52,6 +54,7 @@ class _Roles:
     groups: int | None = None
     predictions: int | None = None
     list_length: int | None = None  # This is set if one column holds all of a row's scores, as a list.
+    has_label_sets: bool = False  # Whether a row may have several labels. Its cells are then kept as they are.
 
     def columns(self, roles: Collection[str] = ("labels", "ids", "groups", "predictions")) -> list[int]:
         """Return the score columns, and those of some other roles."""
@@ -73,17 +76,21 @@ def open_table(
     options = without_label_files_column(table, options, other_labels() is not None)
     roles = _roles_by_name(table, options)
     if roles.scores and roles.labels:
-        table.survey_only(sorted({*roles.columns(), *_index_columns(table), *_prediction_columns(table)}))
+        table.survey_only(sorted({*roles.columns(), *index_columns(table), *_prediction_columns(table)}))
     table = without_summary(table)
     if not table.survey.n_rows:
         raise ValueError(f"{path} is empty: it has a header but no rows. Check the path.")
     _assign_other_roles(table, roles, options, other_labels, like)
+    return score_file(table, roles)
 
+
+def score_file(table: Table, roles: Roles) -> ScoreFile:
+    """Return a surveyed table as a score file, once its columns have their roles."""
     has_names = table.has_header and roles.list_length is None
     names = table.names(roles.scores) if has_names else None
     is_named_prediction = roles.predictions is not None and _is_named_prediction(table, roles.predictions)
     return ScoreFile(
-        path,
+        table.path,
         n_rows=table.survey.n_rows,
         width=roles.list_length or len(roles.scores),
         column_names=names,
@@ -92,12 +99,13 @@ def open_table(
         locate=partial(_locate, table),
         has_certain_predictions=is_named_prediction,
         sample_left_out=partial(_sample_left_out, table, roles),
+        label_names=table.label_names.get(roles.labels[0]) if len(roles.labels) == 1 else None,
     )
 
 
-def _roles_by_name(table: Table, options: ScoreOptions) -> _Roles:
+def _roles_by_name(table: Table, options: ScoreOptions) -> Roles:
     """Return the roles that follow from the header and the options alone."""
-    roles = _Roles(named_score_columns(table, options), named_one_hot_columns(table, options))
+    roles = Roles(named_score_columns(table, options), named_one_hot_columns(table, options))
     label = None if roles.labels else find_role(table, "label", options, roles.scores)
     if label is not None:
         roles.labels = [label]
@@ -112,11 +120,11 @@ def _roles_by_name(table: Table, options: ScoreOptions) -> _Roles:
 
 
 def _assign_other_roles(
-    table: Table, roles: _Roles, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None
+    table: Table, roles: Roles, options: ScoreOptions, other_labels: OtherLabels, like: Schema | None
 ) -> None:
     """Fill in the roles that depend on what the columns hold."""
     profiles = table.survey.profiles
-    indexes = _index_columns(table)
+    indexes = index_columns(table)
     if not roles.scores:
         _refuse_fractions_in_roles(table, roles, options, other_labels)
     if roles.ids is None:
@@ -130,7 +138,7 @@ def _assign_other_roles(
         roles.labels = _find_one_hot_columns(table, candidates, roles.scores)
         candidates = sorted(set(candidates) - set(roles.labels))
 
-    list_column = _find_list_column(table, roles.scores, free, options)
+    list_column = find_list_column(table, roles.scores, free, options)
     if list_column is not None:
         roles.scores = [list_column]
         roles.list_length = len(list_items(_first_cells(table)[list_column]) or ())
@@ -146,7 +154,7 @@ def _assign_other_roles(
     roles.predictions = next((column for column in predictions if not profiles[column].has_fractions), None)
 
 
-def _refuse_fractions_in_roles(table: Table, roles: _Roles, options: ScoreOptions, other_labels: OtherLabels) -> None:
+def _refuse_fractions_in_roles(table: Table, roles: Roles, options: ScoreOptions, other_labels: OtherLabels) -> None:
     """Refuse a column of fractions that would lose its class, because it is named like a label, an id or a group."""
     profiles = table.survey.profiles
     for column, name in enumerate(table.normalised_header):
@@ -167,7 +175,7 @@ def _refuse_fractions_in_roles(table: Table, roles: _Roles, options: ScoreOption
             raise ValueError(f"{table.path}: {table.header[own]!r} may be the {role}, or a class. {NAME_THE_SCORES}.")
 
 
-def _index_columns(table: Table) -> list[int]:
+def index_columns(table: Table) -> list[int]:
     unnamed = [column for column, name in enumerate(table.normalised_header) if INDEX.fullmatch(name)]
     return [*unnamed, *table.index_columns]
 
@@ -206,7 +214,7 @@ def _find_one_hot_columns(table: Table, candidates: list[int], scores: list[int]
     return []
 
 
-def _find_list_column(table: Table, named: list[int], free: list[int], options: ScoreOptions) -> int | None:
+def find_list_column(table: Table, named: list[int], free: list[int], options: ScoreOptions) -> int | None:
     """Return the column that holds each row's scores as one list, or None if each score has its own column."""
     first = _first_cells(table)
     if named:
@@ -257,7 +265,7 @@ def _known_classes(
     return KnownClasses(text_keys, exact_count or min_count, is_complete=exact_count is not None)
 
 
-def _column_use(table: Table, roles: _Roles) -> ColumnUse:
+def _column_use(table: Table, roles: Roles) -> ColumnUse:
     def name(column: int | None) -> str | None:
         return None if column is None else table.header[column]
 
@@ -272,10 +280,10 @@ def _column_use(table: Table, roles: _Roles) -> ColumnUse:
     )
 
 
-def _sample_left_out(table: Table, roles: _Roles) -> dict[str, list[str]]:
+def _sample_left_out(table: Table, roles: Roles) -> dict[str, list[str]]:
     """Return the first cells of the left-out columns that may hold ids. Nothing is read if the survey shows none."""
     survey = table.survey
-    left_out = set(range(len(table.header))) - {*roles.columns(), *_index_columns(table)}
+    left_out = set(range(len(table.header))) - {*roles.columns(), *index_columns(table)}
     cells = table.first_texts(sorted(left_out.difference(survey.columns)), N_SAMPLED_ROWS)
     candidates = []
     for column in sorted(left_out.intersection(survey.columns)):
@@ -295,17 +303,21 @@ def _sample_left_out(table: Table, roles: _Roles) -> dict[str, list[str]]:
 
 
 def _read_chunks(
-    table: Table, roles: _Roles, score_names: list[str] | None, wanted: Collection[str]
+    table: Table, roles: Roles, score_names: list[str] | None, wanted: Collection[str]
 ) -> Iterator[ScoreRows]:
     """Make the second pass over a table, which reads the scores and the `wanted` fields of `ScoreRows`."""
     parser = ScoreParser(table, roles.scores, roles.list_length)
-    label_columns = LabelColumns(table, roles.labels, score_names) if roles.labels and "labels" in wanted else None
+    read_labels: Callable[[RowChunk], np.ndarray] | None = None
+    if roles.labels and "labels" in wanted:
+        read_labels = partial(_label_cells, table, roles.labels)
+        if not roles.has_label_sets:
+            read_labels = LabelColumns(table, roles.labels, score_names).read
     for chunk in table.chunks(roles.columns(wanted)):
         # Labelled rows are joined into whole arrays, and other rows are used a chunk at a time.
         n_joined = table.survey.n_rows if "groups" in wanted else len(chunk)
         others = {}
-        if label_columns is not None:
-            others["labels"] = label_columns.read(chunk)
+        if read_labels is not None:
+            others["labels"] = read_labels(chunk)
         if roles.groups is not None and "groups" in wanted:
             others["groups"] = filled_array(table, chunk, roles.groups, "group")
         if roles.ids is not None and "ids" in wanted:
@@ -313,6 +325,14 @@ def _read_chunks(
         if roles.predictions is not None and "predictions" in wanted:
             others["predictions"] = text_array(table, chunk, roles.predictions, "prediction", table.survey.n_rows)
         yield ScoreRows(parser.parse(chunk), **others)
+
+
+def _label_cells(table: Table, columns: list[int], chunk: RowChunk) -> np.ndarray:
+    """Return a chunk's cells of many labels: as records, or as a plain array if the columns have no names."""
+    cells = [chunk.texts(column) for column in columns]
+    if table.has_header:
+        return as_records(table.names(columns), cells)
+    return np.array(cells[0] if len(cells) == 1 else list(zip(*cells, strict=True)), object)
 
 
 def _locate(table: Table, row: int) -> str:

@@ -102,9 +102,7 @@ def _task_of(architecture: str, config: PretrainedConfig) -> Task:
         return "tokens"
     if "ForSemanticSegmentation" in architecture:
         return "pixels"
-    has_sigmoid = getattr(config, "function_to_apply", None) == "sigmoid"  # A pipeline follows this entry.
-    is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
-    if (is_multi_label or has_sigmoid) and n_labels_of(config) > 1:
+    if getattr(config, "problem_type", None) == "multi_label_classification" and n_labels_of(config) > 1:
         return "multilabel"
     return "classes"
 

@@ -24,11 +24,6 @@ class Original:
     needs_pairs: bool = False  # Whether every row must be two texts.
     is_multi_label: bool = False  # Whether it applies a sigmoid to each of several logits.
 
-    def check_one_label(self) -> None:
-        """Refuse an object that gives each class a probability of its own."""
-        if self.is_multi_label:
-            raise ValueError(f"Each of the outputs of {self.name} goes through a sigmoid, so it is multi-label.")
-
 
 def private_copy(model: Any) -> Any:
     """Return a copy of a module or a pipeline that shares its weights, and can be called without changing it.
