@@ -23,6 +23,7 @@ from skprobe.files.scores import (
 from skprobe.files.scores.base import ScoreRows
 from skprobe.files.scores.columns import match_labels
 from skprobe.files.scores.groups import warn_of_unused_groups
+from skprobe.files.scores.label_sets import match_label_sets
 from skprobe.files.scores.labels import labels_of
 from skprobe.files.scores.reading import schema_of
 from skprobe.labels.unknown import is_same_label, refuse_unknown_class
@@ -131,7 +132,7 @@ def read_for_calibrator(
 ) -> tuple[Activations, np.ndarray | None]:
     """Return all rows of a score file for a fitted calibrator, and the column of each label if there are labels.
 
-    A row of no class has the column -1.
+    A row of no class has the column -1. For many labels a row, the labels are a matrix of 0, 1 and -1.
     """
     file, columns = open_for_calibrator(path, options, calibrator, labels_path)
     labels_path = labels_path or labels_beside(path)
@@ -140,7 +141,11 @@ def read_for_calibrator(
     logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
     rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
     y = None
-    if labels_path is not None or rows.labels is not None:
+    is_labelled = labels_path is not None or rows.labels is not None
+    if is_labelled and file.is_multilabel:
+        columns, sets = match_label_sets(file, columns, rows, labels_path, options)
+        y = sets.matrix
+    elif is_labelled:
         y = match_labels(file, columns, labels_of(file, rows, labels_path, options), logits.argmax(axis=1))
     as_read = schema_of(file, columns, options, labels_path, rows.groups, y)
     tell_reading(path, as_read)

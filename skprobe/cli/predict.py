@@ -49,7 +49,8 @@ def predict(
     with progress_bar("Predicting", stream.n_rows) as advance:
         counts = write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
     rows = counted(stream.n_rows, row_traits(last_step(fitted).schema_.task).row)
-    print(f"{escaped(out)}: {rows}, {len(fitted.classes_):,} classes")
+    columns = "labels" if last_step(fitted).schema_.task == "multilabel" else "classes"
+    print(f"{escaped(out)}: {rows}, {len(fitted.classes_):,} {columns}")
     for name, verb in _DECISION_VERBS.items():
         if name in counts:
             print(f"{verb} {counts[name]:,} of {rows} ({counts[name] / stream.n_rows:.1%}).")

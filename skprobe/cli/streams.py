@@ -63,7 +63,13 @@ def _recorded_columns(X: Activations) -> dict[str, np.ndarray]:
 
 
 def _result_columns(proba: np.ndarray, calibrator: BaseEstimator) -> dict[str, np.ndarray]:
-    """Return each row's predicted class and its probability. A response has only its probability of being right."""
+    """Return each row's predicted class and its probability. A response has only its probability of being right.
+
+    Of many labels, all those with a probability above one half are predicted.
+    """
+    if last_step(calibrator).schema_.task == "multilabel":
+        names = np.array(class_names(calibrator), str)
+        return {"predicted": np.array(["|".join(names[row > 0.5]) for row in proba])}
     if not row_traits(last_step(calibrator).schema_.task).predicts_class:
         return {"probability": proba[:, 1]}
     return {"predicted": np.array(class_names(calibrator))[proba.argmax(axis=1)], "confidence": proba.max(axis=1)}

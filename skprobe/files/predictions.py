@@ -76,15 +76,15 @@ def _counting(chunks: Iterable[PredictedRows], counts: Counter[str]) -> Iterator
     """Yield the chunks, and add to `counts` the rows for which each yes-or-no decision is yes."""
     for chunk in chunks:
         for name, values in chunk.decisions.items():
-            if values.ndim == 1 and values.dtype == bool:
-                counts[name] += int(np.count_nonzero(values))
+            if values.dtype == bool:  # A row with a decision for each label counts if any of them is yes.
+                counts[name] += int(np.count_nonzero(values.reshape(len(values), -1).any(axis=1)))
         yield chunk
 
 
 def _write_csv(path: Path, classes: Sequence[object], first: PredictedRows, chunks: Iterable[PredictedRows]) -> None:
     header = ["id", *first.leading]
     for name, values in first.decisions.items():
-        header += [name] if values.ndim == 1 else ["set_size", name]
+        header += [name] if values.ndim == 1 else ["n_flagged" if name == "flag" else "set_size", name]
     header += [spreadsheet_text(f"p_{name}") for name in classes]
     is_ascii = "".join(header).isascii()
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

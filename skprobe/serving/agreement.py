@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from scipy.special import log_softmax, softmax
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
 from skprobe.calibrators.pipelines import last_step, listed, network_order, parts_of, policy_of, steps_of, unfrozen
 from skprobe.network.head import Head
 from skprobe.schema import Schema
+from skprobe.serving.label_sets import log_probabilities
 
 _PROBABILITY_TOLERANCE = 1e-3
 _LOG_PROBABILITY_TOLERANCE = 0.02  # This is absolute. A relative 1e-3 is allowed on top of it.
@@ -41,17 +41,20 @@ def check_head(calibrator: BaseEstimator, head: Head) -> None:
 
     X = _made_up_rows(final.schema_)
     features = {name: torch.from_numpy(X.block(name)) for name in X.block_names}
-    logits = torch.from_numpy(X.shifted_logits()).float()
-    if head.blocks:
+    is_multilabel = final.schema_.task == "multilabel"
+    logits = torch.from_numpy(X.stored(None) if is_multilabel else X.shifted_logits()).float()
+    if head.blocks and not is_multilabel:
         # The probes are also checked alone, because the calibrator may ignore them on rows as unfamiliar as these.
         for probes in probe_kinds:
             probe_logits = probes.transform(X)
             readers = probes.served(np.arange(len(probe_logits.names)), with_novelty=False)
             served = torch.cat([reader(features, logits)[0] for reader in readers])
             expected = np.exp(probe_logits.stack(slice(None))[:-1])  # The last entry is the network's own.
-            _check_torch_form(probes, served, expected, "probe_logits")
+            _check_torch_form(probes, served.softmax(dim=-1), expected, "probe_logits")
     expected = calibrator.predict_proba(X)[:, network_order(calibrator)]
-    _check_torch_form(final, head(features, logits), expected, "calibrate and calibrate_torch")
+    calibrated = head(features, logits)
+    found = calibrated.sigmoid() if is_multilabel else calibrated.softmax(dim=-1)
+    _check_torch_form(final, found, expected, "calibrate and calibrate_torch")
 
 
 def _made_up_rows(schema: Schema) -> Activations:
@@ -63,9 +66,9 @@ def _made_up_rows(schema: Schema) -> Activations:
     return Activations(blocks, logits)
 
 
-def _check_torch_form(estimator: BaseEstimator, logits: torch.Tensor, expected: np.ndarray, methods: str) -> None:
-    """Refuse the estimator unless `logits` give the `expected` probabilities. `methods` names what must be mended."""
-    difference = np.abs(logits.softmax(dim=-1).numpy(force=True) - expected).max()
+def _check_torch_form(estimator: BaseEstimator, found: torch.Tensor, expected: np.ndarray, methods: str) -> None:
+    """Refuse the estimator unless the probabilities `found` are as `expected`. `methods` names what must be mended."""
+    difference = np.abs(found.numpy(force=True) - expected).max()
     if not difference <= _PROBABILITY_TOLERANCE:  # This also refuses NaN.
         raise TypeError(
             f"{type(estimator).__name__} cannot be served: its torch form differs from its own predictions by "
@@ -76,7 +79,7 @@ def _check_torch_form(estimator: BaseEstimator, logits: torch.Tensor, expected: 
 def check_exported(outputs: Mapping[str, np.ndarray], calibrator: BaseEstimator, X: Activations) -> float:
     """Refuse a file's `outputs` for X unless they are the calibrator's. Return the largest error in a probability."""
     expected = np.asarray(calibrator.predict_log_proba(X))[:, network_order(calibrator)]
-    found = log_softmax(outputs["logits"].astype(np.float64), axis=1)
+    found = log_probabilities(outputs["logits"], last_step(calibrator).schema_.task)
     difference = float(np.abs(np.exp(found) - np.exp(expected)).max())
     # Made-up inputs can push probabilities to 0 or 1, which would hide a fault. Their logarithms would still show it.
     logarithms_agree = np.allclose(found, expected, rtol=_PROBABILITY_TOLERANCE, atol=_LOG_PROBABILITY_TOLERANCE)
@@ -116,10 +119,11 @@ def _check_decisions(outputs: Mapping[str, np.ndarray], policy: BaseEstimator, X
     """
     order = network_order(policy)
     logits = outputs["logits"].astype(np.float64)[:, np.argsort(order)]
-    is_top = logits == logits.max(axis=1, keepdims=True)
+    task = last_step(policy).schema_.task
+    is_nudged = (logits == logits.max(axis=1, keepdims=True)) | (task == "multilabel")
     variants = []
     for nudge in (0, -_LOGIT_ROUNDING, _LOGIT_ROUNDING):
-        variants.append(policy.decisions(X, softmax(logits + nudge * is_top, axis=1)))
+        variants.append(policy.decisions(X, np.exp(log_probabilities(logits + nudge * is_nudged, task))))
 
     for name in variants[0]:
         if name == "familiarity" and name not in outputs:  # It is not served for pixels.

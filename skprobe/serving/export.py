@@ -39,6 +39,7 @@ from skprobe.serving.agreement import check_exported
 from skprobe.serving.axes import FileInput, file_inputs, other_image_sizes, shapes_of
 from skprobe.serving.earlier_steps import check_earlier_steps
 from skprobe.serving.example import example_batches, warn_of_other_shapes
+from skprobe.serving.label_sets import SIGMOID_ADVICE
 from skprobe.serving.made_up import made_up_batches
 from skprobe.serving.metadata import export_metadata
 from skprobe.serving.model import CalibratedModel, noise_output
@@ -67,6 +68,8 @@ class ExportReport:
         Whether those rows were the example's. If not, they were made up.
     preprocessing : str or None
         For a model of texts, whose file takes tokens, how a server must make them.
+    activation : "softmax" or "sigmoid"
+        The function that turns the file's logits into probabilities.
     """
 
     files: dict[Path, int]
@@ -76,6 +79,7 @@ class ExportReport:
     n_rows: int
     had_example: bool
     preprocessing: str | None = None
+    activation: str = "softmax"
 
     def __str__(self) -> str:
         (path, size), *others = self.files.items()
@@ -88,6 +92,8 @@ class ExportReport:
         lines += [f"The file holds only for a {axis} of at most {size:,}." for axis, size in self.limits.items()]
         if self.preprocessing is not None:
             lines.append(f"Your code must prepare the inputs: {self.preprocessing}.")
+        if self.activation == "sigmoid":
+            lines.append(SIGMOID_ADVICE)
         return "\n".join(map(escaped, lines))
 
 
@@ -207,7 +213,9 @@ class _Exporter:
             files = _publish_all(unchecked, path)
         n_rows = sum(len(case.X) for case in cases)
         limits = largest_sizes(program, inputs)
-        return ExportReport(files, inputs, limits, max(differences), n_rows, had_example=self.example is not None)
+        had_example = self.example is not None
+        activation = "sigmoid" if task == "multilabel" else "softmax"
+        return ExportReport(files, inputs, limits, max(differences), n_rows, had_example, activation=activation)
 
     def _extracted(self, batches: list[Inputs]) -> list[_Case]:
         """Return each batch with its activations. A batch that the model itself cannot run is left out.

@@ -18,6 +18,7 @@ from skprobe.network.inputs import Inputs
 from skprobe.network.placement import device_of
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.preprocessing.texts import FunctionTokenizer, TextPreprocessor
+from skprobe.serving.label_sets import add_label_decisions
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 TextRow = str | Mapping[str, str]  # A text, {"text": ..., "text_pair": ...}, or the fields of a prompt.
@@ -29,7 +30,10 @@ class _Calibrated(transformers.PreTrainedModel):
     def __init__(self, served: CalibratedModel) -> None:
         id2label = {column: str(name) for column, name in enumerate(served.class_names)}
         label2id = {name: column for column, name in id2label.items()}
-        super().__init__(transformers.PretrainedConfig(id2label=id2label, label2id=label2id))
+        config = transformers.PretrainedConfig(id2label=id2label, label2id=label2id)
+        if served.is_multilabel:  # A pipeline then applies a sigmoid to each logit.
+            config.problem_type = "multi_label_classification"
+        super().__init__(config)
         self.served = served
 
     @property
@@ -51,6 +55,9 @@ class _CalibratedPipelineMixin:
         """Return the labels and scores of one row. The predicted class's entry also gets a policy's decisions."""
         result = super().postprocess(model_outputs, *args, **options)  # type: ignore[misc]
         entries = result if isinstance(result, list) else [result]
+        if self.model.served.is_multilabel:
+            add_label_decisions(entries, model_outputs, list(self.model.config.id2label.values()))
+            return result
         predicted: dict[str, object] = max(entries, key=itemgetter("score"), default={})
         logits = model_outputs["logits"][0]
         for name, values in model_outputs.items():

@@ -10,6 +10,7 @@ from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.names import tokenizer_name
 from skprobe.preprocessing.repeating import why_not_repeatable
 from skprobe.provenance import Provenance
+from skprobe.serving.label_sets import SIGMOID_ADVICE
 
 _WITH_PILLOW = "Use Pillow's Image.resize with this interpolation, on each channel."
 # What each image step does, in words, for someone who has the exported file and not skprobe.
@@ -68,4 +69,6 @@ def export_metadata(
         "input_columns": provenance.input_header,
         "guarantees": guarantees,
     }
+    if provenance.task == "multilabel":
+        entries |= {"task": "multilabel", "activation": "sigmoid", "activation_text": SIGMOID_ADVICE}
     return {key: json.dumps(value) for key, value in entries.items()}

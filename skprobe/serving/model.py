@@ -65,6 +65,8 @@ class CalibratedModel(nn.Module):
     The columns are in the network's class order, and a model with one logit gives two columns. With a `DecisionPolicy`
     the module returns a dict, which has the calibrated logits as "logits" and the policy's decisions by their names.
 
+    For many labels a row, each column holds one label's log-odds, so a sigmoid gives the probabilities.
+
     For tokens the logits have the shape (batch, length, n_classes), and for pixels (batch, n_classes, height, width),
     as the model's own do. A policy's decisions have the same shapes, or lack the axis of the classes.
 
@@ -93,8 +95,11 @@ class CalibratedModel(nn.Module):
     ----------
     class_names : list of length n_classes
         The name or label of each column.
+    is_multilabel : bool
+        Whether the logits take a sigmoid, and not a softmax.
     """
 
+    is_multilabel = False
     _alignment: TokenAlignment | None = None  # A module that an earlier version pickled has none.
 
     @usual_torch()
@@ -143,6 +148,7 @@ class CalibratedModel(nn.Module):
         self.head = head.to(device)
         self.decisions = None if decisions is None else decisions.to(device)
         self.class_names = class_names(final)
+        self.is_multilabel = task == "multilabel"
         self._signature = _picklable_signature(classifier)
         self._image_size = None if allow_other_sizes else ImageSize.recorded(provenance, classifier)
         self._alignment = TokenAlignment.recorded(provenance, classifier)

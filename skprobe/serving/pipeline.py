@@ -42,6 +42,8 @@ def calibrated_pipeline(
     Other weights or other preprocessing than were calibrated are refused. With a `DecisionPolicy`, the entry of the
     predicted class also holds the decisions, such as "accept" and "flag".
 
+    For many labels a row, every label is listed with its own probability, and with its own "flag" from a policy.
+
     For a tagger, the pipeline takes texts or lists of words, of any length. It gives each entity's type, text, place
     and probability as "entity_group", "word", "start", "end" and "score".
 
@@ -91,6 +93,8 @@ def calibrated_pipeline(
     require("transformers")
     from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
 
+    if served.is_multilabel:
+        options.setdefault("top_k", len(served.class_names))
     if isinstance(preprocessor, TextPreprocessor):
         return TextPipeline(served, preprocessor, provenance.text_pairs, **options)
     return ImagePipeline(served, preprocessor, **options)
