@@ -13,6 +13,7 @@ from skprobe.messages import listing, option
 from skprobe.multilabel.diagnostics import LabelDiagnostics
 from skprobe.probes.logits import network_scores
 from skprobe.rows.notes import Note
+from skprobe.scoring.multilabel import log_losses
 
 _SMALL_GAIN = 0.02  # The advice calls a gain of less than this share of the NLL small.
 # The hold-out set counts as easier than the test set if the network's NLL on it is surely below this share of theirs.
@@ -124,6 +125,5 @@ def _easier_holdout_note(sets: ComparisonSets) -> Note | None:
 
 def _network_losses(labelled: LabelledSet) -> np.ndarray:
     """Return each row's mean log loss over its known labels, for the network as it is."""
-    logits = network_scores(labelled.X)
-    losses = np.logaddexp(0, np.where(labelled.columns == 1, -logits, logits))
+    losses = log_losses(labelled.columns, network_scores(labelled.X))
     return np.average(losses, axis=1, weights=labelled.columns >= 0)

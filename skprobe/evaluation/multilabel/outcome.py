@@ -4,10 +4,12 @@ import math
 from typing import TypedDict
 
 import numpy as np
+from scipy.special import expit
 
 from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.splits import LabelledSet
 from skprobe.scoring.calibration_error import binned_error, noise_floor
+from skprobe.scoring.multilabel import LOSSES
 
 _N_BINS = 15
 
@@ -49,10 +51,8 @@ class MultiLabelOutcome(Outcome):
         """Score a method's log-odds, of shape (n_rows, n_labels). `seconds` is how long one fit of the method took."""
         is_known = self._labels >= 0
         is_present = self._labels == 1
-        log_losses = np.where(is_known, np.logaddexp(0, np.where(is_present, -log_odds, log_odds)), 0)
-        proba = np.exp(-np.logaddexp(0, -log_odds))
-        brier_losses = np.square(proba - is_present) * is_known
-        losses = {"nll": log_losses, "brier": brier_losses}
+        proba = expit(log_odds)
+        losses = {name: loss(self._labels, log_odds) for name, loss in LOSSES.items()}
         self._losses[method] = {name: values.sum(axis=1) / self.weights for name, values in losses.items()}
 
         top = np.argsort(-log_odds, axis=1, kind="stable")[:, : self.n_top]
@@ -63,8 +63,8 @@ class MultiLabelOutcome(Outcome):
 
         by_label: list[LabelFigures] = [
             {
-                "nll": _mean(log_losses[known, column]),
-                "brier": _mean(brier_losses[known, column]),
+                "nll": _mean(losses["nll"][known, column]),
+                "brier": _mean(losses["brier"][known, column]),
                 "average_precision": average_precision(log_odds[known, column], is_present[known, column]),
                 "mean_probability": _mean(proba[known, column]),
             }
@@ -74,8 +74,8 @@ class MultiLabelOutcome(Outcome):
         self._by_label[method] = by_label
         self._seconds[method] = seconds
         self._metrics[method] = {
-            "nll": float(log_losses.sum() / is_known.sum()),
-            "brier": float(brier_losses.sum() / is_known.sum()),
+            "nll": float(losses["nll"].sum() / is_known.sum()),
+            "brier": float(losses["brier"].sum() / is_known.sum()),
             "mean_average_precision": _mean(precisions[~np.isnan(precisions)]),
             "ece": math.nan,
             "ece_floor": math.nan,
