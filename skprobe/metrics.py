@@ -17,6 +17,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from skprobe.activations import Activations
 from skprobe.messages import check_choice
+from skprobe.scoring.multilabel import mean_loss, predicts_many_labels
 from skprobe.scoring.predictions import LabelledPredictions
 
 __all__ = [
@@ -162,7 +163,8 @@ def scorer(name: str, **options: object) -> Callable[..., float]:
     """Return a scorer for scikit-learn's `scoring=`. Losses are negated, so that greater is better.
 
     The scorer uses the estimator's `classes_` and `predict_log_proba`, so it works on a fold that lacks a class.
-    It leaves out the rows of no class that `unknown` marks.
+    It leaves out the rows of no class that `unknown` marks. For a `MultiLabelCalibrator`, "nll" and "brier" are means
+    over all known labels, and the other metrics are refused.
 
     Parameters
     ----------
@@ -190,6 +192,8 @@ class _Scorer:
         y_true: ArrayLike,
         sample_weight: ArrayLike | None = None,
     ) -> float:
+        if predicts_many_labels(estimator):
+            return -mean_loss(self.name, estimator, X, y_true, sample_weight)
         predictions = LabelledPredictions.from_estimator(estimator, X, y_true, sample_weight)
         metric = getattr(predictions, self.name)
         return _SIGNS[self.name] * float(metric(**self.options))
