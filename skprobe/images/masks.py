@@ -15,13 +15,13 @@ from PIL import Image
 from skprobe.common.arrays import as_numpy
 from skprobe.images.decoding import orientation_of, read_image, turned
 from skprobe.images.geometry import Size
-from skprobe.messages import listing
+from skprobe.messages import listing, option
 
 Mask = NDArray[np.int32]  # Its shape is (height, width).
 
 ARRAY_SUFFIX = ".npy"
 
-_LOSSY_FORMATS = ("JPEG", "MPO", "AVIF", "HEIF")
+_LOSSY_FORMATS = ("JPEG", "MPO", "JPEG2000", "WEBP", "AVIF", "HEIF")
 _DARK = 32  # Nobody shows a class in a darker grey than this, so such a colour is itself a label.
 
 
@@ -52,8 +52,8 @@ def read_mask(mask: object, size: Size, image_orientation: int = 1) -> Mask:
     if labels.shape != size:
         raise MaskError(
             "is {} x {} pixels, and the image is {} x {}. ".format(*labels.shape, *size)
-            + "Check that they belong together. If the image was resized or cropped, give it as it was, or do the "
-            "same to the mask, with nearest resampling."
+            + "Check that they belong together. If you resized or cropped the image, do the same to the mask, with "
+            f"nearest resampling. Or give the image as it was, and your preprocessing as {option('transform')}."
         )
     return labels
 
@@ -69,8 +69,9 @@ def _read(mask: object) -> _Stored:
 
 
 def _stored_in(image: Image.Image) -> _Stored:
-    if image.format in _LOSSY_FORMATS or "jpeg" in str(image.info.get("compression")):
-        raise MaskError("has lossy compression, as a JPEG has, which changes labels. Save the original masks as PNG.")
+    was_jpeg = "jfif" in image.info or "jpeg" in str(image.info.get("compression"))  # A converted image has no format.
+    if image.format in _LOSSY_FORMATS or was_jpeg:
+        raise MaskError("is in a lossy format, such as JPEG, which changes labels. Save the original masks as PNG.")
     if getattr(image, "n_frames", 1) > 1:
         raise MaskError("has several frames. Give one mask for each image, with the class's number at each pixel.")
     orientation = orientation_of(image)  # This loads the pixels, and Pillow turns a TIFF itself when it does that.

@@ -174,8 +174,11 @@ def _open_table(table: Table, folder: Path, model: LoadedModel, options: Options
         columns[role] = values
 
     used = {_ROLE_NAMES[role]: Parts("column", [table.header[index]]) for role, index in roles.items()}
-    examples = Pairs(columns["image"], columns.get("label"))
-    source = PixelSource(examples, used, model, options, cells.get("id", cells.get("image")))
+    ids = cells.get("id", cells.get("image"))
+    if "id" in cells and len(set(cells["id"])) < len(cells["id"]):  # Such ids would make several images count as one.
+        ids = cells.get("image")
+        del roles["id"], used["row ids"]
+    source = PixelSource(Pairs(columns["image"], columns.get("label")), used, model, options, ids)
     if "group" in cells:
         source.groups = np.array(cells["group"])
     left_out = [index for index in range(len(table.header)) if index not in roles.values()]

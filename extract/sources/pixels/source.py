@@ -107,7 +107,7 @@ class PixelSource(IndexedSource):
     def warn_if_random(self) -> None:
         """Warn if a Dataset gives other pixels each time, which a transform for training does."""
         with torch.random.fork_rng(devices=[]):
-            first, *repeats = (np.asarray(self._examples[0].image).tobytes() for _ in range(_N_CHECKED_FIRST))
+            first, *repeats = (as_numpy(self._examples[0].image).tobytes() for _ in range(_N_CHECKED_FIRST))
         if any(repeat != first for repeat in repeats):
             warn(
                 "The Dataset gives another image each time that its first item is read. If its transform flips or "
