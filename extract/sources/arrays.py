@@ -130,9 +130,8 @@ def as_labels(values: object, is_multilabel: bool = False) -> np.ndarray | None:
         return as_records([str(name) for name in values], values.values())
     if isinstance(values, np.ma.MaskedArray) and values.ndim == 2:
         values = values.astype(float).filled(np.nan)
-    if not hasattr(values, "shape") and isinstance(values, Iterable) and not isinstance(values, str | bytes):
-        rows = list(values)
-        values = np.fromiter(rows, object) if _are_lists(rows, is_multilabel) else rows
+    if not hasattr(values, "__array__") and isinstance(values, Iterable) and _are_lists(list(values), is_multilabel):
+        values = np.fromiter(values, object)
     labels = as_numpy(values)
     if labels.ndim == 2 and (is_multilabel or labels.shape[1] > 1):
         return labels

@@ -20,7 +20,11 @@ _GROUPS = ("group", "groups", "group_id")
 
 # These are for the tables of texts and images that extraction reads.
 INPUT_ROLES: dict[str, Tiers] = {
-    "text": [("text", "texts", "sentence", "review"), ("content", "comment", "tweet", "message", "document", "body")],
+    "text": [
+        ("text", "texts", "sentence", "review"),
+        ("content", "comment", "tweet", "message", "document", "body"),
+        ("comment_text",),
+    ],
     "image": [(*_PATHS, "img", "img_path")],
     "label": [_LABELS, _RARER_LABELS, _TRUE_LABELS, _RARER_TRUE_LABELS],
     "group": [_GROUPS],

@@ -22,6 +22,8 @@ _AFFIX_PATTERNS = (
 _MAX_AFFIXED_LENGTH = 256  # A longer name is taken whole, which bounds the time that the patterns can take.
 # "p_0" and "class_0" name the class 0, but "0", "pred_0" and "logit_0" may be the first column of any table.
 NAMES_A_CLASS = re.compile(r"p(?!red)|class|\.pred", re.IGNORECASE)
+_LABEL_WORD = r"(?:y[ _]true|true[ _]label|is|y|labels?|targets?|true|truth|class|actual|one[ _]?hot)"
+_LABEL_AFFIX = re.compile(rf"^{_LABEL_WORD}(?:[ _.:=]+|(?=\d))|[ _.]{_LABEL_WORD}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,15 @@ def header_classes(header: Sequence[str] | None) -> list[str] | None:
     if counts_from(names, 0) and not is_one_named_class:
         return None
     return names
+
+
+def without_label_affix(name: str) -> str:
+    """Return the name of a column of labels without a word such as "label" or "is" before or after it.
+
+    >>> without_label_affix("is_cat"), without_label_affix("cat_true"), without_label_affix("p_cat")
+    ('cat', 'cat', 'p_cat')
+    """
+    return _LABEL_AFFIX.sub("", name, count=1)
 
 
 def without_shared_words(names: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ from scipy import sparse
 
 from skprobe.common.arrays import as_numpy
 from skprobe.common.numbers import parse_number
-from skprobe.labels.headers import counts_from, header_of, without_shared_words
+from skprobe.labels.headers import counts_from, header_of, without_label_affix, without_shared_words
 from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_key, label_text, whole_number
 from skprobe.labels.order import Label
 from skprobe.messages import counted, listing, option, warn
@@ -152,7 +152,7 @@ def columns_by_name(
     def matched(spellings: Sequence[str]) -> dict[int, int]:
         return {position: index.column(name) for position, name in enumerate(spellings) if index.is_name(name)}
 
-    found = matched(header)
+    found = max(matched(header), matched([without_label_affix(name) for name in header]), key=len)
     if len(header) > 1:
         found = max(found, matched(without_shared_words(header)), key=len)
     first_positions: dict[int, int] = {}

@@ -20,7 +20,7 @@ FORMS = {
     "list of arrays": list(Y.astype(float)),
     "sparse": sparse.csr_matrix(Y),
     "frame in another order": FRAME[["love", "joy", "anger"]],
-    "frame with a prefix": FRAME[["love", "joy", "anger"]].add_prefix("is_"),
+    "frame with a prefix": FRAME[["love", "joy", "anger"]].add_prefix("has_"),
     "frame without names": pd.DataFrame(Y),
     "frame of words": FRAME.map(["no", "Yes"].__getitem__),
     "dict of columns": {"Love": [1, 0, 0], "anger": [0, 0, 1], "joy": [True, False, False]},

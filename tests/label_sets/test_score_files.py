@@ -25,7 +25,7 @@ def read(path, labels=None, like=None, **options):
 
 TABLES = {
     "named columns": SCORES.add_prefix("p_").join(LABELS).assign(loss=RANDOM.random(30), is_test=1),
-    "labels with a prefix": SCORES.join(LABELS.add_prefix("label_")),
+    "labels with a prefix": SCORES.join(LABELS.add_prefix("label_")).assign(checked=1),
     "decisions beside them": SCORES.add_prefix("prob_").join(1 - LABELS.add_prefix("pred_")).join(LABELS),
     "cells": SCORES.assign(id=range(30), labels=[",".join(row) for row in LISTS]),
     "lists of numbers": SCORES.assign(labels=[np.flatnonzero(row).tolist() for row in Y]),

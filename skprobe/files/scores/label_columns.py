@@ -1,6 +1,5 @@
 """Read the labels of a table: from one column of names or numbers, from one-hot columns, or from one-hot lists."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +9,9 @@ from skprobe.common.numbers import parse_number
 from skprobe.files.scores.cells import filled_array, list_items, split_lists
 from skprobe.files.tables import Table
 from skprobe.files.tables.chunks import RowChunk
-from skprobe.labels.headers import class_names_in
+from skprobe.labels.headers import class_names_in, without_label_affix
 from skprobe.labels.matching import label_key, truth_value
 from skprobe.messages import listing
-
-_LABEL_WORD = r"(?:y[ _]true|true[ _]label|is|y|labels?|targets?|true|truth|class|actual|one[ _]?hot)"
-_LABEL_AFFIX = re.compile(rf"^{_LABEL_WORD}(?:[ _.:=]+|(?=\d))|[ _.]{_LABEL_WORD}$", re.IGNORECASE)
 
 
 class LabelColumns:
@@ -82,7 +78,7 @@ def _parse_bits(cells: list[str]) -> NDArray[np.float64]:
 
 def _one_hot_names(names: list[str], classes: set[str | int]) -> list[str] | None:
     """Return the class that each one-hot column names, or None if the columns are only in the classes' order."""
-    without_affix = [_LABEL_AFFIX.sub("", name, count=1) for name in names]
+    without_affix = [without_label_affix(name) for name in names]
     last_words = [name.rpartition("_")[2] for name in names]
     for spellings in (names, without_affix, last_words):
         if set(map(label_key, spellings)) == classes:
