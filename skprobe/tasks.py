@@ -10,6 +10,9 @@ Task = Literal["classes", "responses", "tokens", "pixels", "multilabel"]
 TASKS: tuple[Task, ...] = get_args(Task)
 POSITION_TASKS: tuple[Task, ...] = ("tokens", "pixels")  # In these tasks, one input gives many rows.
 
+# The two classes of responses, each with the other names that a label may give it. They are also 0 and 1.
+RESPONSE_CLASSES = {"wrong": ["false", "no", "incorrect"], "right": ["true", "yes", "correct"]}
+
 # What one row is, in words that can follow "Each row is".
 ROW_OF: dict[Task, str] = {
     "classes": "an input with one class",

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from extract.options import Options
 from skprobe.common.numbers import parse_number
-from skprobe.files.roles import INPUT_ROLES, Tiers, find_named, find_usual, names_in
+from skprobe.files.roles import INPUT_ROLES, RESPONSE_LABELS, Tiers, find_named, find_usual, names_in
 from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
 from skprobe.images.decoding import has_image_suffix
@@ -29,7 +29,6 @@ _USUAL_PAIRS: Tiers = [
     ("text", "text_pair"),
 ]
 
-_RESPONSE_LABELS: Tiers = [("correct", "is_correct", "right")]
 
 # A column of one of these names is half of a pair even if its texts are short.
 _HALVES_OF_PAIRS = {*names_in(_USUAL_PAIRS), "query", "answer", "claim", "context", "passage", "prompt", "response"}
@@ -110,7 +109,7 @@ def assign_response_columns(table: Table, options: Options, fields: list[str], a
         if are_generated or has_references:  # A column of labels would be for other responses.
             options = replace(options, no_labels=True)
         elif not options.no_labels and not table.find(INPUT_ROLES["label"][0]):
-            index = find_usual(table, "label", _RESPONSE_LABELS, (), column_option("label"))
+            index = find_usual(table, "label", RESPONSE_LABELS, (), column_option("label"))
             options = replace(options, label_column=None if index is None else table.header[index])
     roles = assign_columns(table, "text", options, fields)
     in_prompt = [roles[field_role(field)] for field in fields]

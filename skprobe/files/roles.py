@@ -30,6 +30,7 @@ INPUT_ROLES: dict[str, Tiers] = {
     "group": [_GROUPS],
     "id": [_IDS, _RARER_IDS],
 }
+RESPONSE_LABELS: Tiers = [("correct", "is_correct", "right")]  # For responses, these outrank other labels.
 SCORE_ROLES: dict[str, Tiers] = {
     # Beside scores, "label" may be the predicted label, so it does not outrank "y_true".
     "label": [_LABELS + _TRUE_LABELS, ("targets",), _RARER_LABELS + _RARER_TRUE_LABELS, _EVALUATION_LOOP_LABELS],

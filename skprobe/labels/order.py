@@ -31,6 +31,7 @@ class OrderSource(Enum):
 
     OPTION = "the classes that you gave"
     ANSWERS = "the answers that you gave"
+    TASK = "the task"
     EARLIER_ROWS = "the rows that were extracted or fitted earlier"
     FACTORY = "the class_names of your model"
     CHECKPOINT = "the checkpoint"

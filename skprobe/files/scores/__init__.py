@@ -20,6 +20,7 @@ from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels, un
 from skprobe.files.scores.label_sets import find_bad_label_score, match_label_sets, open_label_scores
 from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
 from skprobe.files.scores.reading import schema_of
+from skprobe.files.scores.responses import open_response_scores, warn_of_log_probabilities
 from skprobe.files.scores.selection import SUM_TOLERANCE
 from skprobe.files.scores.tables import open_table
 from skprobe.files.tables import is_parquet
@@ -61,19 +62,26 @@ def open_scores(
             f"{path} is a folder with no .parquet files directly in it. Give a cache, a table or an array of scores, "
             "or a folder of Parquet parts that has no subfolders."
         )
+    task = options.task or (like and like.task)
+    if task == "responses":
+        return open_response_scores(path, options, labels_path is not None, like, keep_rows)
     if options.logits == options.probabilities:
-        raise ValueError(f"{path} is not a cache, so say what its scores are: pass either --logits or --probabilities.")
+        raise ValueError(
+            f"{path} is not a cache, so say what its scores are: pass either --logits or --probabilities. For the "
+            "log-probabilities of a language model's responses, pass --task responses."
+        )
 
     @cache
     def other_labels() -> np.ndarray | None:
         return None if labels_path is None else read_label_file(labels_path, path, options)
 
-    if (options.task or (like and like.task)) == "multilabel":
+    if task == "multilabel":
         return open_label_scores(path, options, labels_path is not None, like, keep_rows)
     if holds_arrays(path):
         file = open_arrays(path, options, labels_path is not None)
     else:
         file = open_table(path, options, other_labels, like, keep_rows)
+    warn_of_log_probabilities(file)
     checks.check_not_confidence(file, options)
     return file
 
@@ -113,7 +121,8 @@ def read_rows(
     converter.finish()
     top = logits.argmax(axis=1)
     y = match_labels(file, columns, labels, top)
-    checks.check_labelled_rows(file, columns, converter.sample, options, distinct, y[is_known], top[is_known])
+    if not file.has_responses:  # A response's own score predicts no class.
+        checks.check_labelled_rows(file, columns, converter.sample, options, distinct, y[is_known], top[is_known])
     if like is None and (options.logits or not rows.scores.any(axis=0).all()):
         # Probabilities confirm their columns by summing to 1, unless a column is all zeros.
         checks.check_unconfirmed_classes(file, columns, options, distinct, y)
@@ -158,8 +167,8 @@ class _LogitConverter:
         self.sample = checks.PredictionSample(file)
         self._file = file
         self._order = columns.order
-        self._are_logits = options.logits
-        self.look_like_probabilities = True
+        self._are_logits = options.logits or file.has_responses
+        self.look_like_probabilities = options.logits
         self._n_rows = 0
 
     def convert(self, rows: ScoreRows) -> NDArray[np.floating]:

@@ -79,6 +79,7 @@ class ScoreFile:
     sample_left_out: Callable[[], dict[str, list[str]]] = dict
     label_names: list[str] | None = None  # What the file calls the numbers in its column of labels.
     is_multilabel: bool = False  # Whether each score is that of an independent label.
+    has_responses: bool = False  # Whether each row is a response. The chunks then hold its log-odds.
 
 
 def find_role(table: NamedColumns, role: str, options: ScoreOptions, taken: Collection[int] = ()) -> int | None:

@@ -30,6 +30,7 @@ from skprobe.labels.order import ClassOrder, Evidence, OrderSource, find_class_o
 from skprobe.labels.unknown import NO_CLASS, checked_unknown, has_label, unknown_is_class_error
 from skprobe.messages import listing, warn
 from skprobe.schema import Schema
+from skprobe.tasks import RESPONSE_CLASSES
 
 # Everyone expects a single score to be that of the second class of these pairs.
 _USUAL_PAIRS = (["no", "yes"], ["negative", "positive"], ["neg", "pos"])
@@ -64,6 +65,9 @@ def arrange(file: ScoreFile, options: ScoreOptions, labels: list[str] | None, li
     `labels` are the distinct labels of the rows that have a class, if there are any. `like` describes the hold-out
     set, if these rows must agree with one.
     """
+    if file.has_responses:
+        classes = ClassOrder(list(RESPONSE_CLASSES), OrderSource.TASK, list(RESPONSE_CLASSES.values()))
+        return ScoreColumns([0, 1], classes)
     unknown = unknown_label(options, like)
     columns = replace(_arrange(file, options.classes, labels, like), unknown=unknown)
     if unknown is not None and class_index(file, columns).candidates(label_text(unknown)):
@@ -129,7 +133,7 @@ def match_labels(
 
 def class_index(file: ScoreFile, columns: ScoreColumns) -> ClassIndex:
     """Return an index of the classes, in which the full name of each score column is an alias of its class."""
-    aliases = []
+    aliases = columns.classes.aliases
     if file.column_names is not None and len(file.column_names) > 1:
         aliases = [[file.column_names[column]] for column in columns.order]
     return ClassIndex(columns.names or [], len(columns.order), aliases)

@@ -9,6 +9,7 @@ from skprobe.files.options import ScoreOptions
 from skprobe.files.scores.arrays import holds_arrays
 from skprobe.files.scores.base import ScoreFile
 from skprobe.files.scores.columns import ScoreColumns
+from skprobe.files.scores.responses import kind_of_scores
 from skprobe.labels.unknown import NO_CLASS
 from skprobe.provenance import Provenance
 from skprobe.reading import Parts, Reading, count_groups
@@ -36,7 +37,7 @@ def schema_of(
     scores = use.scores
     if len(scores) == len(columns.order):  # Each class has a column, so they are listed in the order of the classes.
         scores = [scores[column] for column in columns.order]
-    score_role = "logits" if options.logits else "probabilities"
+    score_role = kind_of_scores(options)
     used = {score_role: Parts(None, ["the whole file"]) if scores == [""] else Parts(kind, scores)}
     if file.width == 1:
         scored = columns.order.index(1)
@@ -68,5 +69,7 @@ def schema_of(
     provenance = Provenance(score_columns=columns.column_names, unknown=unknown)
     if file.is_multilabel:
         provenance = replace(provenance, task="multilabel")
+    elif file.has_responses:
+        provenance = replace(provenance, task="responses")
     schema = Schema({}, len(columns.order), columns.names, provenance)
     return reading.recorded_in(schema)

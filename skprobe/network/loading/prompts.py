@@ -15,9 +15,7 @@ from skprobe.preprocessing.texts import TransformersTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-# The two classes of responses, each with the other names that a label may give it. They are also 0 and 1.
-_RESPONSE_CLASSES = {"wrong": ["false", "no", "incorrect"], "right": ["true", "yes", "correct"]}
+from skprobe.tasks import RESPONSE_CLASSES
 
 
 def prompted(loaded: LoadedModel, prompt: str, answers: Mapping[str, str], chat: bool) -> LoadedModel:
@@ -37,8 +35,8 @@ def scoring_responses(loaded: LoadedModel, prompt: str, chat: bool) -> LoadedMod
     return dataclasses.replace(
         loaded,
         module=ResponseScorer(model, preprocessor.record["decoder_start"]),
-        class_names=list(_RESPONSE_CLASSES),
-        class_aliases=list(_RESPONSE_CLASSES.values()),
+        class_names=list(RESPONSE_CLASSES),
+        class_aliases=list(RESPONSE_CLASSES.values()),
         preprocessor=preprocessor,
         original=None,
     )
