@@ -90,7 +90,8 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
         names = table.names(unused)
         raise ValueError(
             f"{table.path} has no label column by a usual name; its other columns are {listing(names, 20)}. "
-            f"Name one with {column_option('label')}, or pass {option('no_labels', True)}."
+            f"Name one with {column_option('label')}, or pass {option('no_labels', True)}. If each label has a column "
+            f"of its own, pass {option('task', 'multilabel')}."
         )
     return roles
 

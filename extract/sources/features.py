@@ -19,6 +19,7 @@ from skprobe.common.arrays import raw_bytes
 from skprobe.common.extras import is_instance
 from skprobe.files.roles import INPUT_ROLES, find_named, find_usual
 from skprobe.files.tables.typed import from_frame
+from skprobe.labels.label_sets import is_list
 from skprobe.messages import listing
 from skprobe.network.inputs import Inputs
 from skprobe.preprocessing.features import FeaturePreprocessor, Features, RowOf, as_arguments, count_rows
@@ -156,6 +157,8 @@ def _roles(frame: Any, preprocessor: FeaturePreprocessor, options: Options) -> R
 
 def _values(column: Any, role: str) -> np.ndarray:
     """Return a DataFrame's labels, groups or ids, and refuse any that are missing."""
+    if role == "label" and any(map(is_list, column)):
+        return column.to_numpy(object)
     if column.isna().any():
         rows = listing(np.flatnonzero(column.isna()))
         raise ValueError(f"The {role} column {column.name!r} is empty in the rows {rows}. Fill or remove those rows.")
