@@ -32,7 +32,7 @@ from skprobe.provenance import Provenance
 from skprobe.reading import reading_lines
 from skprobe.schema import Schema
 from skprobe.storage.cache.reader import CacheStore, load_cache
-from skprobe.tasks import ROW_OF, Task
+from skprobe.tasks import POSITION_TASKS, ROW_OF, Task
 from skprobe.terminal.progress import say
 
 Labelled = tuple[Activations, np.ndarray]
@@ -51,8 +51,8 @@ def check_options_apply(paths: Sequence[Path], options: ScoreOptions, labels: Se
     --task and --unknown may repeat what a cache records. The latter is checked when the cache is read.
     """
     if options.task is not None:
-        for path in filter(is_cache, paths):
-            _check_task_of_cache(path, options.task)
+        for path in paths:
+            _check_task(path, options.task)
     values = vars(options) | {"labels": labels, "unknown": None, "task": None}
     given = [name for name, value in values.items() if value]
     if given and all(map(is_cache, paths)):
@@ -116,6 +116,9 @@ def open_for_calibrator(
             f"This calibrator needs the network's hidden layers, and {path} is not a cache. Make one with "
             "python -m extract."
         )
+    fitted_task = step.schema_.provenance.known_task
+    if fitted_task is not None and options.task not in (None, fitted_task):
+        raise ValueError(f"Each row that the calibrator was fitted on is {ROW_OF[fitted_task]}. Leave out --task.")
     names = class_names(calibrator)
     are_numbers = names == list(range(len(names)))
     provenance = replace(step.schema_.provenance, unknown=unknown_of(calibrator))
@@ -162,8 +165,15 @@ def tell_reading(path: Path, schema: Schema) -> None:
         say(line)
 
 
-def _check_task_of_cache(path: Path, task: Task) -> None:
-    """Refuse --task if the cache records another."""
+def _check_task(path: Path, task: Task) -> None:
+    """Refuse --task if the file is a cache that records another, or a score file that cannot have it."""
+    if not is_cache(path):
+        if task in POSITION_TASKS:
+            raise ValueError(
+                f"--task {task} needs a cache, and {path} is a score file. Extract one, or leave the flag out and name "
+                "the column of each row's text or image with --group-column."
+            )
+        return
     recorded = CacheStore(path).schema.task
     if recorded != task:
         raise ValueError(
