@@ -88,6 +88,8 @@ def open_pair(
 
 
 def _open_data(data: object, model: LoadedModel, options: Options) -> Source:
+    if isinstance(data, Source):
+        return data
     if model.task == "tokens":
         return open_tokens(data, model, options)
     if model.task == "pixels":
