@@ -33,6 +33,7 @@ from skprobe.tasks import POSITION_TASKS, Task
 
 _N_ROWS = 4
 _N_ROWS_ALONE = 2
+_PIXELS_PER_SIDE = 16
 # A change counts if it is more than rounding, and more than this share of the distance between different rows.
 _SHARE_OF_SPREAD = 0.02
 # A block is at fault only if it changes this many times as much as the logits. Otherwise it just shows a small change
@@ -318,7 +319,7 @@ class _Trials:
         # MC dropout replaces the model's own dropout by one that gives each row the same result every time.
         with torch.no_grad(), WithoutDropout() if self._has_mc_dropout else nullcontext():
             features, logits = self._network(*own.args, **own.kwargs)
-        return [output.cpu().double().nan_to_num(0, 0, 0) for output in (*features, logits)]
+        return [_thinned(output).cpu().double().nan_to_num(0, 0, 0) for output in (*features, logits)]
 
     def _change(self, expected: list[Tensor], found: list[Tensor]) -> _Change:
         """Return how far the results moved. Tokens are compared one by one, and the padding may be on either side."""
@@ -342,6 +343,14 @@ class _Trials:
         blocks = {tap.name: size for tap, size in zip(taps, sizes, strict=False)}
         last_masked = taps[-1].name if taps and taps[-1].pooling.masked else None
         return _Change(blocks, sizes[-1], float((found[-1] - expected[-1]).abs().max()), last_masked)
+
+
+def _thinned(output: Tensor) -> Tensor:
+    """Return an output as it is or, if it has a value for every pixel, only a coarse grid of those."""
+    if output.dim() != 4:
+        return output
+    row_step, column_step = (max(1, side // _PIXELS_PER_SIDE) for side in output.shape[2:])
+    return output[:, :, ::row_step, ::column_step]
 
 
 def _tolerance(output: Tensor, rounding: float) -> float:

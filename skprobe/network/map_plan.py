@@ -203,6 +203,8 @@ class _Division:
             previous = calls[-1] if calls else None
             if previous is None or self._n_layers(previous.stop, call.stop) > 0:
                 calls.append(call)
+            elif self._only_drops_out(call, previous):
+                continue
             elif call.shape == previous.shape:
                 calls[-1] = call
             elif self._n_layers(call.start, call.stop) == 0 and self._is_activated(call):
@@ -223,6 +225,12 @@ class _Division:
 
     def _n_layers(self, start: int, stop: int) -> int:
         return bisect_left(self._layers, stop) - bisect_left(self._layers, start)
+
+    def _only_drops_out(self, call: Call, previous: Call) -> bool:
+        """Tell whether a call just passes on the previous one's output, as dropout does in eval mode."""
+        operation = self._traced.operations[call.producer or 0]
+        is_dropout = operation.name.startswith("dropout") and operation.sources == [previous.producer]
+        return is_dropout or call.producer == previous.producer
 
     def _is_activated(self, call: Call) -> bool:
         return self._traced.operations[call.producer or 0].name in ACTIVATIONS

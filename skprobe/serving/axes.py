@@ -100,16 +100,21 @@ def recorded_varying_axes(provenance: Provenance) -> list[list[int]]:
     return axes
 
 
-def other_image_sizes(batch: Inputs) -> list[Inputs]:
-    """Return a batch's first images with a larger height, and with a larger width. Their borders are repeated."""
+def other_image_sizes(batch: Inputs, with_odd_size: bool) -> list[Inputs]:
+    """Return a batch's first image at a few larger sizes. Its borders are repeated."""
 
-    def enlarged(tensor: Tensor, axis: int) -> Tensor:
+    def enlarged(tensor: Tensor, steps: tuple[int, int]) -> Tensor:
         if tensor.ndim != 4:
             return tensor
-        length = tensor.shape[axis]
-        return tensor.index_select(axis, torch.arange(length + _IMAGE_STEP).clamp(max=length - 1))
+        for axis, step in enumerate(steps, 2):
+            length = tensor.shape[axis]
+            tensor = tensor.index_select(axis, torch.arange(length + step).clamp(max=length - 1))
+        return tensor
 
-    return [batch.take([0]).map(partial(enlarged, axis=axis)) for axis in (2, 3)]
+    all_steps = [(_IMAGE_STEP, 0), (0, _IMAGE_STEP)]
+    if with_odd_size:
+        all_steps.append((3, 5))
+    return [batch.take([0]).map(partial(enlarged, steps=steps)) for steps in all_steps]
 
 
 def _is_sequence(record: InputRecord, provenance: Provenance) -> bool:

@@ -156,8 +156,10 @@ def export_verified(
 
     varied = make_batches(True)
     if provenance.task == "pixels" and not _has_lengths(varied):
+        # A model may run other code at an odd size. A .pt2 file then refuses that size, but ONNX would not notice.
+        other_sizes = other_image_sizes(varied[0], with_odd_size=path.suffix.lower() == ".onnx")
         with suppress(_LengthError):  # The report shows which sizes the file takes.
-            return exporter.export([*varied, *other_image_sizes(varied[0])], path)
+            return exporter.export([*varied, *other_sizes], path)
     try:
         return exporter.export(varied, path)
     except _LengthError as error:

@@ -4,12 +4,10 @@
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from skprobe.common.arrays import row_chunks
 from skprobe.decisions.served import ServedPolicy
@@ -18,6 +16,7 @@ from skprobe.network.head import Features, Head
 from skprobe.network.inputs import Inputs
 from skprobe.network.maps import Points, as_map, as_rows, have_same_size
 from skprobe.network.pooling import Shape
+from skprobe.network.resizing import is_in_graph, resized
 from skprobe.probes.served_maps import LinearMapHead
 from skprobe.tasks import Task
 
@@ -44,17 +43,15 @@ class ServedPositions(nn.Module):
         self, head: Head, decisions: ServedPolicy | None, maps: Features, logits: Tensor, inputs: Inputs
     ) -> dict[str, Tensor]:
         """Return the calibrated logits and any decisions by their names, each in the model's own layout."""
-        size = self.output_size(inputs, logits)
-        resize = partial(_resized, grid=tuple(logits.shape[2:]), size=size)
-        network_logits = resize(logits)
+        network_logits = resized(logits, self.output_size(inputs, logits))
         calibrated = None
         blocks = set() if decisions is None else set(decisions.blocks)
         if self.linear is None:
             blocks |= head.blocks
         else:
-            calibrated = self.linear(maps, network_logits, resize)
+            calibrated = self.linear(maps, network_logits, tuple(logits.shape[2:]))
             if decisions is None:
-                return {"logits": calibrated}
+                return {"logits": calibrated.contiguous()}
 
         read = {name: block for name, block in maps.items() if name in blocks}
         logit_rows = as_rows(network_logits)
@@ -72,8 +69,11 @@ class ServedPositions(nn.Module):
     def _chunks(self, maps: Features, logits: Tensor, output: Tensor) -> Iterator[tuple[slice, Features]]:
         """Yield ranges of the positions of `output`, each with the features of its rows. A graph has just one range."""
         grid, size = tuple(logits.shape[2:]), tuple(output.shape[2:])
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            yield slice(None), {name: as_rows(_resized(block.float(), grid, size)) for name, block in maps.items()}
+        if is_in_graph():
+            yield (
+                slice(None),
+                {name: as_rows(resized(resized(block.float(), grid), size)) for name, block in maps.items()},
+            )
             return
         are_rows = have_same_size(logits, output) and all(have_same_size(block, logits) for block in maps.values())
         whole = {name: as_rows(block) for name, block in maps.items()} if are_rows else {}
@@ -117,11 +117,3 @@ class ServedPositions(nn.Module):
                 values = np.moveaxis(values, 1, -1)
             rows[name] = values[(points.inputs, *points.indices.T)]
         return rows
-
-
-def _resized(values: Tensor, grid: Shape, size: Shape) -> Tensor:
-    """Resize a map to the logits' `grid`, and then to the output's `size`. A sequence has that length already."""
-    for target in (grid, size):
-        if len(target) == 2 and not have_same_size(values, target):
-            values = functional.interpolate(values, size=target, mode="bilinear", align_corners=False)
-    return values

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from skprobe import CalibratedModel, DecisionPolicy, MemoryProbes, ProbeScalingCalibrator, TemperatureCalibrator, export
+from skprobe.probes import served_maps
 from skprobe.serving import positions
 from tests.exported import run_exported
 from tests.positions import (
@@ -57,13 +58,16 @@ def tagger():
 def test_linear_probes_fade_and_enlarge_no_block(unet, monkeypatch):
     model, images, X, _, calibrator = unet
     served = pickle.loads(pickle.dumps(CalibratedModel(model, calibrator)))
-    assert served.positions.linear.novelties
+    assert served.positions.linear.fades
+    monkeypatch.setattr(served_maps, "_VALUES_PER_BAND", 5000)
     monkeypatch.delattr(positions, "Points")  # Without this, no block's rows can be read.
-    images = images.clone().requires_grad_()
     logits = served(images)
     assert logits.shape == (12, 3, 16, 24)
     np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
-    assert torch.autograd.grad(logits[:, 0].sum(), images)[0].any()
+    images = images.clone().requires_grad_()
+    with_gradients = served(images)
+    torch.testing.assert_close(with_gradients.softmax(1), logits.softmax(1), atol=1e-4, rtol=0)
+    assert torch.autograd.grad(with_gradients[:, 0].sum(), images)[0].any()
 
 
 @pytest.mark.parametrize(
