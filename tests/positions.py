@@ -21,7 +21,7 @@ class Labelled(IndexedSource):
 
     def __init__(self, inputs, labels, identity=None, skipped=()):
         self.inputs = inputs
-        self.masks = np.asarray(labels)
+        self.targets = np.asarray(labels)
         self.n_rows = len(labels)
         self.identity = identity
         self.skipped = skipped
@@ -34,7 +34,7 @@ class Labelled(IndexedSource):
         if self.fails_from is not None and rows[0] >= self.fails_from:
             raise KeyboardInterrupt
         self.first_inputs.append(rows[0])
-        masks = self.masks[rows]
+        masks = self.targets[rows]
         skipped = {index: "unreadable" for index, row in enumerate(rows) if row in self.skipped}
         masks[list(skipped)] = IGNORED
         inputs, *axes = np.nonzero(masks != IGNORED)
@@ -131,7 +131,7 @@ def texts_and_tags(model, n_texts=60, length=9):
 
 
 def extracted(model, source, **options):
-    task = "tokens" if source.masks.ndim == 2 else "pixels"
+    task = "tokens" if source.targets.ndim == 2 else "pixels"
     return extract_activations(model, source, **{"task": task, "dtype": "float32", "progress": False, **options})
 
 
