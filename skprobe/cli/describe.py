@@ -66,11 +66,12 @@ def _verify(store: CacheStore, n_bytes: int) -> float | None:
         for stripes in row_chunks(n_stripes, stripe_bytes, _CHUNK_BYTES):
             rows = slice(stripes.start * STRIPE, min(stripes.stop * STRIPE, store.n_rows))
             values = {name: store.dataset(name, rows) for name in datasets}
-            if "labels" in values:
+            labels = values.get("labels")
+            if labels is not None:
                 logits = store.read(None, rows)
-                predictions = logits > 0 if values["labels"].ndim == 2 else np.argmax(logits, axis=1)
-                n_right += int(np.count_nonzero(values["labels"] == (predictions if predicts_class else 1)))
-                n_known += int(np.count_nonzero(values["labels"] != NO_CLASS))
+                predictions = logits > 0 if labels.ndim == 2 else np.argmax(logits, axis=1)
+                n_right += int(np.count_nonzero(labels == (predictions if predicts_class else 1)))
+                n_known += int(np.count_nonzero(labels != NO_CLASS))
             advance(rows.stop - rows.start)
     return n_right / n_known if n_known else None
 

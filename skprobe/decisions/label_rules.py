@@ -37,14 +37,17 @@ if TYPE_CHECKING:
 class LabelRules(MeanRules):
     """Recall is about the labels that a row is known to have. Targets are a matrix of 0, 1, and -1 for missing."""
 
-    names: np.ndarray | None = None  # During a fit, this holds the labels' names, which y alone may have given.
+    names: np.ndarray | None = None  # During a fit on rows that do not name the labels, these are the names of y.
 
-    refused_options = ("coverage", "max_error", "accept_classes", "unknown")
+    refused_options = ("coverage", "max_error", "accept_classes", "unknown", "set_score")
     remedy = "Only the recall has a guarantee, and a row of no class is one that has no labels."
 
     def fit(self, X: IndexableRows, y: ArrayLike, groups: ArrayLike | None) -> list[str]:
         names, matrix = self._read_labels(X, y)
-        return MeanRules.fit(replace(self, names=_unless_numbers(names)), X, matrix, groups)
+        rules = self
+        if not getattr(source_of(X), "class_names", None):
+            rules = replace(self, names=_unless_numbers(names))
+        return MeanRules.fit(rules, X, matrix, groups)
 
     def flagged(self, proba: np.ndarray) -> np.ndarray:
         assert self.policy.flag_threshold_ is not None
@@ -79,7 +82,7 @@ class LabelRules(MeanRules):
 
     def _template(self) -> BaseEstimator:
         template = MultiLabelCalibrator() if self.policy.calibrator is None else clone(self.policy.calibrator)
-        if self.names is not None:
+        if self.names is not None and not self._is_frozen:
             for part in parts_of(template):
                 if not isinstance(part, FrozenEstimator) and getattr(part, "classes", ()) is None:
                     part.set_params(classes=self.names)
@@ -147,7 +150,7 @@ class LabelRules(MeanRules):
         if policy.by_class:
             sentence += f"every label at once is flagged in at least {recall} of the rows that have it."
         else:
-            sentence += f"at least {recall} of each row's labels are flagged, as a mean over the rows that have any."
+            sentence += f"at least {recall} of a row's labels are flagged, as a mean over the rows that have any."
         if policy.positive is not None:
             sentence += f" Only the labels {named(policy, columns)} count, and no other is flagged."
         if (holdout.targets[:, columns] == MISSING).any():

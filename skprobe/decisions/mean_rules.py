@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from skprobe.activations import Activations
 from skprobe.common.arrays import spread_over
+from skprobe.common.state import default_options
 from skprobe.decisions.drift import MAX_ROWS, DriftCheck, warn_of_no_groups, with_decision_shares
 from skprobe.decisions.drift_result import advice_for, cause_of, failed_tests_of
 from skprobe.decisions.drift_samples import Sample, one_row_per_group
@@ -58,8 +59,9 @@ class MeanRules(RowRules):
     remedy: ClassVar[str]  # What to use in place of a refused option.
 
     def check_options(self) -> None:
+        defaults = default_options(type(self.policy))
         for name in self.refused_options:
-            if getattr(self.policy, name) is not None:
+            if not np.array_equal(getattr(self.policy, name), defaults.get(name)):
                 raise ValueError(
                     f"{option(name)} is not available where each row is {ROW_OF[self.task]}. Leave it out. "
                     f"{self.remedy}"

@@ -136,12 +136,12 @@ class PositionRules(MeanRules):
         guarantees = []
         shortfalls = []
         if policy.coverage is not None and policy.set_thresholds_ is not None:
-            scope = f"labelled {traits.rows}, as a mean over {traits.input}s"
+            scope = f"labelled {traits.rows} in one {traits.input}, as a mean over {traits.input}s"
             if policy.by_class:
-                scope = f"{traits.rows} of each class, {mean}"
+                scope = f"{traits.rows} of each class in one {traits.input}, {mean}"
             guarantees.append(
                 f"On average, the prediction set contains the true class for at least {percent(policy.coverage)} of "
-                f"each {traits.input}'s {scope}."
+                f"the {scope}."
             )
             if np.isinf(policy.set_thresholds_).any():
                 shortfalls.append(self._full_sets_message(noun))
@@ -150,8 +150,8 @@ class PositionRules(MeanRules):
             if len(policy.positive_columns_) > 1:
                 classes = f"each of {classes}" if policy.by_class else f"{classes} together"
             sentence = (
-                f"With {percent(policy.confidence)} confidence, at least {percent(policy.min_recall)} of each "
-                f"{traits.input}'s {traits.rows} of {classes} are flagged, {mean}."
+                f"With {percent(policy.confidence)} confidence, at least {percent(policy.min_recall)} of the "
+                f"{traits.rows} of {classes} in one {traits.input} are flagged, {mean}."
             )
             if self.task == "pixels":
                 sentence += " An image counts for less if it has so few of them that its sample may hold none."

@@ -1,6 +1,6 @@
 """How a policy sets and applies its thresholds where each row is one input with one label.
 
-`DecisionPolicy` chooses its rules once, by the task. `mean_rules` has those for inputs with many rows or many labels.
+`DecisionPolicy` chooses its rules once, by the task. `mean_rules` has those for inputs with many rows or labels.
 """
 
 from __future__ import annotations
@@ -306,20 +306,13 @@ class RowRules:
         if policy.coverage is None:
             return
         of_each = [
-            set_thresholds(
-                known.proba,
-                known.targets,
-                policy.coverage,
-                by_class=policy.by_class,
-                score=policy.set_score,
-            )
-            for known in map(LabelledRows.known, samples)
+            set_thresholds(proba, targets, policy.coverage, by_class=policy.by_class, score=policy.set_score)
+            for _, proba, targets in map(LabelledRows.known, samples)
         ]
         thresholds = np.max(of_each, axis=0)
         policy.set_thresholds_ = thresholds
-        policy.mean_set_size_ = float(
-            prediction_sets(samples[-1].proba, thresholds, policy.set_score).sum(axis=1).mean()
-        )
+        sets = prediction_sets(samples[-1].proba, thresholds, policy.set_score)
+        policy.mean_set_size_ = float(sets.sum(axis=1).mean())
 
     def _fit_flags(self, samples: list[LabelledRows]) -> None:
         policy = self.policy

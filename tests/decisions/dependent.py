@@ -1,4 +1,4 @@
-"""Synthetic rows for the tasks whose guarantees are means over inputs, and those means, computed plainly."""
+"""Synthetic responses, positions and sets of labels, and their means over inputs, computed plainly."""
 
 import numpy as np
 from scipy.special import expit
@@ -45,6 +45,14 @@ def label_sets(n_rows, seed, shares=(0.4, 0.3, 0.2, 0.1), missing=0.0, skill=3.0
     blocks = {"hidden": Y @ np.eye(len(shares), 8) + random.normal(size=(n_rows, 8))} if with_block else None
     Y[random.random(Y.shape) < missing] = -1
     return rows_of("multilabel", logits, list("dcba")[: len(shares)], blocks), Y
+
+
+def responses(n_rows, seed, per_prompt=1):
+    """Return responses of which 40% are right, although nearly all have a probability far below one half."""
+    random = np.random.default_rng(seed)
+    log_odds = random.normal(-0.7, 2.5, n_rows)
+    y = (random.random(n_rows) < expit(log_odds)).astype(int)
+    return rows_of("responses", np.c_[0 * log_odds, log_odds / 2 - 4], groups=np.arange(n_rows) // per_prompt), y
 
 
 def mean_share(is_found, inputs):

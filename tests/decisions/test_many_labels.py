@@ -5,12 +5,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import binom
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 import skprobe
-from skprobe import DecisionPolicy, TemperatureCalibrator
+from skprobe import DecisionPolicy, MultiLabelCalibrator, TemperatureCalibrator
 from skprobe.messages import CalibrationWarning
-from skprobe.multilabel.calibrator import MultiLabelCalibrator
 from tests.decisions.dependent import label_sets, mean_share
 
 
@@ -85,7 +85,10 @@ def test_plain_logits_take_their_names_from_a_table_of_labels():
     assert policy.check(X.logits, lists).measured["recall"] == policy.flag(X.logits)[Y[:, 1] == 1, 1].mean()
 
 
-@pytest.mark.parametrize("option", [{"coverage": 0.9}, {"max_error": 0.1}, {"accept_classes": 1}, {"unknown": "none"}])
+@pytest.mark.parametrize(
+    "option",
+    [{"coverage": 0.9}, {"max_error": 0.1}, {"accept_classes": 1}, {"unknown": "none"}, {"set_score": "adaptive"}],
+)
 def test_options_for_one_class_a_row_are_refused_by_name(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}= is not available where each row is an input with any"):
         DecisionPolicy(**option).fit(*label_sets(50, 0))
@@ -94,6 +97,21 @@ def test_options_for_one_class_a_row_are_refused_by_name(option):
 def test_a_calibrator_of_one_class_a_row_is_refused():
     with pytest.raises(ValueError, match="Use MultiLabelCalibrator"):
         DecisionPolicy(TemperatureCalibrator(), min_recall=0.9).fit(*label_sets(50, 0))
+
+
+def test_rows_that_a_frozen_calibrator_has_seen_are_refused(calibrator):
+    with pytest.raises(ValueError, match="the rows that the calibrator was fitted on"):
+        DecisionPolicy(calibrator, min_recall=0.9).fit(*label_sets(300, 99))
+
+
+def test_copies_and_the_rows_of_a_group_count_once(calibrator):
+    X, Y = label_sets(200, 0)
+    expected = DecisionPolicy(calibrator, min_recall=0.9).fit(X, Y)
+    rows = np.tile(np.arange(200), 4)
+    assert_array_equal(clone(expected).fit(X[rows], Y[rows]).flag_threshold_, expected.flag_threshold_)
+    grouped = DecisionPolicy(calibrator, min_recall=0.9)
+    with pytest.warns(CalibrationWarning, match="needs 22 groups with a positive .* there are 20"):
+        grouped.fit(X, Y, groups=np.arange(200) // 10)
 
 
 def test_check_finds_changed_inputs_labels_and_recall(calibrator):

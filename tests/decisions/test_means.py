@@ -16,7 +16,6 @@ from skprobe.decisions.sets import set_thresholds
 from skprobe.messages import CalibrationWarning
 from tests.decisions.dependent import TAGS, mean_share, positions, rows_of
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:The hold-out set's commonest class")
 
 
@@ -125,6 +124,11 @@ def test_groups_cannot_split_an_input_and_copied_inputs_add_no_evidence():
     assert "120 of the 180 texts repeat another" in copied.guarantees_[-1]
     with pytest.raises(ValueError, match="do not say which text each is from"):
         DecisionPolicy(coverage=0.9).fit(rows_of("tokens", X.logits), y)
+
+
+def test_inputs_that_a_frozen_calibrator_has_seen_are_refused():
+    with pytest.raises(ValueError, match="the rows that the calibrator was fitted on"):
+        DecisionPolicy(frozen(), coverage=0.9).fit(*positions(30, 99))
 
 
 def test_by_class_lowers_the_thresholds_for_a_hard_class():

@@ -2,18 +2,9 @@
 
 import numpy as np
 import pytest
-from scipy.special import expit
 
 from skprobe import DecisionPolicy, PlattCalibrator
-from tests.decisions.dependent import rows_of
-
-
-def responses(n_rows, seed, per_prompt=1):
-    """Return responses of which 40% are right, although nearly all have a probability far below one half."""
-    random = np.random.default_rng(seed)
-    log_odds = random.normal(-0.7, 2.5, n_rows)
-    y = (random.random(n_rows) < expit(log_odds)).astype(int)
-    return rows_of("responses", np.c_[0 * log_odds, log_odds / 2 - 4], groups=np.arange(n_rows) // per_prompt), y
+from tests.decisions.dependent import responses
 
 
 @pytest.mark.parametrize("max_error", [0.15, 0.6])  # The second would allow a threshold below one half.
