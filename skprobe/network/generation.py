@@ -16,7 +16,7 @@ from skprobe.network.scorer import ReadPrompt, ResponseScorer, hooked
 from skprobe.preprocessing.responses import Prompt, ResponsePreprocessor, as_scored
 
 if TYPE_CHECKING:
-    from transformers import Cache
+    from transformers.utils import ModelOutput
 
 _PLAIN_CACHE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")  # These hold keys and values, and no other state.
 
@@ -70,7 +70,7 @@ class ResponseWriter:
         if self._decoder_start:
             return Written(texts, tokens, ReadPrompt(len(tokens), {"encoder_outputs": arguments["encoder_outputs"]}))
         # The prompt's last token is read again, because its hidden state predicts the response's first.
-        return Written(texts, tokens, _rewound(result.past_key_values, len(tokens) - 1))
+        return Written(texts, tokens, _rewound(result, len(tokens) - 1))
 
     def _arguments(self, token_ids: list[list[int]]) -> dict[str, object]:
         """Return the inputs of `generate`. A causal model goes on from the last column, so it is padded on the left."""
@@ -113,14 +113,18 @@ def _new_line_tokens(preprocessor: ResponsePreprocessor) -> list[int]:
     return [token for token, text in enumerate(texts) if "\n" in text]
 
 
-def _rewound(cache: Cache | None, n_tokens: int) -> ReadPrompt | None:
-    """Cut a cache back to its first tokens. Return None if it has forgotten any, or keeps a recurrent state."""
-    layers = getattr(cache, "layers", ())
-    if cache is None or not layers or n_tokens == 0:
+def _rewound(generated: ModelOutput, n_tokens: int) -> ReadPrompt | None:
+    """Cut the cache that `generate` left back to its first tokens, under the name that the model takes it by.
+
+    Return None if there is no cache, or if it has forgotten any token or keeps a recurrent state.
+    """
+    name = next((name for name, value in generated.items() if getattr(value, "layers", None)), None)
+    if name is None or n_tokens == 0:
         return None
+    cache = generated[name]
     n_read = cache.get_seq_length()
-    for layer in layers:
+    for layer in cache.layers:
         if type(layer).__name__ not in _PLAIN_CACHE_LAYERS or layer.keys is None or layer.keys.shape[-2] != n_read:
             return None
     cache.crop(n_tokens - n_read)
-    return ReadPrompt(n_tokens, {"past_key_values": cache})
+    return ReadPrompt(n_tokens, {name: cache, "use_cache": True})

@@ -141,7 +141,7 @@ class ResponseScorer(nn.Module):
             return self._logits(arguments)
 
     def _logits(self, arguments: dict[str, object]) -> Tensor:
-        return self.lm(**arguments, use_cache="past_key_values" in arguments, return_dict=True).logits
+        return self.lm(**{"use_cache": False, "return_dict": True, **arguments}).logits
 
     def _pooling_over(self, is_response: Tensor) -> Callable[[int, Tensor], None]:
         """Return a function that pools a layer's output, given its number, and passes the results to its blocks."""
@@ -227,9 +227,12 @@ def _scores_of(logits: Tensor, tokens: Tensor) -> Tensor:
     targets = tokens[0, :, None].to(logits.device)
     log_probabilities = logits[0].float().log_softmax(dim=1).clamp(min=_LOG_OF_ZERO)
     own = log_probabilities.gather(1, targets)[:, 0]
-    others = log_probabilities.scatter(1, targets, torch.full_like(own[:, None], _LOG_OF_ZERO)).logsumexp(dim=1)
     entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
-    return torch.stack([own, others, entropy, log_probabilities.amax(dim=1) - own], dim=1)
+    others = log_probabilities.scatter(1, targets, torch.full_like(own[:, None], _LOG_OF_ZERO))
+    best_other = others.amax(dim=1)
+    # This is `logsumexp`, which cannot be exported for a number of rows that depends on the input's values.
+    complement = best_other + (others - best_other[:, None]).exp().sum(dim=1).log()
+    return torch.stack([own, complement, entropy, (best_other - own).clamp(min=0)], dim=1)
 
 
 def _log_odds(scores: _TokenScores, is_response: Tensor) -> Tensor:
