@@ -179,6 +179,8 @@ def _class_rows(schema: Schema, reading: Reading) -> list[tuple[str, str]]:
         count += f" of the network's {kept['of']:,}"
     rows = [("classes", f"{count}: {_quoted(schema.class_names)}" if schema.class_names else count)]
 
+    if schema.task == "responses":  # The task itself sets the order.
+        return rows
     source = OrderSource.__members__.get(reading.class_order or "")
     if source in _ASSUMED_ORDERS:
         remedy = f"If training used another order, give it with {option('classes')}"

@@ -86,6 +86,8 @@ def _describe_text_steps(record: JSON) -> str:
         steps.append("put in the prompt and the chat template," if record.get("chat") else "put in the prompt")
     steps.append("tokenised")
     text = f"texts are {' and '.join(steps)}"
+    if "response_end" in record:
+        text += f", each followed by its response and {record['response_end']!r}"
     if record.get("own_tokens"):
         text += " as the model object does it, which is not as its tokenizer alone does"
     if not record.get("max_length"):

@@ -12,16 +12,24 @@ import transformers
 from PIL.Image import Image
 from transformers.image_utils import load_image
 
+from skprobe.common.modules import modules_of
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import listing
+from skprobe.network.generation import ResponseWriter, Written
 from skprobe.network.inputs import Inputs
 from skprobe.network.placement import device_of
+from skprobe.network.scorer import ResponseScorer
 from skprobe.preprocessing.prompts import PromptPreprocessor
+from skprobe.preprocessing.responses import Prompt, ResponsePreprocessor, as_scored
 from skprobe.preprocessing.texts import FunctionTokenizer, TextPreprocessor
+from skprobe.provenance import ResponsesRecord
 from skprobe.serving.label_sets import add_label_decisions
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 TextRow = str | Mapping[str, str]  # A text, {"text": ..., "text_pair": ...}, or the fields of a prompt.
+ResponseRow = Prompt | tuple[Prompt, str]  # A prompt to answer, or a prompt with a response to score.
+
+_MAX_NEW_TOKENS = 256  # This is the default, if the calibrated responses were not generated.
 
 
 class _Calibrated(transformers.PreTrainedModel):
@@ -47,7 +55,7 @@ class _Calibrated(transformers.PreTrainedModel):
 
 
 class _CalibratedPipelineMixin:
-    """What both pipelines do differently from their parent classes."""
+    """What all these pipelines do differently from their parent classes."""
 
     model: Any
 
@@ -59,14 +67,20 @@ class _CalibratedPipelineMixin:
             add_label_decisions(entries, model_outputs, list(self.model.config.id2label.values()))
             return result
         predicted: dict[str, object] = max(entries, key=itemgetter("score"), default={})
+        predicted.update(self._decisions(model_outputs))
+        return result
+
+    def _decisions(self, model_outputs: dict[str, torch.Tensor]) -> dict[str, object]:
+        """Return a policy's decisions for one row, by name."""
+        decisions: dict[str, object] = {}
         logits = model_outputs["logits"][0]
         for name, values in model_outputs.items():
             if values.ndim == 1:
-                predicted[name] = values.item()
+                decisions[name] = values.item()
             elif name != "logits":  # This is a set of classes, which are listed from the likeliest.
                 ranked = logits.argsort(descending=True, stable=True)
-                predicted[name] = [self.model.config.id2label[column] for column in ranked[values[0, ranked]].tolist()]
-        return result
+                decisions[name] = [self.model.config.id2label[column] for column in ranked[values[0, ranked]].tolist()]
+        return decisions
 
     def check_model_type(self, supported_models: object) -> None:
         """Accept the model. transformers knows only its own classes, and would log an error."""
@@ -151,3 +165,68 @@ class ImagePipeline(_CalibratedPipelineMixin, transformers.ImageClassificationPi
         if self._keyword is None:
             return self.model(pixels)
         return self.model(**{self._keyword: pixels})
+
+
+class ResponsePipeline(_CalibratedPipelineMixin, transformers.Pipeline):
+    """Answers each prompt with a dict of the "text", its "probability" of being right, and a policy's decisions.
+
+    The text is written greedily, in at most `max_new_tokens` tokens, and is then scored as the calibrated rows were.
+    An input that is a tuple of a prompt and a response is only scored.
+    """
+
+    def __init__(
+        self,
+        served: CalibratedModel,
+        preprocessor: ResponsePreprocessor,
+        recorded: ResponsesRecord | None,
+        **options: Any,
+    ) -> None:
+        self._preprocessor = preprocessor
+        # The default leaves most of a short context to the prompt.
+        default = min(_MAX_NEW_TOKENS, (preprocessor.max_length or 4 * _MAX_NEW_TOKENS) // 4)
+        options.setdefault("max_new_tokens", (recorded and recorded["generate"]) or default)
+        super().__init__(model=_Calibrated(served).eval(), tokenizer=preprocessor.tokenizer, **options)
+        scorer = next(module for module in modules_of(served) if isinstance(module, ResponseScorer))
+        self._writer = ResponseWriter(scorer, preprocessor)
+
+    def _sanitize_parameters(self, **options: Any) -> tuple[dict, dict, dict]:
+        unsupported = sorted(options.keys() - {"max_new_tokens"})
+        if unsupported:
+            raise TypeError(
+                f"Responses are written greedily, and only max_new_tokens may be set. Drop {listing(unsupported)}. To "
+                "score a response that was written in another way, give a tuple of the prompt and that response."
+            )
+        return {}, options, {}
+
+    def preprocess(self, inputs: ResponseRow, **options: object) -> dict[str, ResponseRow]:  # type: ignore[override]
+        """Check one input, and pass it on as it is."""
+        prompt = inputs
+        if isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[1], str):
+            prompt = inputs[0]
+        if not isinstance(prompt, str | Mapping):
+            raise TypeError("Give each input as a prompt's fields or text, or as a tuple of that and its response.")
+        self._preprocessor.field_values(prompt)
+        return {"row": inputs}
+
+    def _forward(self, model_inputs: dict[str, Any], max_new_tokens: int) -> dict[str, Any]:  # type: ignore[override]
+        given = model_inputs["row"]  # transformers makes a list of the rows only if it batches them.
+        rows: list[ResponseRow] = given if isinstance(given, list) else [given]
+        unanswered = [row for row in rows if not isinstance(row, tuple)]
+        written = self._writer.write(unanswered, max_new_tokens) if unanswered else Written([])
+        texts = iter(written.texts)
+        pairs = [row if isinstance(row, tuple) else (row, next(texts)) for row in rows]
+
+        arguments: dict[str, Any] = self._preprocessor.prepare(pairs).kwargs
+        # A prompt that was cut to leave room for the longest response may be cut less for the actual one.
+        scored_prompt = arguments["input_ids"][0, arguments["response_mask"][0] == 0].tolist()
+        if len(rows) == 1 and scored_prompt == written.prompt_tokens:
+            arguments["read_prompt"] = written.read_prompt
+        responses = [as_scored(response) for _, response in pairs]
+        return self.model(**arguments) | {"text": responses if isinstance(given, list) else responses[0]}
+
+    def postprocess(self, model_outputs: dict[str, Any], *args: Any, **options: Any) -> dict[str, object]:
+        """Return the text of one row, its probability and its decisions."""
+        outputs: dict[str, torch.Tensor] = dict(model_outputs)
+        text = outputs.pop("text")
+        probability = outputs["logits"][0].double().softmax(dim=0)[1].item()
+        return {"text": text, "probability": probability, **self._decisions(outputs)}

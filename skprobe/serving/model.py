@@ -77,7 +77,7 @@ class CalibratedModel(nn.Module):
 
     For a prompted language model, pass the language model itself. The module then takes the `input_ids` and
     `attention_mask` of finished prompts. These weights are shared and not copied, so do not train the language model
-    afterwards.
+    afterwards. For responses, each row goes on with its response and the end of that, which `response_mask` marks.
 
     Parameters
     ----------

@@ -13,8 +13,9 @@ from skprobe.images.options import ImageOptions
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.network.identity import text_reference
 from skprobe.network.loading import LoadedModel, load_model
-from skprobe.network.loading.prompts import prompted
+from skprobe.network.loading.prompts import prompted, scoring_responses
 from skprobe.network.placement import device_of, places_itself
+from skprobe.preprocessing.responses import ResponsePreprocessor
 from skprobe.preprocessing.texts import TextPreprocessor
 from skprobe.preprocessing.words import WordTokenizer
 from skprobe.provenance import Provenance
@@ -49,6 +50,9 @@ def calibrated_pipeline(
 
     For a segmentation network, it gives an image's "labels" and "confidence" as maps of that image's size.
 
+    For responses, it answers a prompt with a dict of the "text", its "probability" of being right, and the decisions.
+    It writes greedily, in at most `max_new_tokens` tokens. A tuple of a prompt and a response is only scored.
+
     Parameters
     ----------
     model, tokenizer, weights, weights_key, transform : as for `extract_activations`
@@ -71,7 +75,9 @@ def calibrated_pipeline(
         earlier=provenance,
         language_model=None if prompt is None else "by size",
     )
-    if prompt is not None:
+    if prompt is not None and loaded.task == "responses":
+        loaded = scoring_responses(loaded, prompt["prompt"], prompt["chat"])
+    elif prompt is not None:
         loaded = prompted(loaded, prompt["prompt"], dict(prompt["answers"]), prompt["chat"])
     served = CalibratedModel(loaded.module, calibrator, upsample=loaded.task == "pixels")
     if places_itself(served):
@@ -91,10 +97,12 @@ def calibrated_pipeline(
         return SegmentationPipeline(served, preprocessor, knows_preprocessing, **options)
 
     require("transformers")
-    from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
+    from skprobe.serving.hugging_face import ImagePipeline, ResponsePipeline, TextPipeline
 
     if served.is_multilabel:
         options.setdefault("top_k", len(served.class_names))
+    if isinstance(preprocessor, ResponsePreprocessor):
+        return ResponsePipeline(served, preprocessor, provenance.responses, **options)
     if isinstance(preprocessor, TextPreprocessor):
         return TextPipeline(served, preprocessor, provenance.text_pairs, **options)
     return ImagePipeline(served, preprocessor, **options)
