@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from benchmarks.public.workspace import Workspace
 from skprobe import Activations, calibrated_pipeline, load_cache
 from skprobe.network.loading.factories import defined_in_file
+from skprobe.serving.segmentation import SegmentationPipeline
 
 VOID = 11  # The label of pixels that CamVid leaves out. The network has a column for it.
 
@@ -56,7 +57,7 @@ def _rows(workspace: Workspace, run: str) -> list[list[str]]:
     holdout, test = (_cache(workspace, run, split) for split in ("holdout", "test"))
     X, y = load_cache(test)
     assert y is not None
-    sums = {"uncalibrated": _sums(X, y, special.softmax(X.logits.astype(float), axis=1))}
+    sums = {"uncalibrated": _sums(X, y, special.softmax(np.asarray(X.logits, float), axis=1))}
     for method, title in _METHODS.items():
         calibrator = _calibrator(workspace, run, method)
         predictions = workspace.work / f"{run}-{method}.npz"
@@ -108,7 +109,10 @@ def draw(workspace: Workspace, path: Path) -> None:
     with Image.open(image) as photo, Image.open(mask) as annotation, torch.no_grad():
         before = model(prepare(photo)[None])[0].softmax(dim=0).amax(dim=0).numpy()
         truth = np.asarray(annotation)
-    after = calibrated_pipeline(model, _calibrator(workspace, "camvid", "probe"), transform=prepare)(image)
+    segment = calibrated_pipeline(model, _calibrator(workspace, "camvid", "probe"), transform=prepare)
+    assert isinstance(segment, SegmentationPipeline)
+    after = segment(image)
+    assert isinstance(after, dict)
     errors = np.where(truth == VOID, 0.2, after["labels"] != truth)
 
     figure = Figure(figsize=(7.2, 5.3), layout="constrained")

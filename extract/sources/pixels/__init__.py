@@ -164,7 +164,7 @@ def _open_files(
 def _open_table(table: Table, folder: Path, model: LoadedModel, options: Options) -> PixelSource:
     """Open a table whose images and masks are paths from `folder`, or are stored in it."""
     roles = _columns(table, options)
-    stored = {role: _stored_values(table, roles[role]) for role in ("image", "label") if role in roles}
+    stored = {role: _stored_values(table, index) for role, index in roles.items() if role in ("image", "label")}
     text_roles = {role: index for role, index in roles.items() if stored.get(role) is None}
     cells = read_cells(table, text_roles) if text_roles else {}
     columns: dict[str, object] = {}

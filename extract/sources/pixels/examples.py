@@ -110,7 +110,7 @@ class Items(Examples):
         self._keys: dict[str, Hashable] = {}  # For "images", "masks" and "groups", their key in an item.
         self.used = {"images": Parts(None, ["item"])}
         self.left_out: Parts | None = None
-        item = self._item(0) if len(indices) else None
+        item: Any = self._item(0) if len(indices) else None
         if _has_parts(item):
             parts = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
             self._keys = _keys_in_dict(parts, options) if isinstance(item, Mapping) else _keys_in_tuple(parts, options)
@@ -152,9 +152,9 @@ class Items(Examples):
         transform = getattr(owner, "target_transform", None)
         if not self.has_masks or not callable(transform):
             return
-        # A mask with a palette is always resized by nearest resampling, and only the Dataset knows if it has those.
-        joint = getattr(owner, "transforms", None)
-        holders = [holder for holder in (owner, joint) if vars(holder or self).get("target_transform") is transform]
+        # The Dataset's own masks are used, because one with a palette is always resized by nearest resampling.
+        joint = getattr(owner, "transforms", None)  # torchvision's Datasets call the transform through this.
+        holders: list[Any] = [each for each in (owner, joint) if getattr(each, "target_transform", None) is transform]
         counts: list[tuple[int, int]] = []
 
         def counting(mask: object) -> object:
@@ -213,7 +213,7 @@ def _has_parts(item: object) -> bool:
     return isinstance(item, Mapping | tuple | list) and not is_image_in_memory(item)
 
 
-def _keys_in_tuple(parts: Mapping[int, object], options: Options) -> dict[str, Hashable]:
+def _keys_in_tuple(parts: Mapping[int, Any], options: Options) -> dict[str, Hashable]:
     if options.group_column is not None:
         raise ValueError(f"{option('group_column')} names a key, and the items are not dicts. Use {option('groups')}.")
     maps = [index for index, part in parts.items() if isinstance(part, Image.Image) or np.ndim(part) >= 2]
