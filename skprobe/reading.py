@@ -16,6 +16,7 @@ from skprobe.labels.order import OrderSource
 from skprobe.messages import counted, listing, option
 from skprobe.provenance import JSON, Provenance
 from skprobe.schema import Schema
+from skprobe.tasks import POSITION_TASKS
 
 NAME_WIDTH = 14  # The values of a block start in the same column, whichever lines it has.
 EXTRA_KEYWORDS = "extra keywords"  # The role of the parts of an item that only reach a model's `**kwargs`.
@@ -139,7 +140,9 @@ def reading_rows(schema: Schema, n_groups: int | None = None) -> list[tuple[str,
         rows.append(("labels are", reading.label_form))
     if reading.left_out is not None:
         rows.append(("left out", str(reading.left_out)))
-    if recorded is not None or n_groups is not None:
+    if provenance.task in POSITION_TASKS and recorded is not None and "groups" not in reading.used:
+        rows.append(("groups", "each input is a group"))
+    elif recorded is not None or n_groups is not None:
         rows.append(("groups", _groups_text(reading.used.get("groups"), n_groups or reading.n_groups)))
     rows += _class_rows(schema, reading)
     if provenance.unknown is not None:
