@@ -34,20 +34,23 @@ if TYPE_CHECKING:
 class PositionRules(MeanRules):
     """Coverage is about every labelled position of an input, and recall about its positive ones.
 
-    Familiarity is not among the decisions, because it would read every wide block at every position.
+    For pixels, familiarity is not among the decisions, because it would enlarge every wide block that it reads.
     """
 
     refused_options = ("max_error", "accept_classes")
     remedy = "Only the coverage and the recall have guarantees, which are means over inputs."
 
     def decisions(self, X: Activations | ArrayLike, proba: np.ndarray) -> dict[str, np.ndarray]:
-        return self._threshold_decisions(X, proba)
+        if row_traits(self.task).has_coarse_blocks:
+            return self._threshold_decisions(X, proba)
+        return super().decisions(X, proba)
 
     def served(self) -> nn.Module:
         from skprobe.decisions.served import ServedPolicy  # Imported here, so that work on logits never loads torch.
 
         served = ServedPolicy(self.policy)
-        served.drop_familiarity()
+        if row_traits(self.task).has_coarse_blocks:
+            served.drop_familiarity()
         return served
 
     def _inputs_and_groups(self, X: Activations, groups: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:

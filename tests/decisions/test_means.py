@@ -177,9 +177,10 @@ def test_positions_of_no_class_take_no_part():
 
 
 @pytest.mark.parametrize("score", ["probability", "adaptive"])
-def test_served_and_saved_policies_decide_alike_and_read_no_blocks(score, tmp_path):
-    policy = DecisionPolicy(coverage=0.9, min_recall=0.8, set_score=score).fit(*positions(100, 0, with_block=True))
-    X, _ = positions(20, 1, with_block=True)
+def test_served_and_saved_policies_for_pixels_decide_alike_and_read_no_blocks(score, tmp_path):
+    policy = DecisionPolicy(coverage=0.9, min_recall=0.8, positive=[1, 2], set_score=score)
+    policy.fit(*positions(100, 0, "pixels", with_block=True))
+    X, _ = positions(20, 1, "pixels", with_block=True)
     expected = policy.decisions(X, policy.predict_proba(X))
     served = policy.served()
     outputs = served({}, torch.tensor(policy.predict_log_proba(X)).float(), torch.tensor(X.logits).float())
