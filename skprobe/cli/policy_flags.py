@@ -54,7 +54,7 @@ def resolve_class_flags(policy: "DecisionPolicy", schema: "Schema") -> None:
     """
     policy.rules_for(schema)
     names = schema.class_names or range(schema.n_classes or 0)
-    has_default = schema.task in ("responses", "multilabel") or _has_entities(schema) or _are_zero_and_one(names)
+    has_default = schema.task == "multilabel" or _has_entities(schema) or _are_zero_and_one(names)
     if policy.min_recall is not None and policy.positive is None and not has_default:
         raise ValueError(f"--min-recall needs the class to find. Name one or more of {listing(names)} with --positive.")
     for name in ("positive", "accept_classes"):

@@ -96,7 +96,8 @@ def guarantees(policy: FittedThresholds, record: FitRecord) -> list[str]:
         classes = named(policy, policy.positive_columns_)
         if len(policy.positive_columns_) > 1:
             classes = f"each of {classes}" if policy.by_class else f"{classes} together"
-        sentence = f"{sure}, at least {percent(policy.min_recall)} of the {traits.rows} of {classes} are flagged."
+        positives = f"rows of {classes}" if traits.predicts_class else f"{traits.rows} with the label {classes}"
+        sentence = f"{sure}, at least {percent(policy.min_recall)} of the {positives} are flagged."
         if policy.max_error is not None:
             sentence += f" A flagged {traits.row} is never accepted as another class."
         sentences.append(sentence)
