@@ -130,8 +130,6 @@ class CalibratedModel(nn.Module):
         policy = policy_of(calibrator)
         if policy is not None:
             decisions = policy.served()
-            if task == "pixels":  # Familiarity would read the whole width of every block at every pixel.
-                decisions.drop_familiarity()
             needed_blocks |= decisions.blocks
         if needed_blocks and provenance.pooling is None:
             raise ValueError(
