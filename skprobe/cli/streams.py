@@ -54,7 +54,7 @@ class Stream:
 
 def _recorded_columns(X: Activations) -> dict[str, np.ndarray]:
     """Return what a cache records of each row beside its id: the place of a word or a pixel, or a response's text."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     if (positions := X.positions) is not None:
         columns |= zip(_POSITION_COLUMNS[positions.shape[1]], positions.T, strict=True)
     if (responses := X.responses) is not None:
