@@ -143,7 +143,7 @@ def read_for_calibrator(
     chunks = list(stream_logits(file, columns, options, wanted))
     logits = np.concatenate([chunk_logits for chunk_logits, _ in chunks])
     rows = ScoreRows.joined([chunk_rows for _, chunk_rows in chunks])
-    y = None
+    y: np.ndarray | None = None
     is_labelled = labels_path is not None or rows.labels is not None
     if is_labelled and file.is_multilabel:
         columns, sets = match_label_sets(file, columns, rows, labels_path, options)

@@ -18,6 +18,8 @@ class RowTraits(NamedTuple):
     figure: str | None = None  # The key of the figure that the task's own field reports.
     # Whether blocks may be coarser than the rows. Only a linear probe can then run at its block's own size.
     has_coarse_blocks: bool = False
+    # Whether unrelated inputs give similar rows, as one word in two texts does, or one answer to two questions.
+    rows_recur: bool = False
 
     @property
     def rows(self) -> str:
@@ -35,9 +37,9 @@ class RowTraits(NamedTuple):
 
 
 _TRAITS: dict[Task, RowTraits] = {
-    "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc"),
-    "tokens": RowTraits("word", "text", figure="entity_f1"),
-    "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True),
+    "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc", rows_recur=True),
+    "tokens": RowTraits("word", "text", figure="entity_f1", rows_recur=True),
+    "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True, rows_recur=True),
     "multilabel": RowTraits(baseline="platt"),
 }
 
