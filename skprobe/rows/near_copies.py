@@ -7,7 +7,8 @@ row. There are two searches:
 - `shared_rows` searches for the rows of one set in another, of which only a compact `Sketch` was kept. It tells the
   same rows after other rounding, which are a leak, from mere near copies.
 
-Neither search is made among words or pixels. A word or a patch of sky recurs in many inputs, as it will in live data.
+Words, pixels and responses have no near copies. A word, a patch of sky or a short answer recurs in unrelated inputs, as
+it will in live data.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from skprobe.messages import advice
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import content_keys, sampled_features
 from skprobe.rows.notes import Note
+from skprobe.rows.traits import row_traits
 from skprobe.tasks import POSITION_TASKS
 
 # The embedding.
@@ -150,7 +152,7 @@ def with_near_copies(
 
     If there are only a few near copies, return `groups` unchanged, and no note.
     """
-    if not X.block_names or X.schema.task in POSITION_TASKS:
+    if not X.block_names or row_traits(X.schema.task).rows_recur:
         return groups, None
     keys, _ = content_keys(X)
     used = np.flatnonzero(weights)
@@ -246,6 +248,8 @@ def shared_rows(is_identical: np.ndarray, sketches: Sequence[Sketch | None], X: 
     for sketch in sketches:
         if sketch is not None and len(others):
             largest = max(largest, _overlap(sketch, X, others))
+    if row_traits(X.schema.task).rows_recur:
+        largest = largest._replace(near=0.0)
     return int(is_identical.sum()) + round(largest.same * len(others)), largest
 
 

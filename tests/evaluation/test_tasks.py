@@ -17,6 +17,7 @@ from skprobe import (
 )
 from skprobe.evaluation.methods import default_methods
 from skprobe.messages import CalibrationWarning
+from skprobe.rows.near_copies import with_near_copies
 from skprobe.scoring.calibration_error import binned_error
 from tests.evaluation.situations import note_kinds
 from tests.evaluation.task_rows import TAGS, of_task, positions, responses
@@ -122,6 +123,15 @@ def test_what_makes_no_sense_for_responses_is_refused_or_warned_of():
         PlattCalibrator().fit(X, 1 - y)
     assert "reversed labels" in note_kinds(compare(X, 1 - y, methods=["platt"]))
     assert "few of a kind" in note_kinds(compare(X, (np.arange(300) < 4).astype(int), methods=["platt"]))
+
+
+def test_one_answer_to_several_prompts_is_no_near_copy():
+    X, _ = responses(100)
+    rows = np.repeat(np.arange(100), 3)
+    blocks = {"layer": np.random.default_rng(0).normal(X.block("layer0")[rows], 0.03)}
+    for task, has_note in (("classes", True), ("responses", False)):
+        _, note = with_near_copies(of_task(task, blocks, X.logits[rows], None), np.ones(300), None)
+        assert (note is not None) == has_note
 
 
 def test_entity_f1_takes_exact_spans_within_each_text():
