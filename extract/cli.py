@@ -84,6 +84,11 @@ def main(
       python -m extract hf:NAME reviews.csv -o holdout.h5 --prompt '{text} It was' --answers bad,good
 
     \b
+    Whether a language model's responses are right, for given ones and for its own:
+      python -m extract hf:NAME judged.csv -o holdout.h5 --prompt '{question}' --chat --response-column response
+      python -m extract hf:NAME qa.csv -o holdout.h5 --prompt 'Q: {question}\\nA:' --generate 16 --reference-column a
+
+    \b
     Your own model, on the arrays X and y or on your own Dataset:
       python -m extract keras:net.keras holdout.npz -o holdout.h5
       python -m extract mynet.py:build mydata.py:holdout --weights best.pt -o holdout.h5

@@ -48,6 +48,7 @@ class LabelMap:
     ) -> None:
         self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
         self._is_prompted = isinstance(model.module, Verbalizer)
+        self._is_of_responses = model.task == "responses"
         self.unknown = _unknown_label(options)
         self._unknown_spellings = _unknown_spellings(source, options)
         evidence = _evidence(source, model, options, self.n_classes)
@@ -149,6 +150,11 @@ class LabelMap:
         return self._dataset_names[int(label)]
 
     def _unmatched_error(self, labels: list[str]) -> ValueError:
+        if self._is_of_responses:
+            return ValueError(
+                f"The labels {listing(labels)} do not say whether a response is right. Write 1 or 0, true or false, "
+                f"or yes or no. If they are the right answers, name their column with {option('reference_column')}."
+            )
         is_nli_model = any(normalised(label_text(name)) == "entailment" for name in self.class_names or ())
         are_nli_labels = any(word in normalised(label) for label in labels for word in _NLI_WORDS)
         if is_nli_model and not are_nli_labels:
