@@ -53,6 +53,8 @@ class TaggingPipeline:
 
     An entity has its type as "entity_group", and its "score" is the product of its words' probabilities. With
     `aggregation_strategy="none"`, or if the classes mark no entities, each word is an entry, with its tag as "entity".
+
+    A policy adds "flag" and "familiarity", and "prediction_set" to a word or "prediction_sets" to an entity.
     """
 
     def __init__(
@@ -144,7 +146,7 @@ class TaggingPipeline:
     def _entity_entries(self, text: _SplitText, outputs: dict[str, np.ndarray]) -> list[Entry]:
         """Return the predicted entities, and each other word that a policy flags, as an entity of its likeliest type.
 
-        An entity is flagged if any of its words is. It is accepted only if all are, and is as familiar as the least.
+        An entity is flagged if any of its words is, and has the lowest familiarity among them.
         """
         proba = outputs["proba"]
         columns = proba.argmax(axis=1)
@@ -159,10 +161,10 @@ class TaggingPipeline:
         entries = []
         for kind, start, stop in sorted(entities, key=lambda entity: entity.start):
             entry = {"entity_group": kind, "score": float(confidences[start:stop].prod()), **text.place(start, stop)}
-            for name, values in outputs.items():
-                if values.ndim == 1:
-                    combined = values[start:stop].max() if name == "flag" else values[start:stop].min()
-                    entry[name] = combined.item()
+            if "flag" in outputs:
+                entry["flag"] = bool(outputs["flag"][start:stop].any())
+            if "familiarity" in outputs:
+                entry["familiarity"] = float(outputs["familiarity"][start:stop].min())
             if "prediction_set" in outputs:
                 entry["prediction_sets"] = [self._prediction_set(outputs, word) for word in range(start, stop)]
             entries.append(entry)

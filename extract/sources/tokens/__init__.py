@@ -36,7 +36,7 @@ from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.factories import call_factory
 from skprobe.reading import Parts
 
-_REFUSED_OPTIONS = ("augment", "pair_column", "image_column", "positions", "prompt", "skip_bad")
+_REFUSED_OPTIONS = ("augment", "pair_column", "image_column", "prompt", "skip_bad")
 _FORMS = "(lists_of_words, lists_of_tags), a CoNLL file, a table with such lists, or a Dataset"
 
 
@@ -102,7 +102,12 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> TaggedTexts
     if isinstance(data, Mapping) and any(map(_holds_words, data.values())):
         records = [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
         return read_tagged_table(from_records(records), options)
-    if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str):
+    if isinstance(data, tuple) and len(data) > 2 and hasattr(data[0], "ndim"):
+        raise TypeError(
+            f"The data is a tuple of {len(data)} arrays. Give (inputs, tags). For a model of several arguments, make "
+            "the inputs a dict of their names to arrays."
+        )
+    if _is_pair(data):
         refuse_table_options(options)
         return _open_pair(*data, model, options)
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
@@ -113,6 +118,15 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> TaggedTexts
     if not isinstance(data, torch_data.DataLoader) and not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"The data of a tagger must be {_FORMS}, not {type(data).__name__}.")
     return _open_items(data, model, options)
+
+
+def _is_pair(data: object) -> bool:
+    """Tell whether this is (inputs, tags), and not two texts. A list is, if its first member holds many sequences."""
+    if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], str):
+        return False
+    if isinstance(data, tuple) or getattr(data[0], "ndim", 0) > 1:
+        return True
+    return isinstance(data[0], list) and len(data[0]) > 2 and isinstance(data[0][0], list)
 
 
 def _open_pair(inputs: Any, tags: Any, model: LoadedModel, options: Options) -> TaggedTexts | Source:
@@ -134,7 +148,7 @@ def _open_items(items: Any, model: LoadedModel, options: Options) -> TaggedTexts
     if isinstance(first, tuple | list) and len(first) == 2 and as_list(first[1]) and _holds_words([first[0]]):
         refuse_table_options(options)
         if isinstance(items, list) and len(items) == 2 and not isinstance(first, tuple):
-            raise TypeError(f"The data is a list of two lists, which could be read in two ways. Give {_FORMS}.")
+            raise TypeError(f"The data is a list of two lists, which could be two texts. Give {_FORMS}.")
         pairs = [items[index] for index in range(len(items))]
         return TaggedTexts([words for words, _ in pairs], [tags for _, tags in pairs])
     if isinstance(items, Sequence) and _holds_words(items):

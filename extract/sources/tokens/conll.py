@@ -44,7 +44,7 @@ def read_conll(path: Path, class_names: Sequence[str], options: Options) -> Tagg
     if not texts:
         raise ValueError(f"{path} is empty: it has no words. Check the path.")
     n_columns = len(texts[0][0].cells)
-    is_numbered = n_columns > 1 and _has_word_numbers(texts)
+    is_numbered = n_columns > 2 and _has_word_numbers(texts)
     if is_numbered:
         texts = [[line for line in text if line.cells[0].isdigit()] for text in texts]
         if header is None and n_columns == len(_CONLL_U):

@@ -21,6 +21,7 @@ from extract.sources.tokens.tags import IGNORED, is_tagged
 from extract.sources.workers import IndexedSource
 from skprobe.common.arrays import as_numpy
 from skprobe.common.devices import as_tensor
+from skprobe.common.extras import is_instance
 from skprobe.messages import counted, option
 from skprobe.network.copies import unwrapped
 from skprobe.network.inputs import Inputs, mapped, tensors_in
@@ -143,6 +144,9 @@ def open_arrays(inputs: Any, tags: Any, model: LoadedModel, options: Options) ->
     columns = dict(inputs) if isinstance(inputs, Mapping) else {"inputs": inputs}
     if tags is not None:
         columns["labels"] = tags
+    for name, values in columns.items():
+        if is_instance(values, "pandas", "Series"):  # A Series is indexed by its labels, and rows need positions.
+            columns[name] = values.tolist()
     if len(set(map(len, columns.values()))) > 1:
         counts = ", ".join(f"{name} has {len(values):,}" for name, values in columns.items())
         raise ValueError(f"The data's lengths differ: {counts} sequences. Give each an entry for every sequence.")

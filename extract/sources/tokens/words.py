@@ -96,6 +96,11 @@ class WordSource(IndexedSource):
             tags.append([names[index] for index in self._kept[number]])
 
         class_names = model_classes(model, options)
+        distinct = set(chain.from_iterable(tags))
+        name_of = {str(column): name for column, name in enumerate(class_names)}
+        if distinct <= name_of.keys() and name_of.keys().isdisjoint(class_names) and options.unknown is None:
+            tags = [[name_of[tag] for tag in of_text] for of_text in tags]
+            self.used = {**self.used, "tag numbers": Parts(None, ["have no names, so they count as the classes below"])}
         examples = [
             (windows[0], of_text[: len(windows[0].words)])
             for windows, of_text, all_words in zip(self._windows, tags, words, strict=True)
@@ -108,11 +113,8 @@ class WordSource(IndexedSource):
             warn(f"The tags are {change}, which marks the same entities in another way.")
 
         self.labels = np.array(list(chain.from_iterable(self._tags)), str)
-        self.labels_from_files = False
         if data.tag_names is not None:
             self.label_names = [name for name in data.tag_names if not is_same_label(name, options.ignore_label)]
-        elif class_names and all(whole_number(tag) is not None for tag in set(self.labels.tolist())):
-            self.used = {**self.used, "tag numbers": Parts(None, ["have no names, so they count as the classes below"])}
 
     def _warn_of_unread_words(self, words: list[list[str]]) -> None:
         unread = [word for word, pieces in self._tokenizer.pieces(chain.from_iterable(words)).items() if not pieces]
