@@ -162,7 +162,7 @@ def choose_layout(first: FirstRows, model: LoadedModel, options: Options) -> Ite
     else:
         n_rows = len(first.row_indices[0]) if first.is_collated else len(first.elements)
         parts = _with_weights_found(parts, first)
-        if model.task == "multilabel":
+        if model.task == "multilabel" or _has_spare_vector(parts, forward):
             parts = _with_label_set_found(parts, forward)
         layout = _tuple_layout(example, parts, forward, takes_texts, options.no_labels, n_rows)
     return replace(layout, group_path=group_path)
@@ -296,6 +296,13 @@ def _with_label_set_found(parts: list[ItemPart], forward: _ForwardSignature) -> 
             later = [replace(each, kind=PartKind.NONE) for each in parts[part.index + 1 :]]
             return [*parts[: part.index], label, *later]
     return parts
+
+
+def _has_spare_vector(parts: list[ItemPart], forward: _ForwardSignature) -> bool:
+    """Return whether items are (input, vector, index) for a model of one argument, which may yet end in sigmoids."""
+    if len(parts) != 3 or forward.accepts(2):
+        return False
+    return parts[0].kind is parts[1].kind is PartKind.ARRAY and parts[2].is_row_index
 
 
 def _is_label_set(value: object) -> bool:

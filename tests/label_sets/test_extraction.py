@@ -57,6 +57,7 @@ DATA = {
     "items with tensors": lambda: list(zip(INPUTS, torch.tensor(Y).float(), strict=True)),
     "items with lists": lambda: list(zip(INPUTS, Y.tolist(), strict=True)),
     "items with numbers": lambda: [{"input": x, "labels": row} for x, row in zip(INPUTS, NUMBERS, strict=True)],
+    "items with an index": lambda: list(zip(INPUTS, Y, range(20), strict=True)),
     "loader": lambda: DataLoader(list(zip(INPUTS, Y, strict=True)), batch_size=3, shuffle=True),
     "stream that is read once": Stream,
 }

@@ -22,6 +22,7 @@ def test_the_cache_has_its_task_and_its_matrix_of_labels():
     assert_allclose(X.logits, EXPECTED["logits"], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The probes were trained on rows of X")
 @pytest.mark.parametrize("method", ["probe", "isotonic"])
 def test_a_calibrator_gives_the_same_probabilities(method):
     X, _ = load_cache(FOLDER / "cache.h5")
