@@ -97,6 +97,7 @@ def extract_activations(
         It may also be scikit-learn's fitted MLPClassifier, alone or ending a Pipeline.
     data : (inputs, labels) arrays, Dataset, DataLoader, DataFrame, or a path as on the command line
         `inputs` may be a dict of the model's keyword arguments, or texts, pairs or images, and `labels` may be None.
+        For a tagger it may be (lists_of_words, lists_of_tags), a table with such lists, or a CoNLL file.
     out : path, optional
         The cache to write. With None the activations stay in memory.
     blocks : "auto" or None, or module names and patterns such as ``"layer*.*"``
@@ -150,7 +151,8 @@ def extract_activations(
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional
         Use this for a model that brings none.
     max_length : int, optional
-        The most tokens in a text, a pair or a finished prompt. The default is the model's own limit.
+        The most tokens in a text, a pair or a finished prompt. The default is the model's own limit. A tagger
+        reads a longer text in windows of this size.
     weights : path, optional
         A checkpoint for a named model: a file or folder as its trainer saved it. If it records how images were
         prepared, they are prepared so again.

@@ -204,6 +204,8 @@ def _preprocessing_rows(provenance: Provenance, reading: Reading) -> list[tuple[
     if reading.preprocessing_set_by:
         text += f". Set by {', '.join(reading.preprocessing_set_by)}"
     rows = [("preprocessing", text)]
+    if provenance.task == "tokens" and record.get("max_length"):
+        rows.append(("rows", "each word's first token. A longer text is read whole, in overlapping windows"))
 
     are_texts = "max_length" in record or provenance.text_pairs is not None
     if provenance.inputs and not are_texts:
