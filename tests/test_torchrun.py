@@ -19,6 +19,7 @@ from skprobe import load, load_cache
 from skprobe.cli import app as skprobe_app
 from tests import hugging_face as hf
 from tests.commands import FACTORY, free_port, torchrun, write_job
+from tests.masks import Brightest, scenes, write_scenes
 from tests.synthetic import images, trained_cnn
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,7 @@ EXTRACTIONS = {
     "mirrored": "net.py:build data.npz --augment mirror --batch-size 7",  # An odd size must not split a pair.
     "present": "net.py:build rows.py:build --keep-classes present",
     "texts": "model texts.csv --batch-size 4 --dtype float32",  # Texts are regrouped by their length.
+    "pixels": "segmenter.py:build scenes --positions 30 --batch-size 2",
 }
 FITS = {"trained": "--train train.h5", "cross_fitted": "--probes linear,memory,mlp,neighbors"}
 
@@ -69,6 +71,9 @@ def write_data(folder):
     (folder / "rows.py").write_text(FACTORY.replace("net.pt", "rows.pt"))
     hf.saved(folder / "model", hf.bert(), hf.tokenizer())
     (folder / "texts.csv").write_text("\n".join(["text", *hf.texts(150)]))
+    torch.save(torch.nn.Sequential(*Brightest().children()), folder / "segmenter.pt")
+    (folder / "segmenter.py").write_text(FACTORY.replace("net.pt", "segmenter.pt"))
+    write_scenes(folder / "scenes", *scenes(7))
 
 
 def test_two_ranks_extract_the_rows_of_one_process(tmp_path, monkeypatch):
@@ -90,6 +95,7 @@ def test_two_ranks_extract_the_rows_of_one_process(tmp_path, monkeypatch):
         assert_array_equal(y, labels)
         assert_array_equal(X.row_ids, expected.row_ids)
         assert_array_equal(X.groups, expected.groups)
+        assert_array_equal(X.positions, expected.positions)
         assert X.class_names == expected.class_names
     assert load_cache("moved/present.h5")[0].class_names == [0, 2]
     assert_array_equal(load_cache("moved/mirrored.h5")[0].groups, np.arange(301).repeat(2))
