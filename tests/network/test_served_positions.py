@@ -109,7 +109,7 @@ def test_decisions_have_the_shape_of_the_logits(unet, tagger):
     policy = DecisionPolicy(TemperatureCalibrator(), coverage=0.7).fit(X, y)
     outputs = CalibratedModel(model, policy)(**inputs)
     assert np.mean(at_rows(outputs["prediction_set"], X) != policy.predict_set(X)) < 0.003
-    assert list(outputs) == ["logits", "prediction_set"]
+    np.testing.assert_allclose(at_rows(outputs["familiarity"].detach(), X), policy.familiarity(X), atol=0.05)
     with pytest.raises(ValueError, match="upsample=True is for a calibrator of pixels"):
         CalibratedModel(model, policy, upsample=True)
 
