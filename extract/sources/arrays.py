@@ -129,7 +129,7 @@ def as_labels(values: object, is_multilabel: bool = False) -> np.ndarray | None:
     if isinstance(values, Mapping):
         return as_records([str(name) for name in values], values.values())
     if isinstance(values, np.ma.MaskedArray) and values.ndim == 2:
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     if not hasattr(values, "__array__") and isinstance(values, Iterable) and _are_lists(list(values), is_multilabel):
         values = np.fromiter(values, object)
     labels = as_numpy(values)
@@ -138,7 +138,7 @@ def as_labels(values: object, is_multilabel: bool = False) -> np.ndarray | None:
     return as_column(labels, "labels")
 
 
-def _are_lists(rows: list[object], is_multilabel: bool) -> bool:
+def _are_lists(rows: list[ArrayLike], is_multilabel: bool) -> bool:
     """Tell whether some rows have a list of labels. Lists that all hold one label do not count, for one class a row."""
     if not is_multilabel and all(is_list(row) and np.shape(row) == (1,) for row in rows):
         return False

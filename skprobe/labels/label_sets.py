@@ -184,7 +184,7 @@ class _Reader:
         if sparse.issparse(labels):
             labels = sparse.coo_array(labels).toarray()
         if isinstance(labels, np.ma.MaskedArray):
-            labels = labels.astype(float).filled(np.nan)
+            labels = np.ma.filled(labels.astype(float), np.nan)
         if not hasattr(labels, "shape"):
             if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
                 raise ValueError(f"The labels must have an entry for each row, but they are {labels!r}.")
@@ -342,7 +342,7 @@ class _Reader:
 
     def _unmatched_error(self, unmatched: list[str], rows: list[_Row]) -> ValueError:
         first = next(number for number, row in enumerate(rows) if unmatched[0] in (row or ()))
-        known = f"The labels are {listing(self.names)}."
+        known = f"The labels are {listing(self.names or ())}."
         if self.names is None:
             known = f"The columns have no names, and their numbers are 0 to {(self.n_labels or 0) - 1}."
         return ValueError(

@@ -105,6 +105,11 @@ def test_a_task_that_contradicts_the_model_is_refused(model, task, message):
         extracted(model, (INPUTS, None), task=task)
 
 
+def test_ignore_label_is_refused():
+    with pytest.raises(ValueError, match="ignore_label="):
+        extracted(network(nn.Sigmoid()), (INPUTS, Y), ignore_label=255)
+
+
 def test_items_may_have_an_index_and_name_the_columns():
     items = [(x, row, index) for index, (x, row) in enumerate(zip(INPUTS, LISTS, strict=True))]
     X, y = extracted(network(), items, task="multilabel")

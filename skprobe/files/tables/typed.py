@@ -90,11 +90,6 @@ def from_dataset(dataset: datasets.Dataset) -> TypedTable:
     return _DatasetTable(dataset)
 
 
-def is_class_label(feature: object) -> bool:
-    """Tell whether a feature of a Dataset is a ClassLabel, which has a name for each of its numbers."""
-    return isinstance(getattr(feature, "names", None), list)
-
-
 def names_of(feature: object) -> list[str] | None:
     """Return the names of a ClassLabel, or of a list of those, and None for any other feature."""
     names = getattr(getattr(feature, "feature", feature), "names", None)
