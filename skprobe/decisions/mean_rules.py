@@ -61,7 +61,7 @@ class MeanRules(RowRules):
     def check_options(self) -> None:
         defaults = default_options(type(self.policy))
         for name in self.refused_options:
-            if not np.array_equal(getattr(self.policy, name), defaults.get(name)):
+            if not np.array_equal(getattr(self.policy, name), defaults[name]):
                 raise ValueError(
                     f"{option(name)} is not available where each row is {ROW_OF[self.task]}. Leave it out. "
                     f"{self.remedy}"
