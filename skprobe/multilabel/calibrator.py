@@ -94,8 +94,17 @@ class MultiLabelCalibrator(ProbingCalibrator):
     array([[1, 0]])
     """
 
-    stored = ("probes_", "probe_names_", "probe_blocks_", "probes_id_")
-    stored += ("alpha_", "weights_", "coef_", "intercept_", "curves_")
+    stored = (
+        "probes_",
+        "probe_names_",
+        "probe_blocks_",
+        "probes_id_",
+        "alpha_",
+        "weights_",
+        "coef_",
+        "intercept_",
+        "curves_",
+    )
     __metadata_request__fit = {"sample_weight": True, "groups": True}
 
     def __init__(

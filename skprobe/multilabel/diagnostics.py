@@ -66,7 +66,7 @@ class LabelDiagnostics:
         """Return a note if some labels are never present, or never absent."""
         findings = []
         for value, word in ((1, "present"), (0, "absent")):
-            names = [self.names[column] for column in np.flatnonzero(~(self.labels == value).any(axis=0))]
+            names = [self.names[column] for column in np.flatnonzero(~(self.labels == value).any(axis=0)).tolist()]
             if names:
                 findings.append(f"These labels are never {word} in the hold-out set: {listing(names)}.")
         if not findings:

@@ -288,7 +288,8 @@ class PooledObjective:
         return results
 
     def _chunks(self) -> Iterator[slice]:
-        return row_chunks(*self._scores.shape, _CHUNK_CELLS)
+        n_rows, n_labels = self._scores.shape
+        return row_chunks(n_rows, n_labels, _CHUNK_CELLS)
 
     def _stacks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield chunks of rows with the columns of R(x) that beta weighs, in the shape (depth, n_rows, n_labels)."""

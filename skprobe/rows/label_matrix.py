@@ -1,5 +1,7 @@
 """Check the X and y of an estimator whose rows have many labels each."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -19,7 +21,9 @@ def has_many_labels(X: object, y: object) -> bool:
     """
     if isinstance(X, Activations) and X.schema.provenance.known_task is not None:
         return X.schema.task == "multilabel"
-    shape = getattr(y, "shape", ())
+    if isinstance(y, Mapping):  # It has a column for each label.
+        return len(y) > 1
+    shape: tuple[int, ...] = getattr(y, "shape", ())
     if len(shape) == 2:
         return bool(shape[1] > 1)
     if isinstance(y, list | tuple) or (len(shape) == 1 and getattr(y, "dtype", None) == np.dtype(object)):

@@ -102,8 +102,9 @@ class MultiLabelTrainingSet(TrainingSet):
 
     def without_labels(self) -> TrainingSet:
         """Return the same rows as if they were all of one class."""
-        one_class = {"targets": np.zeros(len(self.rows), np.intp), "seen": np.ones((len(self.seen), 1), bool)}
-        return TrainingSet(**(vars(self) | one_class))
+        targets = np.zeros(len(self.rows), np.intp)
+        seen = np.ones((len(self.seen), 1), bool)
+        return replace(TrainingSet(**vars(self)), targets=targets, seen=seen)
 
 
 def _merge_copies(keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
