@@ -302,13 +302,13 @@ class MultiLabelSet(LabelledSet):
             group_numbers = check_groups(groups, X)
         except ValueError as error:
             raise ValueError(f"In the {description}: {error}") from None
-        is_kept = (matrix >= 0).any(axis=1)
+        kept_rows = np.flatnonzero((matrix >= 0).any(axis=1))
         return cls(
             description,
-            X[is_kept],
-            matrix[is_kept],
-            groups=_select(group_numbers, is_kept),
-            group_names=_select(X.groups if groups is None else as_numpy(groups), is_kept),
+            X[kept_rows],
+            matrix[kept_rows],
+            groups=_select(group_numbers, kept_rows),
+            group_names=_select(X.groups if groups is None else as_numpy(groups), kept_rows),
             labels=None if labels.tolist() == list(range(len(labels))) else labels,
             groups_source=_recorded_groups_source(X) if groups is None else option("groups"),
         )
