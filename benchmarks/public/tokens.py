@@ -40,7 +40,7 @@ def markdown(workspace: Workspace) -> str:
     holdout, test = (_cache(workspace, split) for split in _SPLITS)
     X, y = load_cache(test)
     assert y is not None
-    sums = {"uncalibrated": _sums(X, y, special.softmax(X.logits.astype(float), axis=1))}
+    sums = {"uncalibrated": _sums(X, y, special.softmax(np.asarray(X.logits, float), axis=1))}
     for method, title in _METHODS.items():
         calibrator = workspace.work / f"{_NAME}-{method}-calibrator.h5"
         predictions = workspace.work / f"{_NAME}-{method}.npz"

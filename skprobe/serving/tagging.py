@@ -181,7 +181,7 @@ def _split(number: int, text: object) -> _SplitText:
     if isinstance(text, str):
         return _SplitText(text, word_spans(text))
     is_list = isinstance(text, Iterable) and not isinstance(text, Mapping)
-    words = list(text) if is_list else [text]  # type: ignore[call-overload]
+    words: list[Any] = list(text) if is_list else [text]  # type: ignore[call-overload]
     if not all(isinstance(word, str) for word in words):
         raise TypeError(f"Input {number} is {text!r:.40}. Give each input as a text, or as a list of words.")
     starts = accumulate((len(word) + 1 for word in words), initial=0)

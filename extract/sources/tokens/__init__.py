@@ -109,7 +109,7 @@ def _open_object(data: Any, model: LoadedModel, options: Options) -> TaggedTexts
         )
     if _is_pair(data):
         refuse_table_options(options)
-        return _open_pair(*data, model, options)
+        return _open_pair(data[0], data[1], model, options)
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
         refuse_table_options(options)
         return _open_pair(data, None, model, options)

@@ -43,8 +43,8 @@ def model_classes(model: LoadedModel, options: Options) -> list[str]:
     given = options.classes
     if given is None and options.earlier is not None:
         given = options.earlier.classes(model.class_names)
-    names = (model.recorded_classes or model.class_names or []) if given is None else listed_labels(given)
-    return [label_text(name) for name in names]
+    names = (model.recorded_classes or model.class_names) if given is None else listed_labels(given)
+    return [label_text(name) for name in names or ()]
 
 
 def in_model_scheme(
