@@ -86,14 +86,20 @@ def assign_columns(table: Table, kind: str, options: Options, fields: list[str])
         if len(unused) != 1 or not isinstance(table, TypedTable):
             raise _no_input_column(table, kind, unused)
         roles[input_role] = unused.pop()
-    if "label" not in roles and unused and not options.no_labels:
-        names = table.names(unused)
-        raise ValueError(
-            f"{table.path} has no label column by a usual name; its other columns are {listing(names, 20)}. "
-            f"Name one with {column_option('label')}, or pass {option('no_labels', True)}. If each label has a column "
-            f"of its own, pass {option('task', 'multilabel')}."
-        )
+    if not options.no_labels:
+        _check_has_labels(table, roles, f" If each label has a column of its own, pass {option('task', 'multilabel')}.")
     return roles
+
+
+def _check_has_labels(table: Table, roles: Roles, more_advice: str) -> None:
+    """Refuse a table that has no column of labels, if it has other columns that might be one."""
+    unused = [index for index in range(len(table.header)) if index not in roles.values()]
+    if "label" not in roles and unused:
+        raise ValueError(
+            f"{table.path} has no label column by a usual name; its other columns are "
+            f"{listing(table.names(unused), 20)}. Name one with {column_option('label')}, or pass "
+            f"{option('no_labels', True)}.{more_advice}"
+        )
 
 
 def assign_response_columns(table: Table, options: Options, fields: list[str], are_generated: bool) -> Roles:
@@ -106,13 +112,17 @@ def assign_response_columns(table: Table, options: Options, fields: list[str], a
         )
     if not are_generated and options.response_column is None:
         options = replace(options, response_column=_response_column(table, options))
+    # Labels in the table cannot be those of responses that are still to be written.
+    needs_labels = not (are_generated or has_references or options.no_labels)
     if options.label_column is None:
-        if are_generated or has_references:  # A column of labels would be for other responses.
-            options = replace(options, no_labels=True)
-        elif not options.no_labels and not table.find(INPUT_ROLES["label"][0]):
-            index = find_usual(table, "label", RESPONSE_LABELS, (), column_option("label"))
-            options = replace(options, label_column=None if index is None else table.header[index])
+        # Beside responses, a column such as "target" usually holds the right answers, so it is not taken for labels.
+        usual = [*RESPONSE_LABELS, ("label", "labels")]
+        index = find_usual(table, "label", usual, (), column_option("label")) if needs_labels else None
+        name = None if index is None else table.header[index]
+        options = replace(options, label_column=name, no_labels=name is None)
     roles = assign_columns(table, "text", options, fields)
+    if needs_labels:
+        _check_has_labels(table, roles, f" If one holds the right answers, name it with {column_option('reference')}.")
     in_prompt = [roles[field_role(field)] for field in fields]
     for role in ("response", "reference"):
         if roles.get(role) in in_prompt:

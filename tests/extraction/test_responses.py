@@ -294,6 +294,16 @@ def test_options_that_do_not_fit_are_refused(options, message):
         extract(tiny("llama"), **options)
 
 
+def test_a_column_of_right_answers_is_not_taken_for_labels():
+    table = TABLE.drop(columns="correct").assign(target=["yes", "no"] * 3)
+    with pytest.raises(ValueError, match="no label column by a usual name"):
+        extract(tiny("llama"), table)
+    table = table.assign(target=["Good!", "no", "the joy", "not good", "dull", "a"])
+    assert extract(tiny("llama"), table, reference_column="target")[1].tolist() == [1, 0, 1, 0, 1, 0]
+    with pytest.raises(ValueError, match="reference_column"):
+        extract(tiny("llama"), table, label_column="target")
+
+
 @pytest.mark.gpu
 def test_a_gpu_writes_and_scores_as_the_cpu_does():
     on_cpu, _ = extract(tiny("llama"), generate=4, device="cpu")
