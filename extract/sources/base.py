@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,17 @@ from skprobe.preprocessing import JSON
 from skprobe.provenance import MasksRecord
 from skprobe.reading import Parts
 
-if TYPE_CHECKING:
-    from extract.labels import LabelMap
+
+class KnownClasses(Protocol):
+    """What a source may ask about the model's classes. `extract.labels.LabelMap` has and describes these."""
+
+    n_classes: int
+
+    def find(self, names: Sequence[Any]) -> list[int]: ...
+
+    def unknown_rows(self, labels: np.ndarray) -> NDArray[np.bool_]: ...
+
+    def describe_classes(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,7 @@ class Source(ABC):
                 "group for each input, in the data's order and with no header. Inputs that cannot be read count too."
             )
 
-    def check_labels(self, label_map: "LabelMap") -> None:  # noqa: B027
+    def check_labels(self, classes: KnownClasses) -> None:  # noqa: B027
         """Refuse, from now on, an input with a label that is no class. This is for labels that no batch lists."""
 
     def raw_inputs(self) -> Sequence[Any]:
