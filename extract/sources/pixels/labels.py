@@ -1,12 +1,13 @@
 """Decide what the numbers in masks mean: which mark pixels with no label, and whether the classes count from 1."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from extract.options import Options
+from extract.sources.base import KnownClasses
 from skprobe.files.labels import listed_labels
 from skprobe.images.masks import Mask, MaskError
 from skprobe.images.preprocessor import ImagePreprocessor
@@ -14,9 +15,6 @@ from skprobe.labels.matching import whole_number
 from skprobe.messages import listing, option
 from skprobe.network.loading import LoadedModel
 from skprobe.provenance import MasksRecord
-
-if TYPE_CHECKING:
-    from extract.labels import LabelMap
 
 _TORCH_IGNORED = -100  # torch's losses ignore this label by default, and no class can have it.
 _WHITE = 255
@@ -83,16 +81,16 @@ class MaskLabels:
         """Return the labels of pixels that have one."""
         return numbers.astype(np.int64) - int(self.is_reduced)
 
-    def check(self, mask: Mask, label_map: "LabelMap") -> None:
+    def check(self, mask: Mask, classes: KnownClasses) -> None:
         """Refuse a mask that has a number which is no class. All its pixels count, whichever are sampled."""
         numbers = np.unique(mask)
         numbers = numbers[self.is_labelled(numbers)]
         labels = self.labels(numbers)
-        is_unmatched = (np.array(label_map.find(labels.tolist())) < 0) & ~label_map.unknown_rows(labels)
+        is_unmatched = (np.array(classes.find(labels.tolist())) < 0) & ~classes.unknown_rows(labels)
         if not is_unmatched.any():
             return
         unmatched = numbers[is_unmatched].tolist()
-        n_classes = label_map.n_classes
+        n_classes = classes.n_classes
         ignoring = f"If pixels with no label have {unmatched[-1]}, pass {option('ignore_label', unmatched[-1])}."
         if n_classes == 2 and unmatched == [_WHITE]:
             fix = f"If 255 marks the second class, pass {option('classes', [0, _WHITE])}. {ignoring}"
@@ -103,7 +101,7 @@ class MaskLabels:
             )
         raise MaskError(
             f"has labels that match none of the model's {n_classes:,} classes: {listing(unmatched)}. "
-            f"{label_map.describe_classes()} {fix}"
+            f"{classes.describe_classes()} {fix}"
         )
 
 

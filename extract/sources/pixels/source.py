@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from extract.options import BATCH_SIZE, POSITIONS, Options
-from extract.sources.base import Batch, Positions
+from extract.sources.base import Batch, KnownClasses, Positions
 from extract.sources.groups import stored_item_groups
 from extract.sources.images import is_raw_image_array
 from extract.sources.pixels.examples import Example, Examples
@@ -28,9 +27,6 @@ from skprobe.messages import option, warn
 from skprobe.network.inputs import Inputs
 from skprobe.network.loading import LoadedModel
 from skprobe.reading import Parts
-
-if TYPE_CHECKING:
-    from extract.labels import LabelMap
 
 _PIXELS_PER_PASS = BATCH_SIZE * 128**2  # A segmentation network keeps maps that are far larger than a classifier's.
 _N_CHECKED_FIRST = 8  # So many inputs, from all over the data, are checked before the network runs on any.
@@ -73,7 +69,7 @@ class PixelSource(IndexedSource):
         self._skip_bad = options.skip_bad
         self._n_positions = options.positions or POSITIONS
         self._keyword = pixels_keyword(model.module)
-        self._label_map: LabelMap | None = None
+        self._classes: KnownClasses | None = None
         self._workers = count_workers(options) if examples.are_files or options.workers is not None else 0
         self.n_rows = len(examples)
         self.max_positions = self.n_rows * self._n_positions
@@ -99,8 +95,8 @@ class PixelSource(IndexedSource):
         self.used["pixels"] = Parts(None, [f"{self._n_positions:,} of each image", f"drawn with seed {self._seed}"])
         self.batch_size = self._images_per_pass()
 
-    def check_labels(self, label_map: "LabelMap") -> None:
-        self._label_map = label_map
+    def check_labels(self, classes: KnownClasses) -> None:
+        self._classes = classes
         numbers = np.unique(np.linspace(0, self.n_rows - 1, _N_CHECKED_FIRST, dtype=int)).tolist()
         self._read(numbers)
 
@@ -225,8 +221,8 @@ class PixelSource(IndexedSource):
             subject = f"The mask {given}, of the image {name},"
         try:
             mask = read_mask(given, size, orientation)
-            if self._label_map is not None:
-                self._mask_labels.check(mask, self._label_map)
+            if self._classes is not None:
+                self._mask_labels.check(mask, self._classes)
         except MaskError as error:
             raise ValueError(f"{subject} {error}") from None
         except MemoryError:
