@@ -31,6 +31,7 @@ from skprobe.common.arrays import row_max, spread_over
 from skprobe.common.state import State
 from skprobe.messages import check_choice, warn
 from skprobe.probes.logits import ProbeLogits
+from skprobe.rows.both_sets import Train
 from skprobe.rows.folds import CrossValidation
 from skprobe.rows.notes import needs_diagnostics, warn_of
 from skprobe.rows.traits import check_keep_top, row_traits
@@ -145,7 +146,7 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         "fade_",
     )
     migrations = (_add_biases,)
-    __metadata_request__fit = {"sample_weight": True, "groups": True}
+    __metadata_request__fit = {"sample_weight": True, "groups": True, "train": True}
 
     def __init__(
         self,
@@ -175,7 +176,12 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         self.random_state = random_state
 
     def fit(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> Self:
         """Fit on hold-out rows, which the network was not trained on.
 
@@ -191,18 +197,32 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         groups : array of shape (n_rows,), optional
             Rows of the same group, such as one patient's, stay in one fold. The default is the groups that extraction
             recorded.
+        train : (X, y), or the path of a cache, optional
+            The network's training set. Unfitted probes also learn from these rows, in every fold, and nothing else
+            does. A row that is also in X, or shares a group with rows of X, is held out with those. Each row has a
+            weight of one and its recorded group, unless the tuple is (X, y, sample_weight, groups).
         """
-        self._fit(X, y, sample_weight, groups)
+        self._fit(X, y, sample_weight, groups, train)
         return self
 
     def fit_predict_proba(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> np.ndarray:
         """Fit, and return the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
-        return self.predict_proba(self._fit(X, y, sample_weight, groups))
+        return self.predict_proba(self._fit(X, y, sample_weight, groups, train))
 
     def _fit(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None, groups: ArrayLike | None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None,
+        groups: ArrayLike | None,
+        train: Train | None = None,
     ) -> ProbeLogits:
         """Run every step of the fit, and return R(x) for all rows of X."""
         # 1. Check the input. Bad logits are refused here, before any probe is trained.
@@ -214,7 +234,8 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         logits = None if source.schema.n_logits is None else source.shifted_logits()
 
         # 2. Get R(x) from probes that never saw these rows, and select the rows to fit on.
-        self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, y, row_weights, groups)
+        rows = X if isinstance(X, ProbeLogits) else source
+        self.probes_, R = fit_probes(self, rows, y, row_weights, groups, train)
         self.probe_names_ = R.names
         self.probe_blocks_ = R.blocks
         self.probes_id_ = R.fit_id

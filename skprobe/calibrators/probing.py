@@ -23,6 +23,7 @@ from skprobe.common.reuse import reusable, reusing
 from skprobe.common.statistics import effective_sample_size
 from skprobe.messages import advice, warn
 from skprobe.probes.logits import ProbeLogits, concatenated
+from skprobe.rows.both_sets import Train, TrainingRows, check_overlap, check_train
 from skprobe.rows.folds import find_clusters
 from skprobe.rows.identity import keys_of_inputs
 from skprobe.rows.near_copies import Overlap, Sketch, overlap_note, shared_rows, tolerated_overlap, with_near_copies
@@ -33,6 +34,8 @@ _FROZEN_WITH_TRAIN = "The probes are frozen, so they cannot learn from train=. P
 # A calibrator passes these options on to its probes, unless they have these default values.
 _SHARED_DEFAULTS = {"cv": 5, "classes": None, "device": "auto", "random_state": 0}
 
+_Arguments = dict[str, np.ndarray | TrainingRows | None]  # The keywords of a probe estimator's `fit_transform`.
+
 
 @reusing()
 def fit_probes(
@@ -41,11 +44,12 @@ def fit_probes(
     y: np.ndarray,
     weights: np.ndarray,
     groups: ArrayLike | None,
+    train: Train | None = None,
 ) -> tuple[Probes, ProbeLogits]:
     """Return the fitted probes of a `ProbingCalibrator`, and their logits for X.
 
     The probes are None if X is the output of probes already, or has no blocks. In the result's `groups`, rows that
-    are nearly identical share a group, so that they stay in one fold.
+    are nearly identical share a group, so that they stay in one fold. The probes also learn from `train`.
     """
     # The probes leave out the rows of no class themselves, so they get y and the weights as they were given.
     known_labels, known_weights = y, weights
@@ -54,6 +58,11 @@ def fit_probes(
     if isinstance(X, ProbeLogits):
         if calibrator.probes is not None:
             raise ValueError("X is already the output of probes. Leave probes=None, or pass the Activations.")
+        if train is not None and not X.n_train:
+            raise ValueError(
+                "X is the output of probes that are frozen, or were fitted without train=. Pass train= to unfitted "
+                "probes, as in pipeline.fit(X, y, linearprobes__train=...), or omit it."
+            )
         known_groups = X.groups
         if groups is not None or known_groups is None:
             known_groups = check_groups(groups, X.source)
@@ -62,6 +71,13 @@ def fit_probes(
     check_probes(calibrator.probes)
     joined_groups = _join_near_copies(X, known_weights, check_groups(groups, X))
     has_frozen_probes = any(isinstance(kind, FrozenEstimator) for kind in listed(calibrator.probes))
+    training_rows = None
+    if train is not None:
+        if has_frozen_probes:
+            raise ValueError(_FROZEN_WITH_TRAIN)
+        training_rows = check_train(calibrator, train)
+        if needs_diagnostics():  # A comparison checks the whole sets once, and not each fold.
+            check_overlap(X, known_weights, training_rows.X)
     if not X.block_names and not has_frozen_probes:
         labels, _ = X.schema.resolve_classes(known_labels, calibrator.classes)
         return None, replace(logits_alone(X, labels), groups=joined_groups)
@@ -71,11 +87,13 @@ def fit_probes(
     for kind in ready_probes(calibrator):
         # A Pipeline accepts only the arguments that it routes, so the probes in it search for near copies themselves.
         is_pipeline = isinstance(kind, Pipeline)
-        arguments: dict[str, np.ndarray | None] = {}
+        arguments: _Arguments = {}
         if (weights != 1).any():
             arguments["sample_weight"] = weights
-        if groups is not None or not is_pipeline:
+        if groups is not None or training_rows is not None or not is_pipeline:
             arguments["groups"] = joined_groups
+        if training_rows is not None:
+            arguments["train"] = training_rows.with_group_numbers(X.groups if groups is None else groups, joined_groups)
         with skipping_diagnostics(not is_pipeline):
             probes, logits = _fit_one_kind(kind, X, y, arguments)
         fitted.append(probes)
@@ -86,11 +104,21 @@ def fit_probes(
 
 @reusable
 def _fit_one_kind(
-    kind: BaseEstimator, X: Activations, y: np.ndarray, arguments: dict[str, np.ndarray | None]
+    kind: BaseEstimator, X: Activations, y: np.ndarray, arguments: _Arguments
 ) -> tuple[BaseEstimator, ProbeLogits]:
     """Return the fitted probes and their logits for X, which are out of fold unless the probes are frozen."""
     if isinstance(kind, FrozenEstimator):
         return unfrozen(kind), kind.transform(X)
+    train = arguments.get("train")
+    if isinstance(kind, Pipeline) and isinstance(train, TrainingRows):
+        # A Pipeline would not pass the training rows through its steps.
+        *transformers, probes = [step for _, step in kind.steps if hasattr(step, "fit")]
+        for transformer in transformers:
+            X = transformer.fit(X, y).transform(X)
+            train = train._replace(X=transformer.transform(train.X))
+        with skipping_diagnostics():
+            _, logits = _fit_one_kind(probes, X, y, arguments | {"train": train})
+        return kind, logits
     return kind, kind.fit_transform(X, y, **arguments)
 
 
