@@ -106,7 +106,7 @@ class LastLayerCalibrator(ProbeScalingCalibrator):
         is_trained_elsewhere = bool(holdout.R.sketches) or isinstance(self.probes, FrozenEstimator)
         if is_trained_elsewhere or not needs_diagnostics():
             return
-        n_rows = round(holdout.effective_size)
+        n_rows = round(holdout.effective_size) + holdout.R.n_train
         needed = max(_MIN_ROWS, _MIN_ROWS_PER_CLASS * len(self.column_labels_))
         if n_rows < needed:
             warn(

@@ -25,6 +25,7 @@ from skprobe.multilabel import separate
 from skprobe.multilabel.diagnostics import LabelDiagnostics, are_probabilities, probabilities_note
 from skprobe.multilabel.pooling import Fit, fit_pooled
 from skprobe.probes.logits import ProbeLogits, network_scores
+from skprobe.rows.both_sets import Train, check_train
 from skprobe.rows.folds import CrossValidation
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix, without_unlabelled
 from skprobe.rows.notes import needs_diagnostics, warn_of
@@ -105,7 +106,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
         "intercept_",
         "curves_",
     )
-    __metadata_request__fit = {"sample_weight": True, "groups": True}
+    __metadata_request__fit = {"sample_weight": True, "groups": True, "train": True}
 
     def __init__(
         self,
@@ -127,7 +128,12 @@ class MultiLabelCalibrator(ProbingCalibrator):
         self.random_state = random_state
 
     def fit(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> Self:
         """Fit on hold-out rows, which the network was not trained on.
 
@@ -143,15 +149,24 @@ class MultiLabelCalibrator(ProbingCalibrator):
         groups : array of shape (n_rows,), optional
             Rows of the same group, such as one patient's, stay in one fold. The default is the groups that extraction
             recorded.
+        train : (X, y), or the path of a cache, optional
+            The network's training set. Unfitted probes also learn from these rows, in every fold, and nothing else
+            does. A row that is also in X, or shares a group with rows of X, is held out with those. Each row has a
+            weight of one and its recorded group, unless the tuple is (X, y, sample_weight, groups).
         """
-        self._fit(X, y, sample_weight, groups)
+        self._fit(X, y, sample_weight, groups, train)
         return self
 
     def fit_predict_proba(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> np.ndarray:
         """Fit, and return the hold-out rows' probabilities from probes that never saw them, to set thresholds on."""
-        return self.predict_proba(self._fit(X, y, sample_weight, groups))
+        return self.predict_proba(self._fit(X, y, sample_weight, groups, train))
 
     def decision_function(self, X: CalibratorInput) -> np.ndarray:
         """Return the calibrated log-odds of each label, of shape (n_rows, n_labels)."""
@@ -190,12 +205,19 @@ class MultiLabelCalibrator(ProbingCalibrator):
         return tags
 
     def _fit(
-        self, X: CalibratorInput, y: ArrayLike, sample_weight: ArrayLike | None, groups: ArrayLike | None
+        self,
+        X: CalibratorInput,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None,
+        groups: ArrayLike | None,
+        train: Train | None = None,
     ) -> ProbeLogits:
         """Run every step of the fit, and return R(x) for all rows of X."""
         # 1. Check the input. Bad logits are refused here, before any probe is trained.
         self._forget_fit()
         self._check_options()
+        if train is not None and self.method != "probe":
+            raise ValueError(f"method={self.method!r} reads only the logits. Leave out train=, or use method='probe'.")
         is_probed = self.method == "probe" and (isinstance(X, ProbeLogits) or bool(getattr(X, "block_names", ())))
         is_probed |= self.probes is not None
         source = check_activations(self, source_of(X), reset=True, plain="block" if is_probed else "logits")
@@ -207,10 +229,13 @@ class MultiLabelCalibrator(ProbingCalibrator):
         self.column_labels_, labels = check_label_matrix(y, source, classes)
         weights = without_unlabelled(labels, check_weights(sample_weight, len(source)))
         logits = self._diagnosed_logits(source, labels, weights)
+        if train is not None and not isinstance(X, ProbeLogits):  # The probes are not told the names that y has.
+            train = check_train(self, train).with_label_matrix(self.column_labels_)
 
         # 2. Get R(x) from probes that never saw these rows, and select the rows to fit on.
         if is_probed and (source.block_names or isinstance(X, ProbeLogits)):
-            self.probes_, R = fit_probes(self, X if isinstance(X, ProbeLogits) else source, labels, weights, groups)
+            rows = X if isinstance(X, ProbeLogits) else source
+            self.probes_, R = fit_probes(self, rows, labels, weights, groups, train)
             self._check_probe_columns(R)
         else:
             self.probes_ = None

@@ -25,6 +25,7 @@ from skprobe.probes.training.geometry import Spectrum, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import MultiLabelTrainingSet, TrainingSet
+from skprobe.rows.both_sets import Train, check_overlap, check_train, join
 from skprobe.rows.folds import CrossValidation, check_cv
 from skprobe.rows.identity import content_keys
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix, has_many_labels, without_unlabelled
@@ -86,7 +87,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         "fit_id_",
     )
     migrations = (_add_inputs, _add_class_frequencies_and_sketch)
-    __metadata_request__fit = {"sample_weight": True, "groups": True}
+    __metadata_request__fit = {"sample_weight": True, "groups": True, "train": True}
 
     # These defaults serve a subclass whose constructor does not take the options.
     cv: CrossValidation = 5
@@ -134,6 +135,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> Self:
         """Train the probes on all rows. `groups` matters only to `fit_transform`.
 
@@ -147,8 +149,10 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             A whole number acts as that many copies of the row.
         groups : array of shape (n_rows,), optional
             Rows that belong together, such as one patient's. The default is the groups that extraction recorded.
+        train : (X, y), or the path of a cache, optional
+            More rows to learn from, as for `ProbeScalingCalibrator.fit`. `fit_transform` gives no logits for them.
         """
-        self._fit(self._training_set(X, y, sample_weight, groups, cross_fit=False))
+        self._fit(self._training_set(X, y, sample_weight, groups, train, cross_fit=False))
         return self
 
     def fit_transform(
@@ -157,16 +161,19 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         y: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        train: Train | None = None,
     ) -> ProbeLogits:
         """Train the probes, and return out-of-fold logits.
 
         Each row's logits come from models that were not trained on that row, its copies, its near copies or its
         group. The arguments are those of `fit`.
         """
-        data = self._training_set(X, y, sample_weight, groups, cross_fit=True)
+        data = self._training_set(X, y, sample_weight, groups, train, cross_fit=True)
         outputs = self._fit(data)
-        trained_on = np.zeros(len(data.X), bool)
-        return self._as_probe_logits(data.X, outputs, data.keys, trained_on, data.groups)
+        n_rows = len(data.holdout)
+        row_groups = None if data.groups is None else data.groups[:n_rows]
+        result = self._as_probe_logits(data.holdout, outputs, data.keys[:n_rows], np.zeros(n_rows, bool), row_groups)
+        return replace(result, n_train=len(data.X) - n_rows)
 
     def transform(self, X: Activations | ArrayLike) -> ProbeLogits:
         """Return the logits of the probes that were trained on all rows.
@@ -237,6 +244,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
         y: ArrayLike | None,
         sample_weight: ArrayLike | None,
         groups: ArrayLike | None,
+        train: Train | None,
         cross_fit: bool,
     ) -> TrainingSet:
         """Check the input, set the attributes that describe its classes and rows, and return the training set."""
@@ -249,6 +257,13 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             kind = MultiLabelTrainingSet
             X = as_multilabel(X)
             self.schema_ = X.schema
+        holdout = X
+        if train is not None:
+            train = check_train(self, train)
+            if cross_fit and needs_diagnostics():
+                check_overlap(X, check_weights(sample_weight, len(X)), train.X)
+            X, y, sample_weight, groups = join(X, y, sample_weight, groups, train, self.classes)
+        if kind is MultiLabelTrainingSet:
             targets, weights = self._read_many_labels(X, y, sample_weight)
         else:
             targets, weights = self._read_classes(X, y, sample_weight)
@@ -257,12 +272,12 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         if cross_fit and needs_diagnostics():
-            row_groups, note = with_near_copies(X, weights, row_groups)
+            row_groups, note = with_near_copies(X, weights * (np.arange(len(X)) < len(holdout)), row_groups)
             warn_of(note)
         if cross_fit and row_groups is not None:
             _warn_if_one_group(row_groups[weights > 0])
         cv = self.cv if cross_fit else None
-        data = kind.from_rows(X, targets, weights, row_groups, cv, seed)
+        data = kind.from_rows(X, targets, weights, row_groups, cv, seed, holdout)
         self.training_keys_ = np.unique(data.keys[weights > 0])
         self.training_sketch_ = sketch_of(X, data.rows, len(self.training_keys_))
         return data
@@ -320,7 +335,7 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             if not fold_models:
                 return full_model, None
             probe = self._trained_probe(name, fold_models, seen_by_fold)
-            return full_model, apply_probe(probe, data.X, data.folds, device, retries)
+            return full_model, apply_probe(probe, data.holdout, data.folds, device, retries)
 
         results = for_each_probe(train, list(self.inputs_), device, len(data.X) * data.X.shape[1])
         self.probes_ = {name: model for name, (model, _) in zip(self.inputs_, results, strict=True)}

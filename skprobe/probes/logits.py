@@ -82,6 +82,7 @@ class ProbeLogits(DerivedRows):
     # Sketches of the probes' training rows, for finding near copies of them. Out-of-fold logits have none.
     sketches: Sequence[Sketch] = ()
     rows: np.ndarray | None = None  # If this is a subset, the index of each of its rows in the tables.
+    n_train: int = 0  # How many rows of `train=` were in the fit that gave these out-of-fold logits.
 
     ndim = 2
 

@@ -103,7 +103,7 @@ class MemoryProbes(BaseProbes):
         if data.clusters is None:
             return []
         clusters = data.clusters.astype(np.int32)
-        return self._outputs(data.X, clusters, stored_clusters=clusters[data.rows[stored_positions]])
+        return self._outputs(data.holdout, clusters, stored_clusters=clusters[data.rows[stored_positions]])
 
     @usual_torch()
     def _outputs(

@@ -21,9 +21,13 @@ class TrainingSet:
 
     A *position* is an index into `rows`, `targets` and the last axis of `weights`. Positions follow the hashes of the
     rows' content. So results do not depend on the order of X, and any range of positions is a random sample.
+
+    Only the first rows of X, which are `holdout`, get out-of-fold logits. Any rows after them come from `train=`. Those
+    have the fold -1, so every model trains on them, unless they are in the cluster of a hold-out row.
     """
 
     X: Activations
+    holdout: Activations
     rows: np.ndarray  # The row of X at each position.
     targets: np.ndarray  # The class at each position, numbered among the classes that occur.
     weights: np.ndarray  # (n_models, n_positions). A model gives no weight to the rows that it holds out.
@@ -46,8 +50,11 @@ class TrainingSet:
         groups: np.ndarray | None,
         cv: CrossValidation | None,
         seed: int,
+        holdout: Activations | None = None,
     ) -> TrainingSet:
         """Merge the copies among the rows, and assign folds unless `cv` is None."""
+        if holdout is None:
+            holdout = X
         feature_keys, row_keys = content_keys(X)
         rows, merged_weights = _merge_copies(feature_keys, targets, weights)
 
@@ -56,17 +63,24 @@ class TrainingSet:
         model_weights = merged_weights[None]
         if cv is not None:
             clusters = find_clusters(keys_of_inputs(X, feature_keys), groups)
+            own = slice(len(holdout))
+            _, own_clusters = np.unique(clusters[own], return_inverse=True)
             if isinstance(cv, int | np.integer):
-                folds = deal_folds(clusters, targets, rows, int(cv), seed)
+                own_folds = deal_folds(own_clusters, targets[own], rows[rows < len(holdout)], int(cv), seed)
             else:
-                folds = given_folds(cv, clusters, targets, groups, weights)
+                own_groups = None if groups is None else groups[own]
+                own_folds = given_folds(cv, own_clusters, targets[own], own_groups, weights[own])
+            cluster_folds = np.full(clusters.max() + 1, -1)
+            cluster_folds[clusters[own]] = own_folds
+            folds = cluster_folds[clusters]
+            if not isinstance(cv, int | np.integer):
                 clusters = folds
             is_held_out = folds[rows] == np.arange(folds.max() + 1)[:, None]
             model_weights = np.vstack([merged_weights, merged_weights * ~is_held_out])
 
         _, renumbered_targets = np.unique(targets[rows], return_inverse=True)
         seen = np.array([np.bincount(renumbered_targets, row_weights) > 0 for row_weights in model_weights])
-        return cls(X, rows, renumbered_targets, model_weights, seen, seed, row_keys, groups, folds, clusters)
+        return cls(X, holdout, rows, renumbered_targets, model_weights, seen, seed, row_keys, groups, folds, clusters)
 
     @property
     def n_classes(self) -> int:
@@ -90,9 +104,10 @@ class MultiLabelTrainingSet(TrainingSet):
         groups: np.ndarray | None,
         cv: CrossValidation | None,
         seed: int,
+        holdout: Activations | None = None,
     ) -> TrainingSet:
         """Merge the copies among the rows, and assign folds, as if each set of labels were one class."""
-        data = super().from_rows(X, number_label_sets(targets, weights), weights, groups, cv, seed)
+        data = super().from_rows(X, number_label_sets(targets, weights), weights, groups, cv, seed, holdout)
         labels = targets[data.rows]
         seen = []
         for model_weights in data.weights:
