@@ -36,16 +36,21 @@ def describe_plan(job: Job) -> str:
     lines += _table_of_blocks(job)
     if job.options.augment is not None:
         lines.append("Each image is followed by its mirror, which doubles the rows.")
-    row = row_traits(job.schema.task).row
+    return "\n".join([*lines, _size_of_cache(job)])
+
+
+def _size_of_cache(job: Job) -> str:
+    """Return the sentence that gives the number of rows, and the size of their cache."""
+    traits = row_traits(job.schema.task)
     row_size = size_text(cache_bytes(1, job.datasets))
-    n_rows = job.source.max_positions if job.source.has_positions else job.source.n_rows
-    if n_rows is None:
-        lines.append(f"The cache takes {row_size} a {row}.")
-    else:
-        at_most = "At most " if job.source.has_positions else ""
-        size = size_text(cache_bytes(n_rows, job.datasets))
-        lines.append(f"{at_most}{counted(n_rows, row)} of {row_size}: the cache takes {size}.")
-    return "\n".join(lines)
+    if job.source.n_rows is None:
+        return f"The cache takes {row_size} a {traits.row}."
+    n_rows = job.expected_rows(job.source.n_rows)
+    rows = counted(n_rows, traits.row)
+    if traits.input is not None:
+        bound = "About" if job.source.max_positions is None else "At most"
+        rows = f"{bound} {rows} from {counted(job.source.n_rows, traits.input)}, each"
+    return f"{rows} of {row_size}: the cache takes {size_text(cache_bytes(n_rows, job.datasets))}."
 
 
 def describe_outcome(X: Activations, y: np.ndarray | None) -> str:
@@ -103,7 +108,7 @@ def _table_of_blocks(job: Job) -> list[str]:
     rows = [("block", "output", "features")]
     for tap, shape in zip(job.plan.taps, job.plan.shapes, strict=True):
         sides = [str(side) for side in shape]
-        if tap.pooling.masked and sides:
+        if sides and (tap.pooling.masked or job.schema.task == "tokens"):
             token_axis = 0 if tap.pooling.channels_last else 1
             if tap.pooling.frames is not None:
                 token_axis = tap.pooling.frames.axis
