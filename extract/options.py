@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, cast, get_args
 from skprobe.images.options import ImageOptions
 from skprobe.labels.unknown import checked_unknown
 from skprobe.messages import check_choice, option
-from skprobe.tasks import TASKS, Task
+from skprobe.tasks import POSITION_TASKS, TASKS, Task
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +43,7 @@ class Spec:
     minimum: int | None = None  # If this is set, the option must be None or a whole number of at least this.
     choices: tuple[str, ...] = ()
     for_tables: bool = False  # The option is refused unless the data is a table.
+    tasks: tuple[Task, ...] = TASKS  # The option is refused with any other task.
     # An Extractor gives one row for each input, takes its labels from y, and neither reads nor writes a file of rows.
     in_extractor: bool = True
     keeps_fit: bool = False  # The option does not change the columns, so setting it leaves an Extractor fitted.
@@ -132,25 +133,49 @@ class Options:
     chat: Annotated[bool, Spec(bool, "Wrap the prompt in the model's chat template.")] = False
 
     # A language model's responses.
-    response_column: Annotated[str | None, Spec(str, "The column of responses to score.", for_tables=True)] = None
+    response_column: Annotated[
+        str | None, Spec(str, "The column of responses to score.", for_tables=True, tasks=("responses",))
+    ] = None
     generate: Annotated[
-        int | None, Spec(int, "Let the model write the responses, greedily, in at most this many tokens.", minimum=1)
+        int | None,
+        Spec(
+            int,
+            "Let the model write the responses, greedily, in at most this many tokens.",
+            minimum=1,
+            tasks=("responses",),
+        ),
     ] = None
     reference_column: Annotated[
         str | None,
-        Spec(str, "The column of right answers, which label the responses.", for_tables=True, in_extractor=False),
+        Spec(
+            str,
+            "The column of right answers, which label the responses.",
+            for_tables=True,
+            tasks=("responses",),
+            in_extractor=False,
+        ),
     ] = None
 
     # Tokens and pixels.
     masks: Annotated[
-        FilePath | None, Spec(Path, "The folder of masks, which are named as their images.", in_extractor=False)
+        FilePath | None,
+        Spec(Path, "The folder of masks, which are named as their images.", tasks=("pixels",), in_extractor=False),
     ] = None
     positions: Annotated[
         int | None,
-        Spec(int, f"How many pixels to sample from each image; {POSITIONS} by default.", minimum=1, in_extractor=False),
+        Spec(
+            int,
+            f"How many pixels to sample from each image; {POSITIONS} by default.",
+            minimum=1,
+            tasks=("pixels",),
+            in_extractor=False,
+        ),
     ] = None
     ignore_label: Annotated[
-        str | int | None, Spec(str, "The label of pixels or words that have none, such as 255.", in_extractor=False)
+        str | int | None,
+        Spec(
+            str, "The label of pixels or words that have none, such as 255.", tasks=POSITION_TASKS, in_extractor=False
+        ),
     ] = None
 
     # Labels and tables.
@@ -198,6 +223,15 @@ class Options:
         if self.response_column is not None or self.generate is not None:
             return "responses"
         return None if self.positions is None and self.masks is None else "pixels"
+
+    def check_task(self, task: Task) -> None:
+        """Refuse any option that is given, and that this task does not use."""
+        for name, spec in SPECS.items():
+            if task not in spec.tasks and getattr(self, name) is not None:
+                tasks = " or ".join(option("task", each) for each in spec.tasks)
+                raise ValueError(
+                    f"{option(name)} is for {tasks}, but the task is {task!r}. Drop that option, or choose its task."
+                )
 
     def following_like(self) -> Self:
         """Read `like`, and return these options with the ones that it records filled in.
@@ -262,12 +296,8 @@ class Options:
         task = self.given_task or (self.earlier and self.earlier.schema.task)
         if task == "responses" and self.prompt is None:
             raise ValueError(f"Responses are scored after their prompt. Give its template as {option('prompt')}.")
-        for name in ("response_column", "generate", "reference_column"):
-            if task != "responses" and getattr(self, name) is not None:
-                raise ValueError(
-                    f"{option(name)} is for {option('task', 'responses')}, which {option('response_column')} or "
-                    f"{option('generate')} chooses. Drop it, or give one of those and no other task."
-                )
+        if task or self.prompt is not None:  # Otherwise the model says, and `open_source` checks the options.
+            self.check_task(task or "classes")
 
 
 SPECS: dict[str, Spec] = {field.name: get_args(field.type)[1] for field in fields(Options) if field.name != "earlier"}
