@@ -144,7 +144,7 @@ class Job:
 
         # Describe the cache.
         schema = Schema(block_sizes, self.kept_classes.n_classes, self.kept_classes.class_names, provenance)
-        self.schema = reading_of(self.source, self.preprocessor, self.label_map).recorded_in(schema)
+        self.schema = reading_of(self.source, model, self.label_map).recorded_in(schema)
         if options.earlier is not None:
             options.earlier.check(self.schema)
         self.known_columns = self._known_columns()

@@ -131,10 +131,6 @@ class LabelSetMap(LabelMap):
         first_labels: np.ndarray | None,
         label_batches: Callable[[], Iterable[np.ndarray | None]],
     ) -> None:
-        if options.ignore_label is not None:
-            raise ValueError(
-                f"{option('ignore_label')} is for words and pixels. Drop it, and mark a missing label with -1 or NaN."
-            )
         self.n_classes = n_logits
         self.unknown = None  # The option marks rows to which no label applies, and those are stored as zeros.
         self._none_label = options.unknown

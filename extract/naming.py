@@ -56,7 +56,7 @@ def name_columns(source: Source, model: LoadedModel, options: Options, whole: Sc
     kept = KeptClasses(label_map, options.keep_classes, [labels])
     record = kept.record()
     kept_record = {} if record is None else {"keep_classes": record}
-    reading = reading_of(source, model.preprocessor, label_map)
+    reading = reading_of(source, model, label_map)
     naming = Naming(kept.class_names, kept_record, reading.to_json(), label_map.unknown)
     if options.earlier is not None:
         options.earlier.check(naming.applied_to(whole))
@@ -76,7 +76,7 @@ def _name_label_columns(source: Source, model: LoadedModel, options: Options, wh
     label_map = LabelSetMap(source, model, options, whole.n_logits or 0, source.labels, lambda: [source.labels])
     kept = KeptLabels(label_map, options.keep_classes, [source.labels])
     record = kept.record()
-    reading = reading_of(source, model.preprocessor, label_map)
+    reading = reading_of(source, model, label_map)
     naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record}, reading.to_json())
     if options.earlier is not None:
         options.earlier.check(naming.applied_to(whole))

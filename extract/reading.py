@@ -4,20 +4,25 @@ from extract.labels import LabelMap
 from extract.sources.base import Source
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.labels.order import OrderSource
-from skprobe.preprocessing import Preprocessor
+from skprobe.network.loading import LoadedModel
 from skprobe.preprocessing.prompts import PromptPreprocessor
 from skprobe.reading import Answer, Reading, count_groups
 
 
-def reading_of(source: Source, preprocessor: Preprocessor | None, label_map: LabelMap) -> Reading:
-    """Return what is read from a source, for a model with this preprocessor and these classes."""
+def reading_of(source: Source, model: LoadedModel, label_map: LabelMap) -> Reading:
+    """Return what is read from a source, for this model and these classes."""
+    preprocessor = model.preprocessor
     set_by = []
     if isinstance(preprocessor, ImagePreprocessor) and source.preprocessing is not None:
         set_by = list(preprocessor.set_by)
     # Groups that come with a Dataset's items cannot be counted before the run.
     n_groups = None if source.has_item_groups else count_groups(source.groups)
     answers = _answers(preprocessor) if isinstance(preprocessor, PromptPreprocessor) else []
-    order_source = OrderSource.ANSWERS if answers else label_map.order.source
+    order_source = label_map.order.source
+    if model.task == "responses":
+        order_source = OrderSource.TASK
+    elif answers:
+        order_source = OrderSource.ANSWERS
     return Reading(
         used=dict(source.used),
         left_out=source.left_out,

@@ -33,7 +33,7 @@ from skprobe.provenance import ResponsesRecord
 from skprobe.tasks import ROW_OF
 
 # A response is right or wrong, and has one score. Dropout's masks would depend on the length of its prompt.
-_REFUSED_OPTIONS = ("classes", "keep_classes", "unknown", "output", "mc_dropout", "positions", "ignore_label")
+_REFUSED_OPTIONS = ("classes", "keep_classes", "unknown", "output", "mc_dropout")
 _CHECKED_TOKENS = 32  # The check reads at most this many tokens of a prompt, and as many of its response.
 
 

@@ -49,9 +49,7 @@ _UNSUPPORTED_SUFFIXES = (".npy", ".h5", ".pt", ".pkl")  # Any other unknown file
 
 def open_source(data: object, model: LoadedModel, options: Options) -> Source:
     """Return the source for `data`, in any form that `extract_activations` takes."""
-    for name in ("masks", "positions"):
-        if model.task != "pixels" and getattr(options, name) is not None:
-            raise ValueError(f"{option(name)} is for {option('task', 'pixels')}, not for {model.task}. Drop it.")
+    options.check_task(model.task)
     source = _open_data(data, model, options)
     if options.groups is not None:
         source.use_groups(*read_groups(options.groups))

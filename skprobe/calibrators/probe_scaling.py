@@ -90,7 +90,7 @@ class ProbeScalingCalibrator(ProbingCalibrator):
     fade : bool
         Whether out-of-distribution rows fall back to the network, calibrated on its own. These are rows that are more
         novel, and on which the probes disagree more with the network, than most hold-out rows. Nothing fades with
-        solver="sgd", or if the probes do not measure novelty.
+        solver="sgd", for the task "pixels", or if the probes do not measure novelty.
     class_prior : "uniform", dict of label to frequency, array of shape (n_classes,), or None
         The class frequencies of the data that the model will meet. An array follows the order of `classes_`. None
         means that they are those of the hold-out set. A response's own probability lacks the base rate of right
@@ -259,7 +259,7 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         # 5. If the probes got any weight, fit the fallback for out-of-distribution rows, and check the result.
         self.fade_: State | None = None
         if logits is not None and self._uses_probes:
-            if self.fade and self.solver != "sgd":
+            if self.fade and self.solver != "sgd" and row_traits(self.schema_.task).can_fade:
                 self._fit_fade(holdout, alone)
             self._warn_of_new_classifier(holdout)
         self.classes_ = np.sort(self.column_labels_)
@@ -383,6 +383,7 @@ class ProbeScalingCalibrator(ProbingCalibrator):
     def head(self, probes: Probes = None) -> Head:
         """Return the prediction as a torch module, for serving. In a Pipeline, `probes` is the step before this one."""
         from skprobe.network.head import Constants, Head, normalised, shifted
+        from skprobe.probes.served_maps import linear_map_head
 
         self._require_logits()
         probe_weights = self.weights_[:-1]
@@ -408,7 +409,11 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         if is_used.any():
             readers = self._served_probes(probes, is_used, is_watched)
         formula = partial(_calibrated_logits_torch, keep_top=self.keep_top)
-        return Head(formula, Constants(state), readers, shifted if self.keep_top else normalised)
+        for_maps = None
+        if fade is None:
+            last_step = with_top_kept_torch if self.keep_top else None
+            for_maps = partial(linear_map_head, readers, betas[0], self.bias_ + self.log_prior_, last_step)
+        return Head(formula, Constants(state), readers, shifted if self.keep_top else normalised, for_maps)
 
 
 def _product_constants(betas: np.ndarray, biases: np.ndarray) -> dict[str, np.ndarray]:

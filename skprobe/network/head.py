@@ -86,7 +86,11 @@ class Head(nn.Module):
         an attribute `blocks` with the names of the blocks that it reads.
     centre : function
         It removes each row's arbitrary offset from the logits: `shifted`, `shifted_exactly` or `normalised`.
+    make_map_head : function, optional
+        It returns what `for_maps` does.
     """
+
+    _make_map_head: Callable[[], nn.Module | None] | None = None  # A head that an earlier version pickled has none.
 
     def __init__(
         self,
@@ -94,12 +98,14 @@ class Head(nn.Module):
         constants: Constants,
         readers: Sequence[nn.Module] = (),
         centre: Callable[[Tensor], Tensor] = shifted,
+        make_map_head: Callable[[], nn.Module | None] | None = None,
     ) -> None:
         super().__init__()
         self.formula = formula
         self.constants = constants
         self.readers = nn.ModuleList(readers)
         self.centre = centre
+        self._make_map_head = make_map_head
         self.blocks: set[str] = set()
         for reader in readers:
             self.blocks.update(cast(set[str], reader.blocks))
@@ -108,6 +114,14 @@ class Head(nn.Module):
         logits = self.centre(logits)
         outputs = [reader.forward(features, logits) for reader in self.readers]
         return self.formula(logits, self.constants.tensors(), *outputs)
+
+    def for_maps(self) -> nn.Module | None:
+        """Return a faster form of this head for all the pixels of images, or None if it has none.
+
+        That module takes the blocks as maps at their own sizes, the network's logits at the size of the result, and
+        the size that those logits had at first. `skprobe.network.maps` defines the rows that it must agree with.
+        """
+        return None if self._make_map_head is None else self._make_map_head()
 
 
 def row_dots(a: Tensor, b: Tensor, offset: Tensor) -> Tensor:

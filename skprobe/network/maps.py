@@ -139,11 +139,11 @@ class Points:
             )
         on_grid = []
         for axis, length in enumerate(grid):
-            own = _Neighbours(self.indices[:, [axis]], np.ones((len(self), 1)))
+            own = Neighbours(self.indices[:, [axis]], np.ones((len(self), 1)))
             on_grid.append(own.resized(self.sizes[:, [axis]], length))
         return [self._sample(values, grid, on_grid) for values in (*maps, logits)]
 
-    def _sample(self, values: Tensor, grid: Shape, on_grid: list["_Neighbours"]) -> Tensor:
+    def _sample(self, values: Tensor, grid: Shape, on_grid: list["Neighbours"]) -> Tensor:
         """Return the weighted sum of each point's neighbours in one map."""
         axes = [neighbours.resized(grid[axis], values.shape[axis + 2]) for axis, neighbours in enumerate(on_grid)]
         channels_last = values.movedim(1, -1)
@@ -157,13 +157,13 @@ class Points:
 
 
 @dataclass(frozen=True)
-class _Neighbours:
+class Neighbours:
     """Along one axis, the positions that each point is a weighted mean of. Both arrays are (n_points, n_neighbours)."""
 
     indices: NDArray[np.int64]
     weights: NDArray[np.float64]
 
-    def resized(self, length: int | NDArray[np.int64], source_length: int) -> "_Neighbours":
+    def resized(self, length: int | NDArray[np.int64], source_length: int) -> "Neighbours":
         """Return the same points on an axis of `source_length`, from which this axis of `length` is interpolated."""
         if np.all(length == source_length):
             return self
@@ -171,4 +171,4 @@ class _Neighbours:
         before = centres.astype(np.int64)
         after = np.minimum(before + 1, source_length - 1)
         share = centres - before
-        return _Neighbours(np.hstack([before, after]), np.hstack([self.weights * (1 - share), self.weights * share]))
+        return Neighbours(np.hstack([before, after]), np.hstack([self.weights * (1 - share), self.weights * share]))

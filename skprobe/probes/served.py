@@ -134,13 +134,14 @@ class BatchedLinearProbes(nn.Module):
         return logits, energies.log().view(n_probes, -1).T
 
     def each_probe(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield each probe's mean, its weights of shape (n_features, n_outputs), and its bias, without the padding."""
+        """Yield each probe's mean, its weights of shape (n_features, n_classes), and its bias, without the padding."""
         state = self.constants.tensors()
         n_probes, width, _ = state["weights"].shape
         means = state["means"].view(n_probes, width)
         for index, padding in enumerate(self.paddings):
             own = slice(width - padding)
-            yield means[index, own], state["weights"][index, own], state["biases"][index, 0]
+            logits = slice(self.n_classes)
+            yield means[index, own], state["weights"][index, own, logits], state["biases"][index, 0, logits]
 
 
 def served_together(

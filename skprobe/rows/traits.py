@@ -20,6 +20,8 @@ class RowTraits(NamedTuple):
     has_coarse_blocks: bool = False
     # Whether unrelated inputs give similar rows, as one word in two texts does, or one answer to two questions.
     rows_recur: bool = False
+    # Whether the option `fade` applies. It is a gate for whole inputs, and its constants were chosen on whole images.
+    can_fade: bool = True
 
     @property
     def rows(self) -> str:
@@ -39,7 +41,7 @@ class RowTraits(NamedTuple):
 _TRAITS: dict[Task, RowTraits] = {
     "responses": RowTraits("response", predicts_class=False, baseline="platt", figure="auroc", rows_recur=True),
     "tokens": RowTraits("word", "text", figure="entity_f1", rows_recur=True),
-    "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True, rows_recur=True),
+    "pixels": RowTraits("pixel", "image", figure="mean_iou", has_coarse_blocks=True, rows_recur=True, can_fade=False),
     "multilabel": RowTraits(baseline="platt"),
 }
 

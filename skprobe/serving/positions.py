@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skprobe.activations import MASKED
 from skprobe.common.arrays import row_chunks
 from skprobe.decisions.served import ServedPolicy
 from skprobe.messages import option
@@ -17,7 +18,6 @@ from skprobe.network.inputs import Inputs
 from skprobe.network.maps import Points, as_map, as_rows, have_same_size
 from skprobe.network.pooling import Shape
 from skprobe.network.resizing import is_in_graph, resized
-from skprobe.probes.served_maps import LinearMapHead
 from skprobe.tasks import Task
 
 _VALUES_PER_CHUNK = 2**24  # The positions go through a head in chunks whose largest array has about this many values.
@@ -32,9 +32,9 @@ class ServedPositions(nn.Module):
         super().__init__()
         self.has_classes_last = task == "tokens"
         self.upsample = upsample
-        self.linear = LinearMapHead.of(head) if task == "pixels" else None
+        self.map_head = head.for_maps() if task == "pixels" else None
         # These run on rows. Their longest array, such as a memory of rows, says how much they compute for each.
-        on_rows = [module for module in (None if self.linear else head, decisions) if module is not None]
+        on_rows = [module for module in (None if self.map_head else head, decisions) if module is not None]
         self.values_per_row = max(
             (max(array.shape, default=1) for part in on_rows for array in part.buffers()), default=1
         )
@@ -43,13 +43,15 @@ class ServedPositions(nn.Module):
         self, head: Head, decisions: ServedPolicy | None, maps: Features, logits: Tensor, inputs: Inputs
     ) -> dict[str, Tensor]:
         """Return the calibrated logits and any decisions by their names, each in the model's own layout."""
-        network_logits = resized(logits, self.output_size(inputs, logits))
+        network_logits = logits
+        if self.upsample:  # Interpolation would turn a logit of -inf into NaN.
+            network_logits = resized(logits.clamp(min=MASKED), self.output_size(inputs, logits))
         calibrated = None
         blocks = set() if decisions is None else set(decisions.blocks)
-        if self.linear is None:
+        if self.map_head is None:
             blocks |= head.blocks
         else:
-            calibrated = self.linear(maps, network_logits, tuple(logits.shape[2:]))
+            calibrated = self.map_head(maps, network_logits, tuple(logits.shape[2:]))
             if decisions is None:
                 return {"logits": calibrated.contiguous()}
 

@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 
 from skprobe import CalibratedModel, DecisionPolicy, MemoryProbes, ProbeScalingCalibrator, TemperatureCalibrator, export
-from skprobe.probes import served_maps
+from skprobe.network import resizing
+from skprobe.network.inputs import Inputs
 from skprobe.serving import positions
 from tests.exported import run_exported
 from tests.positions import (
@@ -55,11 +56,23 @@ def tagger():
     return model, inputs.kwargs, X, y, ProbeScalingCalibrator().fit(X, y)
 
 
-def test_linear_probes_fade_and_enlarge_no_block(unet, monkeypatch):
-    model, images, X, _, calibrator = unet
+def test_tokens_fade_and_pixels_do_not(unet, tagger):
+    assert unet[-1].weights_[:-1].any()
+    assert unet[-1].fade_ is None
+    assert tagger[-1].fade_ is not None
+
+
+@pytest.mark.parametrize("size", [(5, 7), (5, 20), (13, 7), (16, 24), (3, 4), (1, 1)])
+def test_resizing_is_bilinear(size):
+    values = torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(resizing.resized(values, size), resized(values, size))
+
+
+@pytest.mark.parametrize(("without_class", "class_prior"), [(None, None), (0, "uniform")])
+def test_linear_probes_enlarge_no_block(without_class, class_prior, monkeypatch):
+    model, images, X, y = segmented(UNet, without_class=without_class)
+    calibrator = ProbeScalingCalibrator(class_prior=class_prior).fit(X, y)
     served = pickle.loads(pickle.dumps(CalibratedModel(model, calibrator)))
-    assert served.positions.linear.fades
-    monkeypatch.setattr(served_maps, "_VALUES_PER_BAND", 5000)
     monkeypatch.delattr(positions, "Points")  # Without this, no block's rows can be read.
     logits = served(images)
     assert logits.shape == (12, 3, 16, 24)
@@ -89,13 +102,27 @@ def test_any_head_is_served_at_every_pixel(calibrator, arguments, options, monke
 
 def test_smaller_logits_are_resized_by_the_user_or_by_upsample():
     model, images, X, y = segmented(Patches)
-    linear = ProbeScalingCalibrator(fade=False).fit(X, y)
+    linear = ProbeScalingCalibrator().fit(X, y)
     logits = CalibratedModel(model, linear)(images)
     assert logits.shape == (12, 3, 8, 12)
     np.testing.assert_allclose(pixel_probabilities(resized(logits, (16, 24)), X), linear.predict_proba(X), atol=1e-4)
-    for calibrator in (ProbeScalingCalibrator().fit(X, y), ProbeScalingCalibrator(probes=MemoryProbes()).fit(X, y)):
+    for calibrator in (linear, ProbeScalingCalibrator(probes=MemoryProbes()).fit(X, y)):
         logits = CalibratedModel(model, calibrator, upsample=True)(images)
         np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
+
+
+class WithMaskedClass(Patches):
+    def forward(self, x):
+        return functional.pad(super().forward(x)["out"], (0, 0, 0, 0, 0, 1), value=-torch.inf)
+
+
+def test_a_masked_class_stays_masked_when_the_logits_are_resized():
+    inputs, masks = images_and_masks(built(Patches))
+    model = built(WithMaskedClass)
+    X, y = extracted(model, Labelled(inputs, masks))
+    calibrator = ProbeScalingCalibrator().fit(X, y)
+    logits = CalibratedModel(model, calibrator, upsample=True)(*inputs.args)
+    np.testing.assert_allclose(pixel_probabilities(logits, X), calibrator.predict_proba(X), atol=1e-4)
 
 
 def test_decisions_have_the_shape_of_the_logits(unet, tagger):
@@ -150,6 +177,16 @@ def test_an_exported_tagger_takes_any_length(tagger, tmp_path):
     longer = {name: functional.pad(values, (0, 11)).numpy() for name, values in inputs.items()}
     logits = torch.tensor(run_exported(tmp_path / "tagger.pt2", longer))
     np.testing.assert_allclose(at_rows(logits.softmax(2), X), calibrator.predict_proba(X), atol=1e-4)
+
+
+def test_an_export_that_would_not_fit_in_memory_is_refused(unet, tmp_path, monkeypatch):
+    model, images, X, y, linear = unet
+    monkeypatch.setattr(positions, "_MAX_EXPORTED_VALUES", 2**14)
+    with pytest.raises(MemoryError, match="each of a batch's 768 positions at once. Fit linear probes"):
+        export(model, ProbeScalingCalibrator(probes=MemoryProbes()).fit(X, y), tmp_path / "unet.pt2")
+    assert not list(tmp_path.iterdir())
+    served = CalibratedModel(model, linear)
+    assert len(served.positions.points_to_check(Inputs((images,)), model(images))) == 512
 
 
 @pytest.mark.gpu
