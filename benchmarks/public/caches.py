@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -15,22 +14,30 @@ from skprobe import Activations, load_cache
 from skprobe.terminal.progress import say
 
 MIRRORED = "train-mirror"
+BOTH = "both"  # The training and hold-out sets together. It has no cache of its own.
 
+Inputs = np.ndarray | list[str]
 Labelled = tuple[Activations, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Network:
+    """How to get a network and its data."""
+
     load: Callable[[Workspace], nn.Module | str]
-    data: Callable[[Workspace, str], tuple[Any, np.ndarray]]
+    data: Callable[[Workspace, str], tuple[Inputs, np.ndarray]]
+    stages: tuple[str, ...]  # The modules whose inputs the rivals read. The last is the head, a linear layer.
     splits: tuple[str, ...] = ("holdout", "test", "train", MIRRORED)
+    partner: str | None = None  # Another published network for the same data.
 
 
+_CIFAR_STAGES = ("layer1", "layer2", "layer3", "linear")
+_DISTILBERT_STAGES = (*(f"distilbert.transformer.layer.{index}" for index in range(6)), "pre_classifier", "classifier")
 NETWORKS = {
-    "cifar10_resnet20": Network(partial(cifar10.network, 20), cifar10.data),
-    "cifar10_resnet56": Network(partial(cifar10.network, 56), cifar10.data),
-    "distilbert": Network(sst2.network, sst2.data, ("holdout", "test")),
-    "imagenette_resnet18": Network(imagenette.network, imagenette.data),
+    "cifar10_resnet20": Network(partial(cifar10.network, 20), cifar10.data, _CIFAR_STAGES, partner="cifar10_resnet56"),
+    "cifar10_resnet56": Network(partial(cifar10.network, 56), cifar10.data, _CIFAR_STAGES, partner="cifar10_resnet20"),
+    "distilbert": Network(sst2.network, sst2.data, _DISTILBERT_STAGES, ("holdout", "test")),
+    "imagenette_resnet18": Network(imagenette.network, imagenette.data, ("layer1", "layer2", "layer3", "layer4", "fc")),
 }
 
 

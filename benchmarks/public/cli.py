@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from benchmarks.public.caches import NETWORKS
+from benchmarks.public.rivals import RIVALS
 from benchmarks.public.runs import Run
 from benchmarks.public.table import PROBE_SPLITS, markdown
 from benchmarks.public.workspace import Workspace
@@ -26,7 +27,8 @@ def main(
     work: Annotated[Path, Option(help="Where caches and each test row's results are kept; about 8 GB.")],
     task: Annotated[str, Option(help=f"One of {', '.join(TASKS)}. The flags below are for classes.")] = "classes",
     networks: Annotated[str, Option(help="By commas.")] = ",".join(NETWORKS),
-    methods: Annotated[str, Option(help="Those to set against temperature scaling, by commas.")] = "probe,memory",
+    rivals: Annotated[str, Option(help="Other people's methods, by commas; '' for none.")] = ",".join(RIVALS),
+    methods: Annotated[str, Option(help="skprobe's methods, by commas; '' for none.")] = "probe,memory",
     probe_splits: Annotated[
         str, Option(help=f"What the probes learn from, by commas: any of {', '.join(PROBE_SPLITS)}.")
     ] = "holdout,train",
@@ -40,13 +42,14 @@ def main(
             print(import_module(f"benchmarks.public.{task}").markdown(workspace))
             return
         runs = [Run(workspace, name, reuse) for name in _chosen("--networks", networks, NETWORKS)]
+        rival_names = _chosen("--rivals", rivals, RIVALS)
         method_names = _chosen("--methods", methods, NEED_BLOCKS)
         splits = _chosen("--probe-splits", probe_splits, PROBE_SPLITS)
-        print(markdown(result for run in runs for result in run.results(method_names, splits)))
+        print(markdown(result for run in runs for result in run.results(rival_names, method_names, splits)))
 
 
 def _chosen(flag: str, text: str, choices: Collection[str]) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
+    names = [name.strip() for name in text.split(",") if name.strip()]
     for name in names:
         check_choice(f"Each of {flag}", name, choices)
     return names

@@ -5,23 +5,30 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from scipy import stats
 
-from benchmarks.public.caches import MIRRORED
-from benchmarks.public.runs import Result
+from benchmarks.public.caches import BOTH, MIRRORED
+from benchmarks.public.runs import BASELINE, Result
 from skprobe.metrics import accuracy, brier_score, expected_calibration_error
 
-PROBE_SPLITS = {"holdout": "hold-out set", "train": "training set", MIRRORED: "training set, mirrored"}
+PROBE_SPLITS = {
+    "holdout": "hold-out set",
+    "train": "training set",
+    BOTH: "both sets",
+    MIRRORED: "training set, mirrored",
+}
 _NEAREST_SHARE = 0.15
 _RESAMPLES = 400  # A standard error from these is good to about 4%.
 _HEADER = [
     "network",
     "method",
-    "probes learn from",
+    "learns from",
     "NLL",
     "change",
     f"change without the nearest {_NEAREST_SHARE:.0%}",
     "accuracy",
     "Brier",
     "ECE",
+    "fit",
+    "serve",
 ]
 
 
@@ -33,9 +40,10 @@ def markdown(results: Iterable[Result]) -> str:
 def _cells(result: Result) -> list[str]:
     labels = result.labels
     every_row = np.arange(len(labels))
-    losses = -result.log_proba[every_row, labels]
+    outcome = result.outcome
+    losses = -outcome.log_proba[every_row, labels]
     baseline_losses = -result.baseline[every_row, labels]
-    proba = np.exp(result.log_proba)
+    proba = np.exp(outcome.log_proba)
 
     def change(rows: np.ndarray) -> str:
         value, margin = _estimate(lambda drawn: losses[drawn].mean() / baseline_losses[drawn].mean() - 1, rows)
@@ -51,11 +59,13 @@ def _cells(result: Result) -> list[str]:
     return [
         f"`{result.network}`",
         result.method,
-        "" if result.probe_split is None else PROBE_SPLITS[result.probe_split],
+        PROBE_SPLITS[result.split],
         score(lambda drawn: losses[drawn].mean()),
-        "" if result.probe_split is None else change(every_row),
+        "" if result.method == BASELINE else change(every_row),
         "" if result.distances is None else change(_far_rows(result.distances)),
         *map(metric, (accuracy, brier_score, expected_calibration_error)),
+        f"{np.format_float_positional(outcome.fit_seconds, precision=2, fractional=False, trim='-')} s",
+        f"{outcome.serving_ratio:.2f}x",
     ]
 
 

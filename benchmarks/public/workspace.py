@@ -22,3 +22,6 @@ class Workspace:
 
     def cache(self, network: str, split: str) -> Path:
         return self.work / f"{network}-{split}.h5"
+
+    def features(self, network: str, split: str) -> Path:
+        return self.work / f"{network}-{split}-features.npz"
