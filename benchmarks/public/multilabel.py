@@ -19,7 +19,8 @@ _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _N_TRAINING_ROWS = 20_000
 _N_EPOCHS = 3
 _BATCH_SIZE = 32
-_LEARNING_RATE = 2e-4
+_LEARNING_RATE = 1e-4
+_HEAD_LEARNING_RATE = 2e-3  # The head starts from random weights, so it has further to go.
 _MAX_TOKENS = 64
 _FEW_ROWS = 200
 _N_DRAWS = 10
@@ -115,6 +116,8 @@ def tuned_model(workspace: Workspace) -> Path:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         _ENCODER,
         problem_type="multi_label_classification",
+        hidden_dropout_prob=0.0,  # On a CPU, dropout's random numbers take much of the time.
+        attention_probs_dropout_prob=0.0,
         id2label=dict(enumerate(names)),
         label2id={name: index for index, name in enumerate(names)},
     )
@@ -132,7 +135,12 @@ def _train(model: transformers.PreTrainedModel, tokens: list[list[int]], labels:
     lengths = np.array([len(row) for row in tokens])
     n_batches = len(tokens) // _BATCH_SIZE
     n_steps = _N_EPOCHS * n_batches
-    optimizer = torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, fused=True)
+    head = model.get_submodule("classifier")
+    # Start at each label's base rate. Otherwise the encoder learns to give those rates for every text, and stays there.
+    with torch.no_grad():
+        head.get_parameter("bias").copy_(labels.mean(dim=0).logit())
+    parts = [{"params": model.base_model.parameters()}, {"params": head.parameters(), "lr": _HEAD_LEARNING_RATE}]
+    optimizer = torch.optim.AdamW(parts, lr=_LEARNING_RATE, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, n_steps // 10, n_steps)
     model.train()
     for epoch in range(_N_EPOCHS):
