@@ -23,6 +23,7 @@ class Traits(NamedTuple):
     keeps_top: bool = False  # Whether the method never changes a predicted class.
     is_rival: bool = False  # Whether the method has probes, but is not the one that a comparison's verdict is about.
     caveat: str = ""  # What a user should know before deploying the method.
+    uses_both_sets: bool = False  # Whether its probes learn from the training set and the hold-out set together.
 
 
 METHODS = {
@@ -56,7 +57,6 @@ MULTILABEL_METHODS = {
     "probe": METHODS["probe"]._replace(calibrator=_MULTILABEL),
     "memory": METHODS["memory"]._replace(calibrator=_MULTILABEL),
 }
-METHOD_NAMES = tuple(METHODS | MULTILABEL_METHODS)  # These are the methods of any task.
 NEED_BLOCKS = tuple(name for name, traits in METHODS.items() if traits.needs_blocks)
 KEEP_TOP = tuple(name for name, traits in METHODS.items() if traits.keeps_top)
 PROBES = {"linear": "LinearProbes", "memory": "MemoryProbes", "mlp": "MLPProbes", "neighbors": "NeighborProbes"}
@@ -67,24 +67,37 @@ def methods_for(task: Task) -> dict[str, Traits]:
     return MULTILABEL_METHODS if task == "multilabel" else METHODS
 
 
+def both_sets_methods(task: Task) -> dict[str, Traits]:
+    """Return the methods that are fitted with `train=`: for each method with probes, one such as "probe both"."""
+    return {
+        f"{name} both": traits._replace(title=f"{traits.title} from both sets", is_rival=True, uses_both_sets=True)
+        for name, traits in methods_for(task).items()
+        if traits.needs_blocks
+    }
+
+
+METHOD_NAMES = tuple(METHODS | MULTILABEL_METHODS | both_sets_methods("classes"))  # These are the methods of any task.
+
+
 def traits_of(name: str, task: Task = "classes") -> Traits:
     """Return the traits of a method. A method of the user's own counts as more complex than all built-in ones."""
-    if name in methods_for(task):
-        return methods_for(task)[name]
+    methods = methods_for(task) | both_sets_methods(task)
+    if name in methods:
+        return methods[name]
     highest = max(traits.complexity for traits in METHODS.values())
     return Traits(name, f"the method {name!r}", complexity=highest + 1)
 
 
 def make_calibrator(name: str, task: Task = "classes") -> BaseEstimator:
     """Return an unfitted calibrator for the short name of a method."""
-    methods = methods_for(task)
+    methods = methods_for(task) | both_sets_methods(task)
     check_choice(f"For the task {task!r}, the method" if name in METHOD_NAMES else "The method", name, methods)
     traits = methods[name]
     calibrator_class = getattr(skprobe, traits.calibrator)
     if traits.probes:
         return calibrator_class(probes=make_probes(",".join(traits.probes)))
     if traits.calibrator == _MULTILABEL:
-        return calibrator_class(method=name)
+        return calibrator_class(method=name.removesuffix(" both"))
     return calibrator_class()
 
 

@@ -18,13 +18,14 @@ from skprobe.calibrators.temperature import TemperatureCalibrator
 from skprobe.calibrators.uncalibrated import Uncalibrated
 from skprobe.common.arrays import as_numpy
 from skprobe.common.state import defining_class
-from skprobe.decisions.threshold_rows import IndexableRows, take_rows
+from skprobe.decisions.threshold_rows import IndexableRows, labels_and_unknown, take_rows
 from skprobe.labels.entities import split_tag
 from skprobe.labels.headers import header_of
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import is_same_label
 from skprobe.messages import listing, option
 from skprobe.multilabel.calibrator import MultiLabelCalibrator
+from skprobe.rows.both_sets import Train, TrainingRows
 from skprobe.rows.validation import source_of
 from skprobe.schema import Schema
 from skprobe.tasks import Task
@@ -43,31 +44,57 @@ def task_of(calibrator: BaseEstimator | None, schema: Schema | None) -> Task:
     return "classes"
 
 
+def training_rows(
+    train: Train, X: IndexableRows, groups: ArrayLike | None, units: np.ndarray, unknown: Label | None
+) -> TrainingRows:
+    """Return a policy's argument `train` without its rows of no class, and with its groups numbered as `units` are."""
+    rows = TrainingRows.of(train)
+    if unknown is not None:
+        labels, is_unknown = labels_and_unknown(rows.X, rows.y, unknown)
+        rows = rows._replace(y=labels, weights=rows.weights * ~is_unknown)
+    source = source_of(X)
+    if groups is None and isinstance(source, Activations):
+        groups = source.groups
+    return rows.with_group_numbers(groups, units)
+
+
 def fit_calibrator(
     template: BaseEstimator,
     X: IndexableRows,
     y: np.ndarray,
     groups: ArrayLike | None,
     rows: np.ndarray,
+    train: TrainingRows | None = None,
 ) -> tuple[BaseEstimator, np.ndarray]:
-    """Return a copy of the calibrator that is fitted on `rows`, and their probabilities from cross-fitted probes."""
+    """Return a copy of the calibrator that is fitted on `rows`, and their probabilities from cross-fitted probes.
+
+    The probes also learn from `train`, but not from its rows in the groups that are set aside for the thresholds.
+    """
     calibrator = clone(template)
     lacks_a_class = y.ndim == 1 and len(np.unique(y[rows])) < len(np.unique(y))
     row_groups = None if groups is None else as_numpy(groups)[rows]
     steps = [step for _, step in calibrator.steps] if isinstance(calibrator, Pipeline) else [calibrator]
     *earlier_steps, final_step = [step for step in steps if hasattr(step, "fit")]
+    if train is not None:
+        if not _takes(final_step, "train"):
+            raise ValueError(
+                f"train= is for unfitted probes, and the policy's {type(final_step).__name__} has none. Leave it out."
+            )
+        train = train.for_fit_on(row_groups)
     if lacks_a_class:
         for step in (*earlier_steps, final_step):
             _set_all_classes(step, X, y)
 
     X, y = take_rows(X, rows), y[rows]
     for step in earlier_steps:
-        options = _groups_option(step, row_groups)
+        options = _fit_arguments(step, groups=row_groups, train=train)
         if hasattr(step, "fit_transform"):
             X = step.fit_transform(X, y, **options)  # Probes give logits here that are cross-fitted.
         else:
             X = step.fit(X, y, **options).transform(X)
-    options = _groups_option(final_step, row_groups)
+        if train is not None and "train" not in options:
+            train = train._replace(X=step.transform(train.X))
+    options = _fit_arguments(final_step, groups=row_groups, train=train)
     if not isinstance(final_step, FrozenEstimator) and defining_class(final_step, "fit") in _CROSS_FITTING:
         return calibrator, final_step.fit_predict_proba(X, y, **options)
     return calibrator, final_step.fit(X, y, **options).predict_proba(X)
@@ -130,11 +157,14 @@ def columns_named(calibrator: BaseEstimator, name: str, value: Label | Sequence[
     return np.unique(network_order(calibrator)[columns])
 
 
-def _groups_option(step: BaseEstimator, groups: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Return the keyword that gives the groups to the step's `fit`, or none if it does not take them."""
-    if groups is None or isinstance(step, FrozenEstimator) or not has_fit_parameter(step, "groups"):
-        return {}
-    return {"groups": groups}
+def _fit_arguments(step: BaseEstimator, **arguments: object) -> dict[str, object]:
+    """Return those of the arguments that are not None, and that the step's `fit` takes."""
+    return {name: value for name, value in arguments.items() if value is not None and _takes(step, name)}
+
+
+def _takes(step: BaseEstimator, name: str) -> bool:
+    """Tell whether the step's `fit` makes use of the argument `name`."""
+    return not isinstance(step, FrozenEstimator) and has_fit_parameter(step, name)
 
 
 def _set_all_classes(step: BaseEstimator, X: IndexableRows, y: np.ndarray) -> None:

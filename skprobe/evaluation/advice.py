@@ -23,6 +23,7 @@ _WORTHWHILE_GAIN = 0.02
 _LIKELY_LEVEL = 0.8  # If an interval of this level just excludes zero, there is a one in ten chance of no gain.
 _NEGLIGIBLE_GAIN = 0.01
 _COSTLY_MISSED_GAIN = 0.03  # If another method may gain more than this over the recommended one, there is a note.
+_MOST_OF_THE_GAIN = 0.75  # If a refitted last layer has this share of the gain, the advice mentions retraining.
 
 
 class Conclusion(NamedTuple):
@@ -73,6 +74,8 @@ def conclude(
     # More rows of the network's own training set would not help to choose among the candidates.
     notes.extend(notes_on_precision(sets, outcomes, recommended, candidates if seen_note is None else []))
 
+    if outcome.traits.predicts_class and not setup["keep_top"]:
+        advice += _advice_on_retraining(outcome, recommended)
     if outcome.traits.has_coarse_blocks and setup["blocks"]:
         advice += _advice_on_cost(sets.holdout, recommended, dear)
     if recommended in contributions and outcome.traits.predicts_class:
@@ -139,6 +142,21 @@ def _advice(outcomes: Mapping[str, Outcome], recommended: str, setup: Setup) -> 
     if caveat:
         sentences.append(caveat)
     return " ".join(sentences)
+
+
+def _advice_on_retraining(outcome: Outcome, recommended: str) -> str:
+    """Return a sentence or two, after a space, if a last layer from both sets has most of the probes' gain."""
+    refitted = "last layer both"
+    if refitted not in outcome.methods or not traits_of(recommended).needs_blocks:
+        return ""
+    gain = outcome.gain(refitted, outcome.traits.baseline)
+    if gain <= 0 or gain < _MOST_OF_THE_GAIN * outcome.gain(recommended, outcome.traits.baseline):
+        return ""
+    finding = "" if recommended == refitted else f" A last layer that is refitted on both sets gains {gain:.1%}."
+    return (
+        f"{finding} If the head or the network is cheap to retrain with the hold-out rows, that may do as well; keep "
+        "some rows back to calibrate it."
+    )
 
 
 def _advice_on_cost(holdout: LabelledSet, recommended: str, dear: list[str]) -> str:

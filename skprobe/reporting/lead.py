@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from skprobe.calibrators.catalogue import traits_of
+from skprobe.calibrators.catalogue import both_sets_methods, traits_of
 from skprobe.messages import counted, listing
 from skprobe.rows.traits import RowTraits, row_traits
 
@@ -33,6 +33,10 @@ _METHOD_MEANINGS = {
         "combines the model's scores with those of probes, which are small classifiers on its hidden layers, and with "
         "a vote of the most similar labelled rows, which it remembers"
     ),
+}
+_METHOD_MEANINGS |= {
+    name: f"{_METHOD_MEANINGS[name.removesuffix(' both')]}. It learns from the training and hold-out rows together"
+    for name in both_sets_methods("classes")
 }
 
 

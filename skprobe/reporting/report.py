@@ -121,12 +121,13 @@ def _risk_plot(data: PlotData, recommended: str) -> str:
     """Return one plot with the risk-coverage curves of all methods, in which the recommended one is thick."""
 
     def draw(ax: Axes) -> None:
-        colours = itertools.cycle(_OTHER_COLOURS)
+        styles = itertools.cycle(itertools.product(("solid", "dashed"), _OTHER_COLOURS))
         for method, (confidence, hits) in data.items():
             coverage, risk, _ = risk_coverage(confidence, hits, np.ones(len(hits)))
             line: dict[str, Any] = {"color": _RECOMMENDED_COLOUR, "linewidth": 2.4, "zorder": 3}
             if method != recommended:
-                line = {"color": next(colours), "linewidth": 0.9}
+                style, colour = next(styles)
+                line = {"color": colour, "linestyle": style, "linewidth": 0.9}
             RiskCoverageDisplay(coverage, risk).plot(ax, label=short_name(_marked(method, recommended)), **line)
 
     return _base64_svg(draw, width=4.0, height=3.4)

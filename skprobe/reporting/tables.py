@@ -135,6 +135,8 @@ def caption(summary: Summary, name: str) -> str:
         text = f"Scores on {name} ({counted(test['n_rows'], traits.row)}{inputs}), after fitting on {fitted_on}"
     if setup["n_train"]:
         text += f", with probes from {counted(setup['n_train'], f'training {traits.row}')}"
+        if any(traits_of(method, setup["task"]).uses_both_sets for method in test["methods"]):
+            text += f". Methods named 'both' also learn from the hold-out {traits.rows} of each fit"
     text += "."
     if test["n_unknown"]:
         text += f" This leaves out {counted(test['n_unknown'])} of no class."
