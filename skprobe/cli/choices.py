@@ -25,16 +25,21 @@ def method_key(name: str) -> str:
 
 
 def compared_methods(
-    names: list[str], kinds: "list[BaseProbes] | None", schema: "Schema", holdout: Path
+    names: list[str], kinds: "list[BaseProbes] | None", schema: "Schema", holdout: Path, sizes: tuple[int, int]
 ) -> "dict[str, BaseCalibrator]":
-    """Return an unfitted calibrator for each name of --methods, or the default ones, with the `kinds` of --probes."""
+    """Return an unfitted calibrator for each name of --methods, or the default ones, with the `kinds` of --probes.
+
+    `sizes` holds the numbers of hold-out rows and of training rows.
+    """
     from skprobe.evaluation.methods import default_methods
 
-    chosen = {name: make_calibrator(name, schema.task) for name in names or default_methods(schema)}
+    chosen = {name: make_calibrator(name, schema.task) for name in names or default_methods(schema, *sizes)}
     if kinds is not None:
         if not schema.block_sizes:
             raise ValueError(f"--probes needs hidden layers, and {holdout} has none. Leave it out.")
         chosen["probe"] = make_calibrator("probe", schema.task).set_params(probes=kinds)
+        if "probe both" in chosen:
+            chosen["probe both"].set_params(probes=kinds)
     return chosen
 
 

@@ -78,7 +78,8 @@ def compare(
     from skprobe.evaluation.compare import run_comparison
     from skprobe.evaluation.splits import ComparisonSets
 
-    estimators = compared_methods(method_names, probe_kinds, X.schema, holdout)
+    n_train = 0 if training_data is None else len(training_data[0])
+    estimators = compared_methods(method_names, probe_kinds, X.schema, holdout, (len(X), n_train))
     prior = parse_class_prior(class_prior, X.class_names)
     tests = dict(zip(test_paths, test_data, strict=True))
     with progress_bar("Fitting", None) as bar:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import skprobe
-from skprobe.calibrators.catalogue import KEEP_TOP, METHOD_NAMES, NEED_BLOCKS, make_calibrator, make_probes, traits_of
+from skprobe.calibrators.catalogue import KEEP_TOP, METHOD_NAMES, make_calibrator, make_probes, traits_of
 from skprobe.cli import flags
 from skprobe.cli.choices import ClassPrior, compared_methods, method_key, parse_class_prior
 from skprobe.cli.outputs import check_output
@@ -30,7 +30,11 @@ def fit(
     out: Annotated[Path, Option("--out", "-o", help="The calibrator to write.")],
     train: flags.Train = None,
     method: Annotated[
-        str, Option(help=f"One of {', '.join(METHOD_NAMES)}; or auto, for the method that compare recommends.")
+        str,
+        Option(
+            help=f"One of {', '.join(METHOD_NAMES)}; or auto, for the method that compare recommends. Those that end "
+            "in both learn from --train and the hold-out set together."
+        ),
     ] = "probe",
     probes: flags.Probes = None,
     class_prior: flags.ClassPrior = None,
@@ -82,6 +86,7 @@ def fit(
       skprobe fit holdout.h5 --min-recall 0.95 --positive 1 -o calibrator.h5
       skprobe fit holdout.h5 --class-prior uniform --keep-top -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
+      skprobe fit holdout.h5 --train train.h5 --method memory-both -o calibrator.h5
       skprobe fit holdout.h5 --train train.h5 --probes linear,mlp -o calibrator.h5
       skprobe fit scores.csv --logits --method temperature -o calibrator.h5
       torchrun --nproc-per-node 4 -m skprobe fit holdout.h5 --train train.h5 -o calibrator.h5
@@ -89,6 +94,8 @@ def fit(
     method = method_key(method)
     check_choice("--method", method, ["auto", *METHOD_NAMES])
     _check_flags_apply(method, train=train, probes=probes, class_prior=class_prior, keep_top=keep_top)
+    if traits_of(method).uses_both_sets and train is None:
+        raise ValueError(f"The method {method!r} also learns from the training set. Give that with --train.")
     kinds = None if probes is None else make_probes(probes)
     policy = policy_from_flags(
         coverage=coverage,
@@ -119,35 +126,39 @@ def fit(
         on_logits = "pooled" if X.schema.task == "multilabel" else row_traits(X.schema.task).baseline
         title = traits_of(on_logits, X.schema.task).title
         warn(f"{holdout} has no hidden layers, so probe scaling is {title}. See --method for others.")
-    trains_probes = has_blocks and method in ("auto", *NEED_BLOCKS)
+    trains_probes = has_blocks and (method == "auto" or traits_of(method).needs_blocks)
     if device not in ("auto", "cpu") and not trains_probes:
         warn(f"Only probes train on --device {device}, and this fit has none, so it runs on the CPU.")
     names = [] if method == "auto" else [method]
-    methods = compared_methods(names, kinds if has_blocks else None, X.schema, holdout)
+    rows = _rows_for_choosing(policy, (X, y)) if method == "auto" else (X, y)
+    sizes = len(rows[0]), 0 if training is None else len(training[0])
+    methods = compared_methods(names, kinds if has_blocks else None, X.schema, holdout, sizes)
     if prior is not None:
         methods.setdefault("probe", make_calibrator("probe"))
-    for name in methods.keys() & NEED_BLOCKS:
+    for name in [name for name in methods if traits_of(name).needs_blocks]:
         methods[name].set_params(device=device if has_blocks else "auto")
         if prior is not None or keep_top:
             methods[name].set_params(class_prior=prior, keep_top=keep_top)
     with sharing_work(device) as ranks:
         is_first = ranks.rank == 0
         if method == "auto":
-            rows = _rows_for_choosing(policy, (X, y))
             comparison = _compare(methods, rows, training, prior, keep_top, max_error, shown=is_first)
             if is_first:
                 print(f"{comparison}\n", flush=True)
             method = comparison.recommended
-            if prior is not None and method not in NEED_BLOCKS:
+            if prior is not None and not traits_of(method).needs_blocks:
                 warn(f"The recommended method, {method}, makes no use of --class-prior. --method probe does.")
         calibrator = methods[method]
         with progress_bar("Fitting", 2, shown=is_first) as advance:
-            if training is not None and method in NEED_BLOCKS:
+            arguments = {}
+            if traits_of(method).uses_both_sets:
+                arguments["train"] = training
+            elif training is not None and traits_of(method).needs_blocks:
                 calibrator = with_trained_probes(calibrator, *training)
             advance(1)
             if policy is not None:
                 calibrator = policy.set_params(calibrator=calibrator)
-            calibrator.fit(X, y)
+            calibrator.fit(X, y, **arguments)
             advance(1)
         if is_first:
             skprobe.save(calibrator, out)
@@ -170,8 +181,8 @@ def _rows_for_choosing(policy: "DecisionPolicy | None", data: "Labelled") -> "La
 
 def _check_flags_apply(method: str, **flags: object) -> None:
     """Refuse a flag that the chosen method would ignore."""
-    allowed = set(flags) if method in ("auto", "probe") else set()
-    if method in NEED_BLOCKS:
+    allowed = set(flags) if method in ("auto", "probe", "probe both") else set()
+    if traits_of(method).needs_blocks:
         allowed |= {"train", "class_prior", "keep_top"}
     if method in KEEP_TOP:
         allowed.add("keep_top")

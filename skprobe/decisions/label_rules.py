@@ -26,6 +26,7 @@ from skprobe.decisions.rules import HoldOut, LabelledRows
 from skprobe.decisions.threshold_rows import IndexableRows
 from skprobe.labels.label_sets import MISSING
 from skprobe.multilabel.calibrator import MultiLabelCalibrator
+from skprobe.rows.both_sets import Train
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix
 from skprobe.rows.validation import PLAIN_BLOCK, check_groups, source_of
 
@@ -42,12 +43,12 @@ class LabelRules(MeanRules):
     refused_options = ("coverage", "max_error", "accept_classes", "unknown", "set_score")
     remedy = "Only the recall has a guarantee, and a row of no class is one that has no labels."
 
-    def fit(self, X: IndexableRows, y: ArrayLike, groups: ArrayLike | None) -> list[str]:
+    def fit(self, X: IndexableRows, y: ArrayLike, groups: ArrayLike | None, train: Train | None = None) -> list[str]:
         names, matrix = self._read_labels(X, y)
         rules = self
         if not getattr(source_of(X), "class_names", None):
             rules = replace(self, names=_unless_numbers(names))
-        return MeanRules.fit(rules, X, matrix, groups)
+        return MeanRules.fit(rules, X, matrix, groups, train)
 
     def flagged(self, proba: np.ndarray) -> np.ndarray:
         assert self.policy.flag_threshold_ is not None

@@ -31,6 +31,7 @@ from skprobe.decisions.threshold_rows import (
 )
 from skprobe.labels.order import Label
 from skprobe.messages import advice, check_choice, listing, option, warn
+from skprobe.rows.both_sets import Train
 from skprobe.rows.validation import check_switch, source_of
 from skprobe.schema import Schema
 from skprobe.tasks import Task
@@ -172,7 +173,7 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         "shortfalls_",
     )
     migrations = (_add_flags_and_rejection,)
-    __metadata_request__fit = {"groups": True}
+    __metadata_request__fit = {"groups": True, "train": True}
 
     # The rules of the task set these.
     calibrator_: BaseEstimator
@@ -218,7 +219,9 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
         self.threshold_share = threshold_share
         self.random_state = random_state
 
-    def fit(self, X: Activations | ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+    def fit(
+        self, X: Activations | ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, train: Train | None = None
+    ) -> Self:
         """Fit the calibrator on some of the hold-out rows, unless it is frozen, and set the thresholds on the others.
 
         Parameters
@@ -228,11 +231,14 @@ class DecisionPolicy(ClassifierMixin, StoredEstimator):
             The labels, as indices of logit columns or as class names. For many labels, the shape is (n_rows, n_labels).
         groups : array of shape (n_rows,), optional
             A name for each row's group, such as its patient. The default is the groups that extraction recorded.
+        train : (X, y), or the path of a cache, optional
+            More rows for the calibrator's probes, as for `ProbeScalingCalibrator.fit`. Those that share a group with
+            the threshold rows are left out.
         """
         self.__dict__.pop("classes_", None)  # If this fit fails, the policy must not look fitted.
         self.check_options()
         data = indexable_rows(X)
-        messages = self.rules_for(_schema_of(data)).fit(data, y, groups)
+        messages = self.rules_for(_schema_of(data)).fit(data, y, groups, train)
         self._copy_input_attributes()
         self.classes_ = self.calibrator_.classes_
         for message in messages:

@@ -19,7 +19,7 @@ from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.arrays import spread_over
 from skprobe.decisions.acceptance import AcceptanceTest, Predictions, accepted
 from skprobe.decisions.drift import CheckedPolicy, DriftCheck, check_rows
-from skprobe.decisions.fitting import columns_named, fit_calibrator, has_few_parameters, positive_columns
+from skprobe.decisions.fitting import columns_named, fit_calibrator, has_few_parameters, positive_columns, training_rows
 from skprobe.decisions.guarantees import FitRecord, cautions, find_shortfalls, guarantees
 from skprobe.decisions.recall import flag_threshold, flagged
 from skprobe.decisions.reference import as_activations, familiarity, fit_reference
@@ -40,6 +40,7 @@ from skprobe.decisions.threshold_rows import (
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import NO_CLASS, refuse_unknown_class, unknown_rows, warn_of_no_unknown_rows
 from skprobe.messages import warn
+from skprobe.rows.both_sets import Train, TrainingRows
 from skprobe.rows.validation import check_labels
 from skprobe.tasks import Task
 
@@ -101,7 +102,7 @@ class RowRules:
     def check_options(self) -> None:
         """Refuse the policy's options that the task has no guarantee for."""
 
-    def fit(self, X: IndexableRows, y: ArrayLike, groups: ArrayLike | None) -> list[str]:
+    def fit(self, X: IndexableRows, y: ArrayLike, groups: ArrayLike | None, train: Train | None = None) -> list[str]:
         """Set the policy's fitted attributes, and return what to warn of."""
         policy = self.policy
         labels, is_unknown = self._labels_and_unknown(X, y)
@@ -109,7 +110,12 @@ class RowRules:
             warn_of_no_unknown_rows(policy.unknown)
         observations = self._observations(X, labels, groups)
         split = self._split(X, labels, is_unknown, observations)
-        fitting_proba = self._fit_calibrator(X, labels, self._calibrator_groups(groups, observations), split)
+        calibrator_groups = self._calibrator_groups(groups, observations)
+        training = None
+        if train is not None:
+            calibrator_groups = observations.units
+            training = training_rows(train, X, groups, observations.units, policy.unknown)
+        fitting_proba = self._fit_calibrator(X, labels, calibrator_groups, split, training)
         refuse_unknown_class(policy.unknown, class_names(policy.calibrator_))
         targets = self._holdout_targets(X, labels, is_unknown)
 
@@ -259,10 +265,12 @@ class RowRules:
         return outputs
 
     def _fit_calibrator(
-        self, X: IndexableRows, y: np.ndarray, groups: ArrayLike | None, split: PolicySplit
+        self, X: IndexableRows, y: np.ndarray, groups: ArrayLike | None, split: PolicySplit, train: TrainingRows | None
     ) -> np.ndarray | None:
         """Set `calibrator_`. Unless it is frozen, return the probabilities of the rows that it was fitted on."""
         if self._is_frozen:
+            if train is not None:
+                raise ValueError("The calibrator is frozen, so it cannot learn from train=. Leave that out.")
             self.policy.calibrator_ = unfrozen(self.policy.calibrator)
             refuse_calibration_rows(last_step(self.policy.calibrator_), X, y)
             return None
@@ -272,7 +280,7 @@ class RowRules:
                 "X has only 1 sample or group, or too few that are of a class, so it cannot be split between the "
                 "calibrator and the thresholds. Use a few hundred."
             )
-        self.policy.calibrator_, proba = fit_calibrator(self._template(), X, y, groups, split.fitting)
+        self.policy.calibrator_, proba = fit_calibrator(self._template(), X, y, groups, split.fitting, train)
         return proba
 
     def _planning_sample(

@@ -75,7 +75,9 @@ def compare(
         Its labels.
     train : (X, y), optional
         The network's training set, on which the probes are trained. Without it, they are cross-fitted on the
-        hold-out set.
+        hold-out set. The methods "last layer both", "probe both" and "memory both" learn from both sets, as
+        `fit(X, y, train=...)` does. They join the default methods if there are at most five training rows for each
+        hold-out row.
     test : (X, y), or a dict of names to such pairs, optional
         The rows to score. The first set decides the verdict and the recommendation. Without a test set, the methods
         are scored by five-fold cross-validation on the hold-out set, with every step refitted in each fold.
@@ -161,7 +163,7 @@ def run_comparison(
         DecisionPolicy(max_error=max_error).check_options()
         max_error = float(max_error)
     prior = None if class_prior is None else sets.holdout.resolve_prior(class_prior)
-    methods, probe_method = choose_methods(given_methods, sets.holdout, prior, keep_top)
+    methods, probe_method = choose_methods(given_methods, sets, prior, keep_top)
     overlap_notes = sets.check_overlap(frozen_probes(methods))
     warn_of_unusable_holdout(sets.holdout)
 

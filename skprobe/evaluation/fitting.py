@@ -134,11 +134,11 @@ def _train_probes(methods: list[Method], training: LabelledSet | None) -> tuple[
     trained = []
     seconds = []
     with reusing() as reuse:
-        for estimator, labels in methods:
+        for estimator, labels, train in methods:
             started = reuse.clock()
-            if training is not None and training.X.block_names and is_probe_scaling(estimator):
+            if train is None and training is not None and training.X.block_names and is_probe_scaling(estimator):
                 estimator = with_trained_probes(estimator, training.X, labels[training.columns])
-            trained.append(Method(estimator, labels))
+            trained.append(Method(estimator, labels, train))
             seconds.append(reuse.clock() - started)
     return trained, seconds
 
@@ -163,14 +163,19 @@ def _timed_fit(method: Method, data: Subset, wants_out_of_fold: bool, clock: Cal
     """Fit a copy of the method's estimator, and measure how long that takes."""
     calibrator = clone(method.estimator)
     y = method.labels[data.columns]
+    arguments: dict[str, object] = {**_groups_argument(calibrator, data.groups)}
+    if method.train is not None:
+        arguments["train"] = method.train.for_fit_on(data.groups)
     out_of_fold = None
     started = clock()
     # These two fit only a few numbers on top of out-of-fold logits, so they hardly overfit the rows of the fit.
     if wants_out_of_fold and type(calibrator) in (ProbeScalingCalibrator, TemperatureCalibrator):
-        proba = calibrator.fit_predict_proba(data.X, y, **_groups_argument(calibrator, data.groups))
+        proba = calibrator.fit_predict_proba(data.X, y, **arguments)
         predicted = _network_columns(calibrator, method.labels)[proba.argmax(axis=1)]
         label_proba = proba[np.arange(len(y)), calibrator.classes_.searchsorted(y)]
         out_of_fold = TopPredictions(predicted, proba.max(axis=1), label_proba)
+    elif method.train is not None:
+        calibrator.fit(data.X, y, **arguments)
     else:
         calibrator = _fit_any_estimator(calibrator, data, y)
     return _SingleFit(calibrator, clock() - started, out_of_fold)

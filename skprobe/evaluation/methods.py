@@ -8,14 +8,22 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from skprobe.calibrators.catalogue import Traits, make_calibrator, method_name, methods_for, traits_of
+from skprobe.calibrators.catalogue import (
+    Traits,
+    both_sets_methods,
+    make_calibrator,
+    method_name,
+    methods_for,
+    traits_of,
+)
 from skprobe.calibrators.last_layer import LastLayerCalibrator
 from skprobe.calibrators.pipelines import last_step, listed, parts_of
 from skprobe.calibrators.probe_scaling import ProbeScalingCalibrator
 from skprobe.common.reuse import key_of
-from skprobe.evaluation.splits import LabelledSet, MultiLabelSet
-from skprobe.messages import listing
+from skprobe.evaluation.splits import ComparisonSets, LabelledSet, MultiLabelSet
+from skprobe.messages import listing, option
 from skprobe.multilabel.calibrator import MultiLabelCalibrator
+from skprobe.rows.both_sets import TrainingRows
 from skprobe.rows.traits import RowTraits, row_traits
 from skprobe.schema import Schema
 from skprobe.tasks import Task
@@ -23,17 +31,27 @@ from skprobe.tasks import Task
 # The argument `methods` of `compare`.
 GivenMethods = str | Iterable[str | BaseEstimator] | Mapping[str, str | BaseEstimator]
 
+# By default, probes learn from both sets only if the training set has at most this many rows for each hold-out row.
+# Beyond that, the hold-out rows add little to what the probes know, and every fold would train on all rows again.
+_MAX_TRAINING_ROWS_PER_ROW = 5
+
 
 class Method(NamedTuple):
     """An unfitted estimator, and the label that it uses for each logit column."""
 
     estimator: BaseEstimator
     labels: np.ndarray
+    train: TrainingRows | None = None  # If the probes learn from both sets, this is the argument `train` of each fit.
 
 
-def default_methods(schema: Schema) -> list[str]:
-    """Return the names of the built-in methods that can be fitted on such rows, and are not too dear to serve."""
+def default_methods(schema: Schema, n_holdout: int = 0, n_train: int = 0) -> list[str]:
+    """Return the names of the built-in methods that can be fitted on such rows, and are not too dear to serve.
+
+    The sizes of the two sets decide whether probes that learn from both are worth trying.
+    """
     names = [name for name, traits in methods_for(schema.task).items() if schema.block_sizes or not traits.needs_blocks]
+    if schema.block_sizes and 0 < n_train <= _MAX_TRAINING_ROWS_PER_ROW * n_holdout:
+        names += both_sets_methods(schema.task)
     return [name for name in names if not is_dear_to_serve(make_calibrator(name, schema.task), schema)]
 
 
@@ -49,16 +67,21 @@ def is_dear_to_serve(estimator: BaseEstimator, schema: Schema) -> bool:
 
 
 def choose_methods(
-    given: GivenMethods | None, holdout: LabelledSet, class_prior: np.ndarray | None, keep_top: bool
+    given: GivenMethods | None, sets: ComparisonSets, class_prior: np.ndarray | None, keep_top: bool
 ) -> tuple[dict[str, Method], str | None]:
     """Return the methods by name, and the name of the probe scaling method that the verdict is about, if any.
 
     The baseline is added if it is missing. So is probe scaling, if there are hidden layers or a class prior
     for it to use. `class_prior`, which is in the network's order, and `keep_top` are set on every method with probes.
     """
+    holdout = sets.holdout
     has_blocks = bool(holdout.X.block_names)
     task = holdout.X.schema.task
-    estimators = _named_estimators(default_methods(holdout.X.schema) if given is None else given, task)
+    if given is None:
+        n_train = 0 if sets.training is None else len(sets.training.X) + sets.training.n_unknown
+        given = default_methods(holdout.X.schema, len(holdout.X) + holdout.n_unknown, n_train)
+    named = _named_methods(given)
+    estimators = {name: _as_estimator(method, task) for name, method in named.items()}
     baseline = holdout.traits.baseline
     if baseline not in estimators:
         estimators = {baseline: make_calibrator(baseline, task), **estimators}
@@ -78,17 +101,34 @@ def choose_methods(
         if options and is_probe_scaling(estimator):
             estimator = clone(estimator)
             last_step(estimator).set_params(**options)
-        methods[name] = Method(estimator, labels)
+        built_in_name = named[name] if isinstance(named.get(name), str) else name
+        train = None
+        if traits_of(built_in_name, task).uses_both_sets:
+            train = _training_rows(name, estimator, labels, sets)
+        methods[name] = Method(estimator, labels, train)
     return methods, probe_method
+
+
+def _training_rows(name: str, estimator: BaseEstimator, labels: np.ndarray, sets: ComparisonSets) -> TrainingRows:
+    """Return the training set of a method that learns from both sets, with the hold-out set's numbers for groups."""
+    if sets.training is None:
+        raise ValueError(f"The method {name!r} also learns from the training set. Give that with {option('train')}.")
+    if isinstance(estimator, Pipeline) or not is_probe_scaling(estimator):
+        raise ValueError(
+            f"The name {name!r} is for probes that learn from both sets, so its estimator must be a calibrator with "
+            f"the option probes=, not a {type(estimator).__name__}."
+        )
+    rows = TrainingRows.of((sets.training.X, labels[sets.training.columns]))
+    return rows.with_group_numbers(sets.holdout.group_names, sets.holdout.groups)
 
 
 def candidates(methods: dict[str, Method], keep_top: bool, traits: RowTraits) -> list[str]:
     """Return the names of the methods that may be recommended, from the simplest to the most complex."""
 
-    def complexity(name: str) -> tuple[int, int]:
+    def complexity(name: str) -> tuple[int, int, bool]:
         estimator = methods[name].estimator
         n_probe_kinds = len(listed(getattr(estimator, "probes", None)))
-        return _traits(estimator).complexity, n_probe_kinds
+        return _traits(estimator).complexity, n_probe_kinds, methods[name].train is not None
 
     def can_keep_top(name: str) -> bool:
         estimator = methods[name].estimator
@@ -136,20 +176,19 @@ def _method_for_verdict(estimators: dict[str, BaseEstimator]) -> str:
     return "probe"
 
 
-def _named_estimators(given: GivenMethods, task: Task) -> dict[str, BaseEstimator]:
-    """Return the user's methods as estimators by name. In a list, a repeated name gets its position added."""
+def _named_methods(given: GivenMethods) -> dict[str, str | BaseEstimator]:
+    """Return the user's methods by name. In a list, a repeated name gets its position added."""
     if isinstance(given, Mapping):
-        return {str(name): _as_estimator(method, task) for name, method in given.items()}
+        return {str(name): method for name, method in given.items()}
     if isinstance(given, str):
         given = [given]
-    estimators: dict[str, BaseEstimator] = {}
+    methods: dict[str, str | BaseEstimator] = {}
     for method in given:
-        estimator = _as_estimator(method, task)
-        name = method_name(estimator)
-        if name in estimators:
-            name = f"{name} {len(estimators) + 1}"
-        estimators[name] = estimator
-    return estimators
+        name = method if isinstance(method, str) else method_name(method)
+        if name in methods:
+            name = f"{name} {len(methods) + 1}"
+        methods[name] = method
+    return methods
 
 
 def _as_estimator(method: str | BaseEstimator, task: Task) -> BaseEstimator:

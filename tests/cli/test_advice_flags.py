@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import skprobe
-from skprobe.calibrators.catalogue import NEED_BLOCKS
+from skprobe.calibrators.catalogue import traits_of
 from tests.exported import run_exported
 from tests.synthetic import images
 
@@ -16,10 +16,10 @@ from tests.synthetic import images
 def test_auto_fits_what_compare_recommends(source, run, scores):
     recommended = json.loads(run(f"compare {source} --json").stdout)["recommended"]
     assert f"Recommended: {recommended}." in run(f"fit {source} --method auto -o c.h5").stdout
-    source = source if recommended in NEED_BLOCKS else source.split(" --train")[0]
+    source = source if traits_of(recommended).needs_blocks else source.split(" --train")[0]
     run(f"fit {source} --method {recommended.replace(' ', '-')} -o named.h5")
     facts, named = (json.loads(run(f"info {name} --json").stdout) for name in ("c.h5", "named.h5"))
-    assert facts["method"] == recommended
+    assert facts["method"] == recommended.removesuffix(" both")
     assert (facts.get("weights"), facts.get("temperature")) == (named.get("weights"), named.get("temperature"))
 
 

@@ -28,7 +28,7 @@ def test_every_method_is_scored_on_the_test_set(train, holdout, unseen):
     result = compare(*holdout, train=train, test=unseen)
     scores = result.scores["test"]
     assert result.verdict == "better"
-    assert list(scores) == list(METHODS)
+    assert list(scores) == [*METHODS, "last layer both", "probe both", "memory both"]
     direct = ProbeScalingCalibrator(probes=FrozenEstimator(LinearProbes().fit(*train))).fit(*holdout)
     probe = scores["probe"]
     baseline = nll(TemperatureCalibrator().fit(*holdout), *unseen)

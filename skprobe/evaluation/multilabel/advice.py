@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from skprobe.calibrators.catalogue import MULTILABEL_METHODS, traits_of
+from skprobe.calibrators.catalogue import MULTILABEL_METHODS, both_sets_methods, traits_of
 from skprobe.evaluation.advice import Conclusion, notes_on_precision, recommend
 from skprobe.evaluation.multilabel.outcome import MultiLabelOutcome
 from skprobe.evaluation.significance import MIN_CLUSTERS, paired_interval
@@ -86,9 +86,10 @@ def _on_probes(sets: ComparisonSets, outcome: MultiLabelOutcome, recommended: st
     """Say what the hidden layers add to the best built-in method that needs only the logits."""
     if not sets.holdout.X.block_names:
         return ["These rows have no hidden layers to probe."]
-    built_in = [name for name in outcome.methods if name in MULTILABEL_METHODS]
-    on_logits = min((name for name in built_in if not MULTILABEL_METHODS[name].needs_blocks), key=outcome.nll)
-    with_probes = [name for name in built_in if MULTILABEL_METHODS[name].needs_blocks]
+    catalogue = MULTILABEL_METHODS | both_sets_methods("multilabel")
+    built_in = [name for name in outcome.methods if name in catalogue]
+    on_logits = min((name for name in built_in if not catalogue[name].needs_blocks), key=outcome.nll)
+    with_probes = [name for name in built_in if catalogue[name].needs_blocks]
     if recommended in with_probes:
         gain = outcome.gain(recommended, on_logits)
         if gain >= _SMALL_GAIN:

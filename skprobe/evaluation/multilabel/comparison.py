@@ -72,7 +72,7 @@ def compare_many_labels(
     describe: Callable[[str | None], Setup],
 ) -> MultiLabelComparison:
     """Fit and score the methods, and recommend one. `describe` returns the setup, given the method that is judged."""
-    methods, probe_method = choose_methods(given_methods, sets.holdout, class_prior=None, keep_top=False)
+    methods, probe_method = choose_methods(given_methods, sets, class_prior=None, keep_top=False)
     overlap_notes = sets.check_overlap(frozen_probes(methods))
     outcomes = {name: MultiLabelOutcome(scored, sets.holdout) for name, scored in sets.scored.items()}
 
