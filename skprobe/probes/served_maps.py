@@ -108,7 +108,7 @@ class _LinearMapHead(nn.Module):
         """Return R(x) beta, if the probes have no logits for some classes.
 
         As in `abstain_on_unseen`, a probe gives such a class the network's odds against all seen classes together. That
-        takes a sum of exponentials for each probe and pixel. They are powers of 2, which take half as long as those of e.
+        takes a sum of exponentials for each probe and pixel. Powers of 2 take half as long as powers of e.
         """
         state = self.constants.tensors()
         seen = logits.index_select(1, state["seen"]).clamp_(min=MASKED)

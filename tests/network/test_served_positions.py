@@ -8,11 +8,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from extract import extract_activations
 from skprobe import CalibratedModel, DecisionPolicy, MemoryProbes, ProbeScalingCalibrator, TemperatureCalibrator, export
 from skprobe.network import resizing
 from skprobe.network.inputs import Inputs
 from skprobe.serving import positions
 from tests.exported import run_exported
+from tests.masks import scenes, segformer
 from tests.positions import (
     IGNORED,
     Labelled,
@@ -173,10 +175,26 @@ def test_an_exported_network_takes_any_size(unet, tmp_path):
 @pytest.mark.slow
 def test_an_exported_tagger_takes_any_length(tagger, tmp_path):
     model, inputs, X, _, calibrator = tagger
-    export(model, calibrator, tmp_path / "tagger.pt2")
+    export(model, calibrator, tmp_path / "tagger.pt2", example=inputs)
     longer = {name: functional.pad(values, (0, 11)).numpy() for name, values in inputs.items()}
     logits = torch.tensor(run_exported(tmp_path / "tagger.pt2", longer))
     np.testing.assert_allclose(at_rows(logits.softmax(2), X), calibrator.predict_proba(X), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_segformer_and_its_policy_are_exported_with_an_example(tmp_path):
+    model = segformer()
+    images, masks = scenes(24, size=(32, 32), cell=8)
+    pixels = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 255
+    X, y = extract_activations(model, (pixels, np.stack(masks)), positions=40, dtype="float32", progress=False)
+    policy = DecisionPolicy(ProbeScalingCalibrator(), coverage=0.7).fit(X, y)
+    report = export(model, policy, tmp_path / "segformer.pt2", example=pixels[:2], upsample=True)
+    name = report.inputs[0].name
+    module = torch.export.load(tmp_path / "segformer.pt2").module()
+    outputs = module(pixels) if name == "input" else module(**{name: pixels})
+    found = {key: values.detach().movedim(1, -1)[(X.row_ids, *X.positions.T)] for key, values in outputs.items()}
+    np.testing.assert_allclose(found["logits"].softmax(1), policy.predict_proba(X), atol=1e-4)
+    assert np.mean(found["prediction_set"].numpy() != policy.predict_set(X)) < 0.003
 
 
 def test_an_export_that_would_not_fit_in_memory_is_refused(unet, tmp_path, monkeypatch):
