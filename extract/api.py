@@ -246,7 +246,10 @@ def load_for_extraction(model: object, options: Options) -> LoadedModel:
         earlier=None if options.earlier is None else options.earlier.schema.provenance,
     )
     if options.prompt is None:
-        return load()
+        loaded = load()
+        if loaded.task == "classes" and options.suggests_pixels:
+            loaded.task = "pixels"
+        return loaded
     precision: Precision = "stored" if options.amp else "by size"
     return with_prompt(load(language_model=precision), options)
 

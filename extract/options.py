@@ -222,7 +222,12 @@ class Options:
             return cast(Task, self.task)
         if self.response_column is not None or self.generate is not None:
             return "responses"
-        return None if self.positions is None and self.masks is None else "pixels"
+        return None
+
+    @property
+    def suggests_pixels(self) -> bool:
+        """Whether an option of pixels is given, and the task is left to a model that may name none."""
+        return self.task == "auto" and self.like is None and (self.positions is not None or self.masks is not None)
 
     def check_task(self, task: Task) -> None:
         """Refuse any option that is given, and that this task does not use."""
