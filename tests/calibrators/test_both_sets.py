@@ -196,3 +196,44 @@ def test_many_labels_are_matched_by_name():
     assert_allclose(named.predict_proba(X_NEW), plain.predict_proba(X_NEW))
     alone = MultiLabelCalibrator(probes).fit(X, table)
     assert nll(plain, X_NEW, np.eye(4)[Y_NEW]) < nll(alone, X_NEW, np.eye(4)[Y_NEW])
+
+
+def test_texts_that_both_sets_number_from_zero_stay_apart():
+    def words(X):
+        texts = np.arange(len(X)) // 5
+        X = rebuilt(X).with_task("tokens")
+        X.store.columns.update(row_ids=texts, groups=texts)
+        return X
+
+    plain = LinearProbes().fit_transform(words(X), Y, train=(words(TRAIN[0]), TRAIN[1]))
+    renamed = LinearProbes().fit_transform(words(X), Y, train=(words(TRAIN[0]), TRAIN[1], None, 1000 + np.arange(300)))
+    assert_array_equal(plain.stack(slice(None)), renamed.stack(slice(None)))
+    X_noise, y = noise(200, seed=0)
+    with pytest.warns(CalibrationWarning, match="also in train"):
+        R = LinearProbes().fit_transform(words(X_noise), y, train=(words(X_noise[::-1]), y[::-1]))
+    assert probe_accuracy(R, y) < 0.4
+
+
+def test_a_large_training_set_is_read_in_parts(monkeypatch):
+    monkeypatch.setattr("skprobe.probes.training.loader._KEPT_VALUES", 0)
+    monkeypatch.setattr("skprobe.probes.training.loader._BUFFER_VALUES", 2**14)
+    X_train, y_train = network_activations(6000, seed=1)
+    X_train = Activations.from_store(watched := WatchedStore(X_train))
+    ProbeScalingCalibrator().fit(X, Y, train=(X_train, y_train))
+    assert 0 < watched.most_rows <= 4096
+
+
+class WatchedStore:
+    """A store that records the most rows of a whole block that were read at once."""
+
+    def __init__(self, X):
+        self.X, self.schema, self.n_rows, self.most_rows = X, X.schema, len(X), 0
+
+    def read(self, block, rows, columns=None):
+        values = self.X.stored(block, rows, columns)
+        if columns is None:
+            self.most_rows = max(self.most_rows, len(values))
+        return values
+
+    def column(self, name, rows):
+        return None
