@@ -44,6 +44,34 @@ def activations(*parts):
         return X[is_wanted], arrays["labels"][is_wanted]
 
 
+def training_activations():
+    """Return the activations and the labels, as names, of the rows that the head was trained on."""
+    path = WORK / "clinc150-train.h5"
+    texts, labels = training_rows()
+    if not path.exists():
+        extract_activations(router(), (texts, None), path, progress=False)
+    return load_cache(path)[0], labels
+
+
+def embeddings(part):
+    """Return the encoder's output, which the head reads, for "train", "val" or "test"."""
+    path = WORK / f"clinc150-{part}-embeddings.npy"
+    if not path.exists():
+        texts = training_rows()[0] if part == "train" else [text for text, _ in texts_and_labels(part)]
+        WORK.mkdir(parents=True, exist_ok=True)
+        np.save(path, _encoder().encode(texts))
+    return np.load(path)
+
+
+def training_rows():
+    """Return the texts and the labels that the head is trained on."""
+    texts, labels = np.array(_data()["train"]).T
+    rng = np.random.default_rng(0)
+    by_intent = [np.flatnonzero(labels == intent) for intent in np.unique(labels)]
+    rows = np.concatenate([rng.choice(each, TRAINING_ROWS_PER_INTENT, replace=False) for each in by_intent])
+    return texts[rows].tolist(), labels[rows]
+
+
 def texts_and_labels(part):
     """Return the (text, label) pairs of "val", "test" or "oos"."""
     return [row for key in _PARTS[part] for row in _data()[key]]
@@ -52,15 +80,19 @@ def texts_and_labels(part):
 @cache
 def router():
     """Return the sentence encoder and its fitted head."""
+    return _encoder(), new_head().fit(embeddings("train"), training_rows()[1])
+
+
+def new_head():
+    """Return the router's head, unfitted."""
+    return LogisticRegression(C=10, max_iter=1000)
+
+
+@cache
+def _encoder():
     from sentence_transformers import SentenceTransformer
 
-    texts, labels = np.array(_data()["train"]).T
-    rng = np.random.default_rng(0)
-    by_intent = [np.flatnonzero(labels == intent) for intent in np.unique(labels)]
-    rows = np.concatenate([rng.choice(each, TRAINING_ROWS_PER_INTENT, replace=False) for each in by_intent])
-    encoder = SentenceTransformer(ENCODER)
-    head = LogisticRegression(C=10, max_iter=1000).fit(encoder.encode(texts[rows].tolist()), labels[rows])
-    return encoder, head
+    return SentenceTransformer(ENCODER)
 
 
 @cache

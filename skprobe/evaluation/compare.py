@@ -76,7 +76,7 @@ def compare(
     train : (X, y), optional
         The network's training set, on which the probes are trained. Without it, they are cross-fitted on the
         hold-out set. The methods "last layer both", "probe both" and "memory both" learn from both sets, as
-        `fit(X, y, train=...)` does. They join the default methods if there are at most five training rows for each
+        `fit(X, y, train=...)` does. They join the default methods if there are at most three training rows for each
         hold-out row.
     test : (X, y), or a dict of names to such pairs, optional
         The rows to score. The first set decides the verdict and the recommendation. Without a test set, the methods

@@ -33,7 +33,7 @@ GivenMethods = str | Iterable[str | BaseEstimator] | Mapping[str, str | BaseEsti
 
 # By default, probes learn from both sets only if the training set has at most this many rows for each hold-out row.
 # Beyond that, the hold-out rows add little to what the probes know, and every fold would train on all rows again.
-_MAX_TRAINING_ROWS_PER_ROW = 5
+_MAX_TRAINING_ROWS_PER_ROW = 3
 
 
 class Method(NamedTuple):

@@ -68,8 +68,8 @@ def test_no_fold_learns_from_the_groups_that_score_it(fitted):
 
 
 def test_both_sets_are_tried_unless_the_training_set_is_far_larger():
-    assert "probe both" in default_methods(X.schema, n_holdout=1000, n_train=5000)
-    assert default_methods(X.schema, n_holdout=1000, n_train=5001) == default_methods(X.schema)
+    assert "probe both" in default_methods(X.schema, n_holdout=1000, n_train=3000)
+    assert default_methods(X.schema, n_holdout=1000, n_train=3001) == default_methods(X.schema)
     with pytest.raises(ValueError, match="'memory both' also learns from the training set"):
         compare(*HOLDOUT, methods=["memory both"])
 
