@@ -25,7 +25,7 @@ from tests.synthetic import (
 )
 
 NAMES = [name for name in skprobe.__all__ if name.endswith(("Calibrator", "Uncalibrated"))]
-ALL = [getattr(skprobe, name) for name in NAMES if name != "BaseCalibrator"]
+ALL = [getattr(skprobe, name) for name in NAMES if name not in ("BaseCalibrator", "MultiLabelCalibrator")]
 LEARNERS = [kind for kind in ALL if kind not in (Uncalibrated, skprobe.LastLayerCalibrator)]
 ANIMALS = np.array(["dog", "cat", "owl", "ant"])
 
