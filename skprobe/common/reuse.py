@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -41,14 +41,14 @@ class Reuse:
         """Return the time in seconds as it would be if nothing had been reused, so that timings stay fair."""
         return time.perf_counter() + self._saved_seconds
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """Call the function, unless an equal call has been made, and return the result."""
-        key = (function, *map(key_of, arguments))
+    def call(self, compute: Callable[[], Value], inputs: tuple[object, ...]) -> Value:
+        """Return `compute()`, or the result of an earlier call with equal inputs."""
+        key = tuple(map(key_of, inputs))
         if key in self._calls:
-            self._saved_seconds += self._calls[key].seconds
+            self._saved_seconds += self._calls[key].seconds / _n_threads.get()
         else:
             started = self.clock()
-            result = function(*arguments)
+            result = compute()
             self._calls[key] = _Call(result, self.clock() - started)
         return self._calls[key].result
 
@@ -58,6 +58,7 @@ class Reuse:
 
 
 _current: ContextVar[Reuse | None] = ContextVar("reuse", default=None)
+_n_threads: ContextVar[int] = ContextVar("n_threads", default=1)  # How many threads work, and save time, at once.
 
 
 @contextmanager
@@ -71,6 +72,17 @@ def reusing() -> Iterator[Reuse]:
         _current.reset(token)
 
 
+def reused(compute: Callable[[], Value], inputs: tuple[object, ...]) -> Value:
+    """Return `compute()`. Inside `reusing`, calls with equal `inputs` share one result, which no caller may change.
+
+    `inputs` must say what is computed, and hold everything that the result depends on.
+    """
+    reuse = _current.get()
+    if reuse is None:
+        return compute()
+    return reuse.call(compute, inputs)
+
+
 def reusable(function: Function) -> Function:
     """Decorate a function so that, inside `reusing`, calls with equal positional arguments share one result.
 
@@ -79,10 +91,20 @@ def reusable(function: Function) -> Function:
 
     @wraps(function)
     def wrapper(*arguments: Any) -> Any:
-        reuse = _current.get()
-        if reuse is None:
-            return function(*arguments)
-        return reuse.call(function, arguments)
+        return reused(partial(function, *arguments), (function, *arguments))
+
+    return cast(Function, wrapper)
+
+
+def reusing_in_threads(function: Function, n_threads: int) -> Function:
+    """Wrap a function for a pool of new threads, so that it shares the results that the calling thread reuses."""
+    reuse = _current.get()
+
+    @wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        _current.set(reuse)
+        _n_threads.set(n_threads)
+        return function(*arguments)
 
     return cast(Function, wrapper)
 

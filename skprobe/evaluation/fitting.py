@@ -1,7 +1,6 @@
 """Fit the methods of a comparison, once for each fold, and get their predictions."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -47,10 +46,10 @@ def fit_methods(
 ) -> Iterator[tuple[str, MethodFits]]:
     """Yield the name and the fits of each method, in order. `on_fit` is called after every single fit.
 
-    Methods that have a kind of probe in common are fitted together, so that those probes are trained only once. The
-    time that is reported for each method is still about what it would take alone.
+    The methods with probes are fitted together, so that they share equal probes, and what all probes compute from the
+    rows. The time that is reported for each method is still about what it would take alone.
     """
-    sharing = _methods_that_share_probes(methods) if sets.holdout.X.block_names else []
+    sharing = [name for name, method in methods.items() if sets.holdout.X.block_names and _probe_keys(method.estimator)]
     finished: dict[str, MethodFits] = {}
     for name in methods:
         if name not in finished:
@@ -89,13 +88,6 @@ def unknown_confidence(calibrators: list[BaseEstimator], scored: LabelledSet) ->
             if len(rows):
                 confidence[rows] = np.exp(log_probabilities(calibrator, scored.unknown.X[rows]).max(axis=1))
     return confidence
-
-
-def _methods_that_share_probes(methods: dict[str, Method]) -> list[str]:
-    """Return the names of the methods that have some probes, with the same options, in common with another method."""
-    keys_by_method = {name: _probe_keys(method.estimator) for name, method in methods.items()}
-    n_users = Counter(key for keys in keys_by_method.values() for key in keys)
-    return [name for name, keys in keys_by_method.items() if any(n_users[key] > 1 for key in keys)]
 
 
 def _probe_keys(estimator: BaseEstimator) -> set[Hashable]:

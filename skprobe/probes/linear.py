@@ -10,6 +10,7 @@ from skprobe.probes.applying import Parameters
 from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.served import served_together
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
+from skprobe.probes.training.gram import dual_descent, has_few_rows, standardised_gram
 from skprobe.probes.training.lbfgs import lbfgs
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.objective import LinearObjective, WeightsAndBiases
@@ -33,9 +34,9 @@ class LinearProbes(BaseProbes):
         The probes minimise the mean cross-entropy + ``alpha / 2 * |W|^2``, where W acts on standardised
         features. "auto" falls as the number of distinct rows grows.
     solver : "auto", "lbfgs" or "sgd"
-        "auto" runs a few epochs of preconditioned stochastic gradient descent. "lbfgs" runs until it converges,
-        and warns if it does not. "sgd" is the paper's recipe. It does not standardise the features, and with it
-        ``alpha="auto"`` means no penalty.
+        "auto" runs a few epochs of preconditioned gradient descent: in batches, or with few rows through their Gram
+        matrix. "lbfgs" runs until it converges, and warns if it does not. "sgd" is the paper's recipe. It does not
+        standardise the features, and with it ``alpha="auto"`` means no penalty.
     max_iter : int, optional
         The number of passes over the rows. By default the solver decides.
     cv : int, splitter or list of splits
@@ -109,6 +110,11 @@ class LinearProbes(BaseProbes):
             stored_dtype = loader.read(np.arange(1)).dtype
             loader.start(torch.Tensor.copy_, stored_dtype)
             return identity.to_numpy(), paper_sgd(LinearObjective(loader, alpha), n_passes)
+
+        if self.solver == "auto" and has_few_rows(loader.n_rows, loader.width):
+            standardiser, gram = standardised_gram(loader)
+            shared = standardiser.to_numpy() | {"novelty": gram.spectrum.novelty_directions()}
+            return shared, dual_descent(LinearObjective(loader, alpha), gram, n_passes)
 
         if self.solver == "auto":
             dtype = fast_dtype(loader)

@@ -11,7 +11,7 @@ The constants were chosen by the negative log-likelihood of calibrated hold-out 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -25,6 +25,7 @@ from skprobe.probes.applying import Parameters
 from skprobe.probes.memory.formula import BlockProjection
 from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.training.geometry import Spectrum, Standardiser, fast_dtype, standardise
+from skprobe.probes.training.gram import Gram, has_few_rows, standardised_gram
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import MultiLabelTrainingSet, TrainingSet
@@ -74,7 +75,7 @@ def build_memory(
         fitter = _JointFitter(data, blocks, device, retries)
         embedding_parameters, points = fitter.fit_embedding(kept, n_components)
         row_parameters, positions = _store_rows(points, data, kept, fitter.dtype)
-        novelty_parameters = fitter.fit_novelty(kept, block_parameters)
+        novelty_parameters = fitter.fit_novelty(kept)
         return block_parameters | embedding_parameters | row_parameters | novelty_parameters, positions
 
     # This is a single job. It goes through `for_each_probe` to be retried if the device runs out of memory.
@@ -93,8 +94,12 @@ class _BlockEmbedding:
     def fit(cls, loader: FeatureLoader) -> _BlockEmbedding:
         """Estimate the projection from a sample of the block's training rows."""
         dtype = fast_dtype(loader)
-        standardiser, sample = standardise(loader, dtype, keep=False)
-        spectrum = Spectrum.from_sample(sample, loader.data.seed, _BLOCK_RANK)
+        if has_few_rows(loader.n_rows, loader.width):
+            standardiser, gram = standardised_gram(loader)
+            spectrum = gram.spectrum
+        else:
+            standardiser, sample = standardise(loader, dtype, keep=False)
+            spectrum = Spectrum.from_sample(sample, loader.data.seed, _BLOCK_RANK)
         gains = (spectrum.variances + 0.1) ** -0.25
         directions = (spectrum.directions * gains[:, None]).half()  # Round them now as they will be stored.
 
@@ -111,6 +116,12 @@ class _BlockEmbedding:
         standardised = torch.empty_like(features, dtype=self.directions.dtype)
         self.standardiser.fill(standardised, features)
         return functional.normalize((standardised @ self.directions.T).float(), dim=1)
+
+    def within_bands(self) -> BlockProjection:
+        """Return the projection on only the directions that lie in a band, which gives the same energies sooner."""
+        n_directions = max(1, np.count_nonzero(self.bands))
+        narrowed = replace(self, directions=self.directions[:n_directions], bands=self.bands[:n_directions])
+        return BlockProjection(narrowed.to_numpy(0), 0)
 
     def to_numpy(self, index: int) -> Parameters:
         """Return the parameters, each named with the block's index as `BlockProjection` expects."""
@@ -144,7 +155,13 @@ class _JointFitter:
         n_sampled = min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(weights))
         sample = self._map_rows(self._concatenate, rows[:n_sampled])
         mean = sample.mean(dim=0)
-        spectrum = Spectrum.from_sample(((sample - mean) * weights).to(self.dtype), self.data.seed, n_components)
+        centred = (sample - mean) * weights
+        if has_few_rows(*centred.shape):
+            # The estimate depends on the order of the rows, and that of `positions` depends on their labels.
+            label_free_order = to_device(np.argsort(positions[:n_sampled]), self.device)
+            spectrum = Gram.of(centred[label_free_order], self.data.seed, n_components).spectrum
+        else:
+            spectrum = Spectrum.from_sample(centred.to(self.dtype), self.data.seed, n_components)
         directions = spectrum.directions * weights
         projection = directions.T.to(self.dtype)
 
@@ -162,9 +179,9 @@ class _JointFitter:
         parameters = {"joint": joint.cpu().numpy(), "joint_bias": joint_bias.cpu().numpy()}
         return parameters, functional.normalize(points @ whitener, dim=1)
 
-    def fit_novelty(self, positions: np.ndarray, block_parameters: Parameters) -> Parameters:
+    def fit_novelty(self, positions: np.ndarray) -> Parameters:
         """Return the parameters of the affine map that centres and whitens the log-energies of all blocks."""
-        projections = [BlockProjection(block_parameters, index).to(self.device) for index in range(len(self.blocks))]
+        projections = [block.within_bands().to(self.device) for block in self.blocks.values()]
 
         def log_energies(features: list[Tensor]) -> Tensor:
             outputs = [projection(x) for projection, x in zip(projections, features, strict=True)]
@@ -250,20 +267,30 @@ def _hubness(points: Tensor, dtype: torch.dtype) -> Tensor:
     return (closeness - closeness.mean()).clamp(-0.5, 0.5)
 
 
+def in_runs(targets: np.ndarray) -> tuple[np.ndarray, int]:
+    """Lay out rows of these classes in the runs that `Memory` expects.
+
+    Return the index of the row in each place, which is -1 for padding, and the length of a run.
+    """
+    counts = np.bincount(targets)
+    # A run is at most a quarter of an average class, which limits the padding.
+    run_length = int(np.clip(len(targets) // (4 * len(counts)), 1, _MAX_RUN_LENGTH))
+    paddings = -counts % run_length
+    places = np.arange(len(targets)) + np.repeat(paddings.cumsum() - paddings, counts)
+    order = np.full(len(targets) + paddings.sum(), -1)
+    order[places] = np.argsort(targets, kind="stable")
+    return order, run_length
+
+
 def _store_rows(
     points: Tensor, data: TrainingSet, positions: np.ndarray, dtype: torch.dtype
 ) -> tuple[Parameters, np.ndarray]:
-    """Quantise the points of the rows at `positions` to 8 bits, and lay them out in the runs that `Memory` expects.
+    """Quantise the points of the rows at `positions` to 8 bits, and lay them out in runs.
 
     Return their parameters, and the position in the training set of each stored row.
     """
     targets = data.targets[positions]
-    # A run is at most a quarter of an average class, which limits the padding.
-    run_length = int(np.clip(len(positions) // (4 * data.n_classes), 1, _MAX_RUN_LENGTH))
-    class_ends = np.bincount(targets).cumsum()
-    by_class = np.split(np.argsort(targets, kind="stable"), class_ends[:-1])
-    padded = [np.pad(indices, (0, -len(indices) % run_length), constant_values=-1) for indices in by_class]
-    order = np.concatenate(padded)  # The index in `points` of each stored row, or -1 for padding.
+    order, run_length = in_runs(targets)
     is_real = order >= 0
 
     scales = points.abs().amax(dim=1).clamp(min=1e-30) / 127

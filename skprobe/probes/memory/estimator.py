@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -17,6 +19,7 @@ from skprobe.probes.base import BaseProbes, Seed
 from skprobe.probes.logits import LogitTable
 from skprobe.probes.memory.building import build_memory
 from skprobe.probes.memory.formula import SHARPNESSES, Memory, MultiLabelMemory
+from skprobe.probes.memory.voting import out_of_fold_tally, tally
 from skprobe.probes.reading import read_block, to_device
 from skprobe.probes.served import Abstention
 from skprobe.probes.training.scheduling import for_each_probe
@@ -24,9 +27,10 @@ from skprobe.probes.training.training_set import TrainingSet
 from skprobe.rows.folds import CrossValidation
 from skprobe.rows.validation import check_count
 
-# The most points that are compared with the stored rows at once, and the most pairs of a point and a stored row.
-_MAX_POINTS = 256
-_MAX_PAIRS = 2**25
+# The points and the votes of a span of rows are held at once. Its features and its logits are held a chunk at a time.
+_SPAN_VALUES = 2**26
+_CHUNK_VALUES = 2**23
+_MIN_VALUES_PER_ROW = 1024  # This allows for a row's point, and its copy.
 
 
 class MemoryProbes(BaseProbes):
@@ -45,7 +49,8 @@ class MemoryProbes(BaseProbes):
         If there are more training rows, a random sample of this many is stored, with the same fraction of each class.
     cv : int, splitter or list of splits
         With a number, `fit_transform` needs no folds: it leaves each row, its copies and its group out of that row's
-        vote. With a splitter or splits, it leaves out the row's whole fold.
+        vote. With a splitter or splits, it leaves out the row's whole fold. Of more than 8,192 rows, the distant
+        ones are sampled for these votes.
     classes, device, random_state
         As for `LinearProbes`.
     """
@@ -117,39 +122,50 @@ class MemoryProbes(BaseProbes):
             return []
         device = probe_device(self.device)
         memory = self._memory().to(device)
+        blocks = self._blocks()
         n_classes = len(self.seen_)
         seen = to_device(self.seen_, device)
         indices = to_device(logit_indices(self._has_logit), device)
-        voter_clusters = None if stored_clusters is None else to_device(stored_clusters, device)[:, None]
-        max_points = min(_MAX_POINTS, _MAX_PAIRS // len(self.probes_["memory"]["rows"]))
 
-        def log_probabilities(points: Tensor, rows: slice, retries: int) -> Tensor:
-            tallies = []
-            for chunk in row_chunks(len(points), 1, max(1, max_points >> retries)):
-                is_excluded = None
-                if clusters is not None and voter_clusters is not None:
-                    is_excluded = voter_clusters == to_device(clusters[rows][chunk], device)
-                tallies.append(memory.tally(points[chunk], is_excluded))
-            tally = torch.cat(tallies, dim=1)
+        def tally_of(points: Tensor, rows: slice, retries: int) -> Tensor:
+            if clusters is None or stored_clusters is None:
+                return tally(memory, points, retries)
+            both_clusters = to_device(clusters[rows], device), to_device(stored_clusters, device)
+            return out_of_fold_tally(memory, self.probes_["memory"], points, retries, *both_clusters)
+
+        def log_probabilities(votes: Tensor, rows: slice) -> Tensor:
             has_voters = seen
             if clusters is not None:  # Abstain on a class whose stored rows were all left out.
-                has_voters = seen & memory.has_voters(tally)[:, indices]
+                has_voters = seen & memory.has_voters(votes)[:, indices]
             network = to_device(network_logits(X, rows, n_classes).astype(np.float32), device)
-            return self._link.abstaining(memory.logits(tally), indices, network, has_voters)
+            return self._link.abstaining(memory.logits(votes), indices, network, has_voters)
 
         def apply(name: str, retries: int) -> list[ProbeOutput]:
             tables = [LogitTable(len(X), n_classes, np.float32, n_tables=len(SHARPNESSES)) for _ in SHARPNESSES]
             novelty = np.empty(len(X))
-            for rows in row_chunks(len(X), max(X.shape[1], 16 * n_classes), 2**23 >> retries):
-                points, row_novelty = memory.embed([read_block(X, block, rows, device) for block in self._blocks()])
-                novelty[rows] = row_novelty.cpu().numpy()
-                by_sharpness = log_probabilities(points, rows, retries).cpu().numpy()
-                for table, log_p in zip(tables, by_sharpness, strict=True):
-                    table.write(rows, log_p)
+            # Out-of-fold votes are the quicker, the more points are tallied together.
+            span_values = _SPAN_VALUES if clusters is not None else _CHUNK_VALUES
+            for span in row_chunks(len(X), max(_MIN_VALUES_PER_ROW, 4 * n_classes), span_values >> retries):
+                points = []
+                for rows in _chunks_of(span, X.shape[1], retries):
+                    own_points, own_novelty = memory.embed([read_block(X, block, rows, device) for block in blocks])
+                    points.append(own_points)
+                    novelty[rows] = own_novelty.cpu().numpy()
+                votes = tally_of(torch.cat(points), span, retries)
+                for rows in _chunks_of(span, 16 * n_classes, retries):
+                    own_votes = votes[:, rows.start - span.start : rows.stop - span.start]
+                    for table, log_p in zip(tables, log_probabilities(own_votes, rows).cpu().numpy(), strict=True):
+                        table.write(rows, log_p)
             return [ProbeOutput(table, novelty, is_joint=True) for table in tables]
 
         # This is a single job. It goes through `for_each_probe` to be retried if the device runs out of memory.
         return for_each_probe(apply, ["memory"], device, n_values=0)[0]
+
+
+def _chunks_of(span: slice, values_per_row: int, retries: int) -> Iterator[slice]:
+    """Cut a span of rows into chunks, which are halved `retries` times."""
+    for chunk in row_chunks(span.stop - span.start, values_per_row, _CHUNK_VALUES >> retries):
+        yield slice(span.start + chunk.start, span.start + chunk.stop)
 
 
 class _ServedMemory(torch.nn.Module):

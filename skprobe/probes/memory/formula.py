@@ -50,7 +50,7 @@ class BlockProjection(Constants):
 
 
 class Memory(nn.Module):
-    """The embedding and the stored rows.
+    """The embedding and the stored rows. With `n_blocks=0` there is no embedding, and the memory can only tally.
 
     The stored rows lie in *runs* of equal length, each of one class, so that one batched product sums their votes.
     The last run of a class is padded with rows of zero weight.
@@ -60,8 +60,8 @@ class Memory(nn.Module):
         super().__init__()
         self.n_classes = n_classes
         self.blocks = nn.ModuleList(BlockProjection(parameters, index) for index in range(n_blocks))
-        names = ("joint", "joint_bias", "novelty", "novelty_bias", "rows", "votes", "run_classes")
-        arrays = {name: parameters[name] for name in names}
+        of_embedding = ("joint", "joint_bias", "novelty", "novelty_bias") if n_blocks else ()
+        arrays = {name: parameters[name] for name in (*of_embedding, "rows", "votes", "run_classes")}
         arrays["row_scales"] = SHARPNESSES[0] * parameters["row_scales"][:, None]
         arrays["row_biases"] = SHARPNESSES[0] * (parameters["row_biases"][:, None] - _COSINE_OFFSET)
         self.constants = Constants(arrays)
