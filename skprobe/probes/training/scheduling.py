@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from skprobe.common.ranks import current_ranks
+from skprobe.common.reuse import reusing_in_threads
 from skprobe.common.torch_settings import limit_new_thread, usual_torch
 
 T = TypeVar("T")
@@ -45,6 +46,6 @@ def for_each_probe(job: Callable[[str, int], T], names: Sequence[str], device: t
 
     pool = ThreadPoolExecutor(n_threads, initializer=limit_new_thread, initargs=(n_cores // n_threads,))
     try:
-        return list(pool.map(run, names))
+        return list(pool.map(reusing_in_threads(run, n_threads), names))
     finally:
         pool.shutdown(cancel_futures=True)
