@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ import skprobe
 from skprobe.activations import Activations, ArrayStore, Rows
 from skprobe.common.arrays import as_numpy, row_chunks
 from skprobe.common.reuse import reusable
+from skprobe.labels.order import Label
 from skprobe.messages import option, warn
 from skprobe.rows.identity import content_keys
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix
@@ -55,7 +56,9 @@ class TrainingRows(NamedTuple):
                 "train must be a pair (X, y), as load_cache returns, or the path of a cache; got "
                 f"{train!r:.100}. A sample_weight and groups may follow y."
             )
-        X, y, sample_weight, groups = (*train, None, None)[:4]
+        X = cast(Activations, train[0])
+        y = cast(ArrayLike, train[1])
+        sample_weight, groups = (*train[2:], None, None)[:2]
         with _errors_in():
             weights = check_weights(sample_weight, len(X))
             if groups is not None:
@@ -92,8 +95,9 @@ class TrainingRows(NamedTuple):
 
     def with_label_matrix(self, names: np.ndarray) -> TrainingRows:
         """Return checked rows of many labels, with y as a matrix whose columns are the hold-out set's `names`."""
+        classes = None if _unless_numbered(names) is None else names
         with _errors_in():
-            _, matrix = check_label_matrix(self.y, as_multilabel(self.X), _unless_numbered(names))
+            _, matrix = check_label_matrix(self.y, as_multilabel(self.X), classes)
         return self._replace(y=matrix)
 
 
@@ -205,13 +209,13 @@ def _form_of(labels: np.ndarray) -> str:
     return "numbers" if labels.dtype.kind in "iuf" else "names"
 
 
-def _unless_numbered(names: np.ndarray) -> list[object] | None:
+def _unless_numbered(names: np.ndarray) -> list[Label] | None:
     """Return the names of the logit columns as a list, or None if they are only the columns' numbers."""
     return None if names.tolist() == list(range(len(names))) else names.tolist()
 
 
 @reusable
-def _joined_rows(X: Activations, X_train: Activations, class_names: list[object] | None) -> Activations:
+def _joined_rows(X: Activations, X_train: Activations, class_names: list[Label] | None) -> Activations:
     """Return a view of the rows of both sets. Inside `reusing`, every kind of probe gets the same object."""
     _refuse_non_finite(X)
     with _errors_in():
