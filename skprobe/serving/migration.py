@@ -110,7 +110,9 @@ class OldProbe(OldModule):
             class_name = self.scores.__name__
             parameters = {name: arrays[name] for name in self.names}
         parameters["novelty"] = arrays["folded_weight"][n_logits:] * parameters["scale"]
-        return _estimator(class_name, schema_=Schema({}, len(seen)), probes_={block: parameters}, seen_=seen, fit_id_="")
+        return _estimator(
+            class_name, schema_=Schema({}, len(seen)), probes_={block: parameters}, seen_=seen, fit_id_=""
+        )
 
 
 class OldProbeHead(OldModule):
