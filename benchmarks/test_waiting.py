@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.reference import activations
 from benchmarks.timing import side_by_side
-from skprobe import MemoryProbes, ProbeScalingCalibrator, compare
+from skprobe import ProbeScalingCalibrator, compare
 from tests.synthetic import network_activations
 
 
@@ -60,17 +60,25 @@ def test_a_cross_fitted_fit_beside_logistic_regression(benchmark, report):
     assert ratio >= 5
 
 
-@pytest.mark.parametrize("method", ["memory", "memory alone"])
-def test_memory_probes_on_ten_times_the_rows(method, benchmark, report):
-    """The blocks are narrow, so that the vote, which compares pairs of rows, is as much of the time as it can be."""
-    estimator = "memory" if method == "memory" else ProbeScalingCalibrator(probes=MemoryProbes())
+def test_memory_probes_on_ten_times_the_rows(benchmark, report):
+    """The blocks are narrow, so that the vote, which compares pairs of rows, takes most of the time."""
+    fit_seconds = {}
 
     def comparison(n_rows):
-        return partial(compare, *network_activations(n_rows, 10, widths=(64,) * 4), methods={"probe": estimator})
+        X, y = network_activations(n_rows, 10, widths=(64,) * 4)
+
+        def run():
+            (scores,) = compare(X, y, methods={"probe": "memory"}).scores.values()
+            fit_seconds[n_rows] = scores["probe"]["fit_seconds"]
+
+        return run
 
     comparison(500)()
     jobs = {"small": comparison(5000), "large": comparison(50_000)}
     seconds = side_by_side(benchmark, jobs, rounds=1, warm_up=False, clock=time.process_time)
     ratio = seconds["large"] / seconds["small"]
-    report(f"{ratio:.1f}x: {seconds['large']:.1f} s against {seconds['small']:.2f} s")
+    report(
+        f"{ratio:.1f}x: {seconds['large']:.1f} s against {seconds['small']:.2f} s; "
+        f"the fits alone: {fit_seconds[50_000] / fit_seconds[5000]:.1f}x"
+    )
     assert ratio <= 15

@@ -3,7 +3,7 @@
 The out-of-fold votes of n rows compare n * n pairs. With many rows, the points are therefore cut into *cells* of
 similar ones, and each cell hears a sample of the stored rows. The rows nearest to the cell all vote. A farther one
 votes with a chance that falls with its rank, and its weight is divided by that chance, so the expected tally is exact.
-Only beta is fitted on such votes. Predictions always hear every stored row.
+Only `fit_transform` gives such votes. `transform` always hears every stored row.
 """
 
 from collections.abc import Iterator
@@ -101,11 +101,11 @@ def _sure_voters(parameters: Parameters, clusters: np.ndarray) -> list[int]:
 
     A probe abstains on a class without voters. With these rows in a sample, it does so only where it would anyway.
     """
-    chosen = []
+    chosen: list[int] = []
     for is_voter in _voters_by_outcome(parameters):
         rows = np.flatnonzero(is_voter)
         if len(rows):
-            chosen += [rows[0], rows[np.argmax(clusters[rows] != clusters[rows[0]])]]
+            chosen += rows[[0, np.argmax(clusters[rows] != clusters[rows[0]])]].tolist()
     return chosen
 
 
