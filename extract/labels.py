@@ -49,7 +49,7 @@ class LabelMap:
         self.n_classes = max(n_logits, 2)  # A single logit z stands for the two logits (0, z).
         self._is_prompted = isinstance(model.module, Verbalizer)
         self._is_of_responses = model.task == "responses"
-        self.unknown = _unknown_label(options)
+        self.unknown = unknown_label(options)
         self._unknown_spellings = _unknown_spellings(source, options)
         evidence = _evidence(source, model, options, self.n_classes)
         if has_next_step and self.unknown is None and options.keep_classes is None and _has_one_spare_label(evidence):
@@ -269,7 +269,7 @@ def _classes_of_like(model: LoadedModel, options: Options) -> list[Label] | None
     return options.earlier.classes(model.class_names)
 
 
-def _unknown_label(options: Options) -> Label | None:
+def unknown_label(options: Options) -> Label | None:
     """Return the label of the rows of no class: that of the option, or else that of `like`."""
     if options.unknown is None and options.earlier is not None:
         return options.earlier.unknown
@@ -278,7 +278,7 @@ def _unknown_label(options: Options) -> Label | None:
 
 def _unknown_spellings(source: Source, options: Options) -> list[Label]:
     """Return the labels that mark a row of no class. If a Dataset lists that label, they are its name and number."""
-    unknown = _unknown_label(options)
+    unknown = unknown_label(options)
     if unknown is None:
         return []
     for number, name in enumerate(() if source.label_names is None else source.label_names):

@@ -77,7 +77,8 @@ def _name_label_columns(source: Source, model: LoadedModel, options: Options, wh
     kept = KeptLabels(label_map, options.keep_classes, [source.labels])
     record = kept.record()
     reading = reading_of(source, model, label_map)
-    naming = Naming(kept.class_names, {} if record is None else {"keep_classes": record}, reading.to_json())
+    kept_record = {} if record is None else {"keep_classes": record}
+    naming = Naming(kept.class_names, kept_record, reading.to_json(), label_map.unknown)
     if options.earlier is not None:
         options.earlier.check(naming.applied_to(whole))
     return naming

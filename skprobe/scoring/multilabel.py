@@ -6,8 +6,8 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator
 
 from skprobe.activations import Activations
-from skprobe.calibrators.pipelines import class_names, last_step
-from skprobe.labels.label_sets import label_matrix
+from skprobe.calibrators.pipelines import class_names, last_step, unknown_of
+from skprobe.labels.label_sets import read_label_sets
 from skprobe.multilabel.calibrator import MultiLabelCalibrator
 from skprobe.rows.validation import check_weights
 
@@ -37,8 +37,10 @@ def mean_loss(
     if name not in LOSSES:
         raise ValueError(f"{name!r} is for one class a row. For many labels a row, score with 'nll' or 'brier'.")
     log_odds = estimator.decision_function(X)
-    names = class_names(getattr(estimator, "best_estimator_", estimator))
-    labels = label_matrix(y, len(names), None if names == list(range(len(names))) else names)
+    fitted = getattr(estimator, "best_estimator_", estimator)
+    names = class_names(fitted)
+    is_numbered = names == list(range(len(names)))
+    labels = read_label_sets(y, len(names), None if is_numbered else names, unknown=unknown_of(fitted)).matrix
     if len(labels) != len(log_odds):
         raise ValueError(f"X has {len(log_odds):,} rows and y has {len(labels):,}. Give the labels of each row.")
     weights = check_weights(sample_weight, len(labels))

@@ -139,7 +139,7 @@ def _with_label_sets(
     converter = _LogitConverter(file, columns, options)
     logits = converter.convert(rows)
     converter.finish()
-    schema = schema_of(file, columns, options, labels_path, rows.groups, label_form=sets.summary())
+    schema = schema_of(file, columns, options, labels_path, rows.groups, sets.matrix, label_form=sets.summary())
     return _as_activations(schema, logits, rows), sets.matrix
 
 

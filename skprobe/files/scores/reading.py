@@ -63,7 +63,7 @@ def schema_of(
         left_out=Parts(kind, left_out) if left_out else None,
         n_groups=count_groups(groups),
         class_order=columns.classes.source.name,
-        n_unknown=None if unknown is None else int(np.count_nonzero(y == NO_CLASS)),
+        n_unknown=None if unknown is None or file.is_multilabel else int(np.count_nonzero(y == NO_CLASS)),
         label_form=label_form,
     )
     provenance = Provenance(score_columns=columns.column_names, unknown=unknown)
