@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 from extract.kept import KeptClasses
-from extract.labels import LabelMap, evidence_of_model
+from extract.labels import LabelMap, evidence_of_model, unknown_label
 from extract.options import Options
 from extract.sources.arrays import refuse_label_sets
 from extract.sources.base import Batch, Source
@@ -132,8 +132,7 @@ class LabelSetMap(LabelMap):
         label_batches: Callable[[], Iterable[np.ndarray | None]],
     ) -> None:
         self.n_classes = n_logits
-        self.unknown = None  # The option marks rows to which no label applies, and those are stored as zeros.
-        self._none_label = options.unknown
+        self.unknown = unknown_label(options)  # It marks rows to which no label applies.
         self._may_lack_columns = options.keep_classes is not None
         self._dataset_labels = None if source.label_names is None else [label_text(n) for n in source.label_names]
         evidence = evidence_of_model(model, options, n_logits)
@@ -154,6 +153,9 @@ class LabelSetMap(LabelMap):
         # The lists of a small batch may all have one length by chance, so they are read with those of the first.
         return self._read(np.concatenate([labels, first])).matrix[: len(labels)]
 
+    def count_unknown(self, source: Source) -> None:
+        """Return None, since the rows that `unknown` marks are ordinary rows of zeros, and are not counted."""
+
     def _learn_from(self, labels: np.ndarray, is_all: bool) -> None:
         """Note the form of the labels, and take their names if nothing else names the columns."""
         sets = self._read(labels, is_whole=is_all)
@@ -171,7 +173,7 @@ class LabelSetMap(LabelMap):
             self.order.names,
             self.order.aliases,
             own_names=None if self.class_names is None else self._dataset_labels,
-            unknown=self._none_label,
+            unknown=self.unknown,
             is_whole=is_whole,
             may_lack_columns=self._may_lack_columns,
         )

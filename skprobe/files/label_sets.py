@@ -13,7 +13,7 @@ from skprobe.labels.order import Label
 from skprobe.messages import option
 
 _USUAL_NAMES = [*INPUT_ROLES["label"], ("targets", "tags", "classes", "categories", "finding labels")]
-_SAMPLE_ROWS = 1000
+_MAX_SPELLINGS = 32  # A column with more different cells than this holds more than 0, 1 and gaps.
 
 
 def find_label_columns(
@@ -35,12 +35,21 @@ def find_label_columns(
         return [usual]
     if named:
         return named
-    first_chunk = next(table.chunks(free), None) if free else None
-    if first_chunk is None:
-        return []
-    first_rows = first_chunk.take(range(min(len(first_chunk), _SAMPLE_ROWS)))
-    bits = [column for column in free if are_entries(first_rows.texts(column))]
+    bits = _columns_of_bits(table, free)
     return bits if len(bits) > 1 else []
+
+
+def _columns_of_bits(table: Table, columns: list[int]) -> list[int]:
+    """Return the columns that hold only 0, 1 and gaps. All rows count, since a rare label's first may all be gaps."""
+    if not columns:
+        return []
+    cells: dict[int, set[str]] = {column: set() for column in columns}
+    for chunk in table.chunks(columns):
+        cells = {column: seen.union(chunk.texts(column)) for column, seen in cells.items()}
+        cells = {column: seen for column, seen in cells.items() if len(seen) <= _MAX_SPELLINGS}
+        if not cells:
+            break
+    return [column for column, seen in cells.items() if are_entries(seen)]
 
 
 def read_label_columns(table: Table, columns: list[int]) -> np.ndarray:

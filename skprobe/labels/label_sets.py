@@ -26,6 +26,7 @@ from skprobe.common.numbers import parse_number
 from skprobe.labels.headers import counts_from, header_of, without_label_affix, without_shared_words
 from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_key, label_text, whole_number
 from skprobe.labels.order import Label
+from skprobe.labels.unknown import refuse_unknown_class
 from skprobe.messages import counted, listing, option, warn
 
 MISSING = -1  # The entry of a label that is not known for its row.
@@ -51,6 +52,7 @@ class LabelSets:
     names: list[Label] | None  # The name of each column: as given, or else as the labels themselves show.
     form: str  # What the labels were, in words that can follow "The labels are".
     has_named_columns: bool = False  # Whether a header or the data's own list gave the names, and not sorting.
+    is_reordered: bool = False  # Whether named columns came in another order than the logits have.
 
     def summary(self) -> str:
         """Return the form and the counts, for the block that says what was read."""
@@ -92,6 +94,8 @@ def read_label_sets(
     """
     if n_labels is None and names is not None:
         n_labels = len(names)
+    if unknown is not None and names is not None:
+        refuse_unknown_class(unknown, names)
     reader = _Reader(n_labels, None if names is None else list(names), aliases, unknown, is_whole, may_lack_columns)
     if own_names is None or list(own_names) == reader.names:
         sets = reader.read(labels)
@@ -211,6 +215,11 @@ class _Reader:
             return self._from_rows(values[:, 0].tolist())
         if counts_from(header, 0) and len(found) < len(header):
             return self._from_matrix(values)
+        if self.names is None and self.n_labels not in (None, len(header)):
+            raise ValueError(
+                f"The labels have {counted(len(header), 'column')}, {listing(header, 20)}, but there are "
+                f"{self.n_labels:,} logit columns, which have no names. To match them, {how_to_name_classes()}."
+            )
         if self.names is None:
             sets = replace(self, names=list(header))._from_matrix(values)
             return replace(sets, form="a column for each, taken to be in the logits' order", has_named_columns=True)
@@ -235,7 +244,7 @@ class _Reader:
                 f"There is no column for the labels {listing(absent)}, so they count as missing in every row. Add "
                 f"their columns, or leave them out of the extraction with {option('keep_classes')}."
             )
-        return LabelSets(matrix, self.names, form)
+        return LabelSets(matrix, self.names, form, is_reordered=list(found.values()) != sorted(found.values()))
 
     def _from_rows(self, cells: list[object]) -> LabelSets:
         """Read an entry for each row: a list, a set, a dict, a text or one number."""
@@ -294,7 +303,8 @@ class _Reader:
         texts = sorted({text for row in rows for text in row or () if text and not self._means_none(text)})
         are_numbers = all(whole_number(text) is not None for text in texts)
         if self.names is None and not are_numbers:
-            return replace(self, names=self._sorted_names(texts), n_labels=len(texts))._from_lists(rows)
+            names = self._sorted_names(texts)
+            return replace(self, names=names, n_labels=len(names))._from_lists(rows)
         if self.n_labels is None:
             n_labels = 1 + max((whole_number(text) or 0 for text in texts), default=0)
             return replace(self, n_labels=n_labels)._from_lists(rows)
@@ -325,7 +335,12 @@ class _Reader:
         return LabelSets(matrix, self.names, form)
 
     def _sorted_names(self, texts: list[str]) -> list[Label]:
-        """Return the names in sorted order, which is that of scikit-learn's MultiLabelBinarizer."""
+        """Return the names in sorted order, which is that of scikit-learn's MultiLabelBinarizer.
+
+        Spellings of one name, such as "Joy" and "joy", are one label, unless there is a logit column for each.
+        """
+        if self.n_labels != len(texts):
+            texts = sorted({label_key(text): text for text in texts}.values())
         if self.n_labels not in (None, len(texts)):
             raise ValueError(
                 f"The rows list {counted(len(texts), 'label')}, {listing(texts)}, but there are {self.n_labels:,} "

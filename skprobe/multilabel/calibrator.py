@@ -80,7 +80,9 @@ class MultiLabelCalibrator(ProbingCalibrator):
     coef_, intercept_ : arrays of shape (n_labels,)
         Each label's own line. Its log-odds are ``R(x) @ weights_ + coef_ * logit + intercept_``.
     curves_ : array of shape (2, n_labels, n_points), or None
-        With method="isotonic", the log-odds before and after at the points of each label's curve.
+        The log-odds before and after at the points of each label's curve, which is level beyond them. There are curves
+        with method="isotonic", and if the fit met probabilities of exactly 0 or 1: each line then ends at the log-odds
+        that those were found to stand for.
     alpha_ : float
         The penalty that was used. Infinity means that there are no probes with any weight.
     probes_ : fitted probe estimator, a list of them, or None
@@ -226,7 +228,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
         classes = self.classes
         if isinstance(X, ProbeLogits):
             classes = X.agreed_classes(classes)
-        self.column_labels_, labels = check_label_matrix(y, source, classes)
+        self.column_labels_, labels = check_label_matrix(y, source, classes, warn_of_order=True)
         weights = without_unlabelled(labels, check_weights(sample_weight, len(source)))
         logits = self._diagnosed_logits(source, labels, weights)
         if train is not None and not isinstance(X, ProbeLogits):  # The probes are not told the names that y has.
@@ -248,12 +250,25 @@ class MultiLabelCalibrator(ProbingCalibrator):
         holdout = HoldOut.of(R, logits, labels, weights)
 
         # 3. Fit the method.
+        self._fit_method(holdout)
+        self.classes_ = _as_classes(self.column_labels_)
+        return R
+
+    def _fit_method(self, holdout: HoldOut) -> None:
+        """Fit the weights and the lines, and the curves if there are any."""
+        limits = None
+        if not self.probe_names_ and self.method not in ("isotonic", "uncalibrated"):
+            limits = separate.saturation_limits(holdout.logits, holdout.targets, holdout.weights)
+        if limits is not None:
+            holdout = replace(holdout, logits=holdout.logits.clip(*limits))
         self.alpha_, self.weights_, self.coef_, self.intercept_ = self._fit_lines(holdout)
+
         self.curves_ = None
         if self.method == "isotonic":
             self.curves_ = separate.fit_isotonic(holdout.logits, holdout.targets, holdout.weights)
-        self.classes_ = self.column_labels_
-        return R
+        elif limits is not None:
+            at_limits = np.outer(self.weights_[-1] + self.coef_, limits) + self.intercept_[:, None]
+            self.curves_ = np.stack([np.broadcast_to(limits, at_limits.shape), at_limits])
 
     def _check_options(self) -> None:
         check_choice("method", self.method, METHODS)
@@ -370,6 +385,16 @@ class MultiLabelCalibrator(ProbingCalibrator):
             state["probe_weights"] = (probe_weights[:, None] * seen)[:, None]
             readers = self._served_probes(probes, is_used, is_watched=np.zeros_like(is_used))
         return Head(_log_odds_torch, Constants(state), readers, _unshifted)
+
+
+def _as_classes(labels: np.ndarray) -> np.ndarray:
+    """Return the labels as `classes_`, in a type that keeps scikit-learn from taking two numbers for two classes.
+
+    Its scorers would negate the scores of the labels 1 and 2, to make 1 the positive class. They leave objects alone.
+    """
+    if len(labels) == 2 and labels.dtype.kind in "iuf" and labels.tolist() != [0, 1]:
+        return labels.astype(object)
+    return labels
 
 
 def _unshifted(logits: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ _MAX_COMPARED_ROWS = 4096  # Labels are compared with every logit column on at m
 _MAX_COMPARED_LABELS = 128  # The commonest labels are compared, so that the time stays linear in the labels.
 _MIN_POSITIVES = 10  # With fewer, a label says too little about which column is its own.
 _STANDARD_ERRORS = 6  # Another column must follow a label this much more closely than its own does.
+_MIN_ROWS_WITH_SEVERAL = 10  # If the network gives several labels to fewer rows, it may be wrong about all of them.
 
 
 def are_probabilities(logits: np.ndarray) -> bool:
@@ -26,7 +27,7 @@ def are_probabilities(logits: np.ndarray) -> bool:
 
 def probabilities_note() -> Note:
     """Return the note for logits that look like probabilities."""
-    remedy = advice(shell="use --probabilities", python="pass their log-odds, as scipy.special.logit gives them")
+    remedy = advice(shell="use --probabilities", python="use Activations.from_probabilities(X, task='multilabel')")
     return Note(
         "probabilities",
         f"All values of X lie between 0 and 1, but are read as logits. If they are probabilities, {remedy}.",
@@ -44,7 +45,14 @@ class LabelDiagnostics:
 
     def notes(self) -> list[Note]:
         """Return the notes of all checks."""
-        found = [self._too_few_rows(), self._wrong_columns(), self._no_errors(), self._one_sided_labels()]
+        found = [
+            self._too_few_rows(),
+            self._wrong_columns(),
+            self._one_label_a_row(),
+            self._no_errors(),
+            self._one_sided_labels(),
+            self._gaps_for_zeros(),
+        ]
         return [note for note in found if note is not None]
 
     def _too_few_rows(self) -> Note | None:
@@ -62,19 +70,48 @@ class LabelDiagnostics:
             "Use more rows, and none that the network was trained on.",
         )
 
+    def _one_label_a_row(self) -> Note | None:
+        """Return a note if the network gives several labels to many rows, and no row has several."""
+        is_known = self.labels >= 0
+        n_several = np.count_nonzero(((self.logits > 0) & is_known).sum(axis=1) > 1)
+        if n_several < _MIN_ROWS_WITH_SEVERAL or (self.labels == 1).sum(axis=1).max() != 1:
+            return None
+        return Note(
+            "one label a row",
+            f"No row has more than one label, though the network predicts several for {counted(n_several)}. Every "
+            "label that a row does not list counts as absent. If your table has a line for each label of an input, "
+            "or only its main label, give each input one row with all its labels.",
+        )
+
+    def _gaps_for_zeros(self) -> Note | None:
+        """Return a note if some labels are present in some rows, and missing in all the others."""
+        has_zero, has_one, has_gap = ((self.labels == value).any(axis=0) for value in (0, 1, -1))
+        names = self._names_where(has_one & has_gap & ~has_zero)
+        if not names:
+            return None
+        return Note(
+            "gaps for zeros",
+            f"These labels are either present or missing in every row: {listing(names)}. Missing ones are left out, so "
+            "the fit may learn that they always apply. If a gap means that the label does not apply, replace it by 0.",
+        )
+
+    def _names_where(self, is_chosen: np.ndarray) -> list[Label]:
+        return [self.names[column] for column in np.flatnonzero(is_chosen).tolist()]
+
     def _one_sided_labels(self) -> Note | None:
-        """Return a note if some labels are never present, or never absent."""
+        """Return a note if some labels are never present, never absent, or never known."""
+        has_zero, has_one = ((self.labels == value).any(axis=0) for value in (0, 1))
+        never = {"present": has_zero & ~has_one, "absent": has_one & ~has_zero, "known": ~has_zero & ~has_one}
         findings = []
-        for value, word in ((1, "present"), (0, "absent")):
-            names = [self.names[column] for column in np.flatnonzero(~(self.labels == value).any(axis=0)).tolist()]
+        for word, is_chosen in never.items():
+            names = self._names_where(is_chosen)
             if names:
                 findings.append(f"These labels are never {word} in the hold-out set: {listing(names)}.")
         if not findings:
             return None
         return Note(
             "absent labels",
-            " ".join(findings) + " Their probabilities rest on the network and on the other labels, and cannot be "
-            "checked until you add such rows.",
+            " ".join(findings) + " Their probabilities cannot be checked until you add such rows.",
         )
 
     def _wrong_columns(self) -> Note | None:

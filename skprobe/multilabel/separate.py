@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import logit
 from sklearn.isotonic import IsotonicRegression
 
+from skprobe.activations import LOG_OF_ZERO
 from skprobe.calibrators.platt import PlattCalibrator
 from skprobe.calibrators.temperature_solver import inverse_temperature
 from skprobe.rows.identity import counted_rows
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # of a served model to matter.
 _LOGIT_STEP = 2.0**-6
 _LARGEST_LOGIT = 40.0  # A curve that keeps the network's logit ends here, where the probability rounds to one.
+_END_TOLERANCE = 1e-5  # The log-odds of a probability of 0 or 1 may have been rounded to single precision.
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
@@ -58,6 +60,33 @@ def fit_isotonic(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) ->
         curves[column] = np.array([fitted.X_thresholds_, logit(fitted.y_thresholds_)])
     n_points = 1 + max(curve.shape[1] for curve in curves)
     return np.stack([np.pad(curve, ((0, 0), (0, n_points - curve.shape[1])), "edge") for curve in curves], axis=1)
+
+
+def saturation_limits(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
+    """Return the log-odds that probabilities of exactly 0 and 1 stand for, or None if there are no such values.
+
+    Those values are read as if they were 1e-12 away, but rounding may have made them from 0.004 or 0.996. Such outliers
+    would flatten every line. So they move to where one line through the other cells gives their share of positives.
+    """
+    ends = np.array([LOG_OF_ZERO, -LOG_OF_ZERO])
+    is_known = labels >= 0
+    is_at_end = [is_known & (np.abs(logits - end) < _END_TOLERANCE) for end in ends]
+    is_inner = is_known & (np.abs(logits) <= -LOG_OF_ZERO - _END_TOLERANCE)
+    if not np.any(is_at_end) or not is_inner.any() or np.abs(logits).max() > -LOG_OF_ZERO + _END_TOLERANCE:
+        return None
+    cell_weights = np.broadcast_to(weights[:, None], labels.shape)
+    inner = logits[is_inner]
+    [slope], [intercept] = fit_platt(inner[:, None], labels[is_inner][:, None], cell_weights[is_inner])
+    if slope <= 0:
+        return None
+
+    limits = ends.copy()
+    for side, cells in enumerate(is_at_end):
+        if cells.any():
+            n_cells = counted_rows(cell_weights[cells])
+            share = (n_cells * np.average(labels[cells], weights=cell_weights[cells]) + 0.5) / (n_cells + 1)
+            limits[side] = (logit(share) - intercept) / slope
+    return limits.clip([ends[0], inner.max()], [inner.min(), ends[1]])
 
 
 def apply_curves(logits: np.ndarray, curves: np.ndarray) -> np.ndarray:

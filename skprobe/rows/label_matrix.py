@@ -10,7 +10,7 @@ from skprobe.common.arrays import as_numpy
 from skprobe.labels.label_sets import MISSING, read_label_sets
 from skprobe.labels.order import Label, check_class_names
 from skprobe.labels.targets import in_header_order
-from skprobe.messages import option
+from skprobe.messages import listing, option, warn
 from skprobe.tasks import ROW_OF
 
 
@@ -49,12 +49,13 @@ def as_multilabel(X: Activations) -> Activations:
 
 
 def check_label_matrix(
-    y: object, X: Activations, classes: ArrayLike | None, unknown: Label | None = None
+    y: object, X: Activations, classes: ArrayLike | None, unknown: Label | None = None, *, warn_of_order: bool = False
 ) -> tuple[np.ndarray, NDArray[np.int8]]:
     """Return the name or number of each logit column, and y as a matrix of 0, 1 and -1 in the order of those columns.
 
     `classes` is the estimator's option, which names the columns. `unknown` is a label that marks the rows to which none
-    applies. By default it is the one that extraction recorded.
+    applies. By default it is the one that extraction recorded. `warn_of_order` is for a fit whose predictions may be
+    compared with y.
     """
     if y is None:
         # scikit-learn's estimator checks look for the words of the first sentence.
@@ -76,6 +77,12 @@ def check_label_matrix(
         )
     if (sets.matrix == MISSING).all():
         raise ValueError("Every label in y is missing. Give 1 where a label applies, and 0 where it does not.")
+    if warn_of_order and sets.is_reordered:
+        warn(
+            "The columns of y are matched by name, but predictions keep the order of the logits, which is "
+            f"{listing(sets.names or ())}. scikit-learn's metrics and scorers compare columns by position, so put y in "
+            "that order."
+        )
     labels = np.arange(sets.matrix.shape[1]) if sets.names is None else np.asarray(sets.names)
     return labels, sets.matrix
 

@@ -8,12 +8,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from extract import Extractor, extract_activations
-from skprobe import load_cache
+from skprobe import MultiLabelCalibrator, load_cache
 from skprobe.messages import CalibrationWarning
+from skprobe.metrics import scorer
 from skprobe.reading import reading_lines
 from tests import hugging_face as hf
 
@@ -134,6 +136,17 @@ def test_a_cache_keeps_missing_labels_and_is_not_extracted_twice(tmp_path, capsy
     assert "1 of 60 are missing" in "\n".join(reading_lines(X.schema))
     assert "already finished" in capsys.readouterr().err
     assert extracted(network(), (INPUTS, Y), like=X)[0].schema.task == "multilabel"
+
+
+@pytest.mark.filterwarnings("ignore:The network's logits are no higher")
+def test_the_word_for_no_label_is_recorded_for_later_steps():
+    cells = ["|".join(row) or "No Finding" for row in LISTS]
+    options = {"classes": NAMES, "task": "multilabel", "unknown": "No Finding", "progress": False}
+    X, _ = extracted(network(), (INPUTS, cells), **options)
+    assert "No Finding" in cells
+    assert_array_equal(extracted(network(), (INPUTS, cells), like=X)[1], Y)
+    pipeline = make_pipeline(Extractor(network(), **options), MultiLabelCalibrator(method="pooled")).fit(INPUTS, cells)
+    assert scorer("nll")(pipeline, INPUTS, cells) == scorer("nll")(pipeline, INPUTS, Y)
 
 
 def test_a_stopped_run_resumes(tmp_path, capsys):

@@ -84,11 +84,21 @@ def test_lists_of_one_length():
 def test_unnamed_columns_take_the_names_of_the_labels():
     assert read_label_sets(["b,a", "c"], 3).names == ["a", "b", "c"]
     assert read_label_sets(FRAME, 3).names == NAMES
+    with pytest.raises(ValueError, match="'love', 'sex', but there are 3 logit columns, which have no names"):
+        read_label_sets(FRAME.assign(sex=1), 3)
+
+
+def test_spellings_of_one_name_are_one_label():
+    cells = ["caf\u00e9,Tea", "cafe\u0301", "tea"]
+    assert label_matrix(cells, 2).tolist() == label_matrix(cells, 2, ["caf\u00e9", "tea"]).tolist()
+    assert label_matrix(cells, 2).tolist() == [[1, 1], [1, 0], [0, 1]]
 
 
 def test_a_label_may_mean_that_none_applies():
     sets = read_label_sets(["joy|love", "No Finding", "anger"], 3, NAMES, unknown="no finding")
     assert sets.matrix.tolist() == Y.tolist()
+    with pytest.raises(ValueError, match="'Joy' is one of the classes"):
+        read_label_sets(["joy|love", "anger"], 3, NAMES, unknown="Joy")
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,36 @@ def test_a_later_file_is_put_in_the_order_of_the_hold_out_set(tmp_path):
     assert_array_equal(y, Y)
 
 
+def test_columns_of_labels_are_told_by_all_their_rows(tmp_path):
+    labels = pd.DataFrame(Y, columns=NAMES).assign(joy=[np.nan] * 25 + [0, 1, 0, 1, 0], visit=[0, 1] * 14 + [2, 3])
+    pd.DataFrame(expit(LOGITS)).add_prefix("p").join(labels).to_csv(tmp_path / "scores.csv", index=False)
+    X, y = read(tmp_path / "scores.csv")
+    assert X.class_names == NAMES
+    assert_array_equal(y, labels[NAMES].fillna(-1))
+
+
+def test_a_later_file_may_have_a_score_of_zero_in_every_row(tmp_path):
+    TABLES["cells"].to_csv(tmp_path / "holdout.csv", index=False)
+    TABLES["labels with a prefix"].assign(anger=0.0).to_csv(tmp_path / "test.csv", index=False)
+    X, y = read(tmp_path / "test.csv", like=read(tmp_path / "holdout.csv")[0].schema)
+    assert_allclose(expit(X.logits), SCORES.assign(anger=0), atol=1e-9)
+    assert_array_equal(y, Y)
+
+
+def test_a_later_file_takes_the_word_for_no_label_from_the_hold_out_set(tmp_path):
+    path = tmp_path / "scores.csv"
+    SCORES.assign(labels=["|".join(row) or "No Finding" for row in LISTS]).to_csv(path, index=False)
+    X, _ = read(path, unknown="No Finding")
+    assert_array_equal(read(path, like=X.schema)[1], Y)
+
+
+@pytest.mark.parametrize("name", ["pred_{}", "{}_pred", "y_pred_{}", "{} (predicted)"])
+def test_decisions_are_never_read_as_labels(tmp_path, name):
+    SCORES.add_prefix("p_").join(LABELS.rename(columns=name.format)).to_csv(tmp_path / "scores.csv", index=False)
+    with pytest.raises(ValueError, match="has no labels"):
+        read(tmp_path / "scores.csv")
+
+
 def test_an_empty_cell_in_a_label_s_column_is_missing(tmp_path):
     SCORES.add_prefix("p_").join(LABELS.assign(joy=LABELS["joy"][1:])).to_csv(tmp_path / "scores.csv", index=False)
     assert_array_equal(read(tmp_path / "scores.csv")[1][:, 0], [-1, *Y[1:, 0]])

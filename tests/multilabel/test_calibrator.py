@@ -12,7 +12,7 @@ from scipy.special import expit
 from sklearn.frozen import FrozenEstimator
 from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score
+from sklearn.metrics import accuracy_score, average_precision_score, get_scorer
 from sklearn.model_selection import KFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 
@@ -126,12 +126,12 @@ def test_nan_and_minus_one_are_missing_and_are_not_zeros():
     assert proba.mean() == pytest.approx(Y_NEW.mean(), rel=0.1)
 
 
-@pytest.mark.parametrize("value", [0, -1])
-def test_a_label_without_positives_keeps_its_ranking_and_a_sensible_level(value):
+@pytest.mark.parametrize(("value", "never"), [(0, "present"), (-1, "known")])
+def test_a_label_without_positives_keeps_its_ranking_and_a_sensible_level(value, never):
     rows, labels, _ = tagged_rows(300, 12, rarest=-7)
     new_rows, _, true_proba = tagged_rows(2000, 12, seed=1, rarest=-7)
     labels[:, 0] = value
-    with pytest.warns(CalibrationWarning, match="never present in the hold-out set: 0"):
+    with pytest.warns(CalibrationWarning, match=f"never {never} in the hold-out set: 0"):
         calibrator = MultiLabelCalibrator([LinearProbes(), MemoryProbes()]).fit(rows, labels)
     proba = calibrator.predict_proba(new_rows)[:, 0]
     assert 0.25 < proba.mean() / true_proba[:, 0].mean() < 4
@@ -177,11 +177,51 @@ def test_frozen_probes_are_used_and_their_own_rows_are_refused():
 def test_every_form_of_labels_gives_the_same_fit_in_the_networks_order():
     expected = MultiLabelCalibrator().fit(X, Y)
     lists = [[NAMES[column] for column in np.flatnonzero(row)] for row in Y]
-    for labels in (lists, [",".join(row) for row in lists], pd.DataFrame(Y, columns=NAMES)[sorted(NAMES)]):
+    for labels in (lists, [",".join(row) for row in lists], pd.DataFrame(Y, columns=NAMES)):
         calibrator = MultiLabelCalibrator(classes=NAMES).fit(X, labels)
         assert calibrator.classes_.tolist() == NAMES
         assert_array_equal(calibrator.predict_proba(X_NEW), expected.predict_proba(X_NEW))
     assert expected.classes_.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_named_columns_in_another_order_are_matched_with_a_warning_about_scorers():
+    with pytest.warns(CalibrationWarning, match="compare columns by position"):
+        calibrator = MultiLabelCalibrator(classes=NAMES).fit(X.logits, pd.DataFrame(Y, columns=NAMES)[sorted(NAMES)])
+    assert_array_equal(calibrator.intercept_, MultiLabelCalibrator().fit(X.logits, Y).intercept_)
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [3, 7]])
+def test_scorers_do_not_take_two_numbered_labels_for_two_classes(classes, tmp_path):
+    logits, labels = X.logits[:, 3:], Y[:, 3:]
+    skprobe.save(MultiLabelCalibrator(classes=classes).fit(logits, labels), tmp_path / "calibrator.h5")
+    calibrator = skprobe.load(tmp_path / "calibrator.h5")
+    assert calibrator.classes_.tolist() == classes
+    expected = average_precision_score(labels, logits)
+    assert get_scorer("average_precision")(calibrator, logits, labels) == pytest.approx(expected)
+
+
+def test_a_line_for_each_label_of_an_input_is_pointed_out():
+    rows, columns = np.nonzero(Y)
+    with pytest.warns(CalibrationWarning, match="No row has more than one label"):
+        MultiLabelCalibrator(classes=NAMES).fit(X.logits[rows], np.array(NAMES)[columns])
+
+
+def test_a_column_of_ones_and_gaps_is_pointed_out():
+    labels = np.column_stack([np.where(Y[:, 0], 1, np.nan), Y[:, 1:]])
+    with pytest.warns(CalibrationWarning) as caught:
+        MultiLabelCalibrator(classes=NAMES).fit(X.logits, labels)
+    assert any("present or missing in every row: 'joy'." in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("method", ["pooled", "platt", "temperature"])
+def test_probabilities_that_were_rounded_to_0_and_1_do_not_flatten_the_curves(method, tmp_path):
+    rows, new_rows = (Activations.from_probabilities(expit(x.logits).round(2), task="multilabel") for x in (X, X_NEW))
+    skprobe.save(MultiLabelCalibrator(method=method).fit(rows, Y), tmp_path / "calibrator.h5")
+    calibrator = skprobe.load(tmp_path / "calibrator.h5")
+    unrounded = MultiLabelCalibrator(method=method).fit(X.logits, Y)
+    assert new_nll(calibrator, new_rows) < 1.02 * new_nll(unrounded, X_NEW.logits)
+    served = calibrator.head()({}, torch.tensor(new_rows.logits))
+    assert_allclose(served, calibrator.decision_function(new_rows), atol=1e-4)
 
 
 def test_labels_in_another_order_and_probabilities_are_pointed_out():

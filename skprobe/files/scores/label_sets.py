@@ -3,6 +3,7 @@
 Such probabilities need not sum to 1, so the score columns are found by their names and by holding fractions.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,10 +26,13 @@ from skprobe.files.tables import Table, is_workbook, read_table
 from skprobe.files.tables.summary import without_summary
 from skprobe.labels.headers import class_names_in, find_families
 from skprobe.labels.label_sets import LabelSets, are_entries, columns_by_name, read_label_sets
+from skprobe.labels.matching import label_key, label_text
 from skprobe.labels.order import ClassOrder, Label, OrderSource
 from skprobe.messages import listing
 from skprobe.schema import Schema
 from skprobe.tasks import ROW_OF
+
+_DECISION_WORD = re.compile(r"\bpred(?:s|icted|ictions?)?\d*\b")
 
 
 def open_label_scores(
@@ -77,8 +81,8 @@ def _open_table(
             check_thousands(table, roles.scores)
         known = [*(known or class_names_in(table.names(roles.scores)))]
     if not roles.labels and not has_label_file:
-        # Columns such as "pred_joy" hold the network's own decisions.
-        decisions = [column for column in free if table.normalised_header[column].startswith("pred")]
+        # Columns such as "pred_joy" and "joy_predicted" hold the network's own decisions.
+        decisions = [column for column in free if _DECISION_WORD.search(table.normalised_header[column])]
         roles.labels = find_label_columns(table, None, known, {*roles.columns(), *indexes, *decisions})
     return score_file(table, roles)
 
@@ -114,7 +118,7 @@ def _score_columns(table: Table, free: list[int], options: ScoreOptions, known: 
         raise ValueError(f"{table.path} has several sets of scores, such as {examples}. {NAME_THE_SCORES}.")
     if families:
         return families[0]
-    named = [fractions[index] for index in columns_by_name(table.names(fractions), known or ())]
+    named = _named_scores(table, numeric, fractions, known or [])
     if known and len(named) == len(known):
         return named
     scores = [column for column in fractions if not column_names.METADATA.fullmatch(table.normalised_header[column])]
@@ -123,6 +127,19 @@ def _score_columns(table: Table, free: list[int], options: ScoreOptions, known: 
             f"{table.path} has no column of scores: its header is {listing(table.header, 20)}. {NAME_THE_SCORES}."
         )
     return scores
+
+
+def _named_scores(table: Table, numeric: list[int], fractions: list[int], known: list[Label]) -> list[int]:
+    """Return the columns of fractions that are named after labels, and the bare names of the other labels.
+
+    A rare label's rounded probability may be 0 in every row, so that its column has no fractions.
+    """
+    found = columns_by_name(table.names(fractions), known)
+    named = [fractions[index] for index in found]
+    others = {label_key(label_text(name)) for column, name in enumerate(known) if column not in found.values()}
+    if named and all(table.header[column] in map(label_text, known) for column in named):
+        named += [column for column in numeric if label_key(table.header[column]) in others]
+    return sorted(named)
 
 
 def match_label_sets(
@@ -151,7 +168,6 @@ def match_label_sets(
             f"{labels_path} has labels for {len(sets.matrix):,} rows, but {file.path} has {file.n_rows:,}. Empty lines "
             "are passed over, so give a row to which no label applies an id beside its empty cell, or the cell []."
         )
-    columns = replace(columns, unknown=None)  # Rows to which no label applies are ordinary rows of zeros.
     if columns.names is None and sets.names is not None:
         source = OrderSource.DATASET if sets.has_named_columns else OrderSource.SORTED_LABELS
         columns = replace(columns, classes=ClassOrder(sets.names, source))
@@ -192,7 +208,10 @@ def find_bad_label_score(scores: NDArray[np.float64], are_logits: bool) -> tuple
         return None
     row, column = divmod(int(is_valid.argmin()), scores.shape[1])
     if are_logits:
-        return row, f"it holds the logit {scores[row, column]}. Correct or remove that row."
+        return row, (
+            f"it holds the logit {scores[row, column]}. Correct or remove that row. If the logits were computed from "
+            "probabilities, give those, with --probabilities."
+        )
     return row, (
         f"{scores[row, column]:g} is not a probability. Give values from 0 to 1, or pass --logits if they are logits. "
         "If that column is no label's, leave it out with --score-columns."
