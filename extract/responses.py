@@ -21,6 +21,7 @@ from skprobe.common.atomic import written_whole
 from skprobe.files.tables import read_table
 from skprobe.messages import listing, option
 from skprobe.network.inputs import Inputs
+from skprobe.network.language_models import predictions_differ
 from skprobe.network.loading import LoadedModel
 from skprobe.network.loading.prompts import scoring_responses
 from skprobe.network.padding import rounding_of
@@ -85,13 +86,15 @@ def check_log_probability(scorer: ResponseScorer, inputs: Inputs) -> None:
     is_response = inputs.kwargs["response_mask"][row] != 0
     prompt = tokens[(inputs.kwargs["attention_mask"][row] != 0) & ~is_response][-_CHECKED_TOKENS:]
     response = tokens[is_response][:_CHECKED_TOKENS]
+    _check_is_causal(scorer, prompt, response)
 
     in_chunks = copy.copy(scorer)
     in_chunks.tokens_per_chunk = math.ceil(len(response) / 2)
     whole = torch.cat([prompt, response])[None]
     response_mask = torch.cat([torch.zeros_like(prompt), torch.ones_like(response)])[None]
     found = float(functional.logsigmoid(in_chunks(whole, torch.ones_like(whole), response_mask)))
-    expected = _own_log_probability(scorer, prompt, response)
+    predicting = _own_logits(scorer, prompt, response)
+    expected = -float(functional.cross_entropy(predicting, response.to(predicting.device), reduction="sum"))
     if abs(found - expected) > rounding_of(scorer) * max(abs(expected), len(response)):
         raise ValueError(
             f"A response has the log-probability {expected:.4g} by the model's own logits, but {found:.4g} when only "
@@ -100,16 +103,26 @@ def check_log_probability(scorer: ResponseScorer, inputs: Inputs) -> None:
         )
 
 
-def _own_log_probability(scorer: ResponseScorer, prompt: Tensor, response: Tensor) -> float:
-    """Return a response's log-probability, from a plain call of the language model."""
+def _check_is_causal(scorer: ResponseScorer, prompt: Tensor, response: Tensor) -> None:
+    """Refuse a model whose prediction of a response's first token changes with the response, as BERT's does."""
+    other = prompt[:1].expand_as(response)
+    first, second = (_own_logits(scorer, prompt, tokens)[0] for tokens in (response, other))
+    if predictions_differ(scorer.lm, first, second):
+        raise ValueError(
+            f"This {type(scorer.lm).__name__} sees the tokens that it is to predict, as a masked language model does. "
+            "So it gives no probability of a response. Use a causal or an encoder-decoder language model."
+        )
+
+
+def _own_logits(scorer: ResponseScorer, prompt: Tensor, response: Tensor) -> Tensor:
+    """Return the logits that predict each token of a response, from a plain call of the language model."""
     arguments = {"input_ids": torch.cat([prompt, response])[None]}
     if scorer.decoder_start:
         decoded = torch.cat([response.new_tensor(scorer.decoder_start), response])
         arguments = {"input_ids": prompt[None], "decoder_input_ids": decoded[None]}
     mask = torch.ones_like(arguments["input_ids"])
     logits = scorer.lm(**arguments, attention_mask=mask, use_cache=False, return_dict=True).logits
-    predicting = logits[0, -len(response) - 1 : -1].float()
-    return -float(functional.cross_entropy(predicting, response.to(predicting.device), reduction="sum"))
+    return logits[0, -len(response) - 1 : -1].float()
 
 
 def write_responses(source: Source, X: Activations, y: np.ndarray | None, cache: Path) -> Path | None:

@@ -11,7 +11,9 @@ from extract.options import Options
 from extract.references import matches_reference
 from extract.sources.base import Batch
 from extract.sources.texts import PromptFieldSource, are_text_pairs, is_text_pair
-from skprobe.messages import listing, option
+from skprobe.files.tables import Table
+from skprobe.files.tables.typed import TypedTable
+from skprobe.messages import listing, option, warn
 from skprobe.network.generation import ResponseWriter
 from skprobe.network.loading import LoadedModel
 from skprobe.network.scorer import ResponseScorer
@@ -20,6 +22,8 @@ from skprobe.provenance import ResponsesRecord
 from skprobe.reading import Parts
 
 _MIN_TEXT_BYTES = 64
+_CHECKED_RESPONSES = 1000  # About this many given responses are searched for unknown tokens.
+_MIN_TELLING_RESPONSES = 3  # Fewer written responses may well be mostly empty.
 
 
 def generation_limit(options: Options) -> int | None:
@@ -27,7 +31,22 @@ def generation_limit(options: Options) -> int | None:
     if options.generate is not None or options.response_column is not None or options.earlier is None:
         return options.generate
     recorded = options.earlier.schema.provenance.responses
-    return None if recorded is None else recorded["generate"]
+    if recorded is None or recorded["column"] is not None:
+        return None
+    return recorded["generate"]
+
+
+def warn_of_parsed_responses(table: Table, column: int) -> None:
+    """Warn if a table holds responses as numbers or truth values, since their own spelling is then lost."""
+    if not isinstance(table, TypedTable):
+        return
+    parsed = next((value for value in table.values(column) if isinstance(value, int | float)), None)
+    if parsed is not None:
+        warn(
+            f"{table.path} holds responses that are not texts, such as {parsed}, in {table.header[column]!r}. They "
+            "are scored as Python writes them, which may not be as the model did: '2' may have become '2.0', and "
+            "'007' '7'. Read the column as text, as with pandas.read_csv(FILE, dtype=str, keep_default_na=False)."
+        )
 
 
 class ResponseSource(PromptFieldSource):
@@ -52,14 +71,22 @@ class ResponseSource(PromptFieldSource):
         self.identity = xxhash.xxh3_128_hexdigest(json.dumps([self.identity, responses, references]).encode())
         self.groups = np.array([xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass")) for text in self._texts])
         self.used = {"groups": self.PROMPT_GROUPS}
+        self._earlier = None if options.earlier is None else options.earlier.schema.provenance.responses
+        if responses:
+            self._check_given(responses, cast(ResponsePreprocessor, model.preprocessor))
         if responses is not None and references is not None:
             self.labels = self._matches(range(self.n_rows))
 
     @property
     def record(self) -> ResponsesRecord:
-        """Where the responses came from, as provenance stores it."""
+        """Where the responses came from, as provenance stores it.
+
+        A table of judged responses keeps the limit that they were written with, so that a pipeline writes alike.
+        """
         parts = self.used.get("responses")
-        return {"column": None if parts is None else parts.names[0], "generate": None}
+        if parts is None:
+            return {"column": None, "generate": None}
+        return {"column": parts.names[0], "generate": None if self._earlier is None else self._earlier["generate"]}
 
     def prompt(self, row: int) -> dict[str, str]:
         """Return the value of each field of a row's prompt."""
@@ -67,6 +94,19 @@ class ResponseSource(PromptFieldSource):
 
     def _raw_input(self, row: int) -> object:
         return self.prompt(row), self._responses[row]
+
+    def _check_given(self, responses: list[str], preprocessor: ResponsePreprocessor) -> None:
+        """Refuse the longest response now if it does not fit, and warn of responses that the model cannot read."""
+        longest = max(range(self.n_rows), key=lambda row: len(responses[row]))
+        preprocessor.prepare([(self.prompt(longest), responses[longest])])
+        sample = responses[:: max(1, self.n_rows // _CHECKED_RESPONSES)]
+        unreadable = [response for response in sample if preprocessor.has_unknown_tokens(response)]
+        if unreadable:
+            warn(
+                f"The model's tokenizer does not know some of the characters in {len(unreadable) / len(sample):.1%} of "
+                f"the responses, such as {unreadable[0][:40]!r}. It reads them all as one unknown token, so such "
+                "responses can get the same score though they differ. If that matters, score them with another model."
+            )
 
     def _matches(self, rows: Iterable[int]) -> np.ndarray:
         assert self.references is not None
@@ -92,6 +132,7 @@ class GeneratedResponseSource(ResponseSource):
         super().__init__(columns, None, references, model, options)
         self._workers = 0  # The model is in this process.
         self._max_tokens = max_tokens
+        self._has_warned = False
         self._writer = ResponseWriter(
             cast(ResponseScorer, model.module), cast(ResponsePreprocessor, model.preprocessor)
         )
@@ -111,11 +152,25 @@ class GeneratedResponseSource(ResponseSource):
             in_pass = unwritten[start : start + self._pass_size]
             written = self._writer.write([self.prompt(row) for row in in_pass], self._max_tokens)
             self._responses.update(zip(in_pass, written.texts, strict=True))
+        self._warn_of_empty_responses()
         batch = super()._read(rows)
         batch.columns = {"responses": _as_bytes([self._responses[row] for row in rows])}
         if self.references is not None:
             batch.labels = self._matches(rows)
         return batch
+
+    def _warn_of_empty_responses(self) -> None:
+        """Warn once if most of the responses so far are empty. A model may start its answer on a new line."""
+        n_written = len(self._responses)
+        n_empty = list(self._responses.values()).count("")
+        if self._has_warned or n_empty < _MIN_TELLING_RESPONSES or 2 * n_empty <= n_written:
+            return
+        self._has_warned = True
+        warn(
+            f"{n_empty:,} of the first {n_written:,} responses are empty, because the model ends them at once. After a "
+            f"plain prompt, a new line ends a response. End the prompt with a cue such as 'Answer:', show an example "
+            f"in it, or pass {option('chat', True)}."
+        )
 
 
 def response_source(

@@ -11,6 +11,7 @@ from torch import nn
 from skprobe.common.extras import require
 from skprobe.common.modules import modules_of
 from skprobe.network.copies import working_copy
+from skprobe.network.language_models import predictions_differ
 from skprobe.network.placement import device_of
 from skprobe.network.scorer import ReadPrompt, ResponseScorer, hooked
 from skprobe.preprocessing.responses import Prompt, ResponsePreprocessor, as_scored
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from transformers.utils import ModelOutput
 
 _PLAIN_CACHE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")  # These hold keys and values, and no other state.
+_CHECKED_TOKENS = 16  # Batches are checked on at most this many tokens of a prompt.
 
 
 class Written(NamedTuple):
@@ -40,6 +42,7 @@ class ResponseWriter:
         self._preprocessor = preprocessor
         self._decoder_start = scorer.decoder_start
         self._lm = working_copy(scorer.lm, "shared")
+        self._writes_batches: bool | None = None  # This is found out on the first batch.
         self._end_tokens = _end_tokens(self._lm, preprocessor)
         self._stop_tokens = sorted({*self._end_tokens, *_new_line_tokens(preprocessor)})
         for module in modules_of(self._lm):  # A wrapper, such as PEFT's, has a config of its own.
@@ -48,20 +51,16 @@ class ResponseWriter:
 
     @torch.no_grad()
     def write(self, prompts: Sequence[Prompt], max_tokens: int) -> Written:
-        """Return a response of at most `max_tokens` tokens to each prompt. They are written in one batch."""
+        """Return a response of at most `max_tokens` tokens to each prompt. They are one batch, if the model allows."""
         preprocessor = self._preprocessor
         token_ids = [preprocessor.prompt_tokens(prompt, max_tokens + 1, "a response") for prompt in prompts]
+        if len(prompts) > 1:
+            if self._writes_batches is None:
+                self._writes_batches = self._is_unchanged_in_batch(token_ids[0])
+            if not self._writes_batches:
+                return Written([self.write([prompt], max_tokens).texts[0] for prompt in prompts])
         arguments = self._arguments(token_ids)
-        with hooked(lambda hidden: hidden[:, -1:]):  # Only the last token's logits are needed.
-            result = self._lm.generate(
-                **arguments,
-                max_new_tokens=max_tokens,
-                do_sample=False,
-                use_cache=True,
-                eos_token_id=self._stop_tokens,
-                pad_token_id=self._stop_tokens[0],
-                return_dict_in_generate=True,
-            )
+        result = self._generate(arguments, max_new_tokens=max_tokens, eos_token_id=self._stop_tokens)
         n_given = len(self._decoder_start or ()) or max(map(len, token_ids))
         texts = [self._text_of(tokens) for tokens in result.sequences[:, n_given:].tolist()]
         if len(prompts) > 1:
@@ -71,6 +70,36 @@ class ResponseWriter:
             return Written(texts, tokens, ReadPrompt(len(tokens), {"encoder_outputs": arguments["encoder_outputs"]}))
         # The prompt's last token is read again, because its hidden state predicts the response's first.
         return Written(texts, tokens, _rewound(result, len(tokens) - 1))
+
+    def _is_unchanged_in_batch(self, tokens: list[int]) -> bool:
+        """Tell whether the start of a prompt gets the same next two tokens' logits alone as when it is padded.
+
+        Some models, such as recurrent ones, ignore the attention mask, and would read the padding as text.
+        """
+        longer = tokens[:_CHECKED_TOKENS]
+        shorter = longer[: (len(longer) + 1) // 2]
+        logits = []
+        for token_ids in ([shorter], [shorter, longer]):
+            # Both runs are made to write the same token, or else rounding could choose two different ones.
+            result = self._generate(
+                self._arguments(token_ids),
+                max_new_tokens=2,
+                output_logits=True,
+                prefix_allowed_tokens_fn=lambda row, written: longer[-1:],
+            )
+            logits.append(torch.stack(result.logits)[:, 0])
+        return not predictions_differ(self._lm, *logits)
+
+    def _generate(self, arguments: dict[str, object], **options: object) -> ModelOutput:
+        with hooked(lambda hidden: hidden[:, -1:]):  # Only the last token's logits are needed.
+            return self._lm.generate(
+                **arguments,
+                **options,
+                do_sample=False,
+                use_cache=True,
+                pad_token_id=self._stop_tokens[0],
+                return_dict_in_generate=True,
+            )
 
     def _arguments(self, token_ids: list[list[int]]) -> dict[str, object]:
         """Return the inputs of `generate`. A causal model goes on from the last column, so it is padded on the left."""

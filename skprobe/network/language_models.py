@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
-from torch import nn
+from torch import Tensor, nn
+
+from skprobe.network.padding import rounding_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -18,6 +20,12 @@ def check_language_model(model: nn.Module) -> None:
             f"A prompt needs a causal or encoder-decoder language model of transformers, and {type(model).__name__} "
             "is not one. Give the model with its language-modelling head, or drop the prompt."
         )
+
+
+def predictions_differ(lm: nn.Module, logits: Tensor, other_logits: Tensor) -> bool:
+    """Tell whether two of a language model's predictions of next tokens differ by more than its rounding can."""
+    first, second = (each.float().log_softmax(dim=-1).nan_to_num(neginf=0) for each in (logits, other_logits))
+    return bool((first - second).abs().max() > rounding_of(lm) * first.abs().max())
 
 
 def output_layer(lm: nn.Module) -> nn.Module:

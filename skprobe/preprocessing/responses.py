@@ -4,6 +4,7 @@ A response ends where the model's turn does. That is a token of its own in a cha
 After a plain prompt it is a new line. The end is scored too, since a text may be a likely start and an unlikely whole.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Prompt = str | Mapping[str, object]  # The value of each field of the template, or the text of its only field.
+
+# These endings of a prompt open what the response goes on with: a quotation mark, a currency sign, or a tag.
+_OPENING = re.compile(r"""(?:(?:^|[\s:=,(\[{])["'`$€£¥]|<[^\s<>/]+>)\Z""")
 
 
 class ResponsePreprocessor(PromptPreprocessor):
@@ -54,7 +58,7 @@ class ResponsePreprocessor(PromptPreprocessor):
             if not isinstance(row, tuple):
                 raise TypeError("Give each row as a tuple of a prompt and its response.")
             response = self._response_tokens(row[1])
-            prompt = self.prompt_tokens(row[0], len(response), f"the response {row[1]!r:.40}")
+            prompt = self.prompt_tokens(row[0], len(response), f"the response that starts {row[1][:40]!r}")
             token_ids.append([*prompt, *response])
             response_masks.append([0] * len(prompt) + [1] * len(response))
         arguments = self.padded(token_ids)
@@ -95,6 +99,11 @@ class ResponsePreprocessor(PromptPreprocessor):
             )
         return prompt
 
+    def has_unknown_tokens(self, response: str) -> bool:
+        """Tell whether the tokenizer has no tokens for some of a response, which the model then cannot read."""
+        unknown = self.tokenizer.unk_token_id
+        return unknown is not None and unknown in encode(self.tokenizer, self.disarm_special_tokens(response))
+
     def _response_tokens(self, response: str) -> list[int]:
         """Return the tokens of a response and its end, as they are when they follow the prompt in one text.
 
@@ -131,7 +140,7 @@ def _record_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase
     separator = ""
     if not start:
         if before_reply is None:
-            before_reply = separator_between(template.example(), "a")
+            before_reply = _separator_after(template.example())
         template = template.extended(before_reply)
         if template.example().endswith(" "):  # Many tokenizers make a space part of the word after it.
             template = template.without_final_spaces()
@@ -148,6 +157,13 @@ def _record_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase
         "response_end": "\n" if end_token is None else str(tokenizer.convert_ids_to_tokens(end_token)),
         "response_end_token": end_token,
     }
+
+
+def _separator_after(prompt: str) -> str:
+    """Return the space that a writer would put between a prompt and its response, if any."""
+    if _OPENING.search(prompt):
+        return ""
+    return separator_between(prompt, "a")
 
 
 def _has_new_line(tokenizer: "PreTrainedTokenizerBase") -> bool:

@@ -11,9 +11,10 @@ from scipy.special import log_expit
 from extract import Extractor, extract_activations
 from extract.references import matches_reference
 from skprobe import load_cache
+from skprobe.messages import CalibrationWarning
 from skprobe.network.scorer import ResponseScorer
 from skprobe.storage.cache.writer import CacheWriter
-from tests.language_models import TEXTS, language_model, tiny_tokenizer
+from tests.language_models import TEXTS, language_model, tiny_tokenizer, tokenizers, transformers
 
 PROMPT = "Q: {question}\nA:"
 RESPONSES = ["good", "", "a good film and a joy", "not bad", "dull", "bad"]
@@ -155,6 +156,48 @@ def test_a_model_whose_logits_depend_on_their_neighbours_is_refused():
         extract(model)
 
 
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(ValueError, match="sees the tokens that it is to predict"):
+        extract(tiny("bert"))
+
+
+def test_a_response_that_is_too_long_is_refused_before_the_model_runs():
+    model = tiny("llama")
+    calls = []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    with pytest.raises(ValueError, match="the response that starts 'good good"):
+        extract(model, [("bad", "dull")] * 2000 + [("bad", "good " * 100)], task="responses", batch_size=4)
+    assert calls == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "separator"),
+    [('{question} {{"a": "', ""), ("{question} <a>", ""), ("{question} $", ""), ('"{question}"', " ")],
+)
+def test_no_space_follows_what_opens_a_response(prompt, separator):
+    model = tiny("llama")
+    X, _ = extract(model, TABLE[:1], prompt=prompt)
+    given = [0, *encode(prompt.format(question=TEXTS[0]))]
+    scored = encode(f"{separator}good\n")
+    loss = model(torch.tensor([given + scored]), labels=torch.tensor([[-100] * len(given) + scored])).loss
+    assert log_probabilities(X)[0] == pytest.approx(-loss.item() * len(scored), rel=1e-5)
+
+
+def test_responses_that_pandas_made_numbers_get_a_warning():
+    with pytest.warns(CalibrationWarning, match="not texts, such as 2.0"):
+        extract(tiny("llama"), TABLE[:2].assign(response=[2, 1.5]))
+
+
+def test_responses_that_the_tokenizer_cannot_spell_get_a_warning():
+    vocabulary = {word: number for number, word in enumerate(["<s>", "<pad>", "</s>", "<unk>", "a", "good", "bad"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>")
+    table = TABLE[:2].assign(question=["good", "bad"], response=["good", "北京"])
+    with pytest.warns(CalibrationWarning, match="50.0% of the responses, such as '北京'"):
+        extract(tiny("llama"), table, tokenizer=tokenizer, prompt="{question}")
+
+
 def test_a_long_field_is_cut_and_a_response_never():
     model = tiny("gpt2")
     table = pd.DataFrame({"question": ["good " * 100, "bad"], "response": ["a joy", "good " * 20 + "film"]})
@@ -207,6 +250,23 @@ def test_a_new_line_ends_a_generated_response():
         model.model.embed_tokens.weight[chain] = torch.eye(len(chain), 16)
         model.lm_head.weight[chain[1:]] = torch.eye(len(chain) - 1, 16)
     assert extract(model, ["bad", "a joy"], generate=4)[0].responses.tolist() == ["good", "good"]
+    with pytest.warns(CalibrationWarning, match="responses are empty"):
+        extract(model, TEXTS, generate=4, prompt="{question} good")
+
+
+def test_a_model_that_reads_its_padding_writes_one_response_at_a_time():
+    model = tiny("rwkv")
+    X, _ = extract(model, TEXTS, generate=3)
+    assert X.responses.tolist() == [own_response(model, question, False, 3) for question in TEXTS]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_models_write_in_batches(family):
+    model = tiny(family)
+    sizes = []
+    model.get_output_embeddings().register_forward_hook(lambda _, args, logits: sizes.append(len(logits)))
+    extract(model, TEXTS, generate=2)
+    assert max(sizes) == len(TEXTS)
 
 
 def test_generated_responses_are_written_labelled_and_read_back(tmp_path):
@@ -269,6 +329,24 @@ def test_a_resumed_run_keeps_each_text_with_its_row(tmp_path, monkeypatch):
         ("C", "C++", False),
         ("是北京。", "北京", True),
         ("Bombay", '["Mumbai", "Bombay"]', True),
+        ("Bombay", "['Mumbai', 'Bombay']", True),
+        ("O'Neil", "['Neill'\n \"O'Neil\"]", True),
+        ("Delhi", "['Mumbai' 'Bombay']", False),
+        ("5", "5.0", True),
+        ("It is $1,200.50.", "1200.5", True),
+        ("100", "1", False),
+        ("7", "007", False),
+        (".5", "0.50", True),
+        (".5", "5", False),
+        ("So...5", "5", True),
+        ("3/4", "3", False),
+        ("12:30", "12", False),
+        ("-$5", "5", False),
+        ('```json\n{"b": 2.0, "a": "bo"}\n```', '{"a": "Bo", "b": 2}', True),
+        ('{"a": "Bo Li"}', '{"a": "Bo"}', False),
+        ("a: Bo", '{"a": "Bo"}', False),
+        ("[1, 2, 3]", "[1, 2]", False),
+        ("It is [1,2].", "[1, 2]", True),
     ],
 )
 def test_the_match_with_a_reference(response, reference, is_right):

@@ -67,6 +67,16 @@ def test_the_pipeline_gives_what_scoring_its_text_does(family, config, n_rereads
         answer({"query": "good"})
 
 
+def test_the_pipeline_of_judged_responses_writes_as_they_were_written_and_scores_a_row_of_their_table():
+    model, X, calibrator = fitted("llama")
+    table = pd.DataFrame({"question": QUESTIONS, "reply": X.responses, "correct": calibrator.predict(X)})
+    judged = extract(model, table, like=X, response_column="reply")
+    answer = calibrated_pipeline(model, ProbeScalingCalibrator().fit(judged, table.correct), tokenizer=TOKENIZER)
+    assert [result["text"] for result in answer(QUESTIONS[:3])] == X.responses[:3].tolist()
+    assert answer({"question": "bad", "reply": "a joy"}) == answer(("bad", "a joy"))
+    assert extract(model, table.assign(reply="dull"), like=judged).responses is None
+
+
 def test_a_policy_decides_in_the_pipeline_and_the_module():
     model, X, calibrator = fitted("llama")
     others = extract(model, [f"{question}?" for question in QUESTIONS], like=X)

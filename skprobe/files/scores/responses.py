@@ -29,6 +29,7 @@ _LOG_PROBABILITY = re.compile(r"log[\W_]?(prob|lik|p(?![a-z]))", re.IGNORECASE)
 _LOG_ODDS = re.compile(r"logit|odds", re.IGNORECASE)
 _PROMPTS = [("prompt_id", "question_id"), ("prompt",), ("question",)]
 _ROUNDING = 1e-7  # In float32, a probability this close to 1 is 1. An API then gives a log-probability of about 0.
+_PLACEHOLDER = -9999  # Some APIs give this for a token whose log-probability they do not report.
 _MIN_TELLING_ROWS = 20  # Fewer logits may well all be negative.
 
 
@@ -112,6 +113,13 @@ def _open_table(path: Path, options: ScoreOptions, has_label_file: bool, keep_ro
     if roles.groups is None:
         roles.groups = find_usual(table, "prompt", _PROMPTS, roles.scores, "--group-column")
     roles.scores = roles.scores or [_score_column(table, roles, options)]
+    assert table.survey.first_row is not None
+    first_score = table.survey.first_row[1][roles.scores[0]]
+    if first_score.startswith(("[", "{")):
+        raise ValueError(
+            f"{path}: the column {table.header[roles.scores[0]]!r} holds {first_score[:40]!r}, but a response has one "
+            "score. If those are its tokens' log-probabilities, give their sum."
+        )
     return score_file(table, roles)
 
 
@@ -152,6 +160,12 @@ def _log_odds_chunks(file: ScoreFile, options: ScoreOptions, wanted: Collection[
             raise ValueError(
                 f"{file.path}, {file.locate(start + row)}: {kind_of_scores(options)} cannot be "
                 f"{rows.scores[row, 0]:g}. {fix}"
+            )
+        if not options.logits and (rows.scores <= _PLACEHOLDER).any():
+            warn(
+                f"{file.path} has log-probabilities of {_PLACEHOLDER} or less, which some APIs write for a token that "
+                "they did not score. A single one can flatten a calibrator. Remove those rows, or give such a token "
+                "the lowest log-probability that the API did report."
             )
         yield replace(rows, scores=_as_log_odds(rows.scores, options))
         start += len(rows.scores)
