@@ -47,7 +47,10 @@ class KeptClassesRecord(TypedDict):
 
 
 class ResponsesRecord(TypedDict):
-    """Where the responses came from: the table's `column`, or the model, in at most `generate` tokens."""
+    """Where the responses came from: the table's `column`, or the model, in at most `generate` tokens.
+
+    It has both for a table that was extracted like generated responses, as when people have judged those.
+    """
 
     column: str | None
     generate: int | None

@@ -239,8 +239,9 @@ def _response_rows(provenance: Provenance, reading: Reading) -> list[tuple[str, 
     if provenance.prompt is None or provenance.task != "responses":
         return []
     rows = []
-    if provenance.responses is not None and provenance.responses["generate"] is not None:
-        limit = counted(provenance.responses["generate"], "token")
+    responses = provenance.responses
+    if responses is not None and responses["column"] is None and responses["generate"] is not None:
+        limit = counted(responses["generate"], "token")
         rows.append(("responses", f"written by the model, greedily, in at most {limit}"))
     if "references" in reading.used:
         rows.append(("labels", "right if the response holds the words of its reference, in their order"))

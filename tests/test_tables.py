@@ -107,6 +107,8 @@ def test_json(content, tmp_path):
 def test_json_values_stay_as_written(tmp_path):
     content = '{"a": 1.50, "b": true}\n{"B": null, "c": 7}'
     assert read(tmp_path, content, "table.jsonl") == (["a", "b", "c"], [["1.50", "true", ""], ["", "", "7"]])
+    nested = '{"n": 1.50, "é": ["1", 2, null]}'
+    assert read(tmp_path, f'{{"a": {nested}}}', "table.jsonl") == (["a"], [[nested]])
 
 
 def test_guesses_are_told(tmp_path):

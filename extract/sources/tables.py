@@ -26,7 +26,7 @@ from extract.sources.columns import (
 from extract.sources.images import ImageFileSource, ImageObjectSource
 from extract.sources.item_layout import LABEL_KEYS
 from extract.sources.label_tables import label_set_source
-from extract.sources.responses import generation_limit, response_source
+from extract.sources.responses import generation_limit, response_source, warn_of_parsed_responses
 from extract.sources.texts import PromptFieldSource, TextSource
 from extract.sources.workers import IndexedSource
 from skprobe.common.extras import is_instance
@@ -131,6 +131,8 @@ def table_source(
 
     source: IndexedSource
     prompts = {field: cells[field_role(field)] for field in fields}
+    if "response" in roles:
+        warn_of_parsed_responses(table, roles["response"])
     if has_responses:
         source = response_source(prompts, cells.get("response"), cells.get("reference"), model, options)
     elif fields:

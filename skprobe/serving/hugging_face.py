@@ -5,7 +5,7 @@ They have a module of their own because they need transformers, which is optiona
 
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import transformers
@@ -171,7 +171,8 @@ class ResponsePipeline(_CalibratedPipelineMixin, transformers.Pipeline):
     """Answers each prompt with a dict of the "text", its "probability" of being right, and a policy's decisions.
 
     The text is written greedily, in at most `max_new_tokens` tokens, and is then scored as the calibrated rows were.
-    An input that is a tuple of a prompt and a response is only scored.
+    An input that is a tuple of a prompt and a response is only scored. So is a dict that has the column of responses
+    that the calibrator records.
     """
 
     def __init__(
@@ -182,6 +183,7 @@ class ResponsePipeline(_CalibratedPipelineMixin, transformers.Pipeline):
         **options: Any,
     ) -> None:
         self._preprocessor = preprocessor
+        self._response_column = None if recorded is None else recorded["column"]
         # The default leaves most of a short context to the prompt.
         default = min(_MAX_NEW_TOKENS, (preprocessor.max_length or 4 * _MAX_NEW_TOKENS) // 4)
         options.setdefault("max_new_tokens", (recorded and recorded["generate"]) or default)
@@ -199,12 +201,14 @@ class ResponsePipeline(_CalibratedPipelineMixin, transformers.Pipeline):
         return {}, options, {}
 
     def preprocess(self, inputs: ResponseRow, **options: object) -> dict[str, ResponseRow]:  # type: ignore[override]
-        """Check one input, and pass it on as it is."""
+        """Check one input, and pass it on as a prompt or as a tuple."""
+        if isinstance(inputs, Mapping) and self._response_column is not None and self._response_column in inputs:
+            inputs = (inputs, cast(str, inputs[self._response_column]))
         prompt = inputs
         if isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[1], str):
             prompt = inputs[0]
         if not isinstance(prompt, str | Mapping):
-            raise TypeError("Give each input as a prompt's fields or text, or as a tuple of that and its response.")
+            raise TypeError("Give each input as a prompt's fields or text. A response to score must be a text.")
         self._preprocessor.field_values(prompt)
         return {"row": inputs}
 

@@ -17,8 +17,14 @@ _Object = dict[str, object]
 _Record = tuple[int, dict[int, str]]  # A row's line, and the cell of each column that the row has a key for.
 _Columns = list[tuple[str, list[object]]]  # The name and the values of each column.
 
-# Numbers are kept as they are written, so that the label 1.50 and the id 007 do not change.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+
+class _Number(str):
+    """A number as it is written, so that the label 1.50 does not change."""
+
+    __slots__ = ()
+
+
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_Number, strict=False)
 _NEXT_MEMBER = re.compile(r"[^\s,]")
 _FIX = 'Write one object a line, as in {"text": "good", "label": 1}.'
 _CHUNK_ROWS = 2**12
@@ -223,7 +229,19 @@ def _decode(path: Path, text: str, start: int, line: int) -> tuple[object, int]:
 
 def _as_text(value: object) -> str:
     if isinstance(value, str):
-        return value.replace("\r\n", "\n").strip()
+        return str(value).replace("\r\n", "\n").strip()
     if value is None:
         return ""
+    return _as_json(value)
+
+
+def _as_json(value: object) -> str:
+    """Return a value as JSON. `json.dumps` would put its numbers in quotes, and a model may read the result."""
+    if isinstance(value, _Number):
+        return value
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if isinstance(value, dict):
+        members = [f"{_as_json(key)}: {_as_json(member)}" for key, member in value.items()]
+        return f"{{{', '.join(members)}}}"
     return json.dumps(value, ensure_ascii=False)
