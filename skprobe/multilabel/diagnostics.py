@@ -73,7 +73,7 @@ class LabelDiagnostics:
     def _one_label_a_row(self) -> Note | None:
         """Return a note if the network gives several labels to many rows, and no row has several."""
         is_known = self.labels >= 0
-        n_several = np.count_nonzero(((self.logits > 0) & is_known).sum(axis=1) > 1)
+        n_several = int(np.count_nonzero(((self.logits > 0) & is_known).sum(axis=1) > 1))
         if n_several < _MIN_ROWS_WITH_SEVERAL or (self.labels == 1).sum(axis=1).max() != 1:
             return None
         return Note(

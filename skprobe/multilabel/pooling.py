@@ -143,7 +143,7 @@ class PooledObjective:
         n_labels = holdout.targets.shape[1]
         self._variances = np.full(2, _PRIOR_DEVIATION**2)
         self._lines = np.tile([0.0, math.log((n_present + 1) / (n_absent + 1))], (n_labels, 1))
-        self._scores = np.zeros(holdout.targets.shape)  # R(x) beta.
+        self._scores: np.ndarray = np.zeros(holdout.targets.shape)  # R(x) beta.
         self._beta = np.zeros(1)
         self._line_derivatives = np.zeros((1, n_labels, 2))  # How the best lines move with beta.
         self._centre_logits()
