@@ -11,7 +11,7 @@ def report(record_property):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("figures")
-    for outcome in ("passed", "failed"):
+    for outcome in ("passed", "xfailed", "failed"):
         for result in terminalreporter.getreports(outcome):
             for _, line in result.user_properties:
                 terminalreporter.line(f"{result.head_line}: {line}")

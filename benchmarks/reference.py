@@ -68,11 +68,20 @@ def activations(name, split):
             pytest.skip("needs the SST-2 sentences in ../shared")
         arguments = DISTILBERT, SHARED / "data" / f"sst2_{'dev' if split == 'test' else 'test'}.tsv"
         return extract_activations(*arguments, WORK / f"{name}-{split}.h5", batch_size=16, progress=False)
-    arguments = network(name), images(name, split), WORK / f"{name}-{split}.h5"
+    return _kept(name, split, f"{name}-{split}.h5")
+
+
+def flattened_activations(name, split):
+    """Without pooling, as the paper takes them."""
+    return _kept(name, split, f"{name}-{split}-flat.h5", max_features=None, batch_size=256)
+
+
+def _kept(name, split, file_name, **options):
+    arguments = network(name), images(name, split), WORK / file_name
     try:
-        return extract_activations(*arguments, progress=False)
+        return extract_activations(*arguments, progress=False, **options)
     except FileExistsError:
-        return extract_activations(*arguments, progress=False, force=True)
+        return extract_activations(*arguments, progress=False, force=True, **options)
 
 
 @cache

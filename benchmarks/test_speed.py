@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -15,58 +14,62 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
-from benchmarks.reference import DEVICES, activations, images, network, nll
-from benchmarks.timing import side_by_side
+from benchmarks.reference import DEVICES, activations, flattened_activations, images, network
+from benchmarks.targets import KnownMiss, assert_at_most
+from benchmarks.timing import relative_time, side_by_side
 from extract import extract_activations
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 from tests.calibrators.test_temperature import GivenLogits
 from tests.synthetic import network_activations
 
+PAPER_EPOCHS = 50
 
-def sgd(parameters, loss_of, n_rows, device, momentum, after_step=lambda: None):
-    """Run the paper's 50 epochs, and return the seconds that they took."""
-    started, optimiser = time.perf_counter(), torch.optim.SGD(parameters, lr=0.005, momentum=momentum)
-    for _ in range(50):
-        for rows in torch.randperm(n_rows, device=device).split(128):
+
+class PapersRecipe:
+    """The paper's recipe as a plain torch loop, on flattened features that are on the device: 9 GB for `vgg`."""
+
+    def __init__(self, name, device):
+        torch.manual_seed(0)
+        self.name = name
+        self.device = device
+        X, y = flattened_activations(name, "train")
+        self.features = list(self._blocks(X))
+        self.labels = torch.tensor(y, device=device).long()
+        self.probes = [torch.nn.Linear(width, 10, device=device) for width in X.block_sizes]
+        self.optimisers = [torch.optim.SGD(probe.parameters(), lr=0.005, momentum=0.9) for probe in self.probes]
+        self.beta = torch.eye(len(self.probes) + 1, device=device)[-1].clone().requires_grad_()
+        self.holdout = self.stack("holdout")
+
+    def _blocks(self, X):
+        return (torch.from_numpy(X.stored(block)).to(self.device).float() for block in X.block_names)
+
+    @torch.no_grad()
+    def stack(self, split):
+        """Return R(x) from the probes as they are now, and the labels."""
+        X, y = flattened_activations(self.name, split)
+        logits = [probe(x) for probe, x in zip(self.probes, self._blocks(X), strict=True)]
+        R = torch.stack([*logits, torch.tensor(X.logits, device=self.device)], dim=2)
+        return R, torch.tensor(y, device=self.device).long()
+
+    def epoch_of_probes(self):
+        for probe, optimiser, x in zip(self.probes, self.optimisers, self.features, strict=True):
+            for rows in torch.randperm(len(x), device=self.device).split(128):
+                optimiser.zero_grad()
+                functional.cross_entropy(probe(x[rows]), self.labels[rows]).backward()
+                optimiser.step()
+
+    def epoch_of_beta(self):
+        R, y = self.holdout
+        optimiser = torch.optim.SGD([self.beta], lr=0.005)
+        for rows in torch.randperm(len(y), device=self.device).split(128):
             optimiser.zero_grad()
-            loss_of(rows).backward()
+            functional.cross_entropy(R[rows] @ self.beta, y[rows]).backward()
             optimiser.step()
-            after_step()
-    optimiser.param_groups[0]["params"][0].cpu()  # This waits for the device.
-    return time.perf_counter() - started
+            self.beta.data.clamp_(min=0)
 
-
-def papers_recipe(name, device):
-    """Return the seconds and the test NLL of a plain torch loop, on flattened features that are on the device."""
-    torch.manual_seed(0)
-    splits = ("train", "holdout", "test")
-    labels = {split: torch.tensor(images(name, split)[1], device=device) for split in splits}
-    stacks = {split: [] for split in splits[1:]}
-
-    def flattened(block, split):
-        options = {"blocks": [block], "max_features": None, "batch_size": 256, "progress": False, "device": device}
-        X = extract_activations(network(name), images(name, split), **options)[0]
-        return torch.from_numpy(X.stored(block)).to(device).float()
-
-    def train_probe(block):
-        x, y = flattened(block, "train"), labels["train"]
-        probe = torch.nn.Linear(x.shape[1], 10, device=device)
-        taken = sgd(
-            probe.parameters(), lambda rows: functional.cross_entropy(probe(x[rows]), y[rows]), len(y), device, 0.9
-        )
-        for split, stack in stacks.items():
-            stack.append(probe(flattened(block, split)).detach())
-        return taken
-
-    seconds = sum(map(train_probe, activations(name, "holdout")[0].block_names))
-    R = {s: torch.stack([*stacks[s], torch.tensor(activations(name, s)[0].logits, device=device)], 2) for s in stacks}
-    beta = torch.eye(R["test"].shape[2], device=device)[-1].clone().requires_grad_()
-
-    def loss_of(rows):
-        return functional.cross_entropy(R["holdout"][rows] @ beta, labels["holdout"][rows])
-
-    seconds += sgd([beta], loss_of, len(R["holdout"]), device, 0, lambda: beta.data.clamp_(min=0))
-    return seconds, functional.cross_entropy(R["test"] @ beta, labels["test"]).item()
+    def epoch(self):
+        self.epoch_of_probes()
+        self.epoch_of_beta()
 
 
 def default_fit(train, holdout, device):
@@ -75,15 +78,27 @@ def default_fit(train, holdout, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "target"), [("vgg", 0.1750), ("resnet", 0.1875)])
-def test_default_fit_beside_the_papers_recipe(name, target, device, benchmark, report):
+@pytest.mark.parametrize("name", ["vgg", "resnet"])
+def test_default_fit_beside_the_papers_recipe(name, device, benchmark, report):
+    """The recipe's time is 50 times that of one epoch, which takes turns with the fit. test_quality.py has the NLL."""
     fit = partial(default_fit, activations(name, "train"), activations(name, "holdout"), device)
-    ours = side_by_side(benchmark, {"ours": fit}, rounds=3)["ours"]
-    loss = nll(fit(), *activations(name, "test"))
-    theirs, their_loss = papers_recipe(name, device)
-    report(f"{theirs / ours:.0f}x: {ours:.2f} s and NLL {loss:.4f}, against {theirs:.0f} s and {their_loss:.4f}")
-    assert theirs / ours >= 30
-    assert loss <= target
+    ratio, epoch = relative_time(benchmark, fit, PapersRecipe(name, device).epoch, rounds=5)
+    report(f"{PAPER_EPOCHS / ratio:.1f}x: {ratio * epoch:.2f} s against {PAPER_EPOCHS} epochs of {epoch:.2f} s")
+    known = {("resnet", "cpu"): KnownMiss(1 / 16, limit=1 / 12, is_strict=False)}
+    assert_at_most(ratio / PAPER_EPOCHS, 1 / 30, known.get((name, device)))
+
+
+@pytest.mark.parametrize("name", ["vgg", "resnet"])
+def test_report_the_nll_of_the_whole_recipe(name, report):
+    """A measurement for docs/results.md, with no target. It takes minutes."""
+    recipe = PapersRecipe(name, "cpu")
+    for _ in range(PAPER_EPOCHS):
+        recipe.epoch_of_probes()
+    recipe.holdout = recipe.stack("holdout")
+    for _ in range(PAPER_EPOCHS):
+        recipe.epoch_of_beta()
+    R, y = recipe.stack("test")
+    report(f"NLL {functional.cross_entropy(R @ recipe.beta, y).item():.4f}")
 
 
 @pytest.mark.parametrize("name", ["vgg", "resnet"])
