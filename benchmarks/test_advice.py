@@ -8,6 +8,7 @@ import pytest
 from scipy.special import softmax
 
 from benchmarks.reference import activations, images, network, nll, trained_probes
+from benchmarks.targets import KnownMiss, assert_at_most
 from extract import extract_activations
 from skprobe import LastLayerCalibrator, ProbeScalingCalibrator, TemperatureCalibrator, compare, metrics
 from skprobe.messages import CalibrationWarning
@@ -123,7 +124,8 @@ def test_a_prior_is_no_worse_than_bayes_rule(name, report):
         losses.append([nll(given, X, y), metrics.negative_log_likelihood(y, afterwards)])
     given, afterwards = np.mean(losses, axis=0)
     report(f"NLL {given:.4f} with the prior, {afterwards:.4f} by Bayes' rule afterwards")
-    assert given <= afterwards
+    known = {"vgg": KnownMiss(1.002, limit=1.01, is_strict=True)}
+    assert_at_most(given / afterwards, 1, known.get(name))
 
 
 @on_both

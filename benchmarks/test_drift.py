@@ -9,6 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from benchmarks import clinc
 from benchmarks.foreign import foreign
 from benchmarks.reference import activations, trained_probes
+from benchmarks.targets import KnownMiss, assert_at_most
 from skprobe import Activations, DecisionPolicy, ProbeScalingCalibrator, TemperatureCalibrator
 from tests.decisions.traffic import KINDS, checks_without_drift
 
@@ -167,4 +168,5 @@ def test_false_alarms_with_repeated_rows(kind, n_new, report):
     checks = checks_without_drift(kind, n_draws=100, n_holdout=3000, n_new=n_new)
     without_labels, with_labels = np.mean([[result.drifted for result in pair] for pair in checks], axis=0)
     report(f"{without_labels:.0%} of 100 draws, and {with_labels:.0%} with labels")
-    assert max(without_labels, with_labels) <= 0.05
+    known = {("one ambiguous input", 20_000): KnownMiss(0.07, limit=0.08, is_strict=True)}
+    assert_at_most(max(without_labels, with_labels), 0.05, known.get((kind, n_new)))

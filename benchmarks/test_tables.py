@@ -19,14 +19,22 @@ N_CLASSES = 10
 MAX_RATIO = 8
 
 
-@pytest.fixture(scope="module", params=[np.float32, np.float64])
+@pytest.fixture(scope="module", params=["float32", "float64", "float32 unbalanced"])
 def scores_csv(request, tmp_path_factory):
-    """A clean table of logits and labels, as pandas writes it. Single precision has shorter cells."""
+    """A clean table of logits and labels, as pandas writes it. Single precision has shorter cells.
+
+    Unbalanced classes range over a factor of 30, so the fit also works out its warning about the class mix.
+    """
+    dtype, *is_unbalanced = request.param.split()
     random = np.random.default_rng(0)
-    y = random.integers(N_CLASSES, size=N_ROWS)
+    if is_unbalanced:
+        frequencies = np.geomspace(30, 1, N_CLASSES)
+        y = random.choice(N_CLASSES, N_ROWS, p=frequencies / frequencies.sum())
+    else:
+        y = random.integers(N_CLASSES, size=N_ROWS)
     logits = 2 * random.normal(size=(N_ROWS, N_CLASSES)) + 5 * np.eye(N_CLASSES)[y]
     path = tmp_path_factory.mktemp("tables") / "scores.csv"
-    pd.DataFrame(logits.astype(request.param)).add_prefix("logit_").assign(label=y).to_csv(path, index=False)
+    pd.DataFrame(logits.astype(dtype)).add_prefix("logit_").assign(label=y).to_csv(path, index=False)
     return path
 
 
