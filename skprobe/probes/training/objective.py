@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from skprobe.common.devices import cpu_can
 from skprobe.common.ranks import current_ranks
 from skprobe.probes.training.loader import FeatureLoader, MicroBatches
 from skprobe.probes.training.training_set import MultiLabelTrainingSet
@@ -194,8 +195,9 @@ class LinearObjective:
 def _scores(W: Tensor, features: Tensor) -> Tensor:
     """Return `W @ features.T`.
 
-    For few classes, some CPUs compute the transposed product up to twice as quickly. The two forms round differently.
+    For few classes, a CPU with AVX-512 computes the transposed product up to twice as quickly, and one without it more
+    slowly. The two forms round differently.
     """
-    if len(W) <= 32 and W.is_cpu and W.dtype != torch.bfloat16:
+    if len(W) <= 32 and W.is_cpu and W.dtype != torch.bfloat16 and cpu_can("avx512_f"):
         return (features @ W.T).T.contiguous()
     return W @ features.T

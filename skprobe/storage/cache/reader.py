@@ -93,6 +93,8 @@ class CacheFile:
                     values.take(wanted - start, axis=0, out=destination, mode="clip")
                 elif columns is None:
                     out[window_targets] = values[wanted - start]
+                elif 4 * len(wanted) < len(values):  # Copying a few rows is quicker than taking columns of all.
+                    out[window_targets] = values[wanted - start].take(columns, axis=1)
                 else:
                     out[window_targets] = values.take(columns, axis=1)[wanted - start]
 
