@@ -27,6 +27,7 @@ _LOW_ERROR_RATE = 1 / 200
 _UNBALANCED_RATIO = 1.5
 _SKEWED_RATIO = 5.0
 _UNBALANCED_P_VALUE = 1e-3
+_CLASS_MIX_ROWS = 2**15  # This many rows give the gain from learning the class mix to about one percentage point.
 
 _UNDERCONFIDENT = 1.15  # An inverse temperature above this means that the network is right more often than it expects.
 # A network that was trained with label smoothing or mixup is underconfident on any rows, but is seldom this confident.
@@ -121,10 +122,11 @@ class Diagnostics:
         chi_square = counts.var() / counts.mean() * len(counts) / self._design_effect()
         if chdtrc(len(counts) - 1, chi_square) > _UNBALANCED_P_VALUE:
             return None
-        plain = self._models.temperature
-        adjusted = self._models.with_frequencies(fit_multiple=True)
+        models = self._sample(_CLASS_MIX_ROWS)._models
+        plain = models.temperature
+        adjusted = models.with_frequencies(fit_multiple=True)
         is_unexpected_skew = ratio >= _SKEWED_RATIO and adjusted.frequency_multiple > 0.5
-        if not (self._models.is_better(adjusted, plain) or is_unexpected_skew):
+        if not (models.is_better(adjusted, plain) or is_unexpected_skew):
             return None
 
         gain = max(1 - adjusted.loss / plain.loss, 0) if plain.loss else 0.0
@@ -238,6 +240,13 @@ class Diagnostics:
     @cached_property
     def _models(self) -> InterceptModels:
         return InterceptModels(self.logits, self.targets, self.weights, self.n_rows)
+
+    def _sample(self, n_rows: int) -> Diagnostics:
+        """Return the checks of at most this many random rows, without their groups if any rows are left out."""
+        if len(self.targets) <= n_rows:
+            return self
+        rows = np.random.default_rng(0).choice(len(self.targets), n_rows, replace=False)
+        return Diagnostics(self.logits[rows], self.targets[rows], self.weights[rows])
 
     def _design_effect(self) -> float:
         """Return the factor by which the class counts vary more because the rows of a group tend to share a label."""

@@ -1,5 +1,6 @@
 """A fit's warnings are true of the rows, and their remedies apply."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -56,6 +57,20 @@ def test_a_real_class_mix_is_noted_in_groups_and_may_be_the_right_one():
     pairs_of_one_class = np.argsort(np.argsort(y)) // 2
     for groups in (few_and_large, pairs_of_one_class):
         assert replace(diagnostics, groups=groups).class_mix() == note
+
+
+def test_a_sample_of_many_sorted_rows_gives_the_gain_from_the_class_mix(monkeypatch):
+    random = np.random.default_rng(0)
+    y = np.repeat([0, 1, 2], [60_000, 8000, 2000])
+    logits = 2 * random.normal(size=(len(y), 3)) + 4 * np.eye(3)[y]
+    diagnostics = Diagnostics(logits - logits.max(axis=1, keepdims=True), y, np.ones(len(y)))
+
+    def gain():
+        return int(re.search(r"log loss by (\d+)%", diagnostics.class_mix().text)[1])
+
+    sampled = gain()
+    monkeypatch.setattr("skprobe.calibrators.diagnostics._CLASS_MIX_ROWS", len(y))
+    assert sampled == pytest.approx(gain(), abs=2)
 
 
 def test_one_group_for_all_rows_warns(holdout):
