@@ -4,7 +4,7 @@ import lazy_loader
 
 from skprobe import moves as _moves
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The public names are listed in __init__.pyi. Each is imported on first use, so that `import skprobe` and
 # `--help` pay for no heavy dependency.
