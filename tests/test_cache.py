@@ -75,8 +75,8 @@ def test_unfinished_and_newer_caches(path):
     with pytest.raises(ValueError, match="unfinished: 128 of 200"):
         load_cache(path)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(ValueError, match="version 3, which is newer.*Upgrade"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(ValueError, match="version 4, which is newer.*Upgrade"):
         load_cache(path)
     shutil.move(path, f"{path}.partial")
     with pytest.raises(FileNotFoundError, match="unfinished"):

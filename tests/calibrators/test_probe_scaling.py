@@ -201,7 +201,7 @@ def test_a_plain_array_is_one_block_and_warns(holdout):
 def test_logits_too_large_for_memory_give_the_same_weights(holdout, monkeypatch):
     expected = ProbeScalingCalibrator().fit(*holdout).weights_
     monkeypatch.setattr(probe_logits, "_MEMORY_BYTES", 0)
-    monkeypatch.setattr("skprobe.calibrators.beta._KEPT_VALUES", 0)
+    monkeypatch.setattr("skprobe.calibrators.beta.KEPT_VALUES", 0)
     assert_allclose(ProbeScalingCalibrator().fit(*holdout).weights_, expected)
 
 

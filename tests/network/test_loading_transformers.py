@@ -94,7 +94,7 @@ def test_a_folder_without_its_tokenizer_reads_no_texts(tmp_path, kind):
 @pytest.mark.parametrize("head", ["AutoModel", "AutoModelForMaskedLM", "AutoModelForTokenClassification"])
 def test_a_model_that_is_no_classifier_is_refused(tmp_path, head):
     with pytest.raises(ValueError, match="no trained head.*weights="):
-        load_model(saved(tmp_path, text_model(head=head)))
+        load_model(saved(tmp_path, text_model(head=head)), task="classes")
 
 
 def test_a_head_is_never_random_whatever_the_config_says(tmp_path):
