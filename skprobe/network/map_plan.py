@@ -11,13 +11,14 @@ of those is kept, which ends with the last.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
 from skprobe.messages import option, warn
 from skprobe.network.blocks import Block, choose_blocks, last_uses
 from skprobe.network.inputs import Inputs
+from skprobe.network.lengths import by_name, declared_padding, parameter_names
 from skprobe.network.logits import ReturnedTensor, choose_map, logits_in, named_output, recorded_route
 from skprobe.network.maps import as_rows, patch_grid, pixel_scores, token_scores
 from skprobe.network.plan import (
@@ -58,13 +59,14 @@ def make_map_plan(
     """Trace the model on rows of `example`, and plan how to read `blocks` and the logits at any position."""
     layout = _LAYOUTS[task]
     # The model runs twice, to see which axis of each block grows with the batch.
-    traced = trace_or_explain(model, example.take([0, len(example) - 1]))
+    ends = [0, len(example) - 1]
+    traced = trace_or_explain(model, example.take(ends))
     trace_of_three = trace_or_explain(model, example.take([0, 0, len(example) - 1]))
     shapes_for_three = {call.label: call.shape for call in trace_of_three.root.walk()}
     input_shape = tuple(next(example.tensors()).shape)
 
     logits = choose_map(traced, layout.n_axes) if output is None else named_output(traced, output)
-    _check_logits(logits, traced, input_shape, task)
+    _check_logits(logits, traced, input_shape, task, _longest_of(model, example, ends) if task == "tokens" else None)
     logits_at = recorded_route(traced, logits)
     scores = layout.as_map(logits_in(traced.result, logits_at))
     traced = traced.ending_in(logits.tensor)
@@ -76,7 +78,7 @@ def make_map_plan(
             return None
         if layout.n_axes == 1:
             return _sequence_reading(call, batch_axis, scores.shape[2], may_overpad)
-        return _image_reading(call, batch_axis, input_shape[-2:])
+        return _image_reading(call, batch_axis, input_shape[-2:], traced)
 
     if blocks == "auto":
         parts = _Division(traced, layout.n_blocks, lambda call: reading_of(call) is not None).blocks()
@@ -98,15 +100,26 @@ def make_map_plan(
     return Plan(taps, shapes, kind, None, logits_at)
 
 
-def _check_logits(logits: ReturnedTensor, traced: Trace, input_shape: Shape, task: Task) -> None:
-    """Refuse logits that do not have the task's shape, and warn if they seem to cover only a part of the image."""
+def _longest_of(model: nn.Module, example: Inputs, rows: list[int]) -> int | None:
+    """Return where the longest of these sequences ends, if a mask or lengths show that."""
+    parameters = parameter_names(model)
+    padding = declared_padding(example, parameters)
+    spans = None if padding is None else padding.spans(by_name(example, parameters))
+    return None if spans is None else int(spans.stops[rows].max())
+
+
+def _check_logits(logits: ReturnedTensor, traced: Trace, input_shape: Shape, task: Task, longest: int | None) -> None:
+    """Refuse logits that do not have the task's shape, and warn if they seem to cover only a part of the image.
+
+    A tagger's logits may end with its `longest` sequence, as they do after `pad_packed_sequence`.
+    """
     layout = _LAYOUTS[task]
     shape = tuple(logits.tensor.shape)
     channel_axis = traced.channel_axis_of(logits.tensor)
     has_classes = len(shape) == layout.n_axes + 2
     has_one_logit = len(shape) == layout.n_axes + 1
     if task == "tokens":
-        fits = (has_classes or has_one_logit) and shape[1:2] == input_shape[1:2] and channel_axis != 1
+        fits = (has_classes or has_one_logit) and shape[1:2] in (input_shape[1:2], (longest,)) and channel_axis != 1
     elif has_classes:
         is_channels_last = channel_axis == 3 or shape[1:3] in (input_shape[1:3], input_shape[2:])
         fits = shape[2:] != (1, 1) and (shape[2:] == input_shape[2:] or not is_channels_last)
@@ -157,7 +170,7 @@ def _sequence_reading(call: Call, batch_axis: int, length: int, may_overpad: boo
     return None
 
 
-def _image_reading(call: Call, batch_axis: int, image_size: Shape) -> Pooling | None:
+def _image_reading(call: Call, batch_axis: int, image_size: Shape, traced: Trace) -> Pooling | None:
     """Return how to read a call's output as an image, or None if it is neither one nor a row of an image's patches."""
     row_shape = _row_shape(call, batch_axis)
     channels_last = _has_channels_last(call, row_shape)
@@ -166,15 +179,41 @@ def _image_reading(call: Call, batch_axis: int, image_size: Shape) -> Pooling | 
         return Pooling(batch_axis, channels_last, positions=True)
     if len(space) != 1:
         return None
-    for prefix in range(min(MOST_PREFIX_TOKENS + 1, space[0] - 1)):
-        strides = [stride for stride in range(1, _MAX_STRIDE + 1) if patch_grid(space[0] - prefix, image_size, stride)]
-        if strides:
-            # On a small image several strides give one grid. The likeliest divides the image, or is a power of two.
-            stride = max(
-                strides, key=lambda step: (all(side % step == 0 for side in image_size), step.bit_count() == 1)
-            )
-            return Pooling(batch_axis, channels_last, prefix=prefix or None, positions=True, stride=stride)
+    reading = Pooling(batch_axis, channels_last, positions=True)
+    prefixes = range(min(MOST_PREFIX_TOKENS + 1, space[0] - 1))
+    # The number of tokens may fit several grids, so the image that the patches were cut from decides, if there is one.
+    earlier = _earlier_grids(call, traced)
+    for prefix in prefixes:
+        grid = earlier.get(space[0] - prefix)
+        if grid is not None:
+            stride = _likeliest_stride(space[0] - prefix, image_size, grid)
+            # No stride fits if the model resizes the image itself. Its grid is then the same for any image.
+            return replace(reading, prefix=prefix or None, stride=stride, grid=None if stride else grid)
+    for prefix in prefixes:
+        stride = _likeliest_stride(space[0] - prefix, image_size)
+        if stride is not None:
+            return replace(reading, prefix=prefix or None, stride=stride)
     return None
+
+
+def _earlier_grids(call: Call, traced: Trace) -> dict[int, Shape]:
+    """Return the height and width of each image that a convolution gave before a call ended, by its area."""
+    grids: dict[int, Shape] = {}
+    for other in traced.root.walk():
+        if other.stop <= call.stop and isinstance(other.module, nn.Conv2d) and other.shape is not None:
+            height, width = other.shape[-2:]
+            grids[height * width] = (height, width)
+    return grids
+
+
+def _likeliest_stride(n_patches: int, image_size: Shape, grid: Shape | None = None) -> int | None:
+    """Return the stride at which this many patches tile an image, in this `grid` if it is known, or else None."""
+    grids = {stride: patch_grid(n_patches, image_size, stride) for stride in range(1, _MAX_STRIDE + 1)}
+    strides = [stride for stride, own in grids.items() if own is not None and grid in (None, own)]
+    # On a small image several strides give one grid. The likeliest divides the image, or is a power of two.
+    return max(
+        strides, key=lambda step: (all(side % step == 0 for side in image_size), step.bit_count() == 1), default=None
+    )
 
 
 def _spread(blocks: list[Block], n_most: int) -> list[Block]:

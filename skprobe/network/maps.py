@@ -95,9 +95,9 @@ def patch_grid(n_patches: int, image_size: Shape, stride: int) -> Shape | None:
 def _as_image(block: Tensor, tap: Tap, image_size: Shape) -> Tensor:
     """Return a block as (batch, channels, height, width). A transformer's patches are put back in their grid."""
     block = block.movedim(-1, 1) if tap.pooling.channels_last else block
-    if tap.pooling.stride is None:
-        return block
     patches = block[:, :, tap.pooling.prefix :] if tap.pooling.prefix else block
+    if tap.pooling.stride is None:
+        return block if tap.pooling.grid is None else patches.unflatten(2, tap.pooling.grid)
     grid = patch_grid(patches.shape[2], image_size, tap.pooling.stride)
     if grid is None:
         raise ValueError(
@@ -132,7 +132,8 @@ class Points:
     def rows(self, maps: list[Tensor], logits: Tensor) -> list[Tensor]:
         """Return each block's features and then the logits at these points, as (n_points, channels) in float32."""
         grid = tuple(logits.shape[2:])
-        if len(grid) == 1 and (self.sizes != grid).any():
+        # A model that packs its sequences leaves off the padding after the longest, where no point lies.
+        if len(grid) == 1 and ((self.sizes < grid).any() or (self.indices >= grid).any()):
             raise ValueError(
                 f"For sequences of {self.sizes[0, 0]:,} tokens the model gives {grid[0]:,} vectors of "
                 f"{logits.shape[1]:,} logits. Make it return (batch, length, classes), with a vector for every token."
@@ -140,7 +141,7 @@ class Points:
         on_grid = []
         for axis, length in enumerate(grid):
             own = Neighbours(self.indices[:, [axis]], np.ones((len(self), 1)))
-            on_grid.append(own.resized(self.sizes[:, [axis]], length))
+            on_grid.append(own if len(grid) == 1 else own.resized(self.sizes[:, [axis]], length))
         return [self._sample(values, grid, on_grid) for values in (*maps, logits)]
 
     def _sample(self, values: Tensor, grid: Shape, on_grid: list["Neighbours"]) -> Tensor:

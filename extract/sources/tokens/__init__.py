@@ -7,6 +7,7 @@ source of them. `tensors` is the source of data that is tokenized already. `tags
 import dataclasses
 import inspect
 import os
+import zipfile
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -61,7 +62,7 @@ def _open_path(name: str, model: LoadedModel, options: Options) -> TaggedTexts |
         raise FileNotFoundError(f"The data {path} does not exist. Check the path. Give texts in a list.")
     if path.suffix.lower() == ".npz":
         refuse_table_options(options)
-        inputs, tags, groups = read_npz(path)
+        inputs, tags, groups = _read_arguments(path) or read_npz(path)
         source = open_arrays(inputs, tags, model, options)
         if groups is not None:
             source.use_groups(groups, Parts("array", ["groups"]))
@@ -73,6 +74,19 @@ def _open_path(name: str, model: LoadedModel, options: Options) -> TaggedTexts |
         path, expected=expected, delimiter=options.delimiter, encoding=options.encoding, sheet=options.sheet
     )
     return read_tagged_table(table, options)
+
+
+def _read_arguments(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray | None, np.ndarray | None] | None:
+    """Return the inputs, tags and groups of an .npz file that holds a tokenizer's arrays, or None for any other."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with np.load(path, allow_pickle=False) as file:
+        if "input_ids" not in file:
+            return None
+        arrays = dict(file)
+    tags = next((arrays.pop(name) for name in LABEL_KEYS if name in arrays), None)
+    groups = arrays.pop("groups", None)
+    return arrays, tags, groups
 
 
 def _is_table(path: Path, options: Options) -> bool:

@@ -22,9 +22,10 @@ from extract.sources.workers import IndexedSource
 from skprobe.common.arrays import as_numpy
 from skprobe.common.devices import as_tensor
 from skprobe.common.extras import is_instance
-from skprobe.messages import counted, option
+from skprobe.messages import counted, option, warn
 from skprobe.network.copies import unwrapped
 from skprobe.network.inputs import Inputs, mapped, tensors_in
+from skprobe.network.lengths import Padding, by_name, declared_padding, parameter_names
 from skprobe.network.loading import LoadedModel
 from skprobe.reading import Parts
 
@@ -32,7 +33,7 @@ _LAYOUT_ROWS = 16  # This many items are read first, to tell their parts apart.
 
 
 class SequenceSource(IndexedSource):
-    """The items of a Dataset, which give a row for each position that has a tag and is not masked.
+    """The items of a Dataset, which give a row for each position that has a tag and is not padding.
 
     A row's position is the index of its token, since the words are not known. Items of different lengths go into
     different forward passes, so nothing is padded unless the user's own `collate` does so.
@@ -59,6 +60,18 @@ class SequenceSource(IndexedSource):
         self.used = {role: Parts(None, names) for role, names in used.items()}
         self.left_out = Parts(None, left_out) if left_out else None
 
+        # Padding shows only among items of one shape, so the commonest shape stands for all.
+        singles, tags = self._inputs_and_tags(self._items(rows), rows)
+        alike = max(_by_shape(singles), key=len)
+        sample = _stacked([singles[index] for index in alike])
+        self._parameters = parameter_names(unwrapped(model.module))
+        self._padding = _padding_of(sample, self._parameters, len(tags[alike[0]]))
+        if self._padding is None:
+            is_kept = np.array([self._is_kept(singles[index], tags[index]) for index in alike])
+            _warn_of_unmarked_padding(next(sample.tensors()), is_kept, self._parameters)
+        else:
+            self.used["padding"] = Parts(None, [f"gives no rows, and {self._padding.argument!r} marks it"])
+
     def use_groups(self, groups: NDArray[Any], parts: Parts) -> None:
         if self._collate is not None:
             raise ValueError(
@@ -67,7 +80,8 @@ class SequenceSource(IndexedSource):
             )
         super().use_groups(groups, parts)
 
-    def _read(self, rows: Sequence[int]) -> Batch:
+    def _items(self, rows: Sequence[int]) -> list[Any]:
+        """Return these items, after the user's collate function has padded them together."""
         items = [self._dataset[row] for row in rows]
         if self._collate is not None:
             items = _rows_of(self._collate(items))
@@ -76,18 +90,24 @@ class SequenceSource(IndexedSource):
                     f"The loader's collate function turns {counted(len(rows), 'item')} into {len(items):,}. Make it "
                     "keep one row for each item, with the rows on the first axis of every tensor."
                 )
+        return items
+
+    def _inputs_and_tags(self, items: list[Any], rows: Sequence[int]) -> tuple[list[Inputs], list[np.ndarray]]:
         split_items = [self._layout.split(item) for item in items]
         singles = [_as_inputs(row, arguments) for row, (arguments, _) in zip(rows, split_items, strict=True)]
         tags = [
             self._tags(row, inputs, tags) for row, inputs, (_, tags) in zip(rows, singles, split_items, strict=True)
         ]
-        kept = [self._kept(inputs, of_item) for inputs, of_item in zip(singles, tags, strict=True)]
+        return singles, tags
 
-        by_shape = defaultdict(list)
-        for index, inputs in enumerate(singles):
-            by_shape[tuple(tensor.shape for tensor in inputs.tensors())].append(index)
-        first, *later = [_stacked([singles[index] for index in indices]) for indices in by_shape.values()]
-        sequence_of_input = np.argsort(np.concatenate(list(by_shape.values())))
+    def _read(self, rows: Sequence[int]) -> Batch:
+        items = self._items(rows)
+        singles, tags = self._inputs_and_tags(items, rows)
+        kept = [np.flatnonzero(self._is_kept(inputs, of_item)) for inputs, of_item in zip(singles, tags, strict=True)]
+
+        by_shape = _by_shape(singles)
+        first, *later = [_stacked([singles[index] for index in indices]) for indices in by_shape]
+        sequence_of_input = np.argsort(np.concatenate(by_shape))
 
         input_indices = np.repeat(np.arange(len(rows)), list(map(len, kept)))
         tokens = np.concatenate(kept)[:, None]
@@ -114,13 +134,67 @@ class SequenceSource(IndexedSource):
             )
         return tags
 
-    def _kept(self, inputs: Inputs, tags: np.ndarray) -> NDArray[np.int64]:
-        """Return the positions of one item that become rows."""
+    def _is_kept(self, inputs: Inputs, tags: np.ndarray) -> NDArray[np.bool_]:
+        """Return which positions of one item become rows."""
         is_kept = np.ones(len(tags), bool) if self._layout.label_key is None else is_tagged(tags, self._options)
-        mask = inputs.kwargs.get("attention_mask")
-        if mask is not None and mask.shape == is_kept.shape:
-            is_kept &= as_numpy(mask) != 0
-        return np.flatnonzero(is_kept)
+        if self._padding is None:
+            return is_kept
+        arguments = by_name(inputs.map(lambda tensor: tensor[None]), self._parameters)
+        marks = arguments[self._padding.argument]
+        if self._padding.value is not None and isinstance(marks, torch.Tensor):
+            return is_kept & as_numpy(self._padding.is_real(marks)[0])
+        spans = self._padding.spans(arguments)
+        assert spans is not None
+        return is_kept & (np.arange(len(tags)) < spans.stops.item())
+
+
+def _padding_of(sample: Inputs, parameters: Sequence[str], n_tags: int) -> Padding | None:
+    """Return the mask or the lengths that show which of the sample's tagged positions are padding, if any do."""
+    arguments = by_name(sample, parameters)
+    mask = arguments.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.shape[1:] == (n_tags,):
+        return Padding("attention_mask", 0, 1)
+    padding = declared_padding(sample, parameters)
+    if padding is None:
+        return None
+    with_positions = next(sample.tensors()) if padding.value is None else arguments[padding.argument]
+    assert isinstance(with_positions, torch.Tensor)
+    return padding if with_positions.shape[padding.axis] == n_tags else None
+
+
+def _warn_of_unmarked_padding(inputs: torch.Tensor, is_kept: NDArray[np.bool_], parameters: Sequence[str]) -> None:
+    """Warn if sequences with no mask or lengths look padded, and the padding gives rows or should have been masked.
+
+    They look so if several end in a run of one value that occurs nowhere else, and the runs differ in length.
+    """
+    if inputs.shape[:2] != is_kept.shape:
+        return
+    positions = as_numpy(inputs).reshape(*is_kept.shape, -1)
+    fillers, counts = np.unique(positions[:, -1], axis=0, return_counts=True)
+    is_filler = (positions == fillers[counts.argmax()]).all(axis=2)
+    runs = is_filler.sum(axis=1)
+    is_only_at_ends = (np.diff(is_filler.astype(int), axis=1) >= 0).all()
+    if not is_only_at_ends or np.count_nonzero(runs > 1) < 2 or runs.min() == runs.max():
+        return
+    masks = [name for name in parameters[1:] if "mask" in name.lower()]
+    if (is_kept & is_filler).any():
+        warn(
+            "The sequences seem to be padded, and each position of the padding becomes a row, which misleads the "
+            f"calibration. Give those positions the tag {IGNORED}, or give the sequences at their own lengths."
+        )
+    if masks:
+        warn(
+            f"The sequences seem to be padded, but the model's argument {masks[0]!r} is not given, so it may read the "
+            "padding as tokens. Give the inputs by the names of the model's arguments, with the mask among them."
+        )
+
+
+def _by_shape(singles: list[Inputs]) -> list[list[int]]:
+    """Return the indices of the items of each shape."""
+    indices = defaultdict(list)
+    for index, inputs in enumerate(singles):
+        indices[tuple(tensor.shape for tensor in inputs.tensors())].append(index)
+    return list(indices.values())
 
 
 def open_items(given: Any, model: LoadedModel, options: Options) -> SequenceSource:
@@ -152,7 +226,7 @@ def open_arrays(inputs: Any, tags: Any, model: LoadedModel, options: Options) ->
         raise ValueError(f"The data's lengths differ: {counts} sequences. Give each an entry for every sequence.")
     dataset = data.StackDataset(**columns) if isinstance(inputs, Mapping) else data.StackDataset(*columns.values())
     source = SequenceSource(dataset, model, options)
-    source.used = {}
+    source.used = {role: parts for role, parts in source.used.items() if role == "padding"}
     return source
 
 

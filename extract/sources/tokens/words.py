@@ -14,6 +14,7 @@ from extract.sources.base import Batch, Positions
 from extract.sources.texts import TextSource
 from extract.sources.tokens.tags import IGNORED, in_model_scheme, is_tagged, model_classes, tags_as_iob1
 from extract.sources.workers import IndexedSource
+from skprobe.labels.entities import split_tag
 from skprobe.labels.matching import label_text, whole_number
 from skprobe.labels.unknown import is_same_label
 from skprobe.messages import counted, listing, option, warn
@@ -92,6 +93,7 @@ class WordSource(IndexedSource):
         tags = []
         for number, of_text in enumerate(given):
             names = _tags_of(data, number, of_text, words[number], options)
+            names = [_as_option_spells(name, options) for name in names]
             self._kept[number] = np.flatnonzero(is_tagged(np.array(names, object), options))
             tags.append([names[index] for index in self._kept[number]])
 
@@ -114,7 +116,8 @@ class WordSource(IndexedSource):
 
         self.labels = np.array(list(chain.from_iterable(self._tags)), str)
         if data.tag_names is not None:
-            self.label_names = [name for name in data.tag_names if not is_same_label(name, options.ignore_label)]
+            names = list(dict.fromkeys(_as_option_spells(name, options) for name in data.tag_names))
+            self.label_names = [name for name in names if not is_same_label(name, options.ignore_label)]
 
     def _warn_of_unread_words(self, words: list[list[str]]) -> None:
         unread = [word for word, pieces in self._tokenizer.pieces(chain.from_iterable(words)).items() if not pieces]
@@ -161,6 +164,13 @@ def as_list(value: object) -> list[object] | None:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple) else None
+
+
+def _as_option_spells(tag: str, options: Options) -> str:
+    """Return a tag as it is, or its type if `ignore_label` or `unknown` names that. So "MISC" covers "B-MISC"."""
+    kind = split_tag(tag).type
+    named = [label for label in (options.ignore_label, options.unknown) if label is not None]
+    return kind if any(is_same_label(kind, label) for label in named) else tag
 
 
 def _words_of(data: TaggedTexts, number: int, has_tags: bool) -> list[str]:
