@@ -13,11 +13,18 @@ from numpy.typing import NDArray
 
 from extract.kept import KeptClasses
 from extract.sources.base import Batch, Positions, Source
-from skprobe.messages import option
+from skprobe.activations import Activations
+from skprobe.common.arrays import row_chunks
+from skprobe.labels.permutations import misnumbered_class
+from skprobe.messages import option, warn
 from skprobe.network.inputs import Inputs
 from skprobe.network.maps import Points
+from skprobe.rows.traits import row_traits
 
 BATCH_STARTS = "batch_starts"
+
+_FEW_ROWS = 10  # A class with fewer rows does not show how well the network knows it.
+_NEAR_CHANCE = 0.1  # The network has come at most this share of the way from guessing to being always right.
 
 
 def passes_with_points(batch: Batch) -> tuple[list[Inputs], list[Points], NDArray[np.int64]]:
@@ -93,6 +100,39 @@ def check_has_rows(source: Source, n_rows: int) -> None:
     if source.has_positions and n_rows == 0:
         raise ValueError(
             f"The data gave no rows, because every position is ignored. Check the labels, and {option('ignore_label')}."
+        )
+
+
+def warn_if_labels_misfit(X: Activations, y: np.ndarray) -> None:
+    """Warn if the labels seem to be in another order than the classes, or to belong to other inputs.
+
+    Most words are outside any entity, and most pixels are background. So such faults leave the accuracy high, and each
+    class is judged by itself.
+    """
+    n_classes = X.schema.n_classes or 1
+    predicted = np.concatenate([X.stored(None, rows).argmax(axis=1) for rows in row_chunks(len(X), n_classes)])
+    traits = row_traits(X.schema.task)
+    misnumbered = misnumbered_class(y, predicted)
+    if misnumbered is not None:
+        label, column = misnumbered
+        names = X.class_names or range(n_classes)
+        warn(
+            f"THE LABELS SEEM TO BE IN ANOTHER ORDER: the network takes {np.mean(predicted[y == label] == column):.0%} "
+            f"of the {traits.rows} labelled {names[label]!r} for {names[column]!r}. A number counts as the class in "
+            "that column of the logits. Number the labels as the model does, or give tags by their names."
+        )
+        return
+    counts = np.bincount(y, minlength=n_classes)
+    is_judged = counts >= _FEW_ROWS
+    if np.count_nonzero(is_judged) < 2:
+        return
+    recall = np.mean(np.bincount(y, predicted == y, n_classes)[is_judged] / counts[is_judged])
+    chance = 1 / np.count_nonzero(is_judged)
+    if recall <= chance + _NEAR_CHANCE * (1 - chance):
+        warn(
+            f"THE NETWORK IS NEAR CHANCE: as a mean over the classes, it is right on {recall:.0%} of their "
+            f"{traits.rows}, and guessing gives {chance:.0%}. Check the weights, the preprocessing, and that each "
+            f"{traits.input} has its own labels."
         )
 
 

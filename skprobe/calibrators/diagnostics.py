@@ -113,7 +113,10 @@ class Diagnostics:
 
         `best_gain` is the share of temperature scaling's loss that the best method of a comparison removes.
         `takes_prior` says whether the method at hand has the option `class_prior`. A comparison leaves it None.
+        Words and pixels get no note. Their mix is set by what texts and images are like, and nobody balances it.
         """
+        if self.errors_come_in_groups:
+            return None
         counts = np.bincount(self.targets, self.weights) * self.n_rows / self.weights.sum()
         counts = counts[counts > 0]
         ratio = counts.max() / counts.min()

@@ -44,6 +44,7 @@ class _Sample:
     size: Size
     positions: NDArray[np.int64]  # Their rows and columns, in the shape (n_rows, 2).
     labels: NDArray[np.int64] | None
+    present: list[int]  # The labels of all its pixels, each once. They are listed only if `keep_classes` needs them.
 
 
 class PixelSource(IndexedSource):
@@ -68,6 +69,7 @@ class PixelSource(IndexedSource):
         self._seed = options.seed
         self._skip_bad = options.skip_bad
         self._n_positions = options.positions or POSITIONS
+        self._lists_present = isinstance(options.keep_classes, str) and options.keep_classes == "present"
         self._keyword = pixels_keyword(model.module)
         self._classes: KnownClasses | None = None
         self._workers = count_workers(options) if examples.are_files or options.workers is not None else 0
@@ -167,7 +169,9 @@ class PixelSource(IndexedSource):
         if self._examples.has_masks:
             of_samples = [sample.labels for sample in samples.values() if sample.labels is not None]
             labels = np.concatenate([np.empty(0, np.int64), *of_samples])
-        return Batch(passes[0] if passes else None, labels, later=passes[1:], positions=positions)
+        batch = Batch(passes[0] if passes else None, labels, later=passes[1:], positions=positions)
+        batch.unsampled_labels = np.array([label for sample in samples.values() for label in sample.present], np.int64)
+        return batch
 
     def _inputs(self, images: list[Tensor]) -> Inputs:
         pixels = torch.stack(images)
@@ -187,7 +191,10 @@ class PixelSource(IndexedSource):
         chosen = np.sort(random.choice(candidates, min(self._n_positions, len(candidates)), replace=False))
         rows, columns = np.unravel_index(chosen, geometry.size)
         labels = None if mask is None else self._mask_labels.labels(mask[rows, columns])
-        return _Sample(pixels, geometry.size, np.column_stack([rows, columns]), labels)
+        present = []
+        if mask is not None and self._lists_present:
+            present = self._mask_labels.labels(np.unique(mask[is_candidate])).tolist()
+        return _Sample(pixels, geometry.size, np.column_stack([rows, columns]), labels, present)
 
     def _prepared(self, image: object, name: str) -> tuple[Tensor, Geometry, int]:
         """Return an image as the model takes it, where that moved its pixels, and its EXIF orientation."""
