@@ -139,8 +139,8 @@ def _train(model: transformers.PreTrainedModel, tokens: list[list[int]], labels:
     # Start at each label's base rate. Otherwise the encoder learns to give those rates for every text, and stays there.
     with torch.no_grad():
         head.get_parameter("bias").copy_(labels.mean(dim=0).logit())
-    parts = [{"params": model.base_model.parameters()}, {"params": head.parameters(), "lr": _HEAD_LEARNING_RATE}]
-    optimizer = torch.optim.AdamW(parts, lr=_LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.base_model.parameters(), lr=_LEARNING_RATE, fused=True)
+    optimizer.add_param_group({"params": head.parameters(), "lr": _HEAD_LEARNING_RATE})
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, n_steps // 10, n_steps)
     model.train()
     for epoch in range(_N_EPOCHS):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -41,7 +41,7 @@ class ResponseWriter:
     def __init__(self, scorer: ResponseScorer, preprocessor: ResponsePreprocessor) -> None:
         self._preprocessor = preprocessor
         self._decoder_start = scorer.decoder_start
-        self._lm = working_copy(scorer.lm, "shared")
+        self._lm: Any = working_copy(scorer.lm, "shared")  # The base class of transformers does not declare `generate`.
         self._writes_batches: bool | None = None  # This is found out on the first batch.
         self._end_tokens = _end_tokens(self._lm, preprocessor)
         self._stop_tokens = sorted({*self._end_tokens, *_new_line_tokens(preprocessor)})
@@ -62,7 +62,7 @@ class ResponseWriter:
         arguments = self._arguments(token_ids)
         result = self._generate(arguments, max_new_tokens=max_tokens, eos_token_id=self._stop_tokens)
         n_given = len(self._decoder_start or ()) or max(map(len, token_ids))
-        texts = [self._text_of(tokens) for tokens in result.sequences[:, n_given:].tolist()]
+        texts = [self._text_of(tokens) for tokens in result["sequences"][:, n_given:].tolist()]
         if len(prompts) > 1:
             return Written(texts)
         (tokens,) = token_ids
@@ -87,7 +87,7 @@ class ResponseWriter:
                 output_logits=True,
                 prefix_allowed_tokens_fn=lambda row, written: longer[-1:],
             )
-            logits.append(torch.stack(result.logits)[:, 0])
+            logits.append(torch.stack(result["logits"])[:, 0])
         return not predictions_differ(self._lm, *logits)
 
     def _generate(self, arguments: dict[str, object], **options: object) -> ModelOutput:

@@ -187,7 +187,8 @@ class ResponsePipeline(_CalibratedPipelineMixin, transformers.Pipeline):
         # The default leaves most of a short context to the prompt.
         default = min(_MAX_NEW_TOKENS, (preprocessor.max_length or 4 * _MAX_NEW_TOKENS) // 4)
         options.setdefault("max_new_tokens", (recorded and recorded["generate"]) or default)
-        super().__init__(model=_Calibrated(served).eval(), tokenizer=preprocessor.tokenizer, **options)
+        options["tokenizer"] = preprocessor.tokenizer
+        super().__init__(model=_Calibrated(served).eval(), **options)
         scorer = next(module for module in modules_of(served) if isinstance(module, ResponseScorer))
         self._writer = ResponseWriter(scorer, preprocessor)
 

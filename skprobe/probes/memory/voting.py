@@ -105,7 +105,8 @@ def _sure_voters(parameters: Parameters, clusters: np.ndarray) -> list[int]:
     for is_voter in _voters_by_outcome(parameters):
         rows = np.flatnonzero(is_voter)
         if len(rows):
-            chosen += rows[[0, np.argmax(clusters[rows] != clusters[rows[0]])]].tolist()
+            of_other_cluster = np.argmax(clusters[rows] != clusters[rows[0]])
+            chosen += [int(rows[0]), int(rows[of_other_cluster])]
     return chosen
 
 
