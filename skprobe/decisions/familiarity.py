@@ -257,7 +257,12 @@ def _log_entropy_torch(logits: Tensor) -> Tensor:
     series = other_odds - other_odds.square() / 2
     log_total = series.where(other_odds < 1e-3, (1 + other_odds).log())
     entropy = log_total + (odds * gaps).sum(dim=1, keepdim=True) / (1 + other_odds)
-    return (entropy + _MIN_ENTROPY).log()
+    return add_tiny(entropy, _MIN_ENTROPY).log()
+
+
+def add_tiny(values: Tensor, tiny: float) -> Tensor:
+    """Return `values + tiny` in a form that survives an export. ONNX's optimiser takes 1e-8 or less for zero."""
+    return (values / tiny + 1) * tiny
 
 
 def _surprisal_torch(values: Tensor, quantiles: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
 from skprobe.calibrators.pipelines import network_order
-from skprobe.decisions.familiarity import MIN_LABEL_ERROR, familiarity_constants, familiarity_torch
+from skprobe.decisions.familiarity import MIN_LABEL_ERROR, add_tiny, familiarity_constants, familiarity_torch
 from skprobe.network.head import Constants, Features
 
 # A calibrator with few distinct probabilities puts many rows exactly on the threshold of a prediction set. The
@@ -94,7 +94,7 @@ class ServedLabelPolicy(nn.Module):
         if "least_log_odds" in thresholds:
             outputs["flag"] = logits >= thresholds["least_log_odds"]
         odds = (-logits.abs()).exp()  # ONNX's own sigmoid is not precise near zero.
-        wrong = (odds / (1 + odds)).mean(dim=1, keepdim=True) + MIN_LABEL_ERROR
+        wrong = add_tiny((odds / (1 + odds)).mean(dim=1, keepdim=True), MIN_LABEL_ERROR)
         right_and_wrong = torch.cat([1 - wrong, wrong], dim=1).log()
         if network_logits.shape[1] == 1:  # Familiarity reads a single logit z as (0, z).
             network_logits = torch.cat([torch.zeros_like(network_logits), network_logits], dim=1)

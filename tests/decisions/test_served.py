@@ -118,6 +118,20 @@ def test_an_onnx_file_flags_rows_and_turns_unfamiliar_ones_away(model, tmp_path)
 
 
 @pytest.mark.slow
+def test_an_onnx_file_has_the_familiarity_of_logits_that_are_far_apart(tmp_path):
+    """The log-odds of a long response are like these. The network's own entropy is then far below its floor."""
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    network[2].bias.data[0] += 100
+    inputs = np.random.default_rng(0).standard_normal((400, 4), np.float32)
+    X, _ = extract_activations(network, (inputs, None), dtype="float32")
+    policy = DecisionPolicy(coverage=0.9).fit(X, (inputs[:, 0] > 0).astype(int))
+    export_verified(policy, LoadedModel(network), tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(str(tmp_path / "model.onnx"))
+    assert_allclose(session.run(["familiarity"], {"input": inputs})[0], policy.familiarity(X), atol=0.02)
+
+
+@pytest.mark.slow
 def test_a_file_that_decides_otherwise_is_not_kept(model, tmp_path, monkeypatch):
     right = served._accepted
     monkeypatch.setattr(served, "_accepted", lambda *arguments: ~right(*arguments))
