@@ -388,7 +388,7 @@ class _BatchReader:
         if source.labels is not None:
             yield source.labels
         elif source.n_rows is not None:
-            yield from (batch.labels for batch in source.batches(0, source.n_rows, self._batch_size))
+            yield from (batch.all_labels for batch in source.batches(0, source.n_rows, self._batch_size))
         else:
             yield from (batch.labels for batch in chain(self.read_ahead, self._unread))
             self._restart_stream()

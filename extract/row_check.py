@@ -140,7 +140,8 @@ class RowCheck:
         with suppress(Exception):
             for inputs in passes:
                 padding = self._padded.padding if self._padded else None
-                padding = padding or padding_by_value(inputs, self._parameters, self._sample)
+                if self._task not in POSITION_TASKS:  # There, passes differ in width so that none needs padding.
+                    padding = padding or padding_by_value(inputs, self._parameters, self._sample)
                 if padding is None:
                     continue
                 batch = PaddedBatch(inputs, self._parameters, padding)

@@ -6,6 +6,7 @@ import numpy as np
 
 from extract.job import Job
 from extract.label_sets import describe_label_sets, warn_of_label_sets
+from extract.positions import warn_if_labels_misfit
 from skprobe.activations import Activations
 from skprobe.common.arrays import row_chunks
 from skprobe.common.ranks import current_ranks
@@ -101,7 +102,9 @@ def warn_of_outcome(job: Job, X: Activations, y: np.ndarray | None, unreadable: 
     n_classes = job.kept_classes.n_classes
     if job.options.keep_classes is None:
         _warn_of_few_classes(y[:: job.source.rows_per_input], n_classes)
-    _warn_if_near_chance(_accuracy(X, y), len(y), n_classes, is_prompted=job.options.prompt is not None)
+    is_near_chance = _warn_if_near_chance(_accuracy(X, y), len(y), n_classes, job.options.prompt is not None)
+    if job.source.has_positions and not is_near_chance:
+        warn_if_labels_misfit(X, y)
 
 
 def _table_of_blocks(job: Job) -> list[str]:
@@ -127,13 +130,13 @@ def _accuracy(X: Activations, y: np.ndarray) -> float:
     return n_right / len(X)
 
 
-def _warn_if_near_chance(accuracy: float, n_rows: int, n_classes: int, is_prompted: bool) -> None:
-    """Warn if the network beats guessing by no more than luck could, or by too little to be of use."""
+def _warn_if_near_chance(accuracy: float, n_rows: int, n_classes: int, is_prompted: bool) -> bool:
+    """Warn, and return True, if the network beats guessing by no more than luck could or by very little."""
     chance = 1 / n_classes
     by_luck = min(2 * math.sqrt(chance * (1 - chance) / n_rows), 0.2)  # Two standard errors, capped for tiny data.
     too_little = min(0.03 + chance / 2, 0.1)
     if accuracy > chance + max(by_luck, too_little):
-        return
+        return False
     suspects = f"the weights, the preprocessing, and that the labels match its classes ({option('classes')})"
     if is_prompted:
         prompt = advice(shell="the prompt with --dry-run", python="the prompt")
@@ -142,6 +145,7 @@ def _warn_if_near_chance(accuracy: float, n_rows: int, n_classes: int, is_prompt
         f"THE NETWORK IS NEAR CHANCE: its accuracy is {accuracy:.3f}, and guessing gives {chance:.3f}. "
         f"Check {suspects}."
     )
+    return True
 
 
 def _warn_of_few_classes(y: np.ndarray, n_classes: int) -> None:

@@ -186,6 +186,8 @@ def _fix_for_labels(labels: np.ndarray) -> str:
         if (labels.sum(axis=1) == 1).all():
             return "For one-hot labels, pass labels.argmax(axis=1)."
         return _fix_for_label_sets()
+    if labels.ndim > 2:
+        return f"If they are masks, with a class for each pixel, pass {option('task', 'pixels')}."
     return f"Give each row its one true class, after its inputs. {_fix_for_label_sets()}"
 
 

@@ -79,6 +79,14 @@ class Batch:
     # The words or pixels that become rows. With these, `order` is not used, and `labels` has one label for each
     # position, as the user wrote it, even if the source knows its labels in advance. It is None for unlabelled data.
     positions: Positions | None = None
+    unsampled_labels: NDArray[Any] | None = None  # Labels that the inputs have at positions which may give no row.
+
+    @property
+    def all_labels(self) -> NDArray[Any] | None:
+        """The labels that show which classes the inputs have."""
+        if self.labels is None or self.unsampled_labels is None:
+            return self.labels
+        return np.concatenate([self.labels, self.unsampled_labels])
 
     def __len__(self) -> int:
         if self.positions is not None:

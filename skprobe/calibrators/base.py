@@ -256,14 +256,15 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
         """Check that the labels match the columns, and warn if the hold-out set cannot support a calibration."""
         class_names = X.class_names if self.classes is None else None
         used = _rows_with_weight(weights)
-        predicts_class = row_traits(X.schema.task).predicts_class
+        traits = row_traits(X.schema.task)
+        predicts_class = traits.predicts_class
         if predicts_class:
             check_numbering(y[used], targets[used], logits.argmax(axis=1)[used], class_names)
         if not needs_diagnostics():  # A comparison diagnoses the whole set once, and not each fold.
             return
         if groups is not None:
             groups = groups[used]
-        diagnostics = Diagnostics(logits[used], targets[used], weights[used], groups)
+        diagnostics = Diagnostics(logits[used], targets[used], weights[used], groups, traits.input is not None)
         warn_of(diagnostics.too_few_rows())
         if not predicts_class:
             warn_of(*diagnostics.of_responses())

@@ -79,6 +79,6 @@ def misnumbered_class(classes: ColumnNumbers, predicted: ColumnNumbers) -> tuple
         column = commonest[label]
         is_regular = np.count_nonzero(predicted[classes == label] == column) >= 0.6 * counts[label]
         # A network confuses a hard class with one that it does know. So if it knows that one, the labels are right.
-        if is_regular and not is_right[classes == column].any():
+        if is_regular and (column >= len(counts) or is_hardly_ever_right[column]):
             return label, column
     return None

@@ -221,11 +221,16 @@ def _refuse_sorted_numbering(
 ) -> None:
     """Refuse numeric labels that are much more accurate when they are read as indices into the sorted class names."""
     is_right = columns == predicted
-    is_right_if_sorted = np.argsort(np.asarray(class_names), kind="stable")[columns] == predicted
+    if_sorted = np.argsort(np.asarray(class_names), kind="stable")[columns]
+    is_right_if_sorted = if_sorted == predicted
     gained = np.count_nonzero(is_right_if_sorted & ~is_right)
     lost = np.count_nonzero(is_right & ~is_right_if_sorted)
     by_chance = 3 * np.sqrt(gained + lost)  # This is three standard deviations of a sign test.
-    if gained - lost > max(0.1 * len(columns), by_chance):
+    # If one class has most rows, a network that ignores its input can gain too. Cohen's kappa discounts that.
+    shares = [np.bincount(each, minlength=len(class_names)) / len(each) for each in (if_sorted, predicted)]
+    by_guessing = shares[0] @ shares[1]
+    follows_labels = is_right_if_sorted.mean() - by_guessing >= 0.1 * (1 - by_guessing)
+    if follows_labels and gained - lost > max(0.1 * len(columns), by_chance):
         raise ValueError(
             f"The labels seem to number the classes in sorted order, not in the network's ({listing(class_names)}): "
             f"the accuracy is {is_right.mean():.2f} as they stand, and {is_right_if_sorted.mean():.2f} in sorted "

@@ -121,7 +121,8 @@ class Pooling:
     # "by row" if each row's parts are adjacent, and "by part" if the same part of all rows is.
     folded: str | None = None
     positions: bool = False  # Nothing is averaged, because each token or pixel is a row. See `skprobe.network.maps`.
-    stride: int | None = None  # If those positions are patches in a row, they lie this many pixels apart.
+    # If those positions are patches in a row, they lie this many pixels apart, or else they always form the `grid`.
+    stride: int | None = None
 
     def mean_of_parts(self, output: Tensor, n_rows: int) -> Tensor:
         """Return a folded block's output with one entry for each row on its batch axis: the mean of the row's parts."""

@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 
 from skprobe import Activations, LinearProbes, ProbeScalingCalibrator, TemperatureCalibrator
 from skprobe.calibrators.diagnostics import Diagnostics
+from skprobe.labels.targets import check_numbering
 from skprobe.messages import in_shell
 from tests.synthetic import margin_rows, strict_about_warnings, with_counts, with_provenance
 
@@ -37,6 +38,21 @@ def test_advice_is_worded_for_a_shell_or_for_python():
     assert "--" not in in_python
     assert "--class-prior uniform" in in_a_shell
     assert "=" not in in_a_shell
+
+
+def test_the_class_mix_of_words_and_pixels_is_not_questioned():
+    X, y = with_counts((300, 100, 30, 10))
+    X.store.schema = with_provenance(X.schema, task="tokens")
+    ProbeScalingCalibrator().fit(X, y)  # Any warning is an error here.
+
+
+def test_a_network_that_ignores_its_input_does_not_show_a_sorted_numbering():
+    random = np.random.default_rng(0)
+    names = ["O", "B-PER", "B-LOC"]
+    y = random.choice(3, 500, p=[0.8, 0.1, 0.1])
+    check_numbering(y, y, random.choice(3, 500, p=[0.25, 0.15, 0.6]), names)
+    with pytest.raises(ValueError, match="sorted order"):
+        check_numbering(y, y, 2 - y, names)
 
 
 def test_copies_do_not_make_a_chance_class_mix_look_real():

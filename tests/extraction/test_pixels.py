@@ -1,7 +1,9 @@
 """Images and masks in every form give the right pixels, or an error that names the input."""
 
 import io
+import json
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from skprobe.images.masks import MaskError, read_mask
 from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.images.steps import center_crop, channels_first, divide, resize
 from skprobe.images.transforms import StepsTransform
+from skprobe.network.loading.from_transformers import load_image_processor
 from skprobe.reading import reading_lines
 from tests.masks import Brightest, extracted, scene, scenes, segformer, with_palette, write_scenes
 
@@ -371,6 +374,72 @@ def test_a_cache_is_not_reused_for_other_masks_or_another_sample(tmp_path):
     for data, options in [((images, [*masks[:2], masks[0]]), {}), ((images, masks), {"seed": 1})]:
         with pytest.raises(FileExistsError):
             extracted(data, out=tmp_path / "cache.h5", batch_size=1, **options)
+
+
+def test_a_class_is_present_even_if_no_sample_holds_it():
+    images, masks = scenes(2, n_classes=2)
+    masks[1][11, 13] = 2
+    X, y = extracted((images, masks), positions=20, keep_classes="present")
+    assert set(y) == {0, 1}
+    assert X.logits.shape[1] == 3
+
+
+def mostly_background(seed):
+    _, mask = scene(seed, cell=2)
+    mask[5:] = 0
+    return Image.fromarray((40 + 180 * np.eye(3)[mask]).astype(np.uint8)), mask
+
+
+def test_masks_that_misfit_are_noticed_though_most_pixels_are_right():
+    images, masks = map(list, zip(*map(mostly_background, range(4)), strict=True))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        extracted((images, masks), positions=700)
+    swapped = [np.array([0, 2, 1])[mask] for mask in masks]
+    swapped[0][masks[0] == 1] = np.r_[1, swapped[0][masks[0] == 1][1:]]  # The network is right once, by luck.
+    swapped[0][masks[0] == 2] = np.r_[2, swapped[0][masks[0] == 2][1:]]
+    with pytest.warns(UserWarning, match="ANOTHER ORDER.* labelled 1 for 2"):
+        extracted((images, swapped), positions=768)
+    with pytest.warns(UserWarning, match="NEAR CHANCE: as a mean over the classes"):
+        extracted((images, [mask[::-1] for mask in masks]), positions=700)
+
+
+def test_masks_without_the_task_are_pointed_to_it():
+    with pytest.raises(ValueError, match="task='pixels'"):
+        extract_activations(Brightest(), (torch.rand(2, 3, 4, 4), torch.zeros(2, 4, 4)))
+
+
+class Transformer(torch.nn.Module):
+    """Its head reads the patches of its only block. With `size`, it first resizes each image."""
+
+    def __init__(self, n_registers, size):
+        super().__init__()
+        torch.manual_seed(0)
+        self.size = size
+        self.registers = torch.nn.Parameter(torch.randn(1, n_registers, 6))
+        self.patches = torch.nn.Conv2d(3, 6, 8, 8)
+        self.block = torch.nn.Linear(6, 6)
+        self.head = torch.nn.Linear(6, 3)
+
+    def forward(self, x):
+        patches = self.patches(x if self.size is None else functional.interpolate(x, self.size))
+        tokens = torch.cat([self.registers.expand(len(x), -1, -1), patches.flatten(2).mT], dim=1)
+        return self.head(self.block(tokens)[:, self.registers.shape[1] :]).mT.unflatten(2, patches.shape[2:])
+
+
+@pytest.mark.parametrize(("n_registers", "size"), [(5, None), (1, (64, 32)), (1, (40, 40))])
+def test_patches_are_put_back_in_the_grid_that_they_were_cut_from(n_registers, size):
+    model = Transformer(n_registers, size)
+    X, _ = extracted(torch.rand(2, 3, 32, 64), model, blocks=["block"])
+    assert_allclose(model.head(torch.tensor(X.to_numpy()[:, :6])).detach(), X.logits, atol=1e-5)
+
+
+@pytest.mark.parametrize(("stored", "expected"), [({}, True), ({"do_reduce_labels": False}, False)])
+def test_the_older_name_of_reducing_labels_counts_unless_the_newer_is_there(tmp_path, stored, expected):
+    pytest.importorskip("transformers")
+    config = {"image_processor_type": "SegformerImageProcessor", "reduce_labels": True, **stored}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    assert load_image_processor(str(tmp_path), Brightest()).reduces_labels is expected
 
 
 def test_options_of_other_tasks_are_refused():

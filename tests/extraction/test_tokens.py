@@ -1,6 +1,7 @@
 """Extraction for taggers: each form of data gives the rows that the model itself gives those words."""
 
 import json
+import warnings
 from itertools import chain
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from extract import extract_activations
@@ -291,6 +293,73 @@ def test_any_module_that_tags_tensors(form):
     np.testing.assert_allclose(X.logits, expected, atol=1e-5)
     assert y.tolist() == torch.cat([labels[labels >= 0] for _, labels in items]).tolist()
     assert X.positions[:, 0].tolist() == torch.cat([(labels >= 0).nonzero()[:, 0] for _, labels in items]).tolist()
+
+
+class Packing(Recurrent):
+    """Its logits end with the batch's longest sequence, and not with the padding."""
+
+    def forward(self, tokens, lengths):
+        packed = pack_padded_sequence(self.embedding(tokens), lengths, batch_first=True, enforce_sorted=False)
+        return self.head(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0])
+
+
+class Masking(Recurrent):
+    def forward(self, tokens, pad_mask=None):
+        return self.head(self.embedding(tokens).tanh().repeat(1, 1, 2)[..., :8])
+
+
+def padded_tokens():
+    """Return tokens that are padded with 0, tags that are too, and which positions are real."""
+    torch.manual_seed(1)
+    is_real = torch.arange(7) < torch.tensor([3, 7, 2, 5, 4, 1, 6, 4])[:, None]
+    return torch.randint(1, 10, (8, 7)) * is_real, torch.randint(3, (8, 7)) * is_real, is_real
+
+
+@pytest.mark.parametrize("form", ["lengths", "mask"])
+def test_padding_gives_no_rows_whatever_marks_it(form):
+    tokens, tags, is_real = padded_tokens()
+    network, marks = (Packing(), is_real.sum(1)) if form == "lengths" else (Masking(), ~is_real)
+    X, y = extract(network, TensorDataset(tokens, marks, tags), task="tokens", batch_size=3)
+    with torch.no_grad():
+        np.testing.assert_allclose(X.logits, network(tokens, marks)[is_real], atol=1e-5)
+    assert y.tolist() == tags[is_real].tolist()
+    assert any("padding" in line for line in reading_lines(X.schema))
+
+
+def test_padding_that_nothing_marks_gets_a_warning():
+    tokens, tags, is_real = padded_tokens()
+    with pytest.warns(CalibrationWarning) as caught:
+        extract(Masking(), (tokens, tags), task="tokens")
+    assert any("padding becomes a row" in str(each.message) for each in caught)
+    with pytest.warns(CalibrationWarning, match="'pad_mask' is not given") as caught:
+        extract(Masking(), (tokens, tags.masked_fill(~is_real, -100)), task="tokens")
+    assert not any("padding becomes a row" in str(each.message) for each in caught)
+
+
+def test_a_repeated_last_token_is_not_taken_for_padding():
+    tokens = [[1, 2], [3, 4, 5], [1, 2, 3, 9, 9], [9, 8, 7, 6, 5], [4, 5, 6]]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*padding")
+        X, _ = extract(Recurrent(), (tokens, [[token % 3 for token in text] for text in tokens]), task="tokens")
+    assert len(X) == 18
+
+
+def test_an_npz_file_of_a_tokenizer_s_arrays(model, tmp_path):
+    encoded = model[1](WORDS, is_split_into_words=True, padding=True, return_tensors="np")
+    labels = np.full_like(encoded["input_ids"], -100)
+    for row, tags in enumerate(BIO):
+        for index, tag in enumerate(tags):
+            labels[row, encoded.word_ids(row).index(index)] = TAGS.index(tag)
+    np.savez(tmp_path / "data.npz", **encoded, labels=labels)
+    X, y = extract(model, tmp_path / "data.npz")
+    np.testing.assert_allclose(X.logits, own_logits(*model, WORDS), atol=1e-4)
+    assert y.tolist() == COLUMNS
+
+
+def test_a_type_stands_for_all_its_tags(model):
+    tags = [["B-MISC", "I-MISC", "O", "O", "B-LOC"], BIO[1]]
+    assert extract(model, (WORDS, tags), ignore_label="MISC")[1].tolist() == COLUMNS[2:]
+    assert extract(model, (WORDS, tags), unknown="MISC")[1].tolist() == [-1, -1, *COLUMNS[2:]]
 
 
 def test_tokenized_items_with_and_without_a_collator(model):

@@ -197,7 +197,12 @@ def load_image_processor(name: str, model: nn.Module, *, is_from_user: bool = Fa
         )
         missing.is_from_user = is_from_user
         return missing
-    return ImagePreprocessor.from_processor(processor, model, is_from_user=is_from_user)
+    preprocessor = ImagePreprocessor.from_processor(processor, model, is_from_user=is_from_user)
+    if getattr(processor, "reduce_labels", False) is True:
+        # transformers no longer reads this older name. It counts unless the file also has the newer one.
+        stored, _ = processor.get_image_processor_dict(**located(name))
+        preprocessor.reduces_labels = bool(stored.get("do_reduce_labels", True))
+    return preprocessor
 
 
 def load_tokenizer(name: str, model: nn.Module) -> TextPreprocessor:
