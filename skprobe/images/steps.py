@@ -1,6 +1,6 @@
 """Image preprocessing as a list of steps in JSON: how to write them, read them and describe them.
 
-A step is a dict with its name under "step", beside its settings. docs/serving.md defines each step to the pixel, and
+A step is a dict with its name under "step", beside its settings. docs/export.md defines each step to the pixel, and
 `StepsTransform` carries them out.
 """
 

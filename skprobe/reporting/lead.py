@@ -8,7 +8,7 @@ from skprobe.calibrators.catalogue import both_sets_methods, traits_of
 from skprobe.messages import counted, listing
 from skprobe.rows.traits import RowTraits, row_traits
 
-# These are JSON objects, which docs/evaluation.md describes. A Summary is `Comparison.to_dict()`, except that it may
+# These are JSON objects, which docs/report.md describes. A Summary is `Comparison.to_dict()`, except that it may
 # hold figures that are not finite. A Practice is one set's entry of its "in_practice".
 Summary = dict[str, Any]
 Practice = dict[str, Any]

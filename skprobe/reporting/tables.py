@@ -13,7 +13,7 @@ from skprobe.reporting import lead
 from skprobe.reporting.lead import Summary
 from skprobe.tasks import Task
 
-Figures = dict[str, Any]  # One method's scores on one set, which docs/evaluation.md describes.
+Figures = dict[str, Any]  # One method's scores on one set, which docs/report.md describes.
 
 
 class PositiveClass(TypedDict):
