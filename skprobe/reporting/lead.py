@@ -23,7 +23,7 @@ _NOTES_THAT_VOID_FIGURES = ("seen by network", "near copies", "class subset", "f
 _METHOD_MEANINGS = {
     "uncalibrated": "leaves the model's probabilities as they are",
     "temperature": "makes all predictions more or less confident by one factor, and is the usual, simplest method",
-    "platt": "rescales and shifts the model's scores, so it can also correct a bias towards a class",
+    "platt": "rescales and shifts the model's scores, so it can also correct probabilities that are all too high",
     "isotonic": "maps the model's probabilities to observed frequencies, by a rising curve of steps",
     "spline": "maps the model's probabilities to observed frequencies, by a smooth curve",
     "matrix": "computes each class's score anew, as a weighted sum of the model's scores for all classes",
