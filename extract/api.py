@@ -104,7 +104,7 @@ def extract_activations(
         The modules to keep. "auto" and None choose them by tracing the network.
     max_features : int or None
         A wider block is average-pooled over space or tokens to fit; channels are never dropped.
-        None flattens every block whole.
+        None flattens every block whole. The tasks "responses", "tokens" and "pixels" pool nothing, and refuse this.
     batch_size : int, optional
         The rows in one forward pass. The default is a DataLoader's own batch size, or else 64.
     device : "auto" or a torch device
@@ -113,7 +113,8 @@ def extract_activations(
         What one row is: an input with one class, a prompt with a response, a word, a pixel, or an input with any
         number of labels. "auto" takes what the model or the other options say, and otherwise "classes".
     dtype : "float16" or "float32"
-        The type in which features are stored. A block that float16 cannot hold becomes float32.
+        The type in which features are stored. A block that float16 cannot hold becomes float32. So does a block of
+        tokens or pixels whose features vary little beside their size.
     classes : sequence, or the path of a file with one name a line, optional
         The label of each logit column, in the network's order.
     keep_classes : "present", a sequence of labels, or the path of a file with one a line, optional
@@ -143,9 +144,9 @@ def extract_activations(
     masks : path, optional
         The folder of masks, if `data` is a folder of images. Each mask is named as its image.
     positions : int, optional
-        The number of pixels that are sampled from each image. The default is 500.
+        The number of pixels that are sampled from each image. The default is that of `like`, or else 500.
     ignore_label : str or int, optional
-        The label of pixels or words that have none. They give no row.
+        The label of pixels or words that have none. They give no row. The default is that of `like`.
     like : fitted calibrator, Activations, or the path of a saved calibrator or a cache, optional
         Extract as its rows were extracted. Another model, or an option that contradicts its record, is refused.
     tokenizer : a tokenizer or image processor of transformers, or a tokenizer's name or folder, optional

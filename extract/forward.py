@@ -10,13 +10,27 @@ from torch import Tensor, nn
 
 from extract.transfers import BufferLayout, DeviceLink, PackedBuffer, Transfer
 from skprobe.common.arrays import row_chunks
+from skprobe.common.statistics import standardising_scale
 from skprobe.messages import option
 from skprobe.network.inputs import Inputs
-from skprobe.network.maps import Points
+from skprobe.network.maps import Points, as_rows
 
 # float16 serves for a block if the batch's largest magnitude is in this range. Below it, values lose their digits.
 _FLOAT16_MIN = 1e-3
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
+# float16 has 11 binary digits. Features whose size is this many times their spread have 9 left for what varies.
+_MAX_SIZE_OVER_SPREAD = 4
+
+
+def needs_float32(block: Tensor) -> bool:
+    """Tell whether a map of shape (batch, channels, ...) varies too little over its positions to be stored as float16.
+
+    Rounding grows with a feature's size, and a probe divides the feature by its spread. So a large mean magnifies it.
+    """
+    rows = as_rows(block).float()
+    deviations = rows.std(dim=0, correction=0)
+    sizes = torch.hypot(rows.mean(dim=0), deviations)
+    return bool((sizes / standardising_scale(deviations)).square().mean() > _MAX_SIZE_OVER_SPREAD**2)
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,7 @@ class Forward:
 
     def __init__(self, network: nn.Module, device: torch.device, dtype: str, amp: bool, max_rows: int) -> None:
         self.network = network
+        self.float32_blocks: list[int] = []  # The indices of the blocks that are float32 whatever `dtype` is.
         self._device = device
         self._dtype: torch.dtype = getattr(torch, np.dtype(dtype).name)
         self._max_rows = max_rows
@@ -108,7 +123,8 @@ class Forward:
         """Return one buffer with the minimum and maximum of each output, the blocks as `dtype`, and the logits."""
         *blocks, logits = outputs
         layout: BufferLayout = [((len(outputs), 2), torch.float32)]
-        layout += [(block.shape, self._dtype) for block in blocks]
+        for index, block in enumerate(blocks):
+            layout.append((block.shape, torch.float32 if index in self.float32_blocks else self._dtype))
         layout.append((logits.shape, torch.float32))
         buffer = PackedBuffer.empty(layout, self._device)
         ranges, *targets = buffer.tensors()

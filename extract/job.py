@@ -16,7 +16,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from extract.forward import Forward, PendingOutputs
+from extract.forward import Forward, PendingOutputs, needs_float32
 from extract.label_sets import label_columns, with_settled_task
 from extract.labels import possible_class_counts
 from extract.options import BATCH_SIZE, Options
@@ -132,6 +132,8 @@ class Job:
         self._forward = Forward(tapped, self.device, options.dtype, options.amp, max_rows)
         *features, logits = self._forward(example)
         block_sizes = self._block_sizes(features)
+        if self._task in POSITION_TASKS:  # Two inputs have enough positions to show how much the features vary.
+            self._forward.float32_blocks = [index for index, block in enumerate(features) if needs_float32(block)]
 
         # Name the logit columns, and drop those that are not kept.
         self.label_map, self.kept_classes = label_columns(
@@ -230,6 +232,8 @@ class Job:
             plain_fingerprint=None,
             text_pairs=None,  # The digest of the inputs covers this.
             reading=None,
+            positions=None,  # The options below cover this field and the next.
+            ignored_tag=None,
             input_ranges=None,  # This field and the next only serve export.
             tokenizer=None,
         )
@@ -279,6 +283,7 @@ class Job:
         """Return the record of how the features are made, in the form that it has when it is read from a cache."""
         options = self.options
         inputs = _input_records(example)
+        has_ignored_tag = model.task == "tokens" and options.ignore_label is not None
         provenance = replace(
             fingerprints,
             model=model.spec,
@@ -293,6 +298,8 @@ class Job:
             text_pairs=self.source.text_pairs,
             responses=record_responses(self.source),
             masks=self.source.masks,
+            positions=options.positions,
+            ignored_tag=str(options.ignore_label) if has_ignored_tag else None,
             augment=options.augment,
             transform_input=model.transform_input,
             weights_key=model.weights_key,
@@ -337,8 +344,10 @@ class Job:
 
     def _datasets(self, example: Batch) -> DatasetFormats:
         """Return the datasets of the cache. Their order is part of the digest."""
-        feature_dtype = np.dtype(self.options.dtype).str
-        datasets = {block_key(name): ([size], feature_dtype) for name, size in self.schema.block_sizes.items()}
+        datasets: DatasetFormats = {}
+        for index, (name, size) in enumerate(self.schema.block_sizes.items()):
+            dtype = "float32" if index in self._forward.float32_blocks else self.options.dtype
+            datasets[block_key(name)] = ([size], np.dtype(dtype).str)
         datasets["logits"] = ([self.kept_classes.n_classes], "<f4")
         for key, column in (self.known_columns | example.columns).items():
             datasets[key] = (list(column.shape[1:]), column.dtype.str)

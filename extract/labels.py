@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from extract.options import Options
 from extract.sources.base import Batch, Source
+from extract.sources.pixels.labels import listed_numbers
 from skprobe.files.labels import LabelList, listed_labels, read_classes
 from skprobe.labels.label_sets import is_list
 from skprobe.labels.matching import (
@@ -52,12 +53,20 @@ class LabelMap:
         self.unknown = unknown_label(options)
         self._unknown_spellings = _unknown_spellings(source, options)
         evidence = _evidence(source, model, options, self.n_classes)
-        if has_next_step and self.unknown is None and options.keep_classes is None and _has_one_spare_label(evidence):
+        self._mask_numbers = listed_numbers(options) if model.task == "pixels" else []
+        own_order = _named_by_model(evidence) if self._mask_numbers else None
+        if own_order is not None:
+            self.order = own_order
+        elif has_next_step and self.unknown is None and options.keep_classes is None and _has_one_spare_label(evidence):
             self.order = _order_without_sorting(evidence)
         else:
             self.order = _class_order(evidence)
         names = [label_text(name) for name in self.class_names or ()]
         self._index = ClassIndex(names, self.n_classes, self.order.aliases)
+        if own_order is not None:  # Masks are matched by their numbers, and the columns keep the model's names.
+            other_names = own_order.aliases or [()] * self.n_classes
+            aliases = [[name, *others] for name, others in zip(names, other_names, strict=True)]
+            self._index = ClassIndex(list(map(str, self._mask_numbers)), self.n_classes, aliases)
         # What the labels 0, 1, ... of a Dataset are called, apart from that of the rows of no class.
         self._dataset_names = _dataset_names(source, options)
         if self.unknown is not None and self._index.candidates(label_text(self._unknown_spellings[0])):
@@ -128,6 +137,8 @@ class LabelMap:
         """Return a sentence that lists the classes, for the errors about labels that match none."""
         if self.class_names is None:
             return f"The model has no class names, and its columns are 0 to {self.n_classes - 1}."
+        if self._mask_numbers and self.order.source is not OrderSource.OPTION:
+            return f"The classes are {listing(self.class_names)}, with the numbers {listing(self._mask_numbers)}."
         return f"The classes are {listing(self.class_names)}."
 
     def _dataset_has_other_names(self) -> bool:
@@ -246,6 +257,14 @@ def _class_order(evidence: Evidence) -> ClassOrder:
     order = find_class_order(evidence)
     if order.source is OrderSource.SORTED_LABELS and not evidence.labels_are_exact:
         return replace(order, names=[normalised(name) for name in order.names or ()])
+    return order
+
+
+def _named_by_model(evidence: Evidence) -> ClassOrder | None:
+    """Return the classes as the model or its checkpoint names them, or None if those have no names or only numbers."""
+    order = find_class_order(replace(evidence, option=None, dataset=None, labels=None))
+    if order.names is None or any(whole_number(label_text(name)) is not None for name in order.names):
+        return None
     return order
 
 

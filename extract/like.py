@@ -47,6 +47,14 @@ class EarlierExtraction:
             recorded["seed"] = provenance.mc_dropout["seed"]
         return recorded
 
+    def default_options(self) -> dict[str, Any]:
+        """Return the options that chose and labelled the rows. They change no column, so new rows may have others."""
+        provenance = self.schema.provenance
+        defaults: dict[str, Any] = {"positions": provenance.positions, "ignore_label": provenance.ignored_tag}
+        if provenance.masks is not None:
+            defaults["classes"] = provenance.masks.get("class_numbers")
+        return defaults
+
     def classes(self, model_names: Sequence[str] | None) -> list[Label] | None:
         """Return a name for each of the network's columns, including those that were not kept.
 

@@ -84,7 +84,13 @@ class Options:
         str | Sequence[str], Spec(list[str], "The modules to keep: names or patterns, separated by commas.")
     ] = "auto"
     max_features: Annotated[
-        int | None, Spec(str, "Pool each block to at most this many features; 'none' flattens it whole.", minimum=1)
+        int | None,
+        Spec(
+            str,
+            "Pool each block to at most this many features; 'none' flattens it whole.",
+            minimum=1,
+            tasks=("classes", "multilabel"),
+        ),
     ] = MAX_FEATURES
     batch_size: Annotated[
         int | None, Spec(int, f"The rows in one forward pass; {BATCH_SIZE} by default.", minimum=1, keeps_fit=True)
@@ -230,9 +236,9 @@ class Options:
         return self.task == "auto" and self.like is None and (self.positions is not None or self.masks is not None)
 
     def check_task(self, task: Task) -> None:
-        """Refuse any option that is given, and that this task does not use."""
+        """Refuse any option that is given, and that this task does not use. One at its default counts as not given."""
         for name, spec in SPECS.items():
-            if task not in spec.tasks and getattr(self, name) is not None:
+            if task not in spec.tasks and getattr(self, name) != DEFAULTS[name]:
                 tasks = " or ".join(option("task", each) for each in spec.tasks)
                 raise ValueError(
                     f"{option(name)} is for {tasks}, but the task is {task!r}. Drop that option, or choose its task."
@@ -249,7 +255,7 @@ class Options:
         from extract.like import read_like
 
         earlier = read_like(self.like)
-        changes = {}
+        changes = {name: value for name, value in earlier.default_options().items() if getattr(self, name) is None}
         for name, recorded in earlier.recorded_options().items():
             given = getattr(self, name)
             if isinstance(given, str | int | None) and given == DEFAULTS[name]:
@@ -259,7 +265,9 @@ class Options:
                     f"{option(name)} is {given!r}, but {option('like')} was extracted with {recorded!r}. "
                     f"Drop {option(name)}."
                 )
-        return replace(self, earlier=earlier, **changes)
+        task = self.given_task or earlier.schema.task
+        of_task = {name: value for name, value in changes.items() if task in SPECS[name].tasks}
+        return replace(self, earlier=earlier, **of_task)
 
     def __post_init__(self) -> None:
         if self.blocks is None:

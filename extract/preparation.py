@@ -163,9 +163,9 @@ def _warn_of_other_scale(images: Tensor, preprocessor: ImagePreprocessor, model:
     is_unscaled = 0 <= low < high <= 1 and expects_other_than_0_to_1 and is_as_trained
 
     if is_too_large or is_unscaled:
+        raw_form = "files or PIL images" if preprocessor.passes_uint8 else "uint8 from 0 to 255"
         warn(
             f"The first images have values from {low:.3g} to {high:.3g}, and the model's own preprocessing gives "
             f"{expected_low:.3g} to {expected_high:.3g}. Floats go to the model as they are. Unless it was trained on "
-            "such values, prepare them as in training, or give them as uint8 from 0 to 255, which get its "
-            "preprocessing."
+            f"such values, prepare them as in training, or give them as {raw_form}, which get its preprocessing."
         )

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from extract.options import Options
+from extract.options import SPECS, Options
 from extract.sources.base import Source
 from extract.sources.workers import IndexedSource
 from skprobe.common.modules import modules_of
@@ -428,7 +428,7 @@ def _warn_of(changes: _Changes, are_left_out: bool) -> None:
     named: set[str] = set()
     for cause, change in changes.items():
         if change.is_in_logits:
-            warn(_logits_message(cause, change.logit_units))
+            warn(_logits_message(cause, change.logit_units, self._task))
         blocks = [name for name in change.faulty_blocks if name not in named]
         named.update(blocks)
         if not blocks:
@@ -446,7 +446,7 @@ def _warn_of(changes: _Changes, are_left_out: bool) -> None:
             )
 
 
-def _logits_message(cause: Cause, size: float) -> str:
+def _logits_message(cause: Cause, size: float, task: Task) -> str:
     """Return the warning for logits that changed by up to `size`: the cause, what it means for serving, and the fix."""
     if cause is Cause.CHANCE:
         return (
@@ -463,6 +463,8 @@ def _logits_message(cause: Cause, size: float) -> str:
             "the collate function. Use statistics that are fixed, such as those of the training set."
         )
     one_at_a_time = advice(shell="--batch-size 1 --max-features 1", python="batch_size=1, max_features=1")
+    if task not in SPECS["max_features"].tasks:
+        one_at_a_time = option("batch_size", 1)
     return (
         f"A row's result depends on its padding: its logits moved by up to {size:.2g} when only the padding changed. "
         "So a calibration or an error bound will not hold for inputs that are padded otherwise, such as those that are "

@@ -74,6 +74,7 @@ class MasksRecord(TypedDict):
     ignore_label: int | None
     is_reduced: bool  # Whether 0 was ignored, and 1 was taken from every other number.
     are_raw: bool
+    class_numbers: NotRequired[list[int]]  # The number that masks have for each logit, if `classes` listed those.
 
 
 class ReferenceOutput(TypedDict):
@@ -130,6 +131,9 @@ class Provenance:
     )
     responses: ResponsesRecord | None = field(default=None, compare=False)  # It is repeated, and never compared.
     masks: MasksRecord | None = field(default=None, compare=False)  # `like` repeats this. It is never compared.
+    # The options `positions`, and `ignore_label` of a tagger, if they were given. These too are only repeated.
+    positions: int | None = field(default=None, compare=False)
+    ignored_tag: str | None = field(default=None, compare=False)
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".
     later_entries: JSON = field(default_factory=dict)  # Entries that a later version wrote. They are kept unread.
 

@@ -8,6 +8,7 @@ automatic choice divides the network by its modules: into the outermost ones tha
 of those is kept, which ends with the last.
 """
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -189,11 +190,35 @@ def _image_reading(call: Call, batch_axis: int, image_size: Shape, traced: Trace
             stride = _likeliest_stride(space[0] - prefix, image_size, grid)
             # No stride fits if the model resizes the image itself. Its grid is then the same for any image.
             return replace(reading, prefix=prefix or None, stride=stride, grid=None if stride else grid)
+    # Patches may have been merged or split since. A count that fits only some other grid includes many extra tokens.
+    cut = _grid_of_cut_patches(call, traced, image_size)
     for prefix in prefixes:
         stride = _likeliest_stride(space[0] - prefix, image_size)
-        if stride is not None:
+        grid = None if stride is None else patch_grid(space[0] - prefix, image_size, stride)
+        if grid is not None and (cut is None or _is_rescaled(grid, cut)):
             return replace(reading, prefix=prefix or None, stride=stride)
     return None
+
+
+def _grid_of_cut_patches(call: Call, traced: Trace, image_size: Shape) -> Shape | None:
+    """Return the grid of the last convolution before a call ended, or else of the first linear layer, if that shows."""
+    earlier = [(other.module, other.shape) for other in traced.root.walk() if other.stop <= call.stop and other.shape]
+    for module, shape in reversed(earlier):
+        if isinstance(module, nn.Conv2d) and shape[-2:] != (1, 1):
+            return shape[-2:]
+    for module, shape in earlier:
+        if isinstance(module, nn.Linear):
+            n_patches = math.prod(shape[:-1]) // traced.n_rows
+            stride = _likeliest_stride(n_patches, image_size)
+            return None if stride is None else patch_grid(n_patches, image_size, stride)
+    return None
+
+
+def _is_rescaled(grid: Shape, original: Shape) -> bool:
+    """Tell whether a grid is a whole multiple of another, or a whole fraction of it that is rounded up or down."""
+    height, width = original
+    is_multiple = grid[0] % height == 0 and grid[0] * width == grid[1] * height
+    return is_multiple or any(patch_grid(math.prod(grid), original, step) == grid for step in range(2, _MAX_STRIDE + 1))
 
 
 def _earlier_grids(call: Call, traced: Trace) -> dict[int, Shape]:

@@ -297,6 +297,40 @@ def test_masks_of_0_and_255_are_read_only_as_the_user_says():
     assert_array_equal(y, at_rows(masks, X))
 
 
+@pytest.mark.parametrize(("numbers", "kept"), [([0, 128, 255], None), ([2, 0, 1], ["road", "car"])])
+def test_numbered_classes_keep_the_models_names_and_like_repeats_them(numbers, kept):
+    model = Brightest()
+    model.class_names = ["road", "car", "sky"]
+    images, masks = scenes(2, n_classes=2 if kept else 3)
+    data = (images, [np.array(numbers)[mask] for mask in masks])
+    X, y = extracted(data, model, classes=numbers, keep_classes=kept)
+    assert X.class_names == (kept or model.class_names)
+    assert_array_equal(y, at_rows(masks, X))
+    again = extracted(data, model, like=X, positions=None)
+    assert_same_rows(again, (X, y))
+    assert again[0].class_names == X.class_names
+    assert len(extracted(data, model, like=X, positions=30)[0]) == 60
+    with pytest.raises(ValueError, match="classes: 3. The classes are 'road', 'car', 'sky', with the numbers"):
+        extracted((images, [np.full_like(mask, 3) for mask in masks]), model, like=X)
+
+
+def test_images_on_another_scale_get_advice_that_works():
+    images, masks = scenes(2)
+    with pytest.warns(UserWarning, match="give them as files or PIL images"):
+        extracted((255 * torch.stack([as_tensor(image) for image in images]), masks))
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0, np.float16), (20, np.float32)])
+def test_a_block_with_a_large_mean_is_not_rounded(offset, dtype, tmp_path):
+    model = Brightest()
+    model.hidden.bias = torch.nn.Parameter(torch.full((3,), float(offset)))
+    exact, _ = extracted(scenes(2), model)
+    for out in (None, tmp_path / "cache.h5"):
+        X, _ = extracted(scenes(2), model, out=out, dtype="float16")
+        assert X.stored("hidden", slice(None)).dtype == dtype
+        assert_allclose(X.block("hidden"), exact.block("hidden"), atol=5e-4)
+
+
 def test_a_dataset_that_spoils_its_masks_is_noticed(tmp_path):
     torchvision = pytest.importorskip("torchvision")
     transforms = torchvision.transforms

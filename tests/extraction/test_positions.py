@@ -70,6 +70,40 @@ def test_patches_are_resized_to_the_logits_and_then_to_the_mask():
     assert X.block("refine").min() == 0  # The network applies its ReLU as a plain function.
 
 
+class WithRegisters(nn.Module):
+    """It has extra tokens before patches of 8 pixels. With `merges`, each 2 x 2 of those become one at first."""
+
+    def __init__(self, n_extra, is_linear=False, merges=False):
+        super().__init__()
+        self.embed = nn.Linear(192, 8) if is_linear else nn.Conv2d(3, 8, 8, stride=8)
+        self.extra = nn.Parameter(torch.randn(1, n_extra, 8))
+        self.mix = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+        self.classify = nn.Linear(8, 3)
+        self.side = 2 if merges else 4
+
+    def forward(self, x):
+        if isinstance(self.embed, nn.Linear):
+            grid = self.embed(functional.unfold(x, 8, stride=8).mT).mT.unflatten(2, (4, 4))
+        else:
+            grid = self.embed(x)
+        patches = functional.adaptive_avg_pool2d(grid, self.side).flatten(2).mT
+        mixed = self.mix(torch.cat([self.extra.expand(len(x), -1, -1), patches], dim=1))
+        return self.classify(mixed[:, self.extra.shape[1] :]).mT.unflatten(2, (self.side, self.side))
+
+
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_block_with_many_extra_tokens_is_not_given_another_grid(is_linear):
+    model = built(WithRegisters, 9, is_linear)  # Its 16 + 9 tokens would also tile the image, at a stride of 7.
+    source = Labelled(*images_and_masks(model, n_images=3, size=(32, 32)))
+    assert not any(name.startswith("mix") for name in extracted(model, source)[0].block_names)
+    with pytest.raises(ValueError, match="'mix' does not keep the pixels apart"):
+        extracted(model, source, blocks="mix")
+
+    merging = built(WithRegisters, 1, is_linear, True)
+    X, _ = extracted(merging, source, blocks="mix")
+    np.testing.assert_allclose(merging.classify(torch.tensor(X.block("mix"))).detach(), X.logits, atol=1e-5)
+
+
 def test_a_binary_mask_of_probabilities_gives_two_logits():
     model = built(UNet, 1)
     inputs, masks = images_and_masks(model)

@@ -14,8 +14,9 @@ from tests.extraction.test_responses import PROMPT, TABLE, TOKENIZER, tiny
 from tests.masks import Brightest, scenes
 from tests.taggers import tagged_texts, tagger, word_piece
 
-VALUES = {"ignore_label": 255, "positions": 5, "masks": "folder", "reference_column": "gold"}
+VALUES = {"ignore_label": 255, "positions": 5, "masks": "folder", "reference_column": "gold", "max_features": 8}
 USED = {"tokens": ["ignore_label"], "pixels": ["ignore_label", "positions", "masks"], "responses": ["reference_column"]}
+USED |= {"classes": ["max_features"], "multilabel": ["max_features"]}
 
 
 @pytest.mark.parametrize("task", ["classes", "multilabel", "responses", "tokens", "pixels"])
@@ -32,6 +33,8 @@ def test_a_task_takes_only_its_own_options(name, task):
 def test_the_task_that_a_model_names_refuses_them_too():
     with pytest.raises(ValueError, match="positions= is for task='pixels', but the task is 'tokens'"):
         extract_activations((tagger(), word_piece()), tagged_texts(4), positions=5)
+    with pytest.raises(ValueError, match="max_features= is for .*, but the task is 'tokens'"):
+        extract_activations((tagger(), word_piece()), tagged_texts(4), max_features=None)
     with pytest.raises(ValueError, match="ignore_label= is for task='tokens' or task='pixels'"):
         extract_activations(nn.Linear(2, 2), (torch.eye(2), [0, 1]), ignore_label=255)
 

@@ -362,6 +362,12 @@ def test_a_type_stands_for_all_its_tags(model):
     assert extract(model, (WORDS, tags), unknown="MISC")[1].tolist() == [-1, -1, *COLUMNS[2:]]
 
 
+def test_like_repeats_the_ignored_tag(model, tmp_path):
+    tags = [["B-MISC", "I-MISC", "O", "O", "B-LOC"], BIO[1]]
+    extract(model, (WORDS, tags), out=tmp_path / "first.h5", ignore_label="MISC")
+    assert extract(model, (WORDS, tags), like=tmp_path / "first.h5")[1].tolist() == COLUMNS[2:]
+
+
 def test_tokenized_items_with_and_without_a_collator(model):
     items = []
     for words, tags in zip(WORDS, BIO, strict=True):

@@ -27,12 +27,13 @@ class MaskLabels:
     ignore_label: int | None
     is_reduced: bool  # Whether 0 marks pixels with no label, and every other number is 1 more than its class.
     origin: str = ""  # What gave `ignore_label`, if the user did not.
+    class_numbers: tuple[int, ...] = ()  # The number that masks have for each logit, if `classes` lists those.
 
     @classmethod
     def chosen(cls, model: LoadedModel, options: Options, are_raw: bool) -> Self:
         """Follow the options, or else `like`, or else the model. `are_raw` says that its processor gets the images."""
         earlier = None if options.earlier is None else options.earlier.schema.provenance.masks
-        class_numbers = _class_numbers(options)
+        class_numbers = tuple(listed_numbers(options))
         preprocessor = model.preprocessor
         is_reduced = isinstance(preprocessor, ImagePreprocessor) and preprocessor.reduces_labels and are_raw
         if class_numbers or (earlier is not None and earlier["are_raw"] and not earlier["is_reduced"]):
@@ -45,19 +46,22 @@ class MaskLabels:
                     f"{option('ignore_label')} must be the number that masks have at pixels with no label, such as "
                     f"255; got {options.ignore_label!r}."
                 )
-            return cls(number, is_reduced)
+            return cls(number, is_reduced, class_numbers=class_numbers)
         if earlier is not None:
-            return cls(earlier["ignore_label"], is_reduced, option("like"))
+            return cls(earlier["ignore_label"], is_reduced, option("like"), class_numbers)
         config = getattr(model.module, "config", None)
         of_model = getattr(config, "semantic_loss_ignore_index", getattr(config, "loss_ignore_index", None))
         # Every config has a default here. For two classes, masks often have 255 at the object.
         if of_model is not None and of_model not in class_numbers and getattr(config, "num_labels", 0) > 2:
-            return cls(of_model, is_reduced, "the model's config")
-        return cls(None, is_reduced)
+            return cls(of_model, is_reduced, "the model's config", class_numbers)
+        return cls(None, is_reduced, class_numbers=class_numbers)
 
     def record(self, are_raw: bool) -> MasksRecord:
         """Return these settings as provenance stores them."""
-        return {"ignore_label": self.ignore_label, "is_reduced": self.is_reduced, "are_raw": are_raw}
+        record: MasksRecord = {"ignore_label": self.ignore_label, "is_reduced": self.is_reduced, "are_raw": are_raw}
+        if self.class_numbers:
+            record["class_numbers"] = list(self.class_numbers)
+        return record
 
     def described(self) -> list[str]:
         """Return the phrases that "What was read" shows."""
@@ -66,7 +70,11 @@ class MaskLabels:
             phrases.append("0 is ignored and 1 is the first class (do_reduce_labels)")
         if self.ignore_label is not None:
             phrases.append(f"{self.ignore_label} is ignored" + (f", as {self.origin} says" if self.origin else ""))
-        return phrases or [f"none is ignored (see {option('ignore_label')})"]
+        if not phrases:
+            phrases.append(f"none is ignored (see {option('ignore_label')})")
+        if self.class_numbers:
+            phrases.append(f"the classes are numbered {listing(self.class_numbers)}")
+        return phrases
 
     def is_labelled(self, mask: Mask) -> NDArray[np.bool_]:
         """Return which pixels have a label."""
@@ -105,7 +113,7 @@ class MaskLabels:
         )
 
 
-def _class_numbers(options: Options) -> list[int]:
+def listed_numbers(options: Options) -> list[int]:
     """Return the option `classes` if it lists the number that masks have for each class, and otherwise no numbers."""
     names = [] if options.classes is None else listed_labels(options.classes) or []
     numbers = [number for name in names if (number := whole_number(str(name))) is not None]

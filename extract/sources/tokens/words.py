@@ -97,6 +97,9 @@ class WordSource(IndexedSource):
             self._kept[number] = np.flatnonzero(is_tagged(np.array(names, object), options))
             tags.append([names[index] for index in self._kept[number]])
 
+        if options.ignore_label is not None:
+            self.used = {**self.used, "ignored tag": Parts(None, [repr(str(options.ignore_label))])}
+
         class_names = model_classes(model, options)
         distinct = set(chain.from_iterable(tags))
         name_of = {str(column): name for column, name in enumerate(class_names)}

@@ -48,7 +48,7 @@ def is_pipeline(model: object) -> bool:
 
 
 def check_task(pipeline: "Pipeline") -> None:
-    """Refuse a pipeline that neither classifies inputs or their words, nor holds a language model."""
+    """Refuse a pipeline that neither classifies inputs, their words or their pixels, nor holds a language model."""
     if pipeline.task.startswith("zero-shot"):
         raise ValueError(
             f"The pipeline's task is {pipeline.task!r}, which gives no fixed set of classes. Zero-shot pipelines are "
@@ -62,9 +62,9 @@ def check_task(pipeline: "Pipeline") -> None:
         )
     if pipeline.task not in _TASKS:
         raise ValueError(
-            f"The pipeline's task is {pipeline.task!r}, and skprobe takes only pipelines that classify a whole text "
-            "or a whole image. For another kind of classifier, give the pipeline's model and a Dataset of its input "
-            "tensors, as docs/recipes.md shows."
+            f"The pipeline's task is {pipeline.task!r}, and skprobe takes only pipelines that classify texts, images, "
+            "words or pixels, or that generate text. For another kind of classifier, give the pipeline's model and a "
+            "Dataset of its input tensors, as docs/recipes.md shows."
         )
 
 
