@@ -19,7 +19,8 @@ from extract.sources.workers import IndexedSource
 from skprobe.common.arrays import as_numpy, raw_bytes, row_chunks
 from skprobe.common.devices import as_tensor
 from skprobe.labels.headers import counts_from, header_of
-from skprobe.labels.label_sets import as_records, is_list
+from skprobe.labels.label_sets import is_list
+from skprobe.labels.named_columns import as_records
 from skprobe.messages import listing, option
 from skprobe.network.inputs import Inputs
 

@@ -48,9 +48,14 @@ def predict(
         tell_reading(new, CacheStore(new).schema)
     with progress_bar("Predicting", stream.n_rows) as advance:
         counts = write_predictions(out, class_names(fitted), stream.n_rows, stream.predicted(fitted, advance))
-    rows = counted(stream.n_rows, row_traits(last_step(fitted).schema_.task).row)
-    columns = "labels" if last_step(fitted).schema_.task == "multilabel" else "classes"
-    print(f"{escaped(out)}: {rows}, {len(fitted.classes_):,} {columns}")
+    task = last_step(fitted).schema_.task
+    traits = row_traits(task)
+    rows = counted(stream.n_rows, traits.row)
+    summary = f"{escaped(out)}: {rows}"
+    if traits.predicts_class:
+        columns = "labels" if task == "multilabel" else "classes"
+        summary += f", {len(fitted.classes_):,} {columns}"
+    print(summary)
     for name, verb in _DECISION_VERBS.items():
         if name in counts:
             print(f"{verb} {counts[name]:,} of {rows} ({counts[name] / stream.n_rows:.1%}).")

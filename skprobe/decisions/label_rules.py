@@ -116,7 +116,9 @@ class LabelRules(MeanRules):
         is_exact = policy.by_class and holdout.observations.n_units == len(holdout.targets)
 
         thresholds = np.full(proba.shape[1], np.inf)
-        for bounded in columns[:, None] if policy.by_class else [columns]:
+        # With `by_class`, each label has its own bound and threshold. Otherwise all of them share one.
+        bounded_together = [[column] for column in columns] if policy.by_class else [list(columns)]
+        for bounded in bounded_together:
             of_each = [items.take(np.isin(items.classes, bounded)) for items in positives]
             if is_exact:
                 limits = [tolerance_limit(items.scores, policy.min_recall, level) for items in of_each]
@@ -166,9 +168,11 @@ class LabelRules(MeanRules):
     def _fit_reference(self, traffic: LabelledRows, holdout: HoldOut) -> None:
         """Keep the rows as if they were of one class, so that no change in them is put down to label shift."""
         X, proba, targets = traffic
-        super()._fit_reference(LabelledRows(X, _right_and_wrong(proba), np.zeros(len(proba), np.intp)), holdout)
+        one_class = np.zeros(len(proba), np.intp)
+        super()._fit_reference(LabelledRows(X, _right_and_wrong(proba), one_class), holdout)
         self.policy.reference_["to_uniform"] = np.array([1.0, 0.0])
         is_distinct = np.isin(holdout.split.traffic, holdout.split.thresholds)
+        # The first axis is the predicted and the given labels. The second is all rows, and the rows without copies.
         self.policy.reference_["label_counts"] = np.array(
             [[_counts(labels), _counts(labels[is_distinct])] for labels in (proba > 0.5, targets)]
         )
@@ -177,12 +181,14 @@ class LabelRules(MeanRules):
         """Compare the inputs, and how often each label is given or else predicted, with and without copies."""
         result = compare_with_reference(self.policy, X, _right_and_wrong(proba), None, self.task)
         labels = proba > 0.5 if targets is None else targets
-        before, distinct_before = self.policy.reference_["label_counts"][int(targets is not None)]
+        predicted_counts, given_counts = self.policy.reference_["label_counts"]
+        before, distinct_before = predicted_counts if targets is None else given_counts
         now = _counts(labels)
         distinct_now = _counts(labels[one_row_per_group(input_clusters(X), len(X))])
         result.p_values["class mix"] = max(_change_p_value(before, now), _change_p_value(distinct_before, distinct_now))
         is_known = (now[1] > 0) & (before[1] > 0)
-        result.sizes["class mix"] = float(np.abs(_shares(now) - _shares(before))[is_known].max(initial=0))
+        changes = np.abs(_shares(now) - _shares(before))
+        result.sizes["class mix"] = float(changes[is_known].max(initial=0))
         frequencies = proba.mean(axis=0) if targets is None else _shares(now)
         return replace(result, class_prior=frequencies, suggested_prior=frequencies)
 
@@ -196,7 +202,8 @@ class LabelRules(MeanRules):
         return float(np.maximum(proba, 1 - proba).mean())
 
     def _accuracy(self, proba: np.ndarray, targets: np.ndarray) -> float:
-        return float(np.mean(((proba > 0.5) == targets)[targets != MISSING]))
+        is_right = (proba > 0.5) == targets
+        return float(is_right[targets != MISSING].mean())
 
 
 def _unless_numbers(names: np.ndarray) -> np.ndarray | None:
@@ -219,13 +226,15 @@ def _counts(labels: np.ndarray) -> np.ndarray:
 
 
 def _shares(counts: np.ndarray) -> np.ndarray:
+    """Return each label's frequency among the rows in which it is known, from the result of `_counts`."""
     n_positive, n_known = counts
     return n_positive / np.maximum(n_known, 1)
 
 
 def _change_p_value(before: np.ndarray, now: np.ndarray) -> float:
-    """Test whether any label's frequency has changed, by Fisher's exact test with Bonferroni's correction."""
+    """Return the p-value that no label's frequency has changed, by Fisher's exact test with Bonferroni's correction."""
     n_positive, n_known = before + now
-    positives_now = stats.hypergeom(np.maximum(n_known, 1), n_positive, now[1])
-    tails = np.minimum(positives_now.cdf(now[0]), positives_now.sf(now[0] - 1))
+    n_positive_now, n_known_now = now
+    if_unchanged = stats.hypergeom(np.maximum(n_known, 1), n_positive, n_known_now)
+    tails = np.minimum(if_unchanged.cdf(n_positive_now), if_unchanged.sf(n_positive_now - 1))
     return float(min(1, 2 * len(tails) * tails.min()))

@@ -74,7 +74,9 @@ class MeanRules(RowRules):
         activations = as_activations(policy.calibrator_, X)
         inputs, units = self._inputs_and_groups(activations, groups)
         # Extraction makes each text or image a group of its own, where it is given no others.
-        has_no_groups = activations.groups is None or units.max() == inputs.max() < len(inputs) - 1
+        has_group_per_input = units.max() == inputs.max()
+        has_many_rows_per_input = inputs.max() + 1 < len(inputs)
+        has_no_groups = activations.groups is None or (has_group_per_input and has_many_rows_per_input)
         if policy.reference_["has_groups"] and groups is None and has_no_groups:
             warn_of_no_groups()
         tested = one_row_per_group(units, len(units))
@@ -126,15 +128,19 @@ class MeanRules(RowRules):
         raise NotImplementedError
 
     def _class_shares(self, proba: np.ndarray, targets: np.ndarray | None) -> ClassShares:
+        """Return how often each class or label is predicted, and how often the targets have it, if there are any."""
         raise NotImplementedError
 
     def _mean_confidence(self, proba: np.ndarray) -> float:
+        """Return the accuracy that the probabilities expect."""
         raise NotImplementedError
 
     def _accuracy(self, proba: np.ndarray, targets: np.ndarray) -> float:
+        """Return the share of the predictions that are right."""
         raise NotImplementedError
 
     def _fit_thresholds(self, holdout: HoldOut) -> list[str]:
+        """Set the thresholds, the reference and the sentences that state the guarantees. Return what to warn of."""
         policy = self.policy
         X, targets, observations, split, *_ = holdout
         units = observations.units
@@ -155,7 +161,8 @@ class MeanRules(RowRules):
 
         one_of_each = traffic.take(rows.searchsorted(split.traffic))
         self._fit_reference(LabelledRows(take_rows(X, split.traffic), one_of_each.proba, one_of_each.targets), holdout)
-        policy.reference_["has_groups"] = observations.n_units <= int(inputs.max())
+        n_inputs = int(inputs.max()) + 1
+        policy.reference_["has_groups"] = observations.n_units < n_inputs
         policy.reference_["class_shares"] = self._class_shares(traffic.proba, traffic.targets)
         policy.reference_["n_supporting"] = {
             name: np.array([items.n_groups for items in self._bounded_together(promise.items)])
@@ -170,6 +177,7 @@ class MeanRules(RowRules):
 
     @property
     def _input_noun(self) -> str:
+        """What a sentence calls one input, such as "text" or "image"."""
         traits = row_traits(self.task)
         return traits.input or traits.row
 
@@ -226,7 +234,7 @@ class MeanRules(RowRules):
     def _test_promises(self, result: DriftCheck, rows: GroupedRows, clusters: np.ndarray) -> None:
         """Add each guarantee to the result. It must fail both with and without the groups that are copies.
 
-        A loss between 0 and 1 varies no more than a failure that has the same mean, so the test for failures serves.
+        A loss between 0 and 1 varies no more than one of 0 or 1 with the same mean, so the test for those is valid.
         """
         _, first_groups = np.unique(clusters, return_index=True)
         without_copies = self._promises(rows.take(np.isin(rows.groups, first_groups)))
@@ -238,9 +246,11 @@ class MeanRules(RowRules):
             result.p_values[name] = max(self._p_value(name, promise), self._p_value(name, without_copies[name]))
 
     def _p_value(self, name: str, promise: Promise) -> float:
+        """Return the p-value of the hypothesis that the guarantee called `name` holds on these items."""
         items, is_missed, max_risk = promise
         if not len(is_missed):
             return 1.0
+        # With `by_class`, each class has a bound of its own. Otherwise all items share the bound number 0.
         bounds = items.classes if self.policy.by_class else np.zeros_like(items.classes)
         present = np.unique(bounds)
         of_each = [items.take(bounds == bound).losses(is_missed[bounds == bound]) for bound in present]

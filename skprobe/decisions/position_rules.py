@@ -79,28 +79,40 @@ class PositionRules(MeanRules):
         return observations.units
 
     def _set_thresholds(self, samples: list[GroupedRows], holdout: HoldOut) -> None:
+        if self.policy.coverage is not None:
+            self._set_coverage_thresholds(samples, self.policy.coverage)
+        if self.policy.min_recall is not None:
+            self._set_recall_threshold(samples, self.policy.min_recall)
+
+    def _set_coverage_thresholds(self, samples: list[GroupedRows], coverage: float) -> None:
+        """Set the thresholds of the prediction sets, so that the coverage holds on each of the samples."""
         policy = self.policy
         proba = samples[-1].proba
-        if policy.coverage is not None:
-            of_each = [
-                [conformal_threshold(items, 1 - policy.coverage) for items in self._bounded_together(labelled)]
-                for labelled in map(self._labelled, samples)
-            ]
-            thresholds = np.full(proba.shape[1], -np.min(of_each, axis=0))
-            policy.set_thresholds_ = thresholds
-            policy.mean_set_size_ = float(prediction_sets(proba, thresholds, policy.set_score).sum(axis=1).mean())
-        if policy.min_recall is not None:
-            columns = self._positive_columns()
-            policy.positive_columns_ = columns
-            level = (1 - policy.confidence) / self._n_recall_bounds
-            positives = [self._positives(sample) for sample in samples]
-            if policy.by_class:
-                positives = [items.of_class(column) for items in positives for column in columns]
-            limits = [confident_threshold(items, 1 - policy.min_recall, level) for items in positives]
-            policy.flag_threshold_ = with_slack(min(limits))
-            policy.flagged_share_ = float(self.flagged(proba).mean())
+        limits = []
+        for sample in samples:
+            bounded = self._bounded_together(self._labelled(sample))
+            limits.append([conformal_threshold(items, 1 - coverage) for items in bounded])
+        # The items' scores are minus the nonconformity scores, so the sign is changed back.
+        thresholds = np.full(proba.shape[1], -np.min(limits, axis=0))
+        policy.set_thresholds_ = thresholds
+        sets = prediction_sets(proba, thresholds, policy.set_score)
+        policy.mean_set_size_ = float(sets.sum(axis=1).mean())
+
+    def _set_recall_threshold(self, samples: list[GroupedRows], min_recall: float) -> None:
+        """Set the threshold of the flags, so that the recall holds on each of the samples."""
+        policy = self.policy
+        columns = self._positive_columns()
+        policy.positive_columns_ = columns
+        level = (1 - policy.confidence) / self._n_recall_bounds
+        positives = [self._positives(sample) for sample in samples]
+        if policy.by_class:
+            positives = [items.of_class(column) for items in positives for column in columns]
+        limits = [confident_threshold(items, 1 - min_recall, level) for items in positives]
+        policy.flag_threshold_ = with_slack(min(limits))
+        policy.flagged_share_ = float(self.flagged(samples[-1].proba).mean())
 
     def _positive_columns(self) -> np.ndarray:
+        """Return the columns of the classes to flag. For a tagger, an entity type stands for all its tags."""
         positive = self.policy.positive
         names = class_names(self.policy.calibrator_)
         if self.task == "tokens" and are_entity_tags(names):
@@ -165,6 +177,7 @@ class PositionRules(MeanRules):
         return guarantees, shortfalls
 
     def _full_sets_message(self, noun: str) -> str:
+        """Return the message that says why some or all classes are in every prediction set."""
         policy = self.policy
         assert policy.coverage is not None
         assert policy.set_thresholds_ is not None

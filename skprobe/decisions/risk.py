@@ -77,8 +77,9 @@ def confident_threshold(items: Items, max_risk: float, level: float) -> float:
     chance of at most `level`. A lower threshold has no higher loss, so testing many thresholds needs no correction.
     """
     n_groups = items.n_groups
-    needed = -math.log(level)
-    if -n_groups * math.log1p(-max_risk) <= needed:
+    needed = -math.log(level)  # The logarithm of the stake must reach this.
+    largest_possible = -n_groups * math.log1p(-max_risk)
+    if largest_possible <= needed:
         return -math.inf  # So few groups could not pass even if nothing were missed.
     bet = _bet(max_risk, needed / n_groups)
     return _highest_threshold(items, lambda losses: np.log1p(bet * (max_risk - losses)).sum() >= needed)

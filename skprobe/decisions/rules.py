@@ -75,9 +75,11 @@ class LabelledRows(NamedTuple):
     targets: np.ndarray
 
     def take(self, rows: np.ndarray) -> LabelledRows:
+        """Return the rows at these indices."""
         return LabelledRows(take_rows(self.X, rows), self.proba[rows], self.targets[rows])
 
     def known(self) -> LabelledRows:
+        """Return the rows that have a class."""
         return self.take(np.flatnonzero(self.targets != NO_CLASS))
 
 
@@ -147,7 +149,7 @@ class RowRules:
         return columns_named(self.policy.calibrator_, "accept_classes", self.policy.accept_classes)
 
     def accepted(self, X: Activations | ArrayLike, proba: np.ndarray) -> np.ndarray:
-        """Do `DecisionPolicy.accept`, given the probabilities of X."""
+        """Return whether each row can be accepted without review, given the probabilities of X."""
         assert self.policy.accept_thresholds_ is not None
         is_confident = accepted(proba, self.policy.accept_thresholds_)
         if self.policy.rejection_ is None:
@@ -155,17 +157,17 @@ class RowRules:
         return is_confident & is_kept(self.policy.rejection_, as_activations(self.policy.calibrator_, X))
 
     def flagged(self, proba: np.ndarray) -> np.ndarray:
-        """Do `DecisionPolicy.flag`, given the probabilities."""
+        """Return whether each row is flagged as a possible positive, given its probabilities."""
         assert self.policy.positive_columns_ is not None
         assert isinstance(self.policy.flag_threshold_, float)
         return flagged(proba, self.policy.positive_columns_, self.policy.flag_threshold_)
 
     def familiarity(self, X: Activations, proba: np.ndarray) -> np.ndarray:
-        """Do `DecisionPolicy.familiarity`, given the probabilities of X."""
+        """Return each row's conformal p-value against the hold-out rows, given the probabilities of X."""
         return familiarity(self.policy.reference_, X, proba)
 
     def decisions(self, X: Activations | ArrayLike, proba: np.ndarray) -> dict[str, np.ndarray]:
-        """Do `DecisionPolicy.decisions`."""
+        """Return each of the policy's decisions by its name, given the probabilities of X."""
         outputs = self._threshold_decisions(X, proba)
         activations = as_activations(self.policy.calibrator_, X)
         if self.policy.reference_["scorer"]["blocks"] and not activations.block_names:
@@ -178,7 +180,7 @@ class RowRules:
         return outputs
 
     def served(self) -> nn.Module:
-        """Do `DecisionPolicy.served`."""
+        """Return the torch module that makes the policy's decisions in a served model."""
         from skprobe.decisions.served import ServedPolicy  # Imported here, so that work on logits never loads torch.
 
         return ServedPolicy(self.policy)
@@ -197,7 +199,7 @@ class RowRules:
         return np.where(columns < 0, columns, network_order(self.policy)[columns])
 
     def check(self, X: IndexableRows, targets: np.ndarray | None, groups: ArrayLike | None = None) -> DriftCheck:
-        """Do `DecisionPolicy.check`, given the `targets` of any labels."""
+        """Return the tests of drift on new rows, and those of the guarantees if there are `targets`."""
         return check_rows(self.policy, X, targets, groups, self.task)
 
     @property
@@ -209,9 +211,11 @@ class RowRules:
         return ProbeScalingCalibrator() if self.policy.calibrator is None else self.policy.calibrator
 
     def _labels_and_unknown(self, X: IndexableRows, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the checked labels, and whether each row is of no class."""
         return labels_and_unknown(X, y, self.policy.unknown)
 
     def _observations(self, X: IndexableRows, labels: np.ndarray, groups: ArrayLike | None) -> Observations:
+        """Return which rows share a group, and which repeat each other."""
         return find_observations(X, labels, groups)
 
     def _calibrator_groups(self, groups: ArrayLike | None, observations: Observations) -> ArrayLike | None:
@@ -221,10 +225,12 @@ class RowRules:
     def _split(
         self, X: IndexableRows, labels: np.ndarray, is_unknown: np.ndarray, observations: Observations
     ) -> PolicySplit:
+        """Return which rows fit the calibrator, and which set the thresholds."""
         share = self.share_for_thresholds(X, labels, observations.n_clusters, is_unknown)
         return split_rows(observations, is_unknown, share, self.policy.random_state)
 
     def _holdout_targets(self, X: IndexableRows, labels: np.ndarray, is_unknown: np.ndarray) -> np.ndarray:
+        """Return the index in `classes_` of each hold-out row's label, which is -1 for a row of no class."""
         calibrator = self.policy.calibrator_
         schema = as_activations(calibrator, X).schema
         return np.where(is_unknown, NO_CLASS, label_columns(labels, schema, calibrator, "calibrator"))
@@ -310,6 +316,7 @@ class RowRules:
         return [unseen, traffic]
 
     def _fit_sets(self, samples: list[LabelledRows]) -> None:
+        """Set the thresholds of the prediction sets, if the policy has a `coverage`."""
         policy = self.policy
         if policy.coverage is None:
             return
@@ -323,6 +330,7 @@ class RowRules:
         policy.mean_set_size_ = float(sets.sum(axis=1).mean())
 
     def _fit_flags(self, samples: list[LabelledRows]) -> None:
+        """Set the threshold of the flags, if the policy has a `min_recall`."""
         policy = self.policy
         if policy.min_recall is None:
             return

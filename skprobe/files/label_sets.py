@@ -8,12 +8,13 @@ import numpy as np
 from skprobe.files.roles import INPUT_ROLES, find_named, find_usual
 from skprobe.files.tables import Table
 from skprobe.files.tables.typed import TypedTable
-from skprobe.labels.label_sets import are_entries, as_records, columns_by_name
+from skprobe.labels.label_sets import are_entries
+from skprobe.labels.named_columns import as_records, columns_by_name
 from skprobe.labels.order import Label
 from skprobe.messages import option
 
 _USUAL_NAMES = [*INPUT_ROLES["label"], ("targets", "tags", "classes", "categories", "finding labels")]
-_MAX_SPELLINGS = 32  # A column with more different cells than this holds more than 0, 1 and gaps.
+_MAX_SPELLINGS = 32  # A column with more different cells than this holds more than 0, 1 and missing values.
 
 
 def find_label_columns(
@@ -21,8 +22,13 @@ def find_label_columns(
 ) -> list[int]:
     """Return the columns of labels among those that are not `taken`. The list is empty if there are none.
 
-    They are the first of these: what the option `label_column` has `given`; the columns that are named after several of
-    the labels' `names`; a column of a usual name, such as "labels"; and the columns that hold only 0, 1 and gaps.
+    The first of these rules that finds columns decides:
+
+    1. The columns that the option `label_column` has `given`.
+    2. Several columns that are named after labels, whose names are `names`.
+    3. A column of a usual name, such as "labels".
+    4. One column that is named after a label.
+    5. Several columns that hold only 0, 1 and missing values.
     """
     if given is not None:
         return _given_columns(table, given)
@@ -35,12 +41,15 @@ def find_label_columns(
         return [usual]
     if named:
         return named
-    bits = _columns_of_bits(table, free)
-    return bits if len(bits) > 1 else []
+    binary = _binary_columns(table, free)
+    return binary if len(binary) > 1 else []
 
 
-def _columns_of_bits(table: Table, columns: list[int]) -> list[int]:
-    """Return the columns that hold only 0, 1 and gaps. All rows count, since a rare label's first may all be gaps."""
+def _binary_columns(table: Table, columns: list[int]) -> list[int]:
+    """Return the columns that hold only 0, 1 and missing values.
+
+    All rows are read, because a rare label may be missing in all the first ones.
+    """
     if not columns:
         return []
     cells: dict[int, set[str]] = {column: set() for column in columns}

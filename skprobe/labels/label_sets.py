@@ -10,9 +10,7 @@ Estimators, score files and extraction all use `read_label_sets`. These rules de
 - Labels between 0 and 1 are refused. So are missing labels without any 0, which is how a coding of -1 and +1 looks.
 """
 
-import ast
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,26 +20,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from skprobe.common.arrays import as_numpy
-from skprobe.common.numbers import parse_number
-from skprobe.labels.headers import counts_from, header_of, without_label_affix, without_shared_words
+from skprobe.labels.headers import counts_from
+from skprobe.labels.label_cells import Listed, cell_text, number_in, split_cell, texts_in_list
 from skprobe.labels.matching import ClassIndex, how_to_name_classes, label_key, label_text, whole_number
+from skprobe.labels.named_columns import as_records, columns_by_name, header_and_values
 from skprobe.labels.order import Label
 from skprobe.labels.unknown import refuse_unknown_class
 from skprobe.messages import counted, listing, option, warn
 
 MISSING = -1  # The entry of a label that is not known for its row.
-
-_MISSING_TEXTS = frozenset({"nan", "none", "null", "na", "n/a", "<na>", "#n/a", "?"})
-# A cell of names that says "none" may mean that no label applies, so only the spellings of programs count as missing.
-_UNLABELLED_CELLS = frozenset({"nan", "NaN", "None", "NA", "<NA>", "#N/A", "null", "NULL", "-1", "-1.0"})
-_TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_SEPARATOR = re.compile(r"[,;|\t\r\n]")
-# These separate two names only where both are known, because many names hold them.
-_PART = re.compile(r"[^,;|+&/\s]+")
-_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
-_BRACKETS = ("[]", "()", "{}")
-
-_Row = tuple[str, ...] | None  # The texts that a row lists, or None if the row is not labelled.
 
 
 @dataclass(frozen=True)
@@ -117,57 +104,20 @@ def check_coding(matrix: NDArray[np.int8]) -> None:
         )
 
 
-def as_records(header: Sequence[str], columns: Iterable[Iterable[object]]) -> np.ndarray:
-    """Return named columns as an array with a record for each row, which keeps the names when rows are selected."""
-    repeated = [name for name, count in Counter(header).items() if count > 1]
-    if repeated:
-        raise ValueError(f"The labels have several columns called {listing(repeated)}. Keep one of each.")
-    arrays = [column if isinstance(column, np.ndarray) else np.fromiter(column, object) for column in columns]
-    if len({len(array) for array in arrays}) != 1:
-        raise ValueError("The labels must have a column for each label, and all of those must have the same length.")
-    records = np.empty(len(arrays[0]), [(name, array.dtype) for name, array in zip(header, arrays, strict=True)])
-    for name, array in zip(records.dtype.names or (), arrays, strict=True):
-        records[name] = array
-    return records
-
-
 def are_entries(cells: Iterable[str]) -> bool:
     """Tell whether cells may be one label's column: some are 0 or 1, and all others are missing."""
-    values = [_value(cell) for cell in set(cells)]
-    known = {value for value in values if value is None or not np.isnan(value)} - {MISSING}
-    return bool(known) and known <= {0, 1}
+    has_known = False
+    for value in map(number_in, set(cells)):
+        if value in (0, 1):
+            has_known = True
+        elif value is None or not (value == MISSING or np.isnan(value)):
+            return False
+    return has_known
 
 
 def is_list(cell: object) -> bool:
     """Tell whether one row's labels are a list, a set or a vector, and not a single value."""
     return isinstance(cell, list | tuple | Set) or getattr(cell, "ndim", 0) > 0
-
-
-def columns_by_name(
-    header: Sequence[str], names: Sequence[Label], aliases: Sequence[Sequence[str]] = ()
-) -> dict[int, int]:
-    """Return the logit column of each column in `header` that is named after a label, by its index in `header`.
-
-    >>> columns_by_name(["text", "Love", "joy"], ["joy", "love"]), columns_by_name(["is_b", "is_a"], ["a", "b"])
-    ({1: 1, 2: 0}, {0: 1, 1: 0})
-    """
-    index = ClassIndex([label_text(name) for name in names], len(names), aliases)
-
-    def matched(spellings: Sequence[str]) -> dict[int, int]:
-        return {position: index.column(name) for position, name in enumerate(spellings) if index.is_name(name)}
-
-    found = max(matched(header), matched([without_label_affix(name) for name in header]), key=len)
-    if len(header) > 1:
-        found = max(found, matched(without_shared_words(header)), key=len)
-    first_positions: dict[int, int] = {}
-    for position, column in found.items():
-        first = first_positions.setdefault(column, position)
-        if first != position:
-            raise ValueError(
-                f"The columns {header[first]!r} and {header[position]!r} both name the label {names[column]!r}. "
-                "Keep one of them."
-            )
-    return found
 
 
 @dataclass(frozen=True)
@@ -182,7 +132,8 @@ class _Reader:
     may_lack_columns: bool
 
     def read(self, labels: object) -> LabelSets:
-        columns = _named_columns(labels)
+        """Return the labels in the order of the logit columns, from any of their forms."""
+        columns = header_and_values(labels)
         if columns is not None:
             return self._from_columns(*columns)
         if sparse.issparse(labels):
@@ -201,6 +152,7 @@ class _Reader:
         return self._from_rows(array.tolist())
 
     def _from_matrix(self, values: np.ndarray) -> LabelSets:
+        """Read a matrix whose columns are in the order of the logits."""
         if self.n_labels not in (None, values.shape[1]):
             raise ValueError(
                 f"The labels have {counted(values.shape[1], 'column')}, but there are {self.n_labels:,} logit columns. "
@@ -229,14 +181,19 @@ class _Reader:
                 raise ValueError(f"{cause} Rename the columns, or {how_to_name_classes()}.")
             warn(f"{cause} They are taken to be in the same order. If they are not, rename them.")
             return self._from_matrix(values)
+        return self._from_matched_columns(header, values, found)
 
+    def _from_matched_columns(self, header: list[str], values: np.ndarray, found: dict[int, int]) -> LabelSets:
+        """Read a table whose column i holds the logit column `found[i]`. A label without a column is missing."""
+        assert self.names is not None
         matrix = np.full((len(values), len(self.names)), MISSING, np.int8)
         matrix[:, list(found.values())] = _entries(values[:, list(found)], [header[position] for position in found])
         form = "a column for each, matched by name"
         others = [name for position, name in enumerate(header) if position not in found]
         if others:
             warn(f"The columns {listing(others)} name none of the labels {listing(self.names)}, and are left out.")
-        absent = [self.names[column] for column in sorted(set(range(len(self.names))) - set(found.values()))]
+        matched = set(found.values())
+        absent = [name for column, name in enumerate(self.names) if column not in matched]
         if absent:
             form += f", but none for {listing(absent)}"
         if absent and not self.may_lack_columns:
@@ -244,7 +201,8 @@ class _Reader:
                 f"There is no column for the labels {listing(absent)}, so they count as missing in every row. Add "
                 f"their columns, or leave them out of the extraction with {option('keep_classes')}."
             )
-        return LabelSets(matrix, self.names, form, is_reordered=list(found.values()) != sorted(found.values()))
+        is_reordered = list(found.values()) != sorted(found.values())
+        return LabelSets(matrix, self.names, form, is_reordered=is_reordered)
 
     def _from_rows(self, cells: list[object]) -> LabelSets:
         """Read an entry for each row: a list, a set, a dict, a text or one number."""
@@ -253,41 +211,44 @@ class _Reader:
             keys = dict.fromkeys(key for record in records for key in record)
             return self.read({key: [record.get(key) for record in records] for key in keys})
         index = self._index()
-        split = cache(lambda text: _split(text, index))
-        rows = [_listed(cell) if is_list(cell) else split(label_text(cell)) for cell in cells]
+        split = cache(lambda text: split_cell(text, index))
+        rows = [texts_in_list(cell) if is_list(cell) else split(label_text(cell)) for cell in cells]
         if not any(isinstance(cell, Set) for cell in cells) and self._are_vectors(rows):
             width = max(len(row or ()) for row in rows)
-            return self._from_matrix(np.array([row or ("",) * width for row in rows], object))
+            all_missing = ("",) * width
+            return self._from_matrix(np.array([row or all_missing for row in rows], object))
         if self.is_whole and not any(map(is_list, cells)):
             self._check_cells(cells, rows)
         return self._from_lists(rows)
 
-    def _are_vectors(self, rows: list[_Row]) -> bool:
+    def _are_vectors(self, rows: list[Listed]) -> bool:
         """Tell whether each row has a value for every label, and is not a list of the labels that apply."""
         distinct = {row for row in rows if row is not None}
         widths = {len(row) for row in distinct}
         if len(widths) != 1 or widths == {0}:
             return False
-        texts = {text for row in distinct for text in row}
+        texts = _texts_of(distinct)
         if self._has_word_name(texts):
             return False
-        values = [_value(text) for text in texts]
+        values = [number_in(text) for text in texts]
         if any(value is None or value > 1 for value in values):
             return False
         # Column numbers do not repeat in a row, so longer rows of 0 and 1 are vectors, if only of the wrong length.
         return self.n_labels is None or widths == {self.n_labels} or min(widths) > 2
 
-    def _check_cells(self, cells: list[object], rows: list[_Row]) -> None:
+    def _check_cells(self, cells: list[object], rows: list[Listed]) -> None:
         """Refuse or warn of single cells that usually mean something other than lists of labels."""
-        texts = {text for row in rows for text in row or ()}
+        texts = _texts_of(rows)
         are_single = all(row is None or len(row) <= 1 for row in rows)
-        if texts and are_single and all(_value(text) in (0, 1) for text in texts) and not self._has_word_name(texts):
+        are_zero_or_one = bool(texts) and all(number_in(text) in (0, 1) for text in texts)
+        if are_single and are_zero_or_one and not self._has_word_name(texts):
             raise ValueError(
                 f"Each row has one label of {listing(sorted(texts))}, but there are {self.n_labels} independent logit "
                 "columns. If that says whether one of the labels applies, give it in a column that is named after the "
                 "label. If those are column numbers, write them as lists, such as [0] and [1]."
             )
-        n_null = sum(row is None and _value(label_text(cell)) != MISSING for cell, row in zip(cells, rows, strict=True))
+        unlabelled = [label_text(cell) for cell, row in zip(cells, rows, strict=True) if row is None]
+        n_null = sum(number_in(text) != MISSING for text in unlabelled)  # Only a -1 was surely meant as missing.
         if n_null and () not in rows:
             warn(
                 f"The cell of labels is NaN or None in {counted(n_null)}, so all labels of those rows count as "
@@ -299,8 +260,9 @@ class _Reader:
         index = self._index()
         return any(index.is_name(text) and whole_number(text) is None for text in texts)
 
-    def _from_lists(self, rows: list[_Row]) -> LabelSets:
-        texts = sorted({text for row in rows for text in row or () if text and not self._means_none(text)})
+    def _from_lists(self, rows: list[Listed]) -> LabelSets:
+        """Read the names or the column numbers that each row lists."""
+        texts = sorted(text for text in _texts_of(rows) if text and not self._means_none(text))
         are_numbers = all(whole_number(text) is not None for text in texts)
         if self.names is None and not are_numbers:
             names = self._sorted_names(texts)
@@ -349,13 +311,16 @@ class _Reader:
         return list(texts)
 
     def _means_none(self, text: str) -> bool:
+        """Tell whether a text is the label `unknown`, which marks a row to which no label applies."""
         return self.unknown is not None and label_key(text) == label_key(label_text(self.unknown))
 
     def _index(self) -> ClassIndex:
+        """Return the index that finds a logit column by any spelling of its name, or by its number."""
         names = [label_text(name) for name in self.names or ()]
         return ClassIndex(names, self.n_labels or 0, self.aliases)
 
-    def _unmatched_error(self, unmatched: list[str], rows: list[_Row]) -> ValueError:
+    def _unmatched_error(self, unmatched: list[str], rows: list[Listed]) -> ValueError:
+        """Return the error for labels that match no logit column."""
         first = next(number for number, row in enumerate(rows) if unmatched[0] in (row or ()))
         known = f"The labels are {listing(self.names or ())}."
         if self.names is None:
@@ -367,93 +332,18 @@ class _Reader:
         )
 
 
-def _named_columns(labels: object) -> tuple[list[str], np.ndarray] | None:
-    """Return the header and the values of a DataFrame, a Series, records or a dict of columns. Others have none."""
-    if isinstance(labels, Mapping):
-        labels = as_records([label_text(name) for name in labels], labels.values())
-    if isinstance(labels, np.ndarray) and labels.dtype.names:
-        return list(labels.dtype.names), np.column_stack([labels[name] for name in labels.dtype.names])
-    header = header_of(labels)
-    if header is None:
-        return None
-    values = as_numpy(labels)
-    return header, values.reshape(len(values), len(header))
-
-
-def _listed(cell: object) -> _Row:
-    entries = cell if isinstance(cell, list | tuple | Set) else as_numpy(cell).tolist()
-    return tuple(_text(entry) for entry in entries)
-
-
-def _text(entry: object) -> str:
-    return label_text(entry.item() if hasattr(entry, "item") else entry)
-
-
-def _split(cell: str, index: ClassIndex) -> _Row:
-    """Return the labels in a cell: "joy,love", "joy love", "3|17", or a list as Python, numpy or JSON writes it."""
-    if _is_name(cell, index):
-        return (cell,)
-    if cell in _UNLABELLED_CELLS:
-        return None
-    if cell == "set()":
-        return ()
-    if cell[:1] + cell[-1:] in _BRACKETS:
-        cell = cell[1:-1]
-        if not _PART.search(_QUOTED.sub("", cell)):
-            return tuple(_unquoted(text) for text in _QUOTED.findall(cell))
-    known = _fewest_names(cell, index)
-    if known is not None:
-        return known
-    parts = [part.strip() for part in _SEPARATOR.split(cell) if part.strip()]
-    return tuple(name for part in parts for name in _fewest_names(part, index) or [part])
-
-
-def _unquoted(literal: str) -> str:
-    if "\\" not in literal:
-        return literal[1:-1].strip()
-    return label_text(ast.literal_eval(literal.replace("\\/", "/").replace("\n", " ")))
-
-
-def _is_name(text: str, index: ClassIndex) -> bool:
-    """Tell whether a text names a label. "1,0" lists two numbers, and is not 1 with a decimal comma."""
-    return index.is_name(text) and not ("," in text and whole_number(text) is not None)
-
-
-def _fewest_names(cell: str, index: ClassIndex) -> _Row:
-    """Split a cell into as few names and numbers as possible. Return None if some part of it is neither."""
-    parts = list(_PART.finditer(cell))
-    if all(parse_number(part[0]) is not None for part in parts) and not index.is_name(cell):
-        return tuple(part[0] for part in parts)
-    # A name may end with a separator, as "C++" does, so it may reach up to the next comma or space.
-    ends = [
-        (part.end(), part.end() + len(cell[part.end() :]) - len(cell[part.end() :].lstrip("+&/"))) for part in parts
-    ]
-    best: dict[int, tuple[str, ...]] = {0: ()}  # The best split of the first so many parts.
-    for start, first in enumerate(parts):
-        if start not in best:
-            continue
-        for stop in range(start + 1, len(parts) + 1):
-            spans = [cell[first.start() : end] for end in reversed(ends[stop - 1])]
-            name = next((span for span in spans if _is_name(span, index)), None)
-            if name is not None and (stop not in best or len(best[start]) + 1 < len(best[stop])):
-                best[stop] = (*best[start], name)
-    return best.get(len(parts))
-
-
-def _value(text: str) -> float | None:
-    """Return the number in a cell of one label's column. It is NaN if the cell is empty, and None if it is a word."""
-    word = text.casefold()
-    if not word or word in _MISSING_TEXTS:
-        return np.nan
-    return _TRUTH_WORDS.get(word, parse_number(text))
+def _texts_of(rows: Iterable[Listed]) -> set[str]:
+    """Return every text that some row lists."""
+    return {text for row in rows for text in row or ()}
 
 
 def _entries(values: np.ndarray, names: Sequence[Label] | None) -> NDArray[np.int8]:
     """Return a matrix of numbers, truth values or their texts as 1, 0 and MISSING. `names` are for messages."""
     numbers = values
     if values.dtype.kind not in "biuf":
-        value_of = cache(_value)
-        parsed = [value_of(_text(cell)) for cell in values.ravel().tolist()]
+        value_of = cache(number_in)
+        parsed = [value_of(cell_text(cell)) for cell in values.ravel().tolist()]
+        # A word becomes infinity, which is refused below.
         numbers = np.array([np.inf if value is None else value for value in parsed]).reshape(values.shape)
     is_empty = np.isnan(numbers)
     is_marked = numbers == MISSING

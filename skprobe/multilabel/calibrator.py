@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from skprobe.network.head import Head
 
 METHODS = ("probe", "pooled", "platt", "isotonic", "temperature", "uncalibrated")
+_VALUES_PER_CHUNK = 2**24  # A chunk of R(x) in a prediction then takes 128 MB.
 _ROWS_LOOKED_AT = 1000  # The first rows show whether X holds probabilities.
 
 
@@ -220,8 +221,8 @@ class MultiLabelCalibrator(ProbingCalibrator):
         self._check_options()
         if train is not None and self.method != "probe":
             raise ValueError(f"method={self.method!r} reads only the logits. Leave out train=, or use method='probe'.")
-        is_probed = self.method == "probe" and (isinstance(X, ProbeLogits) or bool(getattr(X, "block_names", ())))
-        is_probed |= self.probes is not None
+        has_features = isinstance(X, ProbeLogits) or bool(getattr(X, "block_names", ()))
+        is_probed = self.probes is not None or (self.method == "probe" and has_features)
         source = check_activations(self, source_of(X), reset=True, plain="block" if is_probed else "logits")
         source = as_multilabel(source)
         self.schema_ = source.schema
@@ -267,7 +268,9 @@ class MultiLabelCalibrator(ProbingCalibrator):
         if self.method == "isotonic":
             self.curves_ = separate.fit_isotonic(holdout.logits, holdout.targets, holdout.weights)
         elif limits is not None:
-            at_limits = np.outer(self.weights_[-1] + self.coef_, limits) + self.intercept_[:, None]
+            # Each line becomes a curve of two points, so that it is level beyond the limits.
+            slopes = self.weights_[-1] + self.coef_
+            at_limits = np.outer(slopes, limits) + self.intercept_[:, None]
             self.curves_ = np.stack([np.broadcast_to(limits, at_limits.shape), at_limits])
 
     def _check_options(self) -> None:
@@ -300,7 +303,8 @@ class MultiLabelCalibrator(ProbingCalibrator):
             raise ValueError("The probes were trained on one class a row. Train them on a matrix of labels.")
         own = self.column_labels_.tolist()
         of_probes = R.column_labels.tolist()
-        if len(own) != len(of_probes) or (own != of_probes and set(own) == set(of_probes)):
+        is_reordered = own != of_probes and set(own) == set(of_probes)
+        if len(own) != len(of_probes) or is_reordered:
             raise ValueError(
                 f"The probes took the columns to be {listing(of_probes)}, but this fit takes them to be "
                 f"{listing(own)}. Give both the same classes=."
@@ -312,7 +316,8 @@ class MultiLabelCalibrator(ProbingCalibrator):
             return fit_pooled(holdout, self.alpha)
         zeros = np.zeros(len(self.column_labels_))
         if self.method == "platt":
-            return Fit(math.inf, np.zeros(1), *separate.fit_platt(holdout.logits, holdout.targets, holdout.weights))
+            coef, intercept = separate.fit_platt(holdout.logits, holdout.targets, holdout.weights)
+            return Fit(math.inf, np.zeros(1), coef, intercept)
         weight = 1.0
         if self.method == "temperature":
             weight = separate.fit_temperature(holdout.logits, holdout.targets, holdout.weights)
@@ -329,17 +334,19 @@ class MultiLabelCalibrator(ProbingCalibrator):
         rows = super().checked(X)
         if isinstance(rows, ProbeLogits):
             return rows
-        if rows.schema.n_logits != self.schema_.n_logits:  # The schema's own check takes one logit for two.
+        if rows.schema.n_logits != self.schema_.n_logits:  # The schema's check lets one logit match two classes.
             raise ValueError(f"X has {rows.schema.n_logits} logit columns, but the fit had {self.schema_.n_logits}.")
         if not isinstance(X, Activations) and self._plain_array == "logits":
             self._warn_of_probabilities(rows)
         return as_multilabel(rows)
 
     def _warn_of_probabilities(self, X: Activations) -> None:
+        """Warn if X looks like probabilities, unless the rows of the fit did too."""
         if not hasattr(self, "fitted_on_probabilities_") and are_probabilities(X.stored(None, slice(_ROWS_LOOKED_AT))):
             warn_of(probabilities_note())
 
     def _calibrated_logits(self, X: Activations | ProbeLogits) -> np.ndarray:
+        """Return the calibrated log-odds of rows that are already checked."""
         R = self.probe_logits(X)
         if self.weights_[:-1].any():
             self._warn_if_trained_on(R)
@@ -355,7 +362,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
             # Refuse logits that are not finite now, while an error can still give the row's number in the whole of X.
             for rows in row_chunks(len(X), n_labels):
                 network_scores(source_of(X), rows)
-        for rows in row_chunks(len(X), n_labels * len(self.weights_), 2**24):
+        for rows in row_chunks(len(X), n_labels * len(self.weights_), _VALUES_PER_CHUNK):
             yield rows, self._calibrated_logits(X[rows])
 
     def _log_proba_chunks(self, X: Activations | ProbeLogits) -> Iterator[tuple[slice, np.ndarray]]:
@@ -373,7 +380,6 @@ class MultiLabelCalibrator(ProbingCalibrator):
         if self.curves_ is not None:
             return Head(separate.apply_curves_torch, Constants(separate.curve_constants(self.curves_)), (), _unshifted)
 
-        # A probe repeats the network's logit for a label that it has not seen, so its weight there is the network's.
         is_used = self.weights_[:-1] != 0
         state = {"coef": self.weights_[-1] + self.coef_, "intercept": self.intercept_}
         readers = []
@@ -381,6 +387,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
             kinds = self._servable_probes(probes)
             seen = np.array([kind.seen_ for kind in kinds for _ in kind.inputs_])[is_used]
             probe_weights = self.weights_[:-1][is_used]
+            # For a label that it has not seen, a probe repeats the network's logit. So its weight goes to that logit.
             state["coef"] = state["coef"] + probe_weights @ ~seen
             state["probe_weights"] = (probe_weights[:, None] * seen)[:, None]
             readers = self._served_probes(probes, is_used, is_watched=np.zeros_like(is_used))

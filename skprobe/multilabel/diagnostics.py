@@ -11,7 +11,7 @@ from skprobe.messages import advice, counted, listing, option
 from skprobe.rows.identity import counted_rows
 from skprobe.rows.notes import Note
 
-_FEW_ROWS = 20
+_FEW_ROWS = 20  # With fewer rows, even one slope and one intercept are mostly noise.
 _MIN_TELLING_VALUES = 20  # Fewer logits may well lie between 0 and 1 by chance.
 _MAX_COMPARED_ROWS = 4096  # Labels are compared with every logit column on at most this many rows.
 _MAX_COMPARED_LABELS = 128  # The commonest labels are compared, so that the time stays linear in the labels.
@@ -56,13 +56,16 @@ class LabelDiagnostics:
         return [note for note in found if note is not None]
 
     def _too_few_rows(self) -> Note | None:
+        """Return a note if there are too few rows for any calibration."""
         if counted_rows(self.weights) >= _FEW_ROWS:
             return None
         rows = counted(len(self.labels), "hold-out row")
         return Note("too few rows", f"Only {rows} went into the fit, too few to calibrate reliably. Use a few hundred.")
 
     def _no_errors(self) -> Note | None:
-        if ((self.logits > 0) != self.labels)[self.labels >= 0].any():
+        """Return a note if the network predicts every known label rightly."""
+        is_wrong = (self.logits > 0) != self.labels
+        if is_wrong[self.labels >= 0].any():
             return None
         return Note(
             "no errors",
@@ -72,9 +75,10 @@ class LabelDiagnostics:
 
     def _one_label_a_row(self) -> Note | None:
         """Return a note if the network gives several labels to many rows, and no row has several."""
-        is_known = self.labels >= 0
-        n_several = int(np.count_nonzero(((self.logits > 0) & is_known).sum(axis=1) > 1))
-        if n_several < _MIN_ROWS_WITH_SEVERAL or (self.labels == 1).sum(axis=1).max() != 1:
+        is_predicted = (self.logits > 0) & (self.labels >= 0)
+        n_several = int(np.count_nonzero(is_predicted.sum(axis=1) > 1))
+        n_present = (self.labels == 1).sum(axis=1)
+        if n_several < _MIN_ROWS_WITH_SEVERAL or n_present.max() != 1:
             return None
         return Note(
             "one label a row",
@@ -96,6 +100,7 @@ class LabelDiagnostics:
         )
 
     def _names_where(self, is_chosen: np.ndarray) -> list[Label]:
+        """Return the names of the labels that these booleans select."""
         return [self.names[column] for column in np.flatnonzero(is_chosen).tolist()]
 
     def _one_sided_labels(self) -> Note | None:
@@ -123,13 +128,17 @@ class LabelDiagnostics:
         evidence = _association(self.labels[rows][:, columns], self.logits[rows])
         of_own = evidence[np.arange(len(columns)), columns]
         of_best = evidence.max(axis=1)
-        is_wrong = (of_best - of_own > _STANDARD_ERRORS) & (of_best > np.maximum(2 * of_own, _STANDARD_ERRORS))
+        is_clearly_closer = of_best - of_own > _STANDARD_ERRORS
+        is_strong = of_best > np.maximum(2 * of_own, _STANDARD_ERRORS)
+        is_wrong = is_clearly_closer & is_strong
         if is_wrong.any():
             first = is_wrong.argmax()
+            label = self.names[columns[first]]
+            followed = self.names[evidence[first].argmax()]
             return Note(
                 "label order",
-                f"The label {listing([self.names[columns[first]]])} follows the logit of "
-                f"{listing([self.names[evidence[first].argmax()]])} far more closely than its own, and "
+                f"The label {listing([label])} follows the logit of "
+                f"{listing([followed])} far more closely than its own, and "
                 f"{counted(is_wrong.sum(), 'label')} in all are like that. Check that the labels are in the order of "
                 f"the logit columns, which you can name with {option('classes')}.",
             )

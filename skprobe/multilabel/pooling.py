@@ -31,8 +31,9 @@ _PRIOR_COUNT = 2  # That expectation counts as much as this many labels whose li
 _NETWORK_UPDATES = 4  # The number of evidence updates for the network alone.
 _PROBE_UPDATES = 2  # The number of further updates once the probes have their weights.
 
-_MAX_STEPS = 100
-_MAX_HALVINGS = 40
+_MAX_STEPS = 100  # Newton's method needs far fewer steps, so this only ends a search that does not converge.
+_MAX_HALVINGS = 40  # A step is then 1e-12 of its full size.
+_MAX_LOG_ODDS = 100  # The odds are capped here, so that they cannot overflow.
 # A search stops when it expects to gain less than this, in nats over all rows. The lines are fitted more closely than
 # beta, whose search relies on them.
 _BETA_TOLERANCE = 1e-5
@@ -91,22 +92,25 @@ class _LineHessian:
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         """Multiply vectors of shape (..., n_labels, 2) by the inverse Hessian, with the Sherman-Morrison formula."""
         by_block = np.einsum("lij,...lj->...li", self.inverse_blocks, vectors)
-        of_mean, denominator = self._coupling()
-        return by_block + of_mean * (by_block[..., 1].sum(axis=-1) / denominator)[..., None, None]
+        direction, denominator = self._rank_one_term()
+        amounts = by_block[..., 1].sum(axis=-1) / denominator
+        return by_block + direction * amounts[..., None, None]
 
     def posterior_variances(self) -> np.ndarray:
         """Return the summed variance of the slopes, and that of the intercepts around their mean, for one row."""
-        of_mean, denominator = self._coupling()
-        blocks = np.einsum("lii->i", self.inverse_blocks) + np.square(of_mean).sum(axis=0) / denominator
-        total = of_mean[:, 1].sum()
-        variance_of_sum = total + total**2 / denominator
-        return blocks - [0, variance_of_sum / len(of_mean)]
+        direction, denominator = self._rank_one_term()
+        n_labels = len(direction)
+        variances = np.einsum("lii->i", self.inverse_blocks) + np.square(direction).sum(axis=0) / denominator
+        total = direction[:, 1].sum()
+        variance_of_intercept_sum = total + total**2 / denominator
+        return variances - [0, variance_of_intercept_sum / n_labels]
 
-    def _coupling(self) -> tuple[np.ndarray, float]:
-        """Return the vector and the denominator of the Sherman-Morrison formula."""
-        of_mean = self.inverse_blocks[:, :, 1]
-        limit = len(of_mean) / self.intercept_penalty
-        return of_mean, max(limit - of_mean[:, 1].sum(), 1e-14 * limit)
+    def _rank_one_term(self) -> tuple[np.ndarray, float]:
+        """Return v and c, such that the inverse Hessian is the inverse blocks plus the outer product v v / c."""
+        direction = self.inverse_blocks[:, :, 1]
+        limit = len(direction) / self.intercept_penalty
+        denominator = limit - direction[:, 1].sum()
+        return direction, max(denominator, 1e-14 * limit)  # The subtraction may round a positive number to zero.
 
 
 class _Lines(NamedTuple):
@@ -135,14 +139,15 @@ class PooledObjective:
         self._kept_stacks: list[tuple[slice, np.ndarray]] = []
 
         # Platt's smoothed targets replace 0 and 1. They count the cells of all labels together.
-        n_present, n_absent = (
-            self.n_independent * self.normalised_weights @ (holdout.targets == value).sum(axis=1) for value in (1, 0)
-        )
+        row_counts = self.n_independent * self.normalised_weights
+        n_present = row_counts @ (holdout.targets == 1).sum(axis=1)
+        n_absent = row_counts @ (holdout.targets == 0).sum(axis=1)
         self._smoothed = np.array([1 / (n_absent + 2), (n_present + 1) / (n_present + 2)])
 
         n_labels = holdout.targets.shape[1]
-        self._variances = np.full(2, _PRIOR_DEVIATION**2)
-        self._lines = np.tile([0.0, math.log((n_present + 1) / (n_absent + 1))], (n_labels, 1))
+        self._variances = np.full(2, _PRIOR_DEVIATION**2)  # The prior variances of a slope and of an intercept.
+        base_log_odds = math.log((n_present + 1) / (n_absent + 1))
+        self._lines = np.tile([0.0, base_log_odds], (n_labels, 1))
         self._scores: np.ndarray = np.zeros(holdout.targets.shape)  # R(x) beta.
         self._beta = np.zeros(1)
         self._line_derivatives = np.zeros((1, n_labels, 2))  # How the best lines move with beta.
@@ -152,7 +157,8 @@ class PooledObjective:
         """Fit the lines for this beta. Return the loss with their penalty, and its derivatives as the lines follow."""
         for rows, stack in self._stacks():
             self._scores[rows] = combined_logits(stack, beta)
-        lines = self._best_lines(self._lines + np.tensordot(beta - self._beta, self._line_derivatives, 1))
+        expected_change = np.tensordot(beta - self._beta, self._line_derivatives, 1)
+        lines = self._best_lines(start=self._lines + expected_change)
 
         # In the subscripts, d runs over the columns of R(x), n over the rows, and l over the labels.
         row_gradients = np.empty((len(beta), len(self._scores)))
@@ -192,13 +198,13 @@ class PooledObjective:
             self._kept_stacks = list(self._stacks())
 
     def centre_lines(self) -> None:
-        """Turn each line around the logit at which the present fit is least sure of its label.
+        """Measure each label's intercept at the logit where the present fit is least sure of that label.
 
-        There the errors of a slope and an intercept are uncorrelated, as their priors assume.
+        The lines stay the same. But the errors of a slope and an intercept become uncorrelated, as their priors assume.
         """
         curvatures = np.empty_like(self._scores)
         for rows in self._chunks():
-            curvatures[rows] = self._cells(rows, self._lines)[2]
+            _, _, curvatures[rows] = self._cells(rows, self._lines)
         coef, intercept = self.coefficients()
         self._centre_logits(curvatures)
         self._lines = np.column_stack([coef * self._spread, intercept + coef * self._centres])
@@ -207,7 +213,8 @@ class PooledObjective:
         """Move the variances of the slopes and of the intercepts towards those that the fitted lines show."""
         n_labels = len(self._lines)
         posterior = self._line_hessian.posterior_variances() / self.n_independent
-        n_determined = np.maximum([n_labels, n_labels - 1] - posterior / self._variances, 0)
+        n_free = np.array([n_labels, n_labels - 1])  # The intercepts lose one degree of freedom to their mean.
+        n_determined = np.maximum(n_free - posterior / self._variances, 0)
         squares = np.square(_deviations(self._lines)).sum(axis=0)
         self._variances = (squares + _PRIOR_COUNT * _PRIOR_DEVIATION**2) / (n_determined + _PRIOR_COUNT)
 
@@ -220,12 +227,13 @@ class PooledObjective:
         """Standardise the logits that the lines act on, with a centre for each label and one spread for all."""
         logits = self.holdout.logits
         weights = np.broadcast_to(cell_weights * self.normalised_weights[:, None], logits.shape)
-        totals = np.maximum(weights.sum(axis=0), 1e-300)
+        totals = np.maximum(weights.sum(axis=0), 1e-300)  # This avoids a division by zero.
         self._centres = np.einsum("nl,nl->l", weights, logits) / totals
         self._standardised = logits - self._centres
         variance = np.einsum("nl,nl,nl->", weights, self._standardised, self._standardised) / totals.sum()
         # Logits that are constant differ from their centres only by rounding, which must not be blown up.
-        self._spread = math.sqrt(variance) if variance > 1e-20 * np.square(self._centres).mean() else 1.0
+        rounding_variance = 1e-20 * np.square(self._centres).mean()
+        self._spread = math.sqrt(variance) if variance > rounding_variance else 1.0
         self._standardised /= self._spread
 
     def _best_lines(self, start: np.ndarray) -> _Lines:
@@ -275,12 +283,11 @@ class PooledObjective:
         log_odds += np.ascontiguousarray(lines[:, 1])
         log_odds += self._scores[rows]
 
-        # The odds are capped so that they cannot overflow. Beyond the cap, log(1 + odds) is linear.
-        capped = log_odds.clip(-100, 100)
-        odds = np.exp(capped)
+        odds = np.exp(log_odds.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS))
         p_absent = 1 / (1 + odds)
         p_present = odds * p_absent
-        losses = np.maximum(log_odds - 100, 0) - np.log(p_absent) - targets * log_odds
+        # The first term is what the cap took away. Beyond the cap, log(1 + odds) grows as the log-odds do.
+        losses = np.maximum(log_odds - _MAX_LOG_ODDS, 0) - np.log(p_absent) - targets * log_odds
         results = losses, p_present - targets, p_present * p_absent
         if self._has_missing:
             for values in results:
@@ -288,6 +295,7 @@ class PooledObjective:
         return results
 
     def _chunks(self) -> Iterator[slice]:
+        """Return the ranges of rows that are worked on at a time."""
         n_rows, n_labels = self._scores.shape
         return row_chunks(n_rows, n_labels, _CHUNK_CELLS)
 
@@ -297,7 +305,10 @@ class PooledObjective:
             yield from self._kept_stacks
             return
         for rows in self._chunks():
-            yield rows, self.holdout.R.stack(rows) if self._has_probes else self.holdout.logits[None, rows]
+            if self._has_probes:
+                yield rows, self.holdout.R.stack(rows)
+            else:
+                yield rows, self.holdout.logits[None, rows]
 
 
 def _deviations(lines: np.ndarray) -> np.ndarray:

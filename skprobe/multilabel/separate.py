@@ -49,17 +49,21 @@ def fit_platt(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tu
 def fit_isotonic(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return each label's increasing curve, as log-odds before and after, in the shape (2, n_labels, n_points).
 
-    A label that is always or never present keeps the network's logit. No probability is closer to 0 or 1 than half
-    a row can show.
+    A label that is always or never present keeps the network's logit. With n rows, no probability is closer to 0
+    or 1 than 0.5 / (n + 1).
     """
-    curves = [np.array([[-_LARGEST_LOGIT, _LARGEST_LOGIT]] * 2)] * labels.shape[1]
+    ends = [-_LARGEST_LOGIT, _LARGEST_LOGIT]
+    identity = np.array([ends, ends])
+    curves = [identity] * labels.shape[1]
     for column, rows in _fittable_labels(labels):
         floor = 0.5 / (counted_rows(weights[rows]) + 1)
         rounded = np.round(logits[rows, column] / _LOGIT_STEP) * _LOGIT_STEP
         fitted = IsotonicRegression(y_min=floor, y_max=1 - floor).fit(rounded, labels[rows, column], weights[rows])
         curves[column] = np.array([fitted.X_thresholds_, logit(fitted.y_thresholds_)])
+    # Each curve repeats its last point, so that all have the same length and at least one segment.
     n_points = 1 + max(curve.shape[1] for curve in curves)
-    return np.stack([np.pad(curve, ((0, 0), (0, n_points - curve.shape[1])), "edge") for curve in curves], axis=1)
+    padded = [np.pad(curve, ((0, 0), (0, n_points - curve.shape[1])), "edge") for curve in curves]
+    return np.stack(padded, axis=1)
 
 
 def saturation_limits(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
@@ -72,7 +76,9 @@ def saturation_limits(logits: np.ndarray, labels: np.ndarray, weights: np.ndarra
     is_known = labels >= 0
     is_at_end = [is_known & (np.abs(logits - end) < _END_TOLERANCE) for end in ends]
     is_inner = is_known & (np.abs(logits) <= -LOG_OF_ZERO - _END_TOLERANCE)
-    if not np.any(is_at_end) or not is_inner.any() or np.abs(logits).max() > -LOG_OF_ZERO + _END_TOLERANCE:
+    if not np.any(is_at_end) or not is_inner.any():
+        return None
+    if np.abs(logits).max() > -LOG_OF_ZERO + _END_TOLERANCE:  # Then the logits were not clipped at those ends.
         return None
     cell_weights = np.broadcast_to(weights[:, None], labels.shape)
     inner = logits[is_inner]
@@ -84,18 +90,21 @@ def saturation_limits(logits: np.ndarray, labels: np.ndarray, weights: np.ndarra
     for side, cells in enumerate(is_at_end):
         if cells.any():
             n_cells = counted_rows(cell_weights[cells])
-            share = (n_cells * np.average(labels[cells], weights=cell_weights[cells]) + 0.5) / (n_cells + 1)
+            n_present = n_cells * np.average(labels[cells], weights=cell_weights[cells])
+            share = (n_present + 0.5) / (n_cells + 1)  # Half a positive and half a negative keep it from 0 and 1.
             limits[side] = (logit(share) - intercept) / slope
+    # Each limit lies between its end and the other logits, so the order of the logits stays the same.
     return limits.clip([ends[0], inner.max()], [inner.min(), ends[1]])
 
 
 def apply_curves(logits: np.ndarray, curves: np.ndarray) -> np.ndarray:
     """Return the log-odds that the curves of `fit_isotonic` give."""
-    return np.column_stack([np.interp(*of_label) for of_label in zip(logits.T, *curves, strict=True)])
+    before, after = curves
+    return np.column_stack([np.interp(z, x, y) for z, x, y in zip(logits.T, before, after, strict=True)])
 
 
 def curve_constants(curves: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the curves as their first values and the ramps of their segments, for `apply_curves_torch`."""
+    """Return the curves as their first values and the ends and slopes of their segments, for `apply_curves_torch`."""
     before, after = curves
     widths = np.diff(before)
     slopes = np.diff(after) / np.where(widths > 0, widths, 1)
@@ -104,8 +113,9 @@ def curve_constants(curves: np.ndarray) -> dict[str, np.ndarray]:
 
 def apply_curves_torch(logits: Tensor, state: dict[str, Tensor]) -> Tensor:
     """Compute `apply_curves` in torch. The joblib files of served models name this function."""
-    ramps = logits[..., None].maximum(state["starts"]).minimum(state["ends"]) - state["starts"]
-    return state["first"] + (ramps * state["slopes"]).sum(dim=2)
+    # This is how much of each segment lies below the logit.
+    covered = logits[..., None].maximum(state["starts"]).minimum(state["ends"]) - state["starts"]
+    return state["first"] + (covered * state["slopes"]).sum(dim=2)
 
 
 def _fittable_labels(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -13,7 +13,8 @@ from skprobe.common.modules import modules_of
 from skprobe.network.copies import working_copy
 from skprobe.network.language_models import predictions_differ
 from skprobe.network.placement import device_of
-from skprobe.network.scorer import ReadPrompt, ResponseScorer, hooked
+from skprobe.network.scorer import ReadPrompt, ResponseScorer
+from skprobe.network.scorer_hooks import hooked
 from skprobe.preprocessing.responses import Prompt, ResponsePreprocessor, as_scored
 
 if TYPE_CHECKING:
@@ -24,7 +25,10 @@ _CHECKED_TOKENS = 16  # Batches are checked on at most this many tokens of a pro
 
 
 class Written(NamedTuple):
-    """Some responses. For a single one, also the tokens of its prompt, and what the model kept of them if it can."""
+    """The responses that a model wrote.
+
+    A single response comes with its prompt's tokens, and with the model's cache of them if scoring can reuse that.
+    """
 
     texts: list[str]
     prompt_tokens: list[int] | None = None
@@ -61,7 +65,8 @@ class ResponseWriter:
                 return Written([self.write([prompt], max_tokens).texts[0] for prompt in prompts])
         arguments = self._arguments(token_ids)
         result = self._generate(arguments, max_new_tokens=max_tokens, eos_token_id=self._stop_tokens)
-        n_given = len(self._decoder_start or ()) or max(map(len, token_ids))
+        # Each sequence begins with the decoder's start tokens, or else with its padded prompt.
+        n_given = len(self._decoder_start) if self._decoder_start else max(map(len, token_ids))
         texts = [self._text_of(tokens) for tokens in result["sequences"][:, n_given:].tolist()]
         if len(prompts) > 1:
             return Written(texts)
@@ -72,7 +77,7 @@ class ResponseWriter:
         return Written(texts, tokens, _rewound(result, len(tokens) - 1))
 
     def _is_unchanged_in_batch(self, tokens: list[int]) -> bool:
-        """Tell whether the start of a prompt gets the same next two tokens' logits alone as when it is padded.
+        """Tell whether padding leaves the logits unchanged. The start of a prompt is run alone, and then in a batch.
 
         Some models, such as recurrent ones, ignore the attention mask, and would read the padding as text.
         """
@@ -91,6 +96,7 @@ class ResponseWriter:
         return not predictions_differ(self._lm, *logits)
 
     def _generate(self, arguments: dict[str, object], **options: object) -> ModelOutput:
+        """Return the result of the model's own `generate`, which is made to decode greedily."""
         with hooked(lambda hidden: hidden[:, -1:]):  # Only the last token's logits are needed.
             return self._lm.generate(
                 **arguments,

@@ -25,7 +25,8 @@ def check_language_model(model: nn.Module) -> None:
 def predictions_differ(lm: nn.Module, logits: Tensor, other_logits: Tensor) -> bool:
     """Tell whether two of a language model's predictions of next tokens differ by more than its rounding can."""
     first, second = (each.float().log_softmax(dim=-1).nan_to_num(neginf=0) for each in (logits, other_logits))
-    return bool((first - second).abs().max() > rounding_of(lm) * first.abs().max())
+    tolerance = rounding_of(lm) * first.abs().max()
+    return bool((first - second).abs().max() > tolerance)
 
 
 def output_layer(lm: nn.Module) -> nn.Module:

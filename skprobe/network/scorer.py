@@ -6,9 +6,7 @@ A hook only chooses the hidden states that its output layer sees: those that pre
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -18,17 +16,18 @@ from torch.nn import functional
 
 from skprobe.network.copies import Weights, working_copy
 from skprobe.network.language_models import check_language_model, output_layer
-from skprobe.network.pooling import TokenMask, block_tensor, full_precision
+from skprobe.network.pooling import TokenMask, full_precision
+from skprobe.network.scorer_hooks import LayerHook, hooked, output_layer_hook
+from skprobe.network.token_scores import TokenScores, response_log_odds, response_statistics, score_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-STATISTICS = "statistics"  # The name of the block that `_statistics` computes.
+STATISTICS = "statistics"  # The name of the block that `response_statistics` computes.
 POOLINGS = ("mean", "last", "end")
 
 _LOGITS_PER_CHUNK = 2**25  # That is 128 MB in float32, whatever the batch and the vocabulary.
-_LOG_OF_ZERO = -1e4  # Its exponential is zero. Unlike -inf, it gives no NaN when it is multiplied by that.
-_N_DEFAULT_LAYERS = 7
+_N_DEFAULT_LAYERS = 7  # From a quarter of the depth to the end, that is one layer at every eighth of the depth.
 
 
 @dataclass(frozen=True)
@@ -58,19 +57,20 @@ class ResponseScorer(nn.Module):
         check_language_model(model)
         self.decoder_start = decoder_start
         self.lm = cast("PreTrainedModel", working_copy(model, weights))
-        self.tokens_per_chunk = max(1, _LOGITS_PER_CHUNK // self.lm.config.get_text_config(decoder=True).vocab_size)
+        vocabulary_size = self.lm.config.get_text_config(decoder=True).vocab_size
+        self.tokens_per_chunk = max(1, _LOGITS_PER_CHUNK // vocabulary_size)
         self.layers = nn.ModuleDict()
         for number, layer in enumerate(_decoder_layers(self.lm), 1):
             self.layers[str(number)] = nn.ModuleDict({pooling: nn.Identity() for pooling in POOLINGS})
-            layer.register_forward_hook(_LayerHook(number))
+            layer.register_forward_hook(LayerHook(number))
         self.statistics = nn.Identity()
-        output_layer(self.lm).register_forward_pre_hook(_choose_states)
+        output_layer(self.lm).register_forward_pre_hook(output_layer_hook)
         self.eval()
 
     @property
     def block_names(self) -> list[str]:
         """The names of all the blocks, in order of depth."""
-        return [*(f"layers.{number}.{pooling}" for number in self.layers for pooling in POOLINGS), STATISTICS]
+        return _block_names(self.layers)
 
     @property
     def default_blocks(self) -> list[str]:
@@ -80,7 +80,7 @@ class ResponseScorer(nn.Module):
         """
         depth = len(self.layers)
         depths = torch.linspace(depth / 4, depth, _N_DEFAULT_LAYERS).ceil().int().unique().tolist()
-        return [*(f"layers.{number}.{pooling}" for number in depths for pooling in POOLINGS), STATISTICS]
+        return _block_names(depths)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, response_mask: Tensor, read_prompt: ReadPrompt | None = None
@@ -97,11 +97,11 @@ class ResponseScorer(nn.Module):
             call = _causal_call(input_ids, attention_mask, is_response, read_prompt)
         scores = self._token_scores(call)
         with full_precision(input_ids):
-            self.statistics(_statistics(scores, TokenMask(call.is_response)))
-            return _log_odds(scores, call.is_response)
+            self.statistics(response_statistics(scores, TokenMask(call.is_response)))
+            return response_log_odds(scores, call.is_response)
 
-    def _token_scores(self, call: _Call) -> _TokenScores:
-        """Run the model, pool its layers, and score each token of the responses. Any other token gets zeros."""
+    def _token_scores(self, call: _Call) -> TokenScores:
+        """Run the model, pool its layers, and return the scores of the responses' tokens. Other tokens get zeros."""
         positions = call.is_response.flatten().nonzero()[:, 0]
         tokens = call.tokens.flatten()[positions]
         # An exported graph cannot loop over a number of chunks that depends on its input.
@@ -109,6 +109,7 @@ class ResponseScorer(nn.Module):
         states: list[Tensor] = []
 
         def first_chunk(hidden: Tensor) -> Tensor:
+            # A token is predicted by the hidden state before it. The states beyond the first chunk are kept for later.
             predicting = hidden.flatten(0, 1)[positions.to(hidden.device) - 1][None]
             states.extend(_chunks(predicting, chunk_size))
             return states[0]
@@ -121,16 +122,16 @@ class ResponseScorer(nn.Module):
                 "cannot be scored. Score them with another model."
             )
         first_tokens, *later_tokens = _chunks(tokens[None], chunk_size)
-        parts = [_scores_of(logits, first_tokens)]
+        parts = [score_tokens(logits, first_tokens)]
         del logits
         for chunk_states, chunk_tokens in zip(states[1:], later_tokens, strict=True):
-            parts.append(_scores_of(self._logits_of(chunk_states, call), chunk_tokens))
+            parts.append(score_tokens(self._logits_of(chunk_states, call), chunk_tokens))
 
         # Row 0 of the table holds the zeros, and row n the scores of the nth token of a response in the batch.
         table = functional.pad(torch.cat(parts).to(tokens.device), (0, 0, 1, 0))
         is_response = call.is_response.long()
         numbers = is_response.flatten().cumsum(0).view_as(is_response) * is_response
-        return _TokenScores(*table[numbers].unbind(2))
+        return TokenScores(*table[numbers].unbind(2))
 
     def _logits_of(self, states: Tensor, call: _Call) -> Tensor:
         """Return the logits for some hidden states, which take the place of those of a pass over a single token."""
@@ -141,6 +142,7 @@ class ResponseScorer(nn.Module):
             return self._logits(arguments)
 
     def _logits(self, arguments: dict[str, object]) -> Tensor:
+        """Return the language model's logits for these keyword arguments."""
         return self.lm(**{"use_cache": False, "return_dict": True, **arguments}).logits
 
     def _pooling_over(self, is_response: Tensor) -> Callable[[int, Tensor], None]:
@@ -170,13 +172,10 @@ class _Call(NamedTuple):
     is_response: Tensor
 
 
-class _TokenScores(NamedTuple):
-    """What the model thinks of each token, given those before it. Each field has the shape (n_rows, n_tokens)."""
-
-    log_probability: Tensor
-    log_complement: Tensor  # The log-probability of all other tokens together.
-    entropy: Tensor
-    gap: Tensor  # How far the log-probability is below that of the likeliest token.
+def _block_names(layer_numbers: Iterable[object]) -> list[str]:
+    """Return the names of these layers' blocks, and then that of the statistics."""
+    pooled = [f"layers.{number}.{pooling}" for number in layer_numbers for pooling in POOLINGS]
+    return [*pooled, STATISTICS]
 
 
 def _response_tokens(attention_mask: Tensor, response_mask: Tensor) -> Tensor:
@@ -186,11 +185,14 @@ def _response_tokens(attention_mask: Tensor, response_mask: Tensor) -> Tensor:
     """
     is_real = attention_mask != 0
     n_so_far = is_real.long().cumsum(1)
-    has_begun = ((response_mask != 0).long().cumsum(1) > 0) | (n_so_far == n_so_far[:, -1:])
-    return is_real & has_begun & (n_so_far > 1)
+    has_mark_so_far = (response_mask != 0).long().cumsum(1) > 0
+    has_reached_last = n_so_far == n_so_far[:, -1:]
+    is_after_first = n_so_far > 1
+    return is_real & (has_mark_so_far | has_reached_last) & is_after_first
 
 
 def _causal_call(input_ids: Tensor, attention_mask: Tensor, is_response: Tensor, read: ReadPrompt | None) -> _Call:
+    """Return the call in which a causal model reads each row, without any tokens that it has `read` already."""
     if read is None:
         return _Call({"input_ids": input_ids, "attention_mask": attention_mask}, input_ids, is_response)
     unread = input_ids[:, read.n_tokens :]
@@ -208,7 +210,9 @@ def _encoder_decoder_call(
     if not torch.compiler.is_compiling():  # The shapes of an exported graph cannot depend on its input's values.
         offsets = offsets[:, : len(decoder_start) + int(n_response.max())]
     in_response = (offsets >= 0) & (offsets < n_response)
-    tokens = input_ids.gather(1, (is_prompt.sum(1, keepdim=True) + offsets) * in_response)
+    n_prompt = is_prompt.sum(1, keepdim=True)
+    columns = (n_prompt + offsets) * in_response  # Outside the response any token serves, so that of column 0 is taken.
+    tokens = input_ids.gather(1, columns)
     for offset, token in enumerate(decoder_start, -len(decoder_start)):
         tokens = tokens.masked_fill(offsets == offset, token)
 
@@ -219,45 +223,8 @@ def _encoder_decoder_call(
 
 
 def _chunks(values: Tensor, size: int | None) -> tuple[Tensor, ...]:
+    """Return chunks of `size` tokens, or all the tokens in one chunk if `size` is None."""
     return (values,) if size is None else values.split(size, dim=1)
-
-
-def _scores_of(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Return a column for each field of `_TokenScores`, for logits of the shape (1, n_tokens, vocabulary size)."""
-    targets = tokens[0, :, None].to(logits.device)
-    log_probabilities = logits[0].float().log_softmax(dim=1).clamp(min=_LOG_OF_ZERO)
-    own = log_probabilities.gather(1, targets)[:, 0]
-    entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
-    others = log_probabilities.scatter(1, targets, torch.full_like(own[:, None], _LOG_OF_ZERO))
-    best_other = others.amax(dim=1)
-    # This is `logsumexp`, which cannot be exported for a number of rows that depends on the input's values.
-    complement = best_other + (others - best_other[:, None]).exp().sum(dim=1).log()
-    return torch.stack([own, complement, entropy, (best_other - own).clamp(min=0)], dim=1)
-
-
-def _log_odds(scores: _TokenScores, is_response: Tensor) -> Tensor:
-    """Return log(p) - log(1 - p), where p is the product of the probabilities of a response's tokens.
-
-    Near p = 1, a subtraction would round 1 - p to zero. So it is summed over the token at which another text departs
-    from the response: the probability of the tokens before that one, times the probability of any other in its place.
-    """
-    so_far = scores.log_probability.cumsum(1)
-    departures = so_far - scores.log_probability + scores.log_complement
-    return so_far[:, -1:] - departures.masked_fill(~is_response, _LOG_OF_ZERO).logsumexp(dim=1, keepdim=True)
-
-
-def _statistics(scores: _TokenScores, response: TokenMask) -> Tensor:
-    """Return the 11 statistics of each response's tokens, which count its end as the last one.
-
-    Of the negative log-probability and of the entropy, they are the mean, the largest, the first and the last. Then
-    come the response's negative log-probability, the sum of the gaps, and the logarithm of the number of tokens.
-    """
-    values = torch.stack([-scores.log_probability, scores.entropy], dim=2)
-    n_so_far = response.is_real.long().cumsum(1)
-    first = TokenMask(response.is_real & (n_so_far == 1))
-    columns = [response.mean_of(values), values.amax(dim=1), first.last_of(values), response.last_of(values)]
-    totals = torch.stack([-scores.log_probability, scores.gap], dim=2).sum(dim=1)
-    return torch.cat([*columns, totals, n_so_far[:, -1:].clamp(min=1).float().log()], dim=1)
 
 
 def _decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
@@ -265,51 +232,3 @@ def _decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
     decoder = lm.get_decoder() if hasattr(lm, "get_decoder") else lm
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=[]))
-
-
-@dataclass
-class _Hooks(threading.local):
-    """What the hooks do in this thread. They hold no state themselves, so a scorer can be copied and shared."""
-
-    choose_states: Callable[[Tensor], Tensor] | None = None
-    pool_layer: Callable[[int, Tensor], None] | None = None
-
-
-_hooks = _Hooks()
-
-
-@contextmanager
-def hooked(
-    choose_states: Callable[[Tensor], Tensor], pool_layer: Callable[[int, Tensor], None] | None = None
-) -> Iterator[None]:
-    """Change what a scorer's language model does in this block.
-
-    Its output layer gets `choose_states` of the final hidden states. `pool_layer` gets each layer's number and output.
-    """
-    _hooks.choose_states = choose_states
-    _hooks.pool_layer = pool_layer
-    try:
-        yield
-    finally:
-        _hooks.choose_states = None
-        _hooks.pool_layer = None
-
-
-def _choose_states(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    if _hooks.choose_states is None:
-        return None
-    return _hooks.choose_states(args[0]), *args[1:]
-
-
-@dataclass(frozen=True)
-class _LayerHook:
-    """A forward hook that pools a layer's output at once, so that no layer's output for all tokens is kept."""
-
-    number: int
-
-    def __call__(self, layer: nn.Module, args: object, output: object) -> None:
-        if _hooks.pool_layer is None:
-            return
-        hidden = block_tensor(output)
-        if hidden is not None:
-            _hooks.pool_layer(self.number, hidden)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from skprobe.messages import listing, option
+from skprobe.messages import listing, option, warn
 from skprobe.preprocessing import JSON, Arguments
 from skprobe.preprocessing.prompts import (
     PromptPreprocessor,
@@ -32,6 +32,7 @@ Prompt = str | Mapping[str, object]  # The value of each field of the template, 
 
 # These endings of a prompt open what the response goes on with: a quotation mark, a currency sign, or a tag.
 _OPENING = re.compile(r"""(?:(?:^|[\s:=,(\[{])["'`$€£¥]|<[^\s<>/]+>)\Z""")
+_OPEN_THOUGHT = re.compile(r"(<(?:think|thinking|thought|reasoning)>)\s*\Z")
 
 
 class ResponsePreprocessor(PromptPreprocessor):
@@ -145,6 +146,8 @@ def _record_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase
         if template.example().endswith(" "):  # Many tokenizers make a space part of the word after it.
             template = template.without_final_spaces()
             separator = " "
+    if chat:
+        _warn_of_open_thought(template.example())
 
     end_token = None
     if start or chat or not _has_new_line(tokenizer):
@@ -159,6 +162,17 @@ def _record_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase
     }
 
 
+def _warn_of_open_thought(chat_text: str) -> None:
+    """Warn if a chat ends with the tag that opens a reasoning model's thought."""
+    opened = _OPEN_THOUGHT.search(chat_text)
+    if opened:
+        warn(
+            f"The model's chat template begins every reply with {opened[1]}, so a response is written and scored as "
+            "the model's thought, and not as its answer. To score answers, write the whole chat out in the prompt, "
+            f"with the thought closed, and drop {option('chat', True)}."
+        )
+
+
 def _separator_after(prompt: str) -> str:
     """Return the space that a writer would put between a prompt and its response, if any."""
     if _OPENING.search(prompt):
@@ -167,6 +181,7 @@ def _separator_after(prompt: str) -> str:
 
 
 def _has_new_line(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Tell whether the tokenizer keeps a new line. Some, such as T5's, turn it into a space."""
     return "\n" in tokenizer.decode(encode(tokenizer, "a\n"))
 
 

@@ -19,7 +19,7 @@ from skprobe.preprocessing import Preprocessor
 from skprobe.preprocessing.texts import require_text_preprocessor
 
 _OVERLAP = 0.25  # Neighbouring windows share this much, so each word has about an eighth of a window on either side.
-_SAMPLED_TOKENS = 16
+_SAMPLED_TOKENS = 16  # About this many words of the vocabulary show how the tokenizer treats a space.
 
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese and Japanese characters.
 _LETTERS = rf"[^\W{_UNSPACED}]+"
@@ -52,6 +52,7 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 def _belongs_to_word(character: str) -> bool:
+    """Tell whether a character is a combining mark, a soft hyphen, or a zero-width joiner or non-joiner."""
     return unicodedata.category(character).startswith("M") or character in "\u00ad\u200c\u200d"
 
 
@@ -85,14 +86,15 @@ class WordTokenizer:
         self._tokenizer = plain.tokenizer
         self._prefix = " " if self._needs_space() else ""
 
-        # One token between the special tokens shows what surrounds a text in each of the model's arguments.
+        # One word between the special tokens shows what surrounds a text in each of the model's arguments.
         sample = self._sample_words()[0]
-        self._sample = {name: values[0].tolist() for name, values in plain.limited_to(None).tokenize([sample]).items()}
+        arguments = plain.limited_to(None).tokenize([sample])
+        self._sample = {name: values[0].tolist() for name, values in arguments.items()}
         (own_ids,) = self._encoded([sample])
         with_special = self._sample["input_ids"]
         starts = range(len(with_special))
         self._n_before = next(start for start in starts if with_special[start : start + len(own_ids)] == own_ids)
-        self._n_through = self._n_before + len(own_ids)
+        self._n_through = self._n_before + len(own_ids)  # The special tokens after a text start at this index.
         n_special = len(with_special) - len(own_ids)
         self._room = None if plain.max_length is None else plain.max_length - n_special
 
@@ -106,7 +108,9 @@ class WordTokenizer:
         pieces = self.pieces(chain.from_iterable(texts))
         unknown = self._tokenizer.unk_token_id
         stand_in = [self._tokenizer.pad_token_id if unknown is None else unknown]
-        return [_windows([pieces[word][: self._room] or stand_in for word in words], self._room) for words in texts]
+        # A word that is longer than a whole window is cut.
+        usable = {word: token_ids[: self._room] or stand_in for word, token_ids in pieces.items()}
+        return [_windows([usable[word] for word in words], self._room) for words in texts]
 
     def passes(self, windows: Sequence[Window], size: int) -> list[list[int]]:
         """Divide the windows into forward passes of at most `size`, and return the indices of those in each.
@@ -134,11 +138,14 @@ class WordTokenizer:
                 row = sample[: self._n_before] + own + sample[self._n_through :]
                 padding = [pad_values.get(name, 0)] * n_padding
                 rows[name].append(padding + row if pads_left else row + padding)
-            offset = self._n_before + n_padding * pads_left
+            offset = self._n_before
+            if pads_left:
+                offset += n_padding
             token_indices.append([offset + index for index in window.first_pieces])
         return {name: torch.tensor(values) for name, values in rows.items()}, token_indices
 
     def _encoded(self, texts: list[str]) -> list[list[int]]:
+        """Return the token ids of each text, without special tokens."""
         if not texts:
             return []
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -173,7 +180,8 @@ def _windows(pieces: list[list[int]], room: int | None) -> list[Window]:
         if stop < len(pieces):  # The next window must have room for at least one new word.
             earliest = max(offsets[stop] - int(_OVERLAP * room), offsets[stop + 1] - room)
             next_start = bisect_left(offsets, earliest)
-        words = range(n_read, max(n_read, (next_start + stop + 1) // 2))
+        middle_of_overlap = (next_start + stop + 1) // 2
+        words = range(n_read, max(n_read, middle_of_overlap))
         if words:
             token_ids = list(chain.from_iterable(pieces[start:stop]))
             windows.append(Window(token_ids, words, [offsets[word] - offsets[start] for word in words]))

@@ -33,14 +33,14 @@ def as_text(summary: Summary) -> str:
                 row[0] += f" {tables.MARK}"
         lines.extend([escaped(tables.caption(summary, name)), *_aligned(rows), ""])
     lines.append(f"{tables.MARK} marks the recommended method.")
-    lines.extend(tables.wrapped(text) for text in [meanings(summary), *legend(summary), verdict_text(summary)])
+    lines.extend(tables.wrapped(text) for text in _explanations(summary))
     lines.extend(["", tables.wrapped(label_caption(summary, _MAX_PRINTED_LABELS))])
     lines.extend(_aligned(label_table(summary, _MAX_PRINTED_LABELS)))
     return "\n".join(lines)
 
 
 def as_html(summary: Summary, template: str, **values: object) -> str:
-    """Fill in one of the templates for many labels."""
+    """Return one of the templates for many labels, filled in with the summary and these values."""
     return tables.as_html(
         summary,
         template,
@@ -50,7 +50,7 @@ def as_html(summary: Summary, template: str, **values: object) -> str:
         score_table=score_table,
         label_table=label_table,
         label_caption=label_caption,
-        explanations=[meanings(summary), *legend(summary), verdict_text(summary)],
+        explanations=_explanations(summary),
         **values,
     )
 
@@ -123,13 +123,21 @@ def verdict_text(summary: Summary) -> str:
     return tables.verdict_text(summary)
 
 
+def _explanations(summary: Summary) -> list[str]:
+    """Return the paragraphs that follow the tables of scores."""
+    return [meanings(summary), *legend(summary), verdict_text(summary)]
+
+
 def _first_methods(summary: Summary) -> list[str]:
+    """Return the names of the methods that were scored on the first set."""
     return list(next(iter(summary["tests"].values()))["methods"])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
+    """Return the lines of a table whose first column is aligned on the left, and all others on the right."""
     return list(text_table(rows, align="<".ljust(len(rows[0]), ">")))
 
 
 def _number(value: float, specification: str) -> str:
+    """Return a number in this format, or "-" for NaN."""
     return "-" if math.isnan(value) else format(value, specification)

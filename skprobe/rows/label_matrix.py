@@ -26,13 +26,17 @@ def has_many_labels(X: object, y: object) -> bool:
     shape: tuple[int, ...] = getattr(y, "shape", ())
     if len(shape) == 2:
         return bool(shape[1] > 1)
-    if isinstance(y, list | tuple) or (len(shape) == 1 and getattr(y, "dtype", None) == np.dtype(object)):
-        return any(isinstance(row, list | tuple | set | np.ndarray) and _is_not_one(row) for row in y)  # type: ignore[attr-defined]
+    is_array_of_objects = len(shape) == 1 and getattr(y, "dtype", None) == np.dtype(object)
+    if isinstance(y, list | tuple) or is_array_of_objects:
+        return any(_is_label_list(row) for row in y)  # type: ignore[attr-defined]
     return False
 
 
-def _is_not_one(row: list | tuple | set | np.ndarray) -> bool:
-    return isinstance(row, set) or np.size(row) != 1
+def _is_label_list(row: object) -> bool:
+    """Tell whether a row of y can only be a list of labels. A list of one entry may also be one class in a column."""
+    if isinstance(row, set):
+        return True
+    return isinstance(row, list | tuple | np.ndarray) and np.size(row) != 1
 
 
 def as_multilabel(X: Activations) -> Activations:
@@ -66,7 +70,7 @@ def check_label_matrix(
         names = in_header_order(as_numpy(classes), schema.provenance.logit_header).tolist()
         check_class_names(names, schema.n_logits or len(names), "classes")
     elif names is not None and schema.n_logits == 1:
-        names = names[-1:]  # One logit may have been named as two classes, of which it is the second's.
+        names = names[-1:]  # A single logit may have two class names. It is the logit of the second.
     if unknown is None:
         unknown = schema.provenance.unknown
     sets = read_label_sets(y, schema.n_logits, names, unknown=unknown)
@@ -101,7 +105,9 @@ def number_label_sets(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     Folds are dealt in the order of these numbers, so the few rows of a rare label are spread over the folds.
     """
     is_present = labels == 1
-    rarest_first = np.argsort(np.einsum("n,nl->l", weights, is_present), kind="stable")
+    label_counts = np.einsum("n,nl->l", weights, is_present)
+    rarest_first = np.argsort(label_counts, kind="stable")
     bits = np.packbits(np.hstack([is_present[:, rarest_first], labels < 0]), axis=1)
+    # Each row becomes one string of bytes, which is much faster to sort than a row of numbers.
     as_bytes = np.ascontiguousarray(bits).view(np.dtype((np.void, bits.shape[1])))
     return np.unique(as_bytes.ravel(), return_inverse=True)[1]

@@ -24,5 +24,10 @@ def add_label_decisions(entries: list[dict[str, object]], outputs: Mapping[str, 
     columns = {name: column for column, name in enumerate(names)}
     for entry in entries:
         for name, values in outputs.items():
-            if name != "logits":
-                entry[name] = (values[0] if values.ndim == 1 else values[0, columns[str(entry["label"])]]).item()
+            if name == "logits":
+                continue
+            if values.ndim == 1:
+                entry[name] = values[0].item()
+            else:
+                column = columns[str(entry["label"])]
+                entry[name] = values[0, column].item()

@@ -97,7 +97,8 @@ def calibrated_pipeline(
         return SegmentationPipeline(served, preprocessor, knows_preprocessing, **options)
 
     require("transformers")
-    from skprobe.serving.hugging_face import ImagePipeline, ResponsePipeline, TextPipeline
+    from skprobe.serving.hugging_face import ImagePipeline, TextPipeline
+    from skprobe.serving.responses import ResponsePipeline
 
     if served.is_multilabel:
         options.setdefault("top_k", len(served.class_names))

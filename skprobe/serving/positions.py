@@ -33,11 +33,12 @@ class ServedPositions(nn.Module):
         self.has_classes_last = task == "tokens"
         self.upsample = upsample
         self.map_head = head.for_maps() if task == "pixels" else None
-        # These run on rows. Their longest array, such as a memory of rows, says how much they compute for each.
-        on_rows = [module for module in (None if self.map_head else head, decisions) if module is not None]
-        self.values_per_row = max(
-            (max(array.shape, default=1) for part in on_rows for array in part.buffers()), default=1
-        )
+        on_rows: list[nn.Module] = [] if self.map_head else [head]
+        if decisions is not None:
+            on_rows.append(decisions)
+        # These modules run on rows. Their longest axis, such as that of a memory, says how much they compute for each.
+        lengths = [length for module in on_rows for array in module.buffers() for length in array.shape or (1,)]
+        self.values_per_row = max(lengths, default=1)
 
     def forward(
         self, head: Head, decisions: ServedPolicy | None, maps: Features, logits: Tensor, inputs: Inputs
@@ -61,27 +62,35 @@ class ServedPositions(nn.Module):
         chunks = []
         for rows, features in self._chunks(read, logits, network_logits):
             own = head(features, logit_rows[rows]) if calibrated_rows is None else calibrated_rows[rows]
-            chunks.append({"logits": own} if decisions is None else decisions(features, own, logit_rows[rows]))
+            if decisions is None:
+                chunks.append({"logits": own})
+            else:
+                chunks.append(decisions(features, own, logit_rows[rows]))
         return {name: self._shaped([chunk[name] for chunk in chunks], network_logits) for name in chunks[0]}
 
     def output_size(self, inputs: Inputs, logits: Tensor) -> Shape:
         """Return the length, or the height and width, of the outputs."""
-        return tuple(next(inputs.tensors()).shape[-2:] if self.upsample else logits.shape[2:])
+        if self.upsample:
+            images = next(inputs.tensors())
+            return tuple(images.shape[-2:])
+        return tuple(logits.shape[2:])
 
     def _chunks(self, maps: Features, logits: Tensor, output: Tensor) -> Iterator[tuple[slice, Features]]:
         """Yield ranges of the positions of `output`, each with the features of its rows. A graph has just one range."""
-        grid, size = tuple(logits.shape[2:]), tuple(output.shape[2:])
+        size = tuple(output.shape[2:])
         if is_in_graph():
-            yield (
-                slice(None),
-                {name: as_rows(resized(resized(block.float(), grid), size)) for name, block in maps.items()},
-            )
+            logit_size = tuple(logits.shape[2:])
+            features_by_name = {}
+            for name, block in maps.items():
+                at_logit_size = resized(block.float(), logit_size)
+                features_by_name[name] = as_rows(resized(at_logit_size, size))
+            yield slice(None), features_by_name
             return
-        are_rows = have_same_size(logits, output) and all(have_same_size(block, logits) for block in maps.values())
-        whole = {name: as_rows(block) for name, block in maps.items()} if are_rows else {}
+        are_aligned = have_same_size(logits, output) and all(have_same_size(block, logits) for block in maps.values())
+        whole = {name: as_rows(block) for name, block in maps.items()} if are_aligned else {}
         width = max(self.values_per_row, sum(block.shape[1] for block in maps.values()))
         for rows in row_chunks(output[:, 0].numel(), width, _VALUES_PER_CHUNK):
-            if are_rows or not maps:
+            if are_aligned or not maps:
                 yield rows, {name: block[rows].float() for name, block in whole.items()}
             else:
                 points = Points.numbered(np.arange(rows.start, rows.stop), len(logits), size)

@@ -15,6 +15,7 @@ from skprobe.images.preprocessor import ImagePreprocessor
 from skprobe.messages import option
 from skprobe.network.inputs import Inputs
 from skprobe.network.placement import device_of
+from skprobe.serving.devices import move_to
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 Maps = dict[str, np.ndarray]
@@ -45,10 +46,7 @@ class SegmentationPipeline:
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"{option('batch_size')} must be at least 1; got {batch_size!r}.")
-        if device is not None:
-            device = torch.device("cpu" if device == -1 else device)  # To transformers, -1 means the CPU.
-            if device != device_of(served):
-                served.to(device)
+        move_to(served, device)
         self.model = served
         self.class_names = served.class_names
         self._preprocessor = preprocessor
@@ -62,8 +60,9 @@ class SegmentationPipeline:
         An image is a path, encoded bytes, a PIL image, or an array as extraction takes it. With `probabilities`, the
         result also has that entry, of the shape (n_classes, height, width).
         """
-        is_one = isinstance(images, str | os.PathLike) or is_image_in_memory(images)
-        if is_one or getattr(images, "ndim", None) in (2, 3) or not isinstance(images, Iterable):
+        is_one_image = isinstance(images, str | os.PathLike) or is_image_in_memory(images)
+        is_one_array = getattr(images, "ndim", None) in (2, 3)
+        if is_one_image or is_one_array or not isinstance(images, Iterable):
             return next(self._segmented([images], probabilities))
         return list(self._segmented(images, probabilities))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from skprobe.messages import check_choice
 from skprobe.network.inputs import Inputs
 from skprobe.network.placement import device_of
 from skprobe.preprocessing.words import Window, WordTokenizer, word_spans
+from skprobe.serving.devices import move_to
 from skprobe.serving.model import CalibratedModel, named_outputs
 
 Text = str | Sequence[str]  # A raw text, or a list of words.
@@ -32,8 +33,8 @@ class _SplitText:
     def words(self) -> list[str]:
         return [self.text[start:stop] for start, stop in self.spans]
 
-    def place(self, start_word: int, end_word: int) -> Entry:
-        """Return the text and the place of the words from `start_word` up to `end_word`."""
+    def location(self, start_word: int, end_word: int) -> Entry:
+        """Return the entries that hold the text and the indices of the words from `start_word` up to `end_word`."""
         start = self.spans[start_word][0]
         end = self.spans[end_word - 1][1]
         return {
@@ -66,16 +67,13 @@ class TaggingPipeline:
         batch_size: int = _BATCH_SIZE,
         aggregation_strategy: str = "first",
     ) -> None:
-        if device is not None:
-            device = torch.device("cpu" if device == -1 else device)  # To transformers, -1 means the CPU.
-            if device != device_of(served):
-                served.to(device)
+        move_to(served, device)
         self.model = served
         self._tokenizer = tokenizer
         self._tags = [str(name) for name in served.class_names]
         self._batch_size = batch_size
         self._aggregation_strategy = aggregation_strategy
-        self._gives_entities(aggregation_strategy)
+        _check_strategy(aggregation_strategy)
 
     def __call__(
         self,
@@ -92,20 +90,19 @@ class TaggingPipeline:
         if isinstance(inputs, Mapping):
             raise TypeError("Give a text, a list of texts, or a list of lists of words, and not a dict.")
         given: list[Any] = [inputs] if isinstance(inputs, str) else list(inputs)
-        is_one_list = (
-            is_split_into_words and not isinstance(inputs, str) and all(isinstance(each, str) for each in given)
-        )
-        texts = [_split(number, text) for number, text in enumerate([given] if is_one_list else given)]
-        gives_entities = self._gives_entities(aggregation_strategy or self._aggregation_strategy)
+        is_one_text = isinstance(inputs, str)
+        if not is_one_text and is_split_into_words and all(isinstance(word, str) for word in given):
+            given = [given]
+            is_one_text = True
+        texts = [_split(number, text) for number, text in enumerate(given)]
+
+        strategy = aggregation_strategy or self._aggregation_strategy
+        _check_strategy(strategy)
+        gives_entities = strategy != "none" and are_entity_tags(self._tags)
         entries_of = self._entity_entries if gives_entities else self._word_entries
         outputs = self._outputs(texts, batch_size or self._batch_size)
         results = [entries_of(text, own) if text.spans else [] for text, own in zip(texts, outputs, strict=True)]
-        return results[0] if isinstance(inputs, str) or is_one_list else results
-
-    def _gives_entities(self, aggregation_strategy: str) -> bool:
-        # Only a word's first piece is calibrated, so transformers' "average" and "max" have no meaning here.
-        check_choice("aggregation_strategy", aggregation_strategy, ("first", "simple", "none"))
-        return aggregation_strategy != "none" and are_entity_tags(self._tags)
+        return results[0] if is_one_text else results
 
     def _outputs(self, texts: list[_SplitText], batch_size: int) -> list[dict[str, np.ndarray]]:
         """Return the probabilities and the decisions of each text by name, with a row for each of its words."""
@@ -115,8 +112,9 @@ class TaggingPipeline:
         for indices in self._tokenizer.passes(windows, batch_size):
             by_window.update(zip(indices, self._run([windows[index] for index in indices]), strict=True))
         outputs = []
-        for of_text, stop in zip(windows_by_text, accumulate(map(len, windows_by_text)), strict=True):
-            parts = [by_window[index] for index in range(stop - len(of_text), stop)]
+        in_order = (by_window[index] for index in range(len(windows)))
+        for of_text in windows_by_text:
+            parts = list(islice(in_order, len(of_text)))
             names = parts[0] if parts else ()
             outputs.append({name: np.concatenate([part[name] for part in parts]) for name in names})
         return outputs
@@ -134,9 +132,10 @@ class TaggingPipeline:
         ]
 
     def _word_entries(self, text: _SplitText, outputs: dict[str, np.ndarray]) -> list[Entry]:
+        """Return an entry for each word, with its likeliest tag and any decisions."""
         entries = []
         for word, proba in enumerate(outputs["proba"]):
-            entry = {"entity": self._tags[proba.argmax()], "score": float(proba.max()), **text.place(word, word + 1)}
+            entry = {"entity": self._tags[proba.argmax()], "score": float(proba.max()), **text.location(word, word + 1)}
             entry |= {name: values[word].item() for name, values in outputs.items() if values.ndim == 1}
             if "prediction_set" in outputs:
                 entry["prediction_set"] = self._prediction_set(outputs, word)
@@ -160,7 +159,7 @@ class TaggingPipeline:
 
         entries = []
         for kind, start, stop in sorted(entities, key=lambda entity: entity.start):
-            entry = {"entity_group": kind, "score": float(confidences[start:stop].prod()), **text.place(start, stop)}
+            entry = {"entity_group": kind, "score": float(confidences[start:stop].prod()), **text.location(start, stop)}
             if "flag" in outputs:
                 entry["flag"] = bool(outputs["flag"][start:stop].any())
             if "familiarity" in outputs:
@@ -174,6 +173,11 @@ class TaggingPipeline:
         """Return the tags in one word's prediction set, from the likeliest."""
         ranked = np.argsort(-outputs["proba"][word], kind="stable")
         return [self._tags[column] for column in ranked if outputs["prediction_set"][word, column]]
+
+
+def _check_strategy(aggregation_strategy: str) -> None:
+    """Refuse transformers' "average" and "max". They have no meaning where only a word's first piece is calibrated."""
+    check_choice("aggregation_strategy", aggregation_strategy, ("first", "simple", "none"))
 
 
 def _split(number: int, text: object) -> _SplitText:

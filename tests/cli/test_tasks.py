@@ -38,7 +38,7 @@ def test_predict_gives_each_response_with_its_probability_of_being_right(run):
     run("fit holdout.h5 --keep-top -o c.h5", error="for responses it predicts none")
     run("fit holdout.h5 --task multilabel -o c.h5", error="is a prompt with a response, so --task multilabel")
     run("fit holdout.h5 --task responses --method platt -o c.h5")
-    assert "5 responses" in run("predict c.h5 new.h5 -o out.csv").stdout
+    assert run("predict c.h5 new.h5 -o out.csv").stdout == "out.csv: 5 responses\n"
     run("predict c.h5 new.h5 -o out.npz")
     expected = skprobe.load("c.h5").predict_proba(new)[:, 1]
     rows = read_csv("out.csv")

@@ -1,6 +1,7 @@
 """Scoring and generating responses, against plain calls of tiny language models."""
 
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,18 @@ def test_the_logit_is_transformers_own_log_probability_in_any_batch(family, chat
     monkeypatch.setattr("skprobe.network.scorer._LOGITS_PER_CHUNK", 3 * model.config.vocab_size)
     in_chunks, _ = extract(model, TABLE[::-1], chat=chat, batch_size=2 if chat else 1)
     np.testing.assert_allclose(in_chunks.to_numpy()[::-1], X.to_numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_chat_template_that_opens_a_thought_gets_a_warning():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TOKENIZER.chat_template.replace("<bot>", "<bot><think>")
+    with pytest.warns(CalibrationWarning, match="begins every reply with <think>"):
+        extract(tiny("llama"), chat=True, tokenizer=tokenizer)
+
+    tokenizer.chat_template = TOKENIZER.chat_template.replace("<bot>", "<bot><think></think>")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CalibrationWarning)
+        extract(tiny("llama"), chat=True, tokenizer=tokenizer)
 
 
 def test_blocks_hold_the_response_alone():

@@ -16,7 +16,7 @@ from skprobe.rows.notes import Note
 from skprobe.scoring.multilabel import log_losses
 
 _SMALL_GAIN = 0.02  # The advice calls a gain of less than this share of the NLL small.
-# The hold-out set counts as easier than the test set if the network's NLL on it is surely below this share of theirs.
+# The hold-out set counts as easier if the network's NLL on it is surely below this share of its NLL on the test set.
 _EASIER_SHARE = 0.85
 
 
@@ -63,6 +63,7 @@ def conclude(
 
 
 def _title(method: str) -> str:
+    """Return what a sentence calls a method."""
     return traits_of(method, "multilabel").title
 
 

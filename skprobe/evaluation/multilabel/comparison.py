@@ -39,7 +39,8 @@ class MultiLabelComparison(Comparison):
             )
             for name, outcome in self._outcomes.items()
         }
-        write_page(display.as_html(self._summary(), "multilabel_report.html", title=str(title), plots=plots), path)
+        page = display.as_html(self._summary(), "multilabel_report.html", title=str(title), reliability_plots=plots)
+        write_page(page, path)
 
     def __repr__(self) -> str:
         return display.as_text(self._summary())

@@ -11,7 +11,7 @@ from skprobe.evaluation.splits import LabelledSet
 from skprobe.scoring.calibration_error import binned_error, noise_floor
 from skprobe.scoring.multilabel import LOSSES
 
-_N_BINS = 15
+_N_BINS = 15  # This is the usual number of bins for the ECE.
 
 
 class LabelFigures(TypedDict):
@@ -55,10 +55,7 @@ class MultiLabelOutcome(Outcome):
         losses = {name: loss(self._labels, log_odds) for name, loss in LOSSES.items()}
         self._losses[method] = {name: values.sum(axis=1) / self.weights for name, values in losses.items()}
 
-        top = np.argsort(-log_odds, axis=1, kind="stable")[:, : self.n_top]
-        top_labels = np.take_along_axis(self._labels, top, axis=1)
-        confidence = np.take_along_axis(proba, top, axis=1)[top_labels >= 0]
-        hits = top_labels[top_labels >= 0].astype(np.float64)
+        confidence, hits = self._top_labels(log_odds, proba)
         self.answers[method] = (confidence, hits)
 
         by_label: list[LabelFigures] = [
@@ -83,6 +80,14 @@ class MultiLabelOutcome(Outcome):
         if len(hits):  # The top labels may all be missing.
             ece = binned_error(confidence, hits, np.ones(len(hits)), _N_BINS, "uniform", debiased=False)
             self._metrics[method].update(ece=ece, ece_floor=noise_floor(confidence, _N_BINS))
+
+    def _top_labels(self, log_odds: np.ndarray, proba: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities of each row's top labels, and 1 where they are present. Missing ones are dropped."""
+        top = np.argsort(-log_odds, axis=1, kind="stable")[:, : self.n_top]
+        labels = np.take_along_axis(self._labels, top, axis=1)
+        confidence = np.take_along_axis(proba, top, axis=1)
+        is_known = labels >= 0
+        return confidence[is_known], labels[is_known].astype(np.float64)
 
     def by_label(self) -> list[LabelResults]:
         """Return each label's counts and every method's figures for it, in the order of the logit columns."""
@@ -114,4 +119,5 @@ def average_precision(scores: np.ndarray, is_present: np.ndarray) -> float:
 
 
 def _mean(values: np.ndarray) -> float:
+    """Return the mean, or NaN if there are no values."""
     return float(values.mean()) if len(values) else math.nan

@@ -15,7 +15,7 @@ from skprobe.activations import Activations, ArrayStore, log_odds_of
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import checks
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
-from skprobe.files.scores.base import ColumnUse, ScoreFile, ScoreRows
+from skprobe.files.scores.base import MAX_PROBABILITY, ColumnUse, ScoreFile, ScoreRows
 from skprobe.files.scores.columns import ScoreColumns, arrange, match_labels, unknown_label
 from skprobe.files.scores.label_sets import find_bad_label_score, match_label_sets, open_label_scores
 from skprobe.files.scores.labels import labels_beside, labels_of, read_label_file
@@ -219,7 +219,7 @@ def _find_bad_logit(scores: NDArray[np.float64]) -> tuple[int, str] | None:
 
 def _find_bad_probability(scores: NDArray[np.float64]) -> tuple[int, str] | None:
     """Return the first row that is not valid as probabilities, and what is wrong with it."""
-    is_valid = (scores >= 0) & (scores <= 1.001)
+    is_valid = (scores >= 0) & (scores <= MAX_PROBABILITY)
     if not is_valid.all():
         row, column = divmod(int(is_valid.argmin()), scores.shape[1])
         return row, (

@@ -14,6 +14,7 @@ from skprobe.files.roles import SCORE_ROLES, find_named, find_usual
 from skprobe.files.tables.savetxt import COMMENT
 from skprobe.files.tables.table import NamedColumns
 
+MAX_PROBABILITY = 1.001  # Rounding can lift a probability of 1 a little.
 NAME_THE_SCORES = "Name the score columns with --score-columns"
 
 # These bound the search for groups among the columns that are left out.

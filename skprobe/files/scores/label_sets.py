@@ -16,7 +16,14 @@ from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import SCORE_ROLES, names_in
 from skprobe.files.scores import column_names
 from skprobe.files.scores.arrays import holds_arrays, open_arrays, read_label_array
-from skprobe.files.scores.base import NAME_THE_SCORES, ScoreFile, ScoreRows, find_role, named_score_columns
+from skprobe.files.scores.base import (
+    MAX_PROBABILITY,
+    NAME_THE_SCORES,
+    ScoreFile,
+    ScoreRows,
+    find_role,
+    named_score_columns,
+)
 from skprobe.files.scores.cells import check_thousands, list_items
 from skprobe.files.scores.columns import ScoreColumns
 from skprobe.files.scores.header import read_score_table
@@ -25,8 +32,9 @@ from skprobe.files.scores.tables import Roles, find_list_column, index_columns, 
 from skprobe.files.tables import Table, is_workbook, read_table
 from skprobe.files.tables.summary import without_summary
 from skprobe.labels.headers import class_names_in, find_families
-from skprobe.labels.label_sets import LabelSets, are_entries, columns_by_name, read_label_sets
+from skprobe.labels.label_sets import LabelSets, are_entries, read_label_sets
 from skprobe.labels.matching import label_key, label_text
+from skprobe.labels.named_columns import columns_by_name
 from skprobe.labels.order import ClassOrder, Label, OrderSource
 from skprobe.messages import listing
 from skprobe.schema import Schema
@@ -71,7 +79,8 @@ def _open_table(
     free = [column for column in range(len(table.header)) if column not in (*roles.columns(), *indexes)]
 
     known = _known_names(options, like)
-    list_column = find_list_column(table, roles.scores, [each for each in free if _has_decimals(table, each)], options)
+    with_decimals = [column for column in free if _has_decimals(table, column)]
+    list_column = find_list_column(table, roles.scores, with_decimals, options)
     if list_column is not None:
         roles.scores = [list_column]
         roles.list_length = len(list_items(table.survey.first_row[1][list_column]) or ())
@@ -109,10 +118,14 @@ def _score_columns(table: Table, free: list[int], options: ScoreOptions, known: 
     other_kind = column_names.of_other_kind(table.names(free), options.logits)
     numeric = [column for column in free if profiles[column].has_numbers and table.header[column] not in other_kind]
     # With a decimal comma, a cell of labels such as "3,17" looks like a fraction.
-    numeric = [column for column in numeric if column not in table.find(names_in(SCORE_ROLES["label"]))]
+    named_as_labels = table.find(names_in(SCORE_ROLES["label"]))
+    numeric = [column for column in numeric if column not in named_as_labels]
     fractions = [column for column in numeric if profiles[column].has_fractions]
-    families = [[numeric[index] for index in family.classes] for family in find_families(table.names(numeric))]
-    families = [members for members in families if set(members) & set(fractions)]
+    families = []  # Each holds the columns whose names share one affix.
+    for family in find_families(table.names(numeric)):
+        members = [numeric[index] for index in family.classes]
+        if set(members) & set(fractions):
+            families.append(members)
     if len(families) > 1:
         examples = listing(table.header[members[0]] for members in families)
         raise ValueError(f"{table.path} has several sets of scores, such as {examples}. {NAME_THE_SCORES}.")
@@ -203,10 +216,10 @@ def _read_label_file(
 
 def find_bad_label_score(scores: NDArray[np.float64], are_logits: bool) -> tuple[int, str] | None:
     """Return the first row that has an invalid score, and what is wrong with it."""
-    is_valid = np.isfinite(scores) if are_logits else (scores >= 0) & (scores <= 1.001)
+    is_valid = np.isfinite(scores) if are_logits else (scores >= 0) & (scores <= MAX_PROBABILITY)
     if is_valid.all():
         return None
-    row, column = divmod(int(is_valid.argmin()), scores.shape[1])
+    row, column = np.argwhere(~is_valid)[0].tolist()
     if are_logits:
         return row, (
             f"it holds the logit {scores[row, column]}. Correct or remove that row. If the logits were computed from "

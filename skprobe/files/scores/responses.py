@@ -16,7 +16,14 @@ from skprobe.activations import LOG_OF_ZERO
 from skprobe.files.options import ScoreOptions
 from skprobe.files.roles import RESPONSE_LABELS, find_usual
 from skprobe.files.scores.arrays import holds_arrays, open_arrays
-from skprobe.files.scores.base import ScoreFile, ScoreRows, find_role, named_score_columns, without_label_files_column
+from skprobe.files.scores.base import (
+    MAX_PROBABILITY,
+    ScoreFile,
+    ScoreRows,
+    find_role,
+    named_score_columns,
+    without_label_files_column,
+)
 from skprobe.files.scores.header import read_score_table
 from skprobe.files.scores.tables import Roles, index_columns, score_file
 from skprobe.files.tables import Table
@@ -29,6 +36,7 @@ _LOG_PROBABILITY = re.compile(r"log[\W_]?(prob|lik|p(?![a-z]))", re.IGNORECASE)
 _LOG_ODDS = re.compile(r"logit|odds", re.IGNORECASE)
 _PROMPTS = [("prompt_id", "question_id"), ("prompt",), ("question",)]
 _ROUNDING = 1e-7  # In float32, a probability this close to 1 is 1. An API then gives a log-probability of about 0.
+_MAX_LOG_PROBABILITY = 0.001  # Rounding can lift the logarithm of 1 a little.
 _PLACEHOLDER = -9999  # Some APIs give this for a token whose log-probability they do not report.
 _MIN_TELLING_ROWS = 20  # Fewer logits may well all be negative.
 
@@ -77,14 +85,15 @@ def warn_of_log_probabilities(file: ScoreFile) -> None:
         evidence = "as none is above 0"
     else:
         return
+    where = f" in {name!r}" if name else ""
     warn(
-        f"{file.path}: the scores{f' in {name!r}' if name else ''} look like log-probabilities, {evidence}. If they "
+        f"{file.path}: the scores{where} look like log-probabilities, {evidence}. If they "
         "are those of a language model's responses, pass --task responses, without --logits or --probabilities."
     )
 
 
 def _are_all_logarithms(file: ScoreFile) -> bool:
-    """Tell whether no score is positive, and some are negative. Other scores nearly always end this at once."""
+    """Tell whether no score is positive, and some are negative. It stops at the first positive chunk."""
     has_negative = False
     for rows in file.chunks([]):
         if (rows.scores > 0).any():
@@ -148,10 +157,10 @@ def _log_odds_chunks(file: ScoreFile, options: ScoreOptions, wanted: Collection[
         is_valid = np.isfinite(rows.scores)
         fix = "Correct or remove that row."
         if options.probabilities:
-            is_valid &= (rows.scores >= 0) & (rows.scores <= 1.001)
+            is_valid &= (rows.scores >= 0) & (rows.scores <= MAX_PROBABILITY)
             fix = "Give values from 0 to 1. For log-probabilities, leave out --probabilities."
         elif not options.logits and is_valid.all():
-            is_valid = rows.scores <= 0.001  # Rounding can lift the logarithm of 1 a little.
+            is_valid = rows.scores <= _MAX_LOG_PROBABILITY
             fix = (
                 "If they are losses, change their sign. If they are of another kind, pass --probabilities or --logits."
             )
@@ -172,6 +181,7 @@ def _log_odds_chunks(file: ScoreFile, options: ScoreOptions, wanted: Collection[
 
 
 def _as_log_odds(scores: NDArray[np.float64], options: ScoreOptions) -> NDArray[np.float64]:
+    """Return scores of the kind that the options state as finite log-odds."""
     if options.logits:
         return scores
     if options.probabilities:

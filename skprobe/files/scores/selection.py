@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from skprobe.files.options import ScoreOptions
 from skprobe.files.scores import column_names
-from skprobe.files.scores.base import NAME_THE_SCORES
+from skprobe.files.scores.base import MAX_PROBABILITY, NAME_THE_SCORES
 from skprobe.files.scores.cells import parse_numbers
 from skprobe.files.scores.column_names import of_other_kind
 from skprobe.files.tables import Table
@@ -362,7 +362,7 @@ def _without(columns: list[int], left_out: Iterable[int]) -> list[int]:
 def _are_probabilities(values: NDArray[np.float64]) -> bool:
     """Tell whether most of a column is filled, and only with numbers from 0 to 1."""
     numbers = values[~np.isnan(values)]
-    return 2 * len(numbers) > len(values) and bool(((numbers >= 0) & (numbers <= 1.001)).all())
+    return 2 * len(numbers) > len(values) and bool(((numbers >= 0) & (numbers <= MAX_PROBABILITY)).all())
 
 
 def _sums_to_one(values: NDArray[np.float64], tolerance: float) -> bool:

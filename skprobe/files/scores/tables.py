@@ -34,8 +34,8 @@ from skprobe.files.scores.selection import KnownClasses, choose_score_columns
 from skprobe.files.tables import Table
 from skprobe.files.tables.chunks import RowChunk
 from skprobe.files.tables.summary import without_summary
-from skprobe.labels.label_sets import as_records
 from skprobe.labels.matching import label_key
+from skprobe.labels.named_columns import as_records
 from skprobe.labels.unknown import is_same_label
 from skprobe.messages import listing
 from skprobe.schema import Schema
