@@ -127,7 +127,7 @@ class RowCheck:
         # Devices round differently, so the first rank decides for all.
         left_out = current_ranks().gather(faulty if may_leave_out else [])[0]
         if current_ranks().rank == 0:
-            _warn_of(changes, are_left_out=may_leave_out)
+            _warn_of(changes, self._task, are_left_out=may_leave_out)
         # A fault that remains would be found again in the widest pass, and blamed on its padding.
         fault_remains = any(change.is_in_logits for change in changes.values()) or (faulty and not may_leave_out)
         self._is_watching = bool(changes) and not fault_remains
@@ -172,7 +172,7 @@ class RowCheck:
                 change = self._last_trials.using(tapped).between(unpadded, row.inputs)
         if change is not None and change.is_fault:
             self._is_watching = False
-            _warn_of({Cause.PADDING: change}, are_left_out=False)
+            _warn_of({Cause.PADDING: change}, self._task, are_left_out=False)
 
     def _read_sample(self, source: Source, first_pass: Inputs, n_rows: int) -> None:
         """Take rows from all over the source, or else from its first pass, and find out how they are padded."""
@@ -423,12 +423,12 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-def _warn_of(changes: _Changes, are_left_out: bool) -> None:
+def _warn_of(changes: _Changes, task: Task, are_left_out: bool) -> None:
     """Warn once of each block that changed, under the first cause that changed it, and of logits that changed."""
     named: set[str] = set()
     for cause, change in changes.items():
         if change.is_in_logits:
-            warn(_logits_message(cause, change.logit_units, self._task))
+            warn(_logits_message(cause, change.logit_units, task))
         blocks = [name for name in change.faulty_blocks if name not in named]
         named.update(blocks)
         if not blocks:

@@ -233,7 +233,7 @@ def _agreement(model: PreTrainedModel, test: Split) -> tuple[np.ndarray, float]:
         torch.manual_seed(0)
         started = time.process_time()
         by_length = sorted(questions, key=len)
-        samples = {}
+        samples: dict[str, list[str]] = {}
         for start in range(0, len(questions), _QUESTIONS_PER_BATCH):
             batch = by_length[start : start + _QUESTIONS_PER_BATCH]
             samples.update(zip(batch, _samples(model, tokenizer, batch), strict=True))
