@@ -114,6 +114,7 @@ def _finite_features(X: Activations, rows: np.ndarray) -> np.ndarray:
 
 def squared_distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the squared Euclidean distance from each of `points` to each of `others`."""
+    others = others.astype(points.dtype, copy=False)  # A sketch holds 8-bit integers, whose squares would overflow.
     distances = (-2 * points) @ others.T
     distances += np.square(others).sum(axis=1)
     distances += np.square(points).sum(axis=1, keepdims=True)
@@ -267,7 +268,7 @@ def _overlap(sketch: Sketch, X: Activations, rows: np.ndarray) -> Overlap:
     queries = _in_steps(embedding(X, rows[spread_over(len(rows), _QUERY_ROWS)]))
     nearest = np.full(len(queries), np.inf)
     for part in row_chunks(len(sketch["points"]), len(queries), 2**20):
-        distances = squared_distances(queries, sketch["points"][part].astype(np.float32))
+        distances = squared_distances(queries, sketch["points"][part])
         nearest = np.minimum(nearest, np.sqrt(distances.min(axis=1)))
 
     # A distance below the sketch's quantisation error cannot be trusted to be that small.

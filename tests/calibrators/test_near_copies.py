@@ -112,3 +112,17 @@ def test_between_sets_they_are_a_note_and_no_error(train, holdout):
     ]:
         assert_array_equal([note["kind"] for note in result.notes], ["near copies"])
         assert f"near copy in the {other}" in result.notes[0]["text"]
+
+
+def test_distances_to_a_sketch_do_not_overflow():
+    distances = near_copies.squared_distances(np.array([[100, 0]], np.float32), np.array([[-100, 50]], np.int8))
+    assert_array_equal(distances, [[200**2 + 50**2]])
+
+
+@pytest.mark.parametrize(("deviation", "expected"), [(0.001, (1, 1)), (0.1, (0, 1)), (3, (0, 0))])
+def test_copies_are_found_in_another_set_whose_features_span_few_dimensions(deviation, expected):
+    random = np.random.default_rng(0)
+    X = Activations({"hidden": np.maximum(random.normal(size=(500, 10)) @ random.normal(size=(10, 64)), 0)})
+    sketch = near_copies.sketch_of(X, np.arange(500), 500)
+    _, overlap = shared_rows(np.zeros(500, bool), [sketch], jittered(X, deviation))
+    assert overlap == pytest.approx(expected, abs=0.03)
