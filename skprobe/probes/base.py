@@ -25,7 +25,7 @@ from skprobe.probes.training.geometry import Spectrum, standardise
 from skprobe.probes.training.loader import FeatureLoader
 from skprobe.probes.training.scheduling import for_each_probe
 from skprobe.probes.training.training_set import MultiLabelTrainingSet, TrainingSet
-from skprobe.rows.both_sets import Train, check_overlap, check_train, join
+from skprobe.rows.both_sets import Train, check_overlap, check_train, join, warn_of_mismatched_labels
 from skprobe.rows.folds import CrossValidation, check_cv
 from skprobe.rows.identity import content_keys
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix, has_many_labels, without_unlabelled
@@ -267,6 +267,9 @@ class BaseProbes(OwnOutputTransformer, StoredEstimator, auto_wrap_output_keys=No
             targets, weights = self._read_many_labels(X, y, sample_weight)
         else:
             targets, weights = self._read_classes(X, y, sample_weight)
+            # Cross-fitted rows are a calibrator's hold-out set, whose labels it checks itself.
+            unchecked = slice(len(holdout) if cross_fit else 0, None)
+            warn_of_mismatched_labels(X[unchecked], targets[unchecked], weights[unchecked], self.column_labels_)
         row_groups = check_groups(groups, X)
         self.inputs_ = {name: list(blocks) for name, blocks in self.choose_inputs(X.block_names).items()}
 

@@ -17,14 +17,17 @@ from sklearn.base import BaseEstimator
 
 import skprobe
 from skprobe.activations import Activations, ArrayStore, Rows
-from skprobe.common.arrays import as_numpy, row_chunks
+from skprobe.common.arrays import as_numpy, row_chunks, spread_over
 from skprobe.common.reuse import reusable
+from skprobe.common.statistics import is_near_chance
 from skprobe.labels.order import Label
-from skprobe.messages import option, warn
+from skprobe.labels.permutations import misnumbered_class
+from skprobe.messages import listing, option, warn
 from skprobe.rows.identity import content_keys
 from skprobe.rows.label_matrix import as_multilabel, check_label_matrix
 from skprobe.rows.near_copies import overlap_note, shared_rows, sketch_of, tolerated_overlap
 from skprobe.rows.notes import warn_of
+from skprobe.rows.traits import row_traits
 from skprobe.rows.validation import check_activations, check_groups, check_labels, check_weights, leave_out_unknown
 from skprobe.schema import Schema
 from skprobe.tasks import POSITION_TASKS
@@ -33,6 +36,9 @@ from skprobe.tasks import POSITION_TASKS
 Train: TypeAlias = str | os.PathLike[str] | tuple[Activations | ArrayLike | None, ...]
 
 _NO_GROUP = -1
+# The training labels are compared with the network's predictions on at most this many rows, and on no fewer than that.
+_MAX_COMPARED_ROWS = 4096
+_MIN_COMPARED_ROWS = 100
 
 
 class TrainingRows(NamedTuple):
@@ -147,6 +153,36 @@ def check_overlap(X: Activations, weights: np.ndarray, X_train: Activations) -> 
             "show how confident it should be, so take them out of the hold-out set."
         )
     warn_of(overlap_note(overlap, "hold-out set", "training set"))
+
+
+def warn_of_mismatched_labels(X: Activations, targets: np.ndarray, weights: np.ndarray, labels: np.ndarray) -> None:
+    """Warn if the network's predictions show that the labels of training rows are misnumbered, or of other rows.
+
+    `targets` holds the logit column of each row's label, and `labels` holds the label of each column.
+    """
+    rows = np.flatnonzero(weights)
+    if len(rows) < _MIN_COMPARED_ROWS or X.schema.n_logits is None or not row_traits(X.schema.task).predicts_class:
+        return
+    rows = rows[spread_over(len(rows), _MAX_COMPARED_ROWS)]
+    targets = targets[rows]
+    logits = X.stored(None, rows)
+    if X.schema.n_logits == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+    predicted = logits.argmax(axis=1)
+
+    accuracy = float(np.mean(predicted == targets))
+    misnumbered = misnumbered_class(targets, predicted)
+    if misnumbered is not None:
+        column, predicted_column = misnumbered
+        finding = f"puts most rows labelled {listing([labels[column]])} in column {predicted_column}, not {column}"
+    elif is_near_chance(accuracy, len(labels), len(rows), standard_errors=3):
+        finding = f"has an accuracy of {accuracy:.3f}, which is about that of guessing"
+    else:
+        return
+    warn(
+        f"In the probes' training set, the network {finding}. The probes may be learning wrong labels. Check that "
+        "those labels are in the order of their rows, and that they number the classes as the network does."
+    )
 
 
 def join(

@@ -179,6 +179,29 @@ def test_a_bad_training_set_is_refused(train, message):
         ProbeScalingCalibrator().fit(X, Y, train=train)
 
 
+@pytest.mark.parametrize(
+    ("labels", "finding"),
+    [
+        (np.array([0, 3, 2, 1])[TRAIN[1]], "puts most rows labelled 1 in column 3, not 1"),
+        (TRAIN[1][::-1], r"has an accuracy of 0\.2"),
+    ],
+)
+def test_training_labels_that_contradict_the_network_get_a_warning(labels, finding):
+    X_train = rebuilt(TRAIN[0], logits=TRAIN[0].logits + 8 * np.eye(4)[TRAIN[1]])
+    with pytest.warns(CalibrationWarning, match=f"training set, the network {finding}"):
+        ProbeScalingCalibrator().fit(X, Y, train=(X_train, labels))
+    with pytest.warns(CalibrationWarning, match=f"training set, the network {finding}"):
+        LinearProbes().fit(X_train, labels)
+
+
+@pytest.mark.filterwarnings("error")
+def test_training_labels_that_are_right_or_have_no_weight_get_no_warning():
+    weights = np.arange(300) < 120
+    ProbeScalingCalibrator().fit(X, Y, train=(TRAIN[0], np.where(weights, TRAIN[1], (TRAIN[1] + 1) % 4), weights))
+    one_logit = rebuilt(X, logits=X.logits[:, 0] - X.logits[:, 1:].max(axis=1))
+    LinearProbes().fit(one_logit, Y == 0)
+
+
 def test_logits_alone_have_no_use_for_a_training_set():
     with pytest.raises(ValueError, match="train= is for the probes"):
         ProbeScalingCalibrator().fit(Activations(logits=X.logits), Y, train=TRAIN)
