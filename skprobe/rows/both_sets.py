@@ -20,6 +20,7 @@ from skprobe.activations import Activations, ArrayStore, Rows
 from skprobe.common.arrays import as_numpy, row_chunks, spread_over
 from skprobe.common.reuse import reusable
 from skprobe.common.statistics import is_near_chance
+from skprobe.labels.matching import label_text
 from skprobe.labels.order import Label
 from skprobe.labels.permutations import misnumbered_class
 from skprobe.messages import listing, option, warn
@@ -81,9 +82,7 @@ class TrainingRows(NamedTuple):
         """
         if names is None or numbers is None or self.groups is None:
             return self._replace(groups=np.full(len(self.weights), _NO_GROUP))
-        all_names = np.concatenate([as_numpy(names), self.groups])
-        if all_names.dtype == object:  # Values of mixed types cannot be sorted.
-            all_names = all_names.astype(str)
+        all_names = np.concatenate([_group_texts(as_numpy(names)), _group_texts(self.groups)])
         distinct, indices = np.unique(all_names, return_inverse=True)
         number_of_name = np.full(len(distinct), _NO_GROUP)
         number_of_name[indices[: len(numbers)]] = numbers
@@ -105,6 +104,15 @@ class TrainingRows(NamedTuple):
         with _errors_in():
             _, matrix = check_label_matrix(self.y, as_multilabel(self.X), classes)
         return self._replace(y=matrix)
+
+
+def _group_texts(names: np.ndarray) -> np.ndarray:
+    """Return the names of groups as texts, so that 7, 7.0 and "7" are equal whichever type each set has."""
+    texts = []
+    for name in names.tolist():
+        is_whole_float = isinstance(name, float | np.floating) and float(name).is_integer()
+        texts.append(label_text(int(name) if is_whole_float else name))
+    return np.array(texts)
 
 
 def _are_groups_input_numbers(X: Activations) -> bool:

@@ -22,6 +22,7 @@ from skprobe import (
 )
 from skprobe.messages import CalibrationWarning
 from skprobe.metrics import scorer
+from skprobe.rows.both_sets import TrainingRows
 from tests.synthetic import network_activations, nll, rebuilt
 
 X, Y = network_activations(200, seed=0)
@@ -82,6 +83,13 @@ def test_a_group_in_both_sets_does_not_leak():
     assert leaking.weights_[0] > 1
     train = related[::-1], y[::-1], None, names[::-1]
     assert ProbeScalingCalibrator().fit(X, y, groups=names, train=train).weights_[0] < 0.2
+
+
+@pytest.mark.parametrize("dtype", [int, float, object, str, bytes])
+def test_groups_are_matched_whatever_their_type(dtype):
+    train = TrainingRows.of((TRAIN[0][:3], TRAIN[1][:3], None, np.array([9.0, 7.5, 7.0])))
+    numbered = train.with_group_numbers(np.array([7, 8, 9]).astype(dtype), np.arange(3))
+    assert_array_equal(numbered.groups, [2, -1, 0])
 
 
 def test_hold_out_rows_that_are_rounded_otherwise_are_refused():
