@@ -236,9 +236,7 @@ class ProbeScalingCalibrator(ProbingCalibrator):
         # 2. Get R(x) from probes that never saw these rows, and select the rows to fit on.
         rows = X if isinstance(X, ProbeLogits) else source
         self.probes_, R = fit_probes(self, rows, y, row_weights, groups, train)
-        self.probe_names_ = R.names
-        self.probe_blocks_ = R.blocks
-        self.probes_id_ = R.fit_id
+        self._record_probes(R)
         holdout = self._holdout(R, logits, y, row_weights)
 
         # 3. Calibrate the network on its own. With a class prior, also estimate the class frequencies within R(x).

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 class ProbingCalibrator(BaseCalibrator):
     """A calibrator that holds probes, applies them to new rows, and serves them.
 
-    A subclass has the option `probes`. Its fit calls `fit_probes`, and sets `probes_`, `probe_names_` and `probes_id_`.
+    A subclass has the option `probes`. Its fit calls `fit_probes`, sets `probes_`, and calls `_record_probes`.
     """
+
+    stored: ClassVar[tuple[str, ...]] = ("fitted_on_both_sets_",)
 
     def set_params(self, **params: object) -> Self:
         """Set options. With `probes=None`, a name such as `probes__alpha` sets that option of the default probes."""
@@ -81,6 +83,15 @@ class ProbingCalibrator(BaseCalibrator):
     def _plain_array(self) -> Literal["block", "logits"]:
         """What a plain array is taken to be in prediction."""
         return "block"
+
+    def _record_probes(self, R: ProbeLogits) -> None:
+        """Set the attributes that say which probes gave R(x), and whether they also learned from `train`."""
+        self.probe_names_ = R.names
+        self.probe_blocks_ = R.blocks
+        self.probes_id_ = R.fit_id
+        self.__dict__.pop("fitted_on_both_sets_", None)
+        if R.n_train:  # Other fits leave the attribute out, so that earlier releases can read their files.
+            self.fitted_on_both_sets_ = True
 
     def _warn_if_trained_on(self, R: ProbeLogits) -> None:
         """Warn if the probes were trained on more than a few of the rows that are being predicted."""

@@ -142,6 +142,7 @@ def _describe_probe_scaling(calibrator: BaseEstimator) -> JSON:
         "weights": dict(zip([*step.probe_names_, "(logits)"], step.weights_.tolist(), strict=False)),
         "class_prior": prior,
         "remembered_rows": max(remembered, default=0),
+        "both_sets": hasattr(step, "fitted_on_both_sets_"),
         "keep_top": bool(getattr(step, "keep_top", False)),
     }
 
@@ -199,6 +200,8 @@ def as_text(path: Path, facts: JSON, *, with_reading: bool = True) -> str:
 def _summary(facts: JSON) -> dict[str, str | None]:
     """Return the text of each line of the summary. Lines whose text is None are not printed."""
     lines = {"method": facts.get("method")}
+    if facts.get("both_sets"):
+        lines["probes"] = "learned from both the training set and the hold-out set"
     if facts["task"] != "classes":
         lines["task"] = f"{facts['task']}: each row is {ROW_OF[facts['task']]}"
     if "n_rows" in facts:

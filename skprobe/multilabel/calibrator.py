@@ -243,9 +243,7 @@ class MultiLabelCalibrator(ProbingCalibrator):
         else:
             self.probes_ = None
             R = replace(logits_alone(source, self.column_labels_), groups=check_groups(groups, source))
-        self.probe_names_ = R.names
-        self.probe_blocks_ = R.blocks
-        self.probes_id_ = R.fit_id
+        self._record_probes(R)
         if logits is None:  # There is no network, so the last probe takes its role.
             logits = R.stack(slice(None))[-1]
         holdout = HoldOut.of(R, logits, labels, weights)

@@ -145,6 +145,12 @@ def test_pipelines_and_cross_validation_pass_the_whole_training_set(expected):
         assert_allclose(cross_val_score(pipeline, X, Y, **options), by_hand, atol=1e-6)
 
 
+def test_only_the_latest_fit_says_whether_it_had_both_sets():
+    pipeline = make_pipeline(LinearProbes(), ProbeScalingCalibrator())
+    assert pipeline.fit(X, Y, linearprobes__train=TRAIN)[-1].fitted_on_both_sets_
+    assert not hasattr(pipeline.fit(X, Y)[-1], "fitted_on_both_sets_")
+
+
 def test_a_pipeline_of_probes_transforms_both_sets():
     scaler = Blockwise(StandardScaler()).fit(X)
     train = scaler.transform(TRAIN[0]), TRAIN[1]

@@ -1,5 +1,7 @@
 """Probes from both sets, on caches: the commands, a cache's path as `train=`, and the served model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 import skprobe
 from extract import extract_activations
 from skprobe.calibrators.catalogue import make_calibrator
+from skprobe.cli.describe import as_text, describe_calibrator
 from tests.synthetic import images, trained_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore::skprobe.messages.CalibrationWarning")  # The networks are weak.
@@ -24,6 +27,14 @@ def test_fit_gives_what_the_path_of_the_cache_gives_in_python(run, caches):
 def test_a_policy_takes_both_sets_with_any_kind_of_probe(run):
     run("fit @holdout.h5 --train @train.h5 --method probe-both --probes memory --coverage 0.9 -o c.h5")
     assert skprobe.load("c.h5").calibrator_.probes_.remembered_rows() == 150 + 75
+
+
+@pytest.mark.parametrize("flags", ["--method probe-both", "--method probe-both --coverage 0.9", "--method probe"])
+def test_info_says_whether_the_probes_learned_from_both_sets(run, flags):
+    run(f"fit @holdout.h5 --train @train.h5 {flags} -o c.h5")
+    facts = describe_calibrator(skprobe.load("c.h5"), Path("c.h5"))
+    assert facts["both_sets"] == ("both" in flags)
+    assert ("learned from both" in as_text(Path("c.h5"), facts)) == ("both" in flags)
 
 
 def test_a_method_of_both_sets_needs_the_training_set(run):
