@@ -361,8 +361,8 @@ def as_distributions(values: np.ndarray) -> np.ndarray:
     if len(off):
         raise ValueError(
             f"Each row of probabilities must sum to 1, but row {off[0]} sums to {totals[off[0]]:.4g}. "
-            "Give one column for every class. For independent sigmoid outputs, use Activations.from_probabilities with "
-            "task='multilabel', and a MultiLabelCalibrator."
+            "Give one column for every class, and more digits if they were rounded. For independent sigmoid outputs, "
+            "use Activations.from_probabilities with task='multilabel', and a MultiLabelCalibrator."
         )
     return p
 

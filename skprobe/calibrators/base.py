@@ -13,7 +13,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skprobe.activations import MASKED, Activations
-from skprobe.calibrators.diagnostics import Diagnostics
+from skprobe.calibrators.diagnostics import Diagnostics, zero_probabilities
 from skprobe.calibrators.pipelines import Probes, labels_to_score
 from skprobe.common.arrays import as_numpy, log_softmax, row_chunks, spread_over
 from skprobe.common.state import StoredEstimator, defining_class, stored_names
@@ -272,6 +272,7 @@ class BaseCalibrator(ClassifierMixin, StoredEstimator):
                 warn_of(diagnostics.unmoved_base_rate())
             return
         warn_of(diagnostics.at_chance(X.schema.provenance), diagnostics.class_subset())
+        warn_of(zero_probabilities(X[used], targets[used]))
         if diagnostics.error_rate == 0:
             warn(
                 "The network makes no errors on the hold-out set, so the fit cannot measure how confident it should "

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import chdtrc, expit
 
+from skprobe.activations import LOG_OF_ZERO, Activations
 from skprobe.calibrators.algorithm1 import combined_logits
 from skprobe.calibrators.class_prior import InterceptModels
 from skprobe.calibrators.temperature_solver import inverse_temperature
@@ -281,6 +282,23 @@ class Diagnostics:
             log_p = log_softmax(inverse * self.logits[rows])
             losses[rows] = -log_p[np.arange(len(log_p)), self.targets[rows]]
         return float(np.average(losses, weights=self.weights))
+
+
+def zero_probabilities(X: Activations, targets: np.ndarray) -> Note | None:
+    """Return a note if the scores were probabilities, and some row's label had a probability of exactly zero."""
+    if X.block_names or X.schema.n_logits == 1:  # Probabilities come without blocks, and give two or more logits.
+        return None
+    label_logits = X.stored(None)[np.arange(len(X)), targets]
+    n_rows = np.count_nonzero(label_logits == LOG_OF_ZERO)
+    if not n_rows:
+        return None
+    return Note(
+        "zero probabilities",
+        f"The label has a probability of exactly 0 in {n_rows:,} of the {len(X):,} hold-out rows, as happens when "
+        "probabilities are rounded. A zero is read as 1e-12, so methods that scale the logits, such as temperature "
+        "scaling, soften all other rows too much. Isotonic regression suffers less. If you can, give the logits, or "
+        "probabilities that are not rounded.",
+    )
 
 
 def weighted_variances(stack: np.ndarray, beta: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skprobe.calibrators.catalogue import traits_of
-from skprobe.calibrators.diagnostics import Diagnostics, new_classifier
+from skprobe.calibrators.diagnostics import Diagnostics, new_classifier, zero_probabilities
 from skprobe.evaluation.outcome import Outcome
 from skprobe.evaluation.significance import MIN_CLUSTERS, has_few_groups
 from skprobe.evaluation.splits import ComparisonSets, LabelledSet
@@ -214,6 +214,7 @@ def _notes_on_data(sets: ComparisonSets, diagnostics: Diagnostics, outcome: Outc
     if not outcome.traits.predicts_class:
         return [*notes, *diagnostics.of_responses()]
     notes.append(diagnostics.class_subset())
+    notes.append(zero_probabilities(sets.holdout.X, sets.holdout.columns))
     if setup["class_prior"] is None:
         best = min(outcome.methods, key=outcome.nll)
         notes.append(diagnostics.class_mix(outcome.gain(best, outcome.traits.baseline)))

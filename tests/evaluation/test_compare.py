@@ -4,6 +4,7 @@ import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -201,3 +202,17 @@ def test_tables_of_logits_must_have_their_columns_in_one_order():
     holdout, (table, y) = ((pandas.DataFrame(X.logits, columns=list("dcba")), y) for X, y in sets)
     with pytest.raises(ValueError, match="X has the columns 'a', 'b', 'c', 'd', but the fit had 'd'"):
         compare(*holdout, test=(table[list("abcd")], y))
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_labels_whose_probability_was_rounded_to_zero_get_a_note(n_classes):
+    X, y = network_activations(400, n_classes)
+    exact = softmax(X.logits, axis=1)
+    rounded = exact.round(2)
+    finding = f"exactly 0 in {np.count_nonzero(rounded[np.arange(400), y] == 0)} of the 400 hold-out rows"
+    with pytest.warns(UserWarning, match=finding):
+        TemperatureCalibrator().fit(Activations.from_probabilities(rounded), y)
+    [note] = compare(Activations.from_probabilities(rounded), y, methods=[]).notes
+    assert note["kind"] == "zero probabilities"
+    assert finding in note["text"]
+    assert not compare(Activations.from_probabilities(exact), y, methods=[]).notes
