@@ -82,8 +82,10 @@ class TrainingRows(NamedTuple):
         """
         if names is None or numbers is None or self.groups is None:
             return self._replace(groups=np.full(len(self.weights), _NO_GROUP))
-        all_names = np.concatenate([_group_texts(as_numpy(names)), _group_texts(self.groups)])
-        distinct, indices = np.unique(all_names, return_inverse=True)
+        of_each_set = [as_numpy(names), self.groups]
+        if self.groups.dtype == object or self.groups.dtype.kind != of_each_set[0].dtype.kind:
+            of_each_set = [_group_texts(each) for each in of_each_set]
+        distinct, indices = np.unique(np.concatenate(of_each_set), return_inverse=True)
         number_of_name = np.full(len(distinct), _NO_GROUP)
         number_of_name[indices[: len(numbers)]] = numbers
         return self._replace(groups=number_of_name[indices[len(numbers) :]])
