@@ -412,8 +412,13 @@ class ComparisonSets:
 
 
 def _check_pair(description: str, data: object) -> None:
-    if not (isinstance(data, tuple | list) and len(data) == 2):
+    if not isinstance(data, tuple | list):
         raise TypeError(f"The {description} must be a pair (X, y), as load_cache returns, not {type(data).__name__}.")
+    if len(data) != 2:
+        raise TypeError(
+            f"The {description} must be a pair (X, y), but its length is {len(data)}. A comparison takes no sample "
+            "weights, and reads this set's groups from X, so record them in its extraction."
+        )
 
 
 def _recorded_groups_source(X: Activations) -> str | None:

@@ -123,3 +123,8 @@ def test_a_policy_refuses_a_training_set_that_it_cannot_use():
         DecisionPolicy(TemperatureCalibrator(), coverage=0.9).fit(X, Y, train=TRAIN)
     with pytest.raises(ValueError, match="The calibrator is frozen"):
         DecisionPolicy(FrozenEstimator(TemperatureCalibrator().fit(*TEST)), coverage=0.9).fit(X, Y, train=TRAIN)
+
+
+def test_a_comparison_says_why_it_takes_no_weights_or_groups_with_the_training_set():
+    with pytest.raises(TypeError, match=r"its length is 4.*groups from X"):
+        compare(X, Y, train=(*TRAIN, None, np.arange(300)))
