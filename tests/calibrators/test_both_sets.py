@@ -212,7 +212,7 @@ def test_training_labels_that_contradict_the_network_get_a_warning(labels, findi
 def test_training_labels_that_are_right_or_have_no_weight_get_no_warning():
     weights = np.arange(300) < 120
     ProbeScalingCalibrator().fit(X, Y, train=(TRAIN[0], np.where(weights, TRAIN[1], (TRAIN[1] + 1) % 4), weights))
-    one_logit = rebuilt(X, logits=X.logits[:, 0] - X.logits[:, 1:].max(axis=1))
+    one_logit = rebuilt(X, logits=X.logits[:, :1] - X.logits[:, 1:].max(axis=1, keepdims=True))
     LinearProbes().fit(one_logit, Y == 0)
 
 
