@@ -36,7 +36,7 @@ def vector_scaling():
     return MatrixScalingCalibrator(structure="vector")
 
 
-pytestmark = strict_about_warnings(ABSENT_CLASSES)
+pytestmark = strict_about_warnings(ABSENT_CLASSES, "The label has a probability of exactly 0")
 every = pytest.mark.parametrize(
     "kind", [PlattCalibrator, IsotonicCalibrator, SplineCalibrator, MatrixScalingCalibrator, vector_scaling]
 )
@@ -138,7 +138,6 @@ def test_a_missing_class_stays_usable(kind, holdout, unseen):
 @needs_shared
 @every
 @pytest.mark.parametrize("name", ["imdb", "20news", "cifar10"])
-@pytest.mark.filterwarnings("ignore:The label has a probability of exactly 0")
 def test_improves_public_probabilities(kind, name):
     X = Activations.from_probabilities(np.load(SHARED / "data" / f"{name}_probabilities.npy"))
     y = np.load(SHARED / "data" / f"{name}_labels.npy")

@@ -70,7 +70,8 @@ def test_many_rows_are_not_all_compared(monkeypatch):
 def test_rows_that_are_close_by_chance_are_not_copies(dimension, n_rows):
     random = np.random.default_rng(dimension)
     features = np.maximum(random.normal(size=(2 * n_rows, dimension)) @ random.normal(size=(dimension, 64)) + 0.5, 0)
-    X, y = Activations({"hidden": features}, random.normal(size=(2 * n_rows, 2))), np.arange(2 * n_rows) % 2
+    X = Activations({"hidden": features}, random.normal(size=(2 * n_rows, 2)))
+    y = X.logits.argmax(axis=1)
     assert near_copies.with_near_copies(X, np.ones(len(X)), None) == (None, None)
     R = LinearProbes(max_iter=1).fit(X[:n_rows], y[:n_rows]).transform(X[n_rows:])
     assert shared_rows(R.trained_on, R.sketches, R.source)[1].near <= 0.04
