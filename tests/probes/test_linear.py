@@ -88,6 +88,22 @@ def test_the_default_solver_comes_near_the_optimum(width, streamed, monkeypatch)
     assert loss() == pytest.approx(loss(solver="lbfgs"), rel=0.015)
 
 
+def test_many_classes_with_few_rows_come_near_the_optimum():
+    random = np.random.default_rng(0)
+    y = np.tile(np.arange(120), 30)
+    centres = random.normal(size=(10, 64))[np.arange(120) % 10] + 0.5 * random.normal(size=(120, 64))
+    features = centres[y] + 0.6 * random.normal(size=(len(y), 64))
+
+    def objective(**options):
+        probes = LinearProbes(alpha=0.005, **options).fit(features, y)
+        (probe,) = probes.probes_.values()
+        log_p = first_probe(probes.transform(features))
+        return -log_p[np.arange(len(y)), y].mean() + 0.005 / 2 * np.square(probe["weight"]).sum()
+
+    optimum = objective(solver="lbfgs")
+    assert objective() < 1.1 * optimum
+
+
 @pytest.mark.parametrize("solver", ["auto", "lbfgs"])
 def test_fit_transform_is_out_of_fold_and_transform_is_not(solver):
     X, y = network_activations(200, signal=0, widths=(300,))
@@ -139,6 +155,9 @@ def test_one_row_of_a_reversed_array(train):
     assert_allclose(first_probe(probes.transform(features[::-1][:1])), first_probe(probes.transform(features[-1:])))
 
 
-@pytest.mark.parametrize(("n_rows", "n_classes", "epochs"), [(3000, 4, 6), (3000, 40, 4), (2**15, 4, 4), (2**17, 4, 2)])
-def test_many_classes_or_rows_get_fewer_epochs(n_rows, n_classes, epochs):
+@pytest.mark.parametrize(
+    ("n_rows", "n_classes", "epochs"),
+    [(3000, 4, 6), (3000, 40, 8), (7000, 40, 6), (12_000, 40, 4), (2**15, 4, 4), (2**17, 4, 2)],
+)
+def test_the_epochs_depend_on_the_rows_and_the_classes(n_rows, n_classes, epochs):
     assert LinearProbes().fit(*network_activations(n_rows, n_classes, widths=(3,))).n_iter_ == epochs

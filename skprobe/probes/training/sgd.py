@@ -20,6 +20,8 @@ _WARM_UP_STEPS = 10
 _DAMPING = 0.3  # This is added to the features' variances before whitening.
 _MIN_STEPS_PER_EPOCH = 5  # An epoch of very few rows is repeated until it has this many steps.
 _MANY_CLASSES = 32
+_STEPS_FOR_MANY_CLASSES = 40
+_BATCH_FOR_MANY_CLASSES = 1024  # A batch should contain every class.
 _MANY_ROWS = 2**15
 _VERY_MANY_ROWS = 2**17
 
@@ -32,11 +34,12 @@ _HESSIAN_UPDATE_RATE = 0.2  # The weight of the newest batch in the moving avera
 def default_solver(loader: FeatureLoader) -> tuple[Solver, int]:
     """Return the solver that suits the training set, and its number of epochs.
 
-    Many classes get fewer epochs because they overfit sooner. Very many rows get fewer because every epoch may have
-    to read them from the disk again.
+    Many classes overfit in few epochs. But each has a small share of the gradient, so they need enough steps, which
+    takes more epochs of a small set. Very many rows get fewer epochs because each may read them from the disk again.
     """
     if loader.data.n_classes > _MANY_CLASSES:
-        return preconditioned_sgd, 4
+        epochs_for_enough_steps = math.ceil(_STEPS_FOR_MANY_CLASSES * _BATCH_FOR_MANY_CLASSES / loader.n_rows)
+        return preconditioned_sgd, min(max(epochs_for_enough_steps, 4), 8)
     if loader.n_rows < _MANY_ROWS:
         return preconditioned_sgd, 6
     if loader.n_rows < _VERY_MANY_ROWS:
@@ -50,7 +53,7 @@ def preconditioned_sgd(objective: LinearObjective, spectrum: Spectrum, epochs: i
     It stops short of the optimum, which hardly affects calibration.
     """
     loader = objective.loader
-    batch_size = 1024 if loader.data.n_classes > _MANY_CLASSES else 512  # A batch should contain every class.
+    batch_size = _BATCH_FOR_MANY_CLASSES if loader.data.n_classes > _MANY_CLASSES else 512
     n_batches = loader.n_batches(batch_size)
     epochs = max(epochs, math.ceil(epochs * _MIN_STEPS_PER_EPOCH / n_batches))
     n_steps = epochs * n_batches
