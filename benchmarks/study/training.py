@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def train(network: nn.Module, rows: Rows, epochs: int, seed: int, checkpoint: Path, device: torch.device) -> None:
     """Bring `network` to its last epoch, from the checkpoint if there is one, and leave it in eval mode."""
-    network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(device=device, memory_format=_memory_format(network))  # type: ignore[call-overload]
     optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM, weight_decay=L2, fused=True)
     done = 0
     if checkpoint.exists():
@@ -39,6 +39,17 @@ def train(network: nn.Module, rows: Rows, epochs: int, seed: int, checkpoint: Pa
             torch.save(state if epoch + 1 == epochs else state | {"optimizer": optimizer.state_dict()}, file)
         log.info("  epoch %d of %d: loss %.3f, %.1f s", epoch + 1, epochs, loss, time.perf_counter() - start)
     network.eval()
+
+
+def _memory_format(network: nn.Module) -> torch.memory_format:
+    """Return channels-last, which is quicker, unless the network has a strided 1 x 1 convolution of under 8 channels.
+
+    With channels last, torch 2.14 corrupts memory in the backward pass of such a convolution on a CPU with AVX2.
+    """
+    convolutions = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
+    if any(each.kernel_size == (1, 1) and each.stride != (1, 1) and each.in_channels < 8 for each in convolutions):
+        return torch.contiguous_format
+    return torch.channels_last
 
 
 def has_bfloat16(device: torch.device) -> bool:
