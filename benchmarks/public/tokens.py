@@ -20,7 +20,15 @@ _METHODS = {"temperature": "temperature", "matrix": "matrix", "probe": "linear p
 _SPLITS = ("holdout", "test")
 _RUN = 200  # Runs of this many sentences alternate as hold-out and test rows, so few articles are in both.
 _RESAMPLES = 400
-_HEADER = ["method", "NLL", "change", "entity F1", "entities' accuracy", "their mean confidence minus that"]
+_HEADER = [
+    "method",
+    "NLL",
+    "change",
+    "entity F1",
+    "entities' accuracy",
+    "their mean score minus that",
+    "the same for a product",
+]
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,8 @@ class _Sums:
     true: np.ndarray  # The number of true entities.
     predicted: np.ndarray
     right: np.ndarray
-    confidence: np.ndarray  # Of the predicted entities. That of one is the product of its words' probabilities.
+    score: np.ndarray  # Of the predicted entities. As in the pipeline, one has the lowest of its words' probabilities.
+    product: np.ndarray  # The same, with the product of its words' probabilities.
 
 
 def markdown(workspace: Workspace) -> str:
@@ -81,13 +90,15 @@ def _sums(X: Activations, y: np.ndarray, proba: np.ndarray) -> _Sums:
         return np.bincount(owners, np.broadcast_to(np.asarray(values, float), owners.shape), sentences.max() + 1)
 
     starts = [entity.start for entity in predicted]
+    confidences = proba.max(axis=1)
     return _Sums(
         loss=by_sentence(slice(None), -np.log(proba[np.arange(len(y)), y])),
         words=by_sentence(slice(None)),
         true=by_sentence([entity.start for entity in true]),
         predicted=by_sentence(starts),
         right=by_sentence(starts, [entity in true for entity in predicted]),
-        confidence=by_sentence(starts, [proba[start:stop].max(axis=1).prod() for _, start, stop in predicted]),
+        score=by_sentence(starts, [confidences[start:stop].min() for _, start, stop in predicted]),
+        product=by_sentence(starts, [confidences[start:stop].prod() for _, start, stop in predicted]),
     )
 
 
@@ -104,5 +115,6 @@ def _cells(own: _Sums, baseline: _Sums) -> list[str]:
         "" if own is baseline else change,
         cell(2 * own.right, own.true + own.predicted, plain),
         cell(own.right, own.predicted, plain),
-        cell(own.confidence - own.right, own.predicted, "{:+.4f} ± {:.4f}".format),
+        cell(own.score - own.right, own.predicted, "{:+.4f} ± {:.4f}".format),
+        cell(own.product - own.right, own.predicted, "{:+.4f} ± {:.4f}".format),
     ]

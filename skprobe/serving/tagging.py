@@ -52,8 +52,9 @@ class TaggingPipeline:
     Each entry has its text as "word", its characters as "start" and "end", and its words as "start_word" and
     "end_word". Neither end is included. The characters of a list of words are counted as if spaces joined them.
 
-    An entity has its type as "entity_group", and its "score" is the product of its words' probabilities. With
-    `aggregation_strategy="none"`, or if the classes mark no entities, each word is an entry, with its tag as "entity".
+    An entity has its type as "entity_group". Its words tend to be right or wrong together, so its "score" is the lowest
+    of their probabilities, and not the product. With `aggregation_strategy="none"`, or if the classes mark no entities,
+    each word is an entry, with its tag as "entity".
 
     A policy adds "flag" and "familiarity", and "prediction_set" to a word or "prediction_sets" to an entity.
     """
@@ -159,7 +160,7 @@ class TaggingPipeline:
 
         entries = []
         for kind, start, stop in sorted(entities, key=lambda entity: entity.start):
-            entry = {"entity_group": kind, "score": float(confidences[start:stop].prod()), **text.location(start, stop)}
+            entry = {"entity_group": kind, "score": float(confidences[start:stop].min()), **text.location(start, stop)}
             if "flag" in outputs:
                 entry["flag"] = bool(outputs["flag"][start:stop].any())
             if "familiarity" in outputs:

@@ -47,7 +47,7 @@ def test_entities_have_their_text_place_and_probability(fitted):
     scores = calibrator.predict_proba(extract(model, words)[0]).max(axis=1)
     pipeline = skprobe.calibrated_pipeline(model, calibrator)
     person, place = pipeline(" Ada  King is in Rome.")
-    assert person.pop("score") == pytest.approx(scores[0] * scores[1], abs=1e-4)
+    assert person.pop("score") == pytest.approx(min(scores[:2]), abs=1e-4)
     assert person == {
         "entity_group": "PER",
         "word": "Ada  King",
