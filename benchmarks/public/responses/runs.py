@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +28,7 @@ MAX_TOKENS = 12
 
 _LITCAB = "launchnlp/LitCab"
 _LLAMA_30B = (
-    "sciq/testLLaMA-30b-GPTQtemperature_1topp_1.0_num_demos_15_answers.1.reeval.semantic_uncertainty."
-    "gpt4_correctness.jsonl"
+    "testLLaMA-30b-GPTQtemperature_1topp_1.0_num_demos_15_answers.1.reeval.semantic_uncertainty.gpt4_correctness.jsonl"
 )
 
 Table = list[dict[str, str]]
@@ -53,10 +53,11 @@ def _triviaqa(workspace: Workspace) -> Table:
     return _litcab_questions(workspace, "triviaqa/test.txt", 1000)
 
 
-def _sciq_by_llama(workspace: Workspace) -> Table:
-    """Return LLaMA-30B's responses, each with its probability by that model."""
+def _by_llama(folder: str, workspace: Workspace) -> Table:
+    """Return LLaMA-30B's responses to a data set's first questions, each with its probability by that model."""
+    lines = workspace.source(_LITCAB, f"{folder}/{_LLAMA_30B}").read_text(encoding="utf-8").splitlines()
     table = []
-    for entry in map(json.loads, workspace.source(_LITCAB, _LLAMA_30B).read_text(encoding="utf-8").splitlines()):
+    for entry in map(json.loads, lines[:1000]):
         row = {"question": entry["question"], "response": entry["answer"][0], "reference": entry["gold_answer"]}
         table.append(row | {"probability": str(np.prod(entry["scores"][0]))})
     return table
@@ -75,7 +76,8 @@ class Run:
 RUNS = [
     Run("sciq", "HuggingFaceTB/SmolLM2-360M-Instruct", _sciq, (300, 1000, 2000)),
     Run("triviaqa", "HuggingFaceTB/SmolLM2-135M-Instruct", _triviaqa, (500,)),
-    Run("sciq_by_llama", "HuggingFaceTB/SmolLM2-135M-Instruct", _sciq_by_llama, (500,)),
+    Run("sciq_by_llama", "HuggingFaceTB/SmolLM2-135M-Instruct", partial(_by_llama, "sciq"), (500,)),
+    Run("triviaqa_by_llama", "HuggingFaceTB/SmolLM2-135M-Instruct", partial(_by_llama, "triviaqa"), (500,)),
 ]
 
 

@@ -1,9 +1,11 @@
 """Score every method on the test responses, and write the table."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.metrics import log_loss, roc_auc_score
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
@@ -89,5 +91,7 @@ def _aurocs(y: np.ndarray, scores: np.ndarray, ours: np.ndarray) -> list[str]:
 def _with_interval(statistic: Callable[[np.ndarray], float], n_rows: int, sign: str = "") -> str:
     """Return a statistic of the test rows, and 1.96 standard errors from resampling them."""
     resamples = np.random.default_rng(0).integers(n_rows, size=(_N_RESAMPLES, n_rows))
-    half_width = 1.96 * np.std([statistic(rows) for rows in resamples])
+    with warnings.catch_warnings(action="ignore", category=UndefinedMetricWarning):
+        values = [statistic(rows) for rows in resamples]
+    half_width = 1.96 * np.nanstd(values)  # A resample without a right response has no AUROC.
     return f"{statistic(np.arange(n_rows)):{sign}.3f} ± {half_width:.3f}".replace("0.", ".")
