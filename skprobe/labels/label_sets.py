@@ -51,15 +51,6 @@ class LabelSets:
         return text
 
 
-def label_matrix(labels: object, n_labels: int | None, names: Sequence[Label] | None = None) -> NDArray[np.int8]:
-    """Return labels in any form as a matrix of shape (n_rows, n_labels), with 1, 0, and -1 for a missing label.
-
-    >>> label_matrix(["joy,love", "", ["anger"]], 3, ["anger", "joy", "love"]).tolist()
-    [[0, 1, 1], [0, 0, 0], [1, 0, 0]]
-    """
-    return read_label_sets(labels, n_labels, names).matrix
-
-
 def read_label_sets(
     labels: object,
     n_labels: int | None,
@@ -78,6 +69,9 @@ def read_label_sets(
     marks a row to which none applies. `is_whole=False` is for one batch, which is too small to judge the coding by.
     `own_names` is the data's own list of labels, which its numbers and vectors follow, as those of a ClassLabel do.
     `may_lack_columns` drops the warning about labels that have no column.
+
+    >>> read_label_sets(["joy,love", "", ["anger"]], 3, ["anger", "joy", "love"]).matrix.tolist()
+    [[0, 1, 1], [0, 0, 0], [1, 0, 0]]
     """
     if n_labels is None and names is not None:
         n_labels = len(names)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from skprobe.labels.label_sets import label_matrix, read_label_sets
+from skprobe.labels.label_sets import read_label_sets
 from skprobe.messages import CalibrationWarning
 
 NAMES = ["joy", "anger", "love"]
@@ -37,6 +37,10 @@ FORMS = {
     "as pandas writes sets": ["{'joy', 'love'}", "set()", "{'anger'}"],
     "cells of vectors": ["[1. 0. 1.]", "[0, 0, 0]", "0,1,0"],
 }
+
+
+def label_matrix(labels, n_labels, names=None):
+    return read_label_sets(labels, n_labels, names).matrix
 
 
 @pytest.mark.parametrize("form", FORMS)
