@@ -16,7 +16,7 @@ TARGETS = {
     ("vgg_cifar100", "hold-out only"): 1.460,
 }
 # Another processor rounds differently, which acts like another seed and may just meet the target.
-KNOWN_MISSES = {("vgg", "training set"): KnownMiss(0.1753, limit=0.177, is_strict=False)}
+KNOWN_MISSES = {("vgg", "training set"): KnownMiss(0.1751, limit=0.177, is_strict=False)}
 
 
 @pytest.mark.parametrize(("name", "protocol"), TARGETS)

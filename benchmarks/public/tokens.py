@@ -27,7 +27,7 @@ _HEADER = [
     "entity F1",
     "entities' accuracy",
     "their mean score minus that",
-    "the same for a product",
+    "the same, if the score is a product",
 ]
 
 

@@ -46,13 +46,13 @@ class Positions:
     n_inputs: int  # The number of inputs in the batch, with those that have no rows and those that were skipped.
     input_indices: NDArray[np.int64]  # Each row's input, counted from the batch's first. These never decrease.
     # What `Activations.positions` holds: a word's index in its text, of shape (n_rows, 1), or a pixel's row and column
-    # in its mask, of shape (n_rows, 2).
+    # in the prepared image, of shape (n_rows, 2).
     in_input: NDArray[np.integer[Any]]
     # Which sequence or image of the forward passes holds each row, counted through `Batch.passes` in their order. A
     # long text has a sequence for each of its windows, and the passes may be sorted by length and differ in shape.
     pass_indices: NDArray[np.int64]
     # Where the row is in that sequence or image, in the shape of `in_input`: the index of a token, with special tokens
-    # and padding counted, or again the pixel's row and column in its mask.
+    # and padding counted, or again the pixel's row and column in the prepared image.
     in_pass: NDArray[np.integer[Any]]
     # The height and width of each row's mask, of shape (n_rows, 2). A mask covers just what the model's input does, at
     # any resolution. For tokens this is the length of the padded sequence, of shape (n_rows, 1).

@@ -17,7 +17,17 @@ from skprobe.terminal.progress import say
 
 _N_RESAMPLES = 500
 _OURS = "probe scaling"
-_HEADER = ["run", "hold-out rows", "test rows", "method", "AUROC", f"minus {_OURS}'s", "NLL", "fit", "a response"]
+_HEADER = [
+    "run",
+    "hold-out rows",
+    "test rows",
+    "method",
+    "AUROC",
+    f"AUROC minus {_OURS}'s",
+    "NLL",
+    "fit",
+    "time for a response",
+]
 
 
 def markdown(workspace: Workspace) -> str:

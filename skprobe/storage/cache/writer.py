@@ -244,10 +244,12 @@ def _reserved_scratch_file(path: Path, n_bytes: int) -> Iterator[Path]:
             if error.errno not in atomic.NO_ROOM:
                 raise
             max_features = advice(shell="--max-features", python="max_features")
+            blocks = advice(shell="--blocks", python="blocks")
             raise atomic.WriteError(
                 error.errno,
                 f"The cache {path} needs {size_text(n_bytes)}, and there is no room for that ({error.strerror}; "
-                f"{size_text(free_bytes)} free). Free some space, write elsewhere, or lower {max_features}.",
+                f"{size_text(free_bytes)} free). Free some space, write elsewhere, or keep fewer {blocks}. If the "
+                f"blocks are pooled, you can also lower {max_features}.",
             ) from error
 
 
