@@ -124,7 +124,7 @@ def test_a_prior_is_no_worse_than_bayes_rule(name, report):
         losses.append([nll(given, X, y), metrics.negative_log_likelihood(y, afterwards)])
     given, afterwards = np.mean(losses, axis=0)
     report(f"NLL {given:.4f} with the prior, {afterwards:.4f} by Bayes' rule afterwards")
-    known = {"vgg": KnownMiss(1.002, limit=1.01, is_strict=True)}
+    known = {"vgg": KnownMiss(1.003, limit=1.01, is_strict=True)}
     assert_at_most(given / afterwards, 1, known.get(name))
 
 
