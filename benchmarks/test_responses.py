@@ -20,17 +20,22 @@ NEW_TOKENS = 16
 QUESTION = "Explain at length why the sky is blue."
 
 # A model with a vocabulary of 2**17 tokens scores a batch. The script prints how far that raised the peak of memory.
+# It reads that peak from /proc, because the one that `getrusage` gives starts at the parent process's.
 SCORING = """
-import resource, sys, torch
+import re, sys, torch
+from pathlib import Path
 from skprobe.network.scorer import ResponseScorer
 from tests.language_models import language_model
 
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
 scorer = ResponseScorer(language_model("gemma2", vocab_size=2**17), None)
 ids = torch.randint(6, 2**17, (int(sys.argv[1]), 64))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 with torch.no_grad():
     scorer(ids, torch.ones_like(ids), (torch.arange(64) >= 32).expand_as(ids))
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+print(peak() - before)
 """
 
 
@@ -69,7 +74,7 @@ def test_the_pipeline_beside_a_bare_generate(served, n_sentences, benchmark, rep
     assert ratio <= 1.25
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory in Linux's units")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
 def test_memory_does_not_grow_with_the_batch(report):
     peaks = {}
     for n_rows in (16, 128):

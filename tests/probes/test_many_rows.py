@@ -11,6 +11,9 @@ from skprobe.probes.training import loader, sgd
 from skprobe.probes.training.objective import CrossEntropy
 from tests.synthetic import network_activations
 
+# The logits of `many_rows` are all zero, since only the probes matter here.
+pytestmark = pytest.mark.filterwarnings("ignore:.*about that of guessing")
+
 
 def many_rows(frequencies, n_rows=2**15):
     random = np.random.default_rng(0)
