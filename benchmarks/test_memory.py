@@ -130,7 +130,7 @@ def test_cost_of_file_and_fit(tmp_path, benchmark, report):
     megabytes = (tmp_path / "calibrator.h5").stat().st_size / 1e6
     report(f"{megabytes:.1f} MB; the fit takes {seconds['both'] / seconds['linear']:.2f}x {seconds['linear']:.1f} s")
     assert megabytes <= 45
-    assert_at_most(seconds["both"] / seconds["linear"], 2.5, KnownMiss(2.6, limit=3.2, is_strict=False))
+    assert_at_most(seconds["both"] / seconds["linear"], 2.5, KnownMiss(2.52, limit=3.2, is_strict=False))
 
 
 def test_cost_of_serving(benchmark, report):

@@ -65,7 +65,7 @@ def test_espnet(keep_classes, espnet, benchmark, report):
     report(f"{np.count_nonzero(calibrator.weights_[:-1])} probes, within {difference:.1e} of predict_proba")
     assert difference <= 2e-3
     ratio = relative_cost(benchmark, report, partial(served, image), partial(model, image), rounds=11)
-    assert_at_most(ratio, 1.3, None if keep_classes else KnownMiss(1.43, limit=1.6, is_strict=False))
+    assert_at_most(ratio, 1.3, None if keep_classes else KnownMiss(1.44, limit=1.6, is_strict=False))
 
 
 @pytest.fixture(scope="module")

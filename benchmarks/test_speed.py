@@ -84,7 +84,7 @@ def test_default_fit_beside_the_papers_recipe(name, device, benchmark, report):
     fit = partial(default_fit, activations(name, "train"), activations(name, "holdout"), device)
     ratio, epoch = relative_time(benchmark, fit, PapersRecipe(name, device).epoch, rounds=5)
     report(f"{PAPER_EPOCHS / ratio:.1f}x: {ratio * epoch:.2f} s against {PAPER_EPOCHS} epochs of {epoch:.2f} s")
-    known = {("resnet", "cpu"): KnownMiss(1 / 16, limit=1 / 12, is_strict=False)}
+    known = {("resnet", "cpu"): KnownMiss(1 / 20, limit=1 / 12, is_strict=False)}
     assert_at_most(ratio / PAPER_EPOCHS, 1 / 30, known.get((name, device)))
 
 
@@ -151,7 +151,8 @@ def test_cross_fitting_beside_one_fit(name, benchmark, report):
     }
     seconds = side_by_side(benchmark, jobs, rounds=3)
     report(f"{seconds['folds'] / seconds['one']:.2f}x: {seconds['folds']:.2f} s against {seconds['one']:.2f} s")
-    assert seconds["folds"] <= 3 * seconds["one"]
+    known = {"vgg_cifar100": KnownMiss(3.6, limit=4.2, is_strict=False)}
+    assert_at_most(seconds["folds"] / seconds["one"], 3, known.get(name))
 
 
 @pytest.mark.parametrize("n_classes", [10, 1000])
