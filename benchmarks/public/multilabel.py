@@ -7,6 +7,7 @@ import torch
 import transformers
 from sklearn.metrics import average_precision_score
 
+from benchmarks.public.markdown import markdown_table
 from benchmarks.public.workspace import Workspace
 from extract import extract_activations
 from skprobe import Activations, load_cache
@@ -46,7 +47,7 @@ def markdown(workspace: Workspace) -> str:
         rows += _rows(f"{_FEW_ROWS} rows", ours, few, (X_test, y_test))
         few = [(noise[draw], y[draw]) for draw in draws]
         rows += _rows(f"{_FEW_ROWS} rows, blocks of noise", with_probes, few, (noise_test, y_test))
-    return "\n".join(f"| {' | '.join(row)} |" for row in [_HEADER, ["---"] * len(_HEADER), *rows])
+    return markdown_table(_HEADER, rows)
 
 
 def _rows(setting: str, methods: list[str], holdouts: list[_Labelled], test: _Labelled) -> list[list[str]]:

@@ -5,8 +5,6 @@ Every figure comes from the commands, with default options. The picture in the g
 
 import csv
 import os
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,6 +16,8 @@ from PIL import Image
 from scipy import special, stats
 from torch import Tensor, nn
 
+from benchmarks.public.commands import run_command
+from benchmarks.public.markdown import markdown_table
 from benchmarks.public.workspace import Workspace
 from skprobe import Activations, calibrated_pipeline, load_cache
 from skprobe.network.loading.factories import defined_in_file
@@ -50,7 +50,7 @@ def markdown(workspace: Workspace) -> str:
     """Fit each method on the hold-out set, and return its test scores with 95% intervals over images."""
     rows = [row for run in _RUNS for row in _rows(workspace, run)]
     draw(workspace, workspace.work / "pixels.png")
-    return "\n".join(f"| {' | '.join(row)} |" for row in [_HEADER, ["---"] * len(_HEADER), *rows])
+    return markdown_table(_HEADER, rows)
 
 
 def _rows(workspace: Workspace, run: str) -> list[list[str]]:
@@ -61,8 +61,8 @@ def _rows(workspace: Workspace, run: str) -> list[list[str]]:
     for method, title in _METHODS.items():
         calibrator = _calibrator(workspace, run, method)
         predictions = workspace.work / f"{run}-{method}.npz"
-        _command(workspace, "skprobe", "fit", holdout, "--method", method, "-o", calibrator, "--force")
-        _command(workspace, "skprobe", "predict", calibrator, test, "-o", predictions)
+        run_command(workspace, "skprobe", "fit", holdout, "--method", method, "-o", calibrator, "--force")
+        run_command(workspace, "skprobe", "predict", calibrator, test, "-o", predictions)
         with np.load(predictions) as file:
             sums[title] = _sums(X, y, file["probabilities"])
     return [[str(X.schema.n_classes), title, *_cells(own, sums["temperature"])] for title, own in sums.items()]
@@ -144,13 +144,8 @@ def _cache(workspace: Workspace, run: str, split: str) -> Path:
         with table.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([("image", "mask"), *pairs])
         flags = ["--task", "pixels", "--ignore-label", VOID, *_RUNS[run]]
-        _command(workspace, "extract", f"{__file__}:build", table, *flags, "-o", path)
+        run_command(workspace, "extract", f"{__file__}:build", table, *flags, "-o", path)
     return path
-
-
-def _command(workspace: Workspace, module: str, *arguments: object) -> None:
-    environment = os.environ | {"SKPROBE_SOURCES": str(workspace.sources)}
-    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], check=True, stdout=sys.stderr, env=environment)
 
 
 def _sums(X: Activations, y: np.ndarray, proba: np.ndarray) -> _Sums:

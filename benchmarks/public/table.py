@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.public.caches import BOTH, MIRRORED
+from benchmarks.public.markdown import markdown_table
 from benchmarks.public.runs import BASELINE, Result
 from skprobe.metrics import accuracy, brier_score, expected_calibration_error
 
@@ -33,8 +34,7 @@ _HEADER = [
 
 
 def markdown(results: Iterable[Result]) -> str:
-    rows = [_HEADER, ["---"] * len(_HEADER), *map(_cells, results)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown_table(_HEADER, map(_cells, results))
 
 
 def _cells(result: Result) -> list[str]:

@@ -1,7 +1,5 @@
 """dslim/bert-base-NER on the test file of CoNLL-2003 (Tjong Kim Sang and De Meulder 2003), through the commands."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy import special, stats
 
+from benchmarks.public.commands import run_command
+from benchmarks.public.markdown import markdown_table
 from benchmarks.public.workspace import Workspace
 from skprobe import Activations, load_cache
 from skprobe.labels.entities import find_entities
@@ -53,13 +53,13 @@ def markdown(workspace: Workspace) -> str:
     for method, title in _METHODS.items():
         calibrator = workspace.work / f"{_NAME}-{method}-calibrator.h5"
         predictions = workspace.work / f"{_NAME}-{method}.npz"
-        _run("skprobe", "fit", holdout, "--method", method, "-o", calibrator, "--force")
-        _run("skprobe", "predict", calibrator, test, "-o", predictions)
+        run_command(workspace, "skprobe", "fit", holdout, "--method", method, "-o", calibrator, "--force")
+        run_command(workspace, "skprobe", "predict", calibrator, test, "-o", predictions)
         with np.load(predictions) as file:
             assert file["classes"].tolist() == X.class_names
             sums[title] = _sums(X, y, file["probabilities"])
     rows = [[title, *_cells(own, sums["temperature"])] for title, own in sums.items()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [_HEADER, ["---"] * len(_HEADER), *rows])
+    return markdown_table(_HEADER, rows)
 
 
 def _cache(workspace: Workspace, split: str) -> Path:
@@ -71,12 +71,8 @@ def _cache(workspace: Workspace, split: str) -> Path:
         own = [part for number, part in enumerate(sentences) if _SPLITS[number // _RUN % 2] == split]
         workspace.work.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".txt").write_text("\n\n".join(own) + "\n", encoding="utf-8")
-        _run("extract", NETWORK, path.with_suffix(".txt"), "-o", path)
+        run_command(workspace, "extract", NETWORK, path.with_suffix(".txt"), "-o", path)
     return path
-
-
-def _run(module: str, *arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], check=True, stdout=sys.stderr)
 
 
 def _sums(X: Activations, y: np.ndarray, proba: np.ndarray) -> _Sums:

@@ -23,6 +23,7 @@ _QUESTIONS_PER_BATCH = 20
 
 def likelihood_scores(split: Split) -> dict[str, np.ndarray]:
     """Return the usual scores from the probabilities of a response's tokens. Each is higher for a likelier one."""
+    # `response_statistics` sets the order of the columns. Minus a negative log-probability is a log-probability.
     mean, least, first, end, entropy = -split.X.block("statistics")[:, [0, 2, 4, 6, 1]].T
     total = log_expit(split.X.stored(None)[:, 1])
     return {
@@ -56,13 +57,12 @@ def one_layer_probe(model: PreTrainedModel, layer: int, holdout: Split, n_rows: 
 
 @torch.no_grad()
 def _samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questions: list[str]) -> list[list[str]]:
-    """Sample answers to each question at temperature 1. They share its prompt's pass, and each stops at its end."""
+    """Sample answers to each question at temperature 1. The prompt is read once, and a finished answer is dropped."""
     prompts = tokenizer([PROMPT.format(question=text) for text in questions], padding=True, return_tensors="pt")
     mask = prompts["attention_mask"]
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     result = model(prompts["input_ids"], mask, positions, use_cache=True, logits_to_keep=1)
-    cache_name = next(name for name in result if name != "logits")
-    cache = result[cache_name]
+    cache = result.past_key_values
     cache.batch_repeat_interleave(_N_SAMPLES)
     mask = mask.repeat_interleave(_N_SAMPLES, dim=0)
     logits = result.logits[:, -1].repeat_interleave(_N_SAMPLES, dim=0)
@@ -81,7 +81,7 @@ def _samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questio
         unfinished = unfinished[kept]
         cache.batch_select_indices(kept)
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
-        logits = model(tokens[kept], mask, mask.sum(1, keepdim=True) - 1, **{cache_name: cache}).logits[:, -1]
+        logits = model(tokens[kept], mask, mask.sum(1, keepdim=True) - 1, past_key_values=cache).logits[:, -1]
     texts = [text.partition("\n")[0].strip() for text in tokenizer.batch_decode(written, skip_special_tokens=True)]
     return [texts[start : start + _N_SAMPLES] for start in range(0, len(texts), _N_SAMPLES)]
 

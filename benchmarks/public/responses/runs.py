@@ -6,9 +6,6 @@ The questions, and LLaMA-30B's responses, are LitCab's (Liu et al. 2024). If the
 
 import csv
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.public.commands import run_command
 from benchmarks.public.workspace import Workspace
 from skprobe import Activations, load_cache
 from skprobe.storage.cache.layout import block_key, schema_to_json
@@ -90,14 +88,6 @@ class Split(NamedTuple):
     y: np.ndarray
 
 
-def _command(*arguments: object) -> float:
-    """Run `python -m` with these arguments, and return the seconds of processor time that it took."""
-    before = os.times()
-    subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=sys.stderr)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
-
-
 def extracted(workspace: Workspace, run: Run, split: str) -> Split:
     """Return the split "holdout" or "test". Its cache is made if need be, and the time that this took is kept."""
     table = run.table(workspace)
@@ -110,7 +100,7 @@ def extracted(workspace: Workspace, run: Run, split: str) -> Split:
         path.write_text("".join(json.dumps(row) + "\n" for row in table), encoding="utf-8")
         flags = ["--response-column", "response"] if "response" in table[0] else ["--generate", str(MAX_TOKENS)]
         flags += ["--label-column", "correct"] if "correct" in table[0] else ["--reference-column", "reference"]
-        seconds = _command("extract", f"hf:{run.model}", path, "-o", cache, "--prompt", PROMPT, *flags)
+        seconds = run_command(workspace, "extract", f"hf:{run.model}", path, "-o", cache, "--prompt", PROMPT, *flags)
         cache.with_suffix(".seconds").write_text(str(seconds))
     X, y = load_cache(cache)
     assert y is not None
@@ -128,13 +118,13 @@ def _write_cache(X: Activations, y: np.ndarray, path: Path) -> None:
         writer.finish()
 
 
-def probe_scaling(holdout: Split, n_rows: int, test: Split) -> tuple[np.ndarray, float]:
+def probe_scaling(workspace: Workspace, holdout: Split, n_rows: int, test: Split) -> tuple[np.ndarray, float]:
     """Return the test rows' probabilities from the commands with their defaults, and the seconds that `fit` took."""
     stem = holdout.cache.with_name(f"{holdout.cache.stem}-{n_rows}")
     rows, calibrator, predictions = (Path(f"{stem}{end}") for end in (".h5", "-calibrator.h5", "-predictions.npz"))
     _write_cache(holdout.X[:n_rows], holdout.y[:n_rows], rows)
-    seconds = _command("skprobe", "fit", rows, "-o", calibrator, "--force")
+    seconds = run_command(workspace, "skprobe", "fit", rows, "-o", calibrator, "--force")
     predictions.unlink(missing_ok=True)
-    _command("skprobe", "predict", calibrator, test.cache, "-o", predictions)
+    run_command(workspace, "skprobe", "predict", calibrator, test.cache, "-o", predictions)
     with np.load(predictions) as arrays:
         return arrays["probabilities"][:, 1], seconds

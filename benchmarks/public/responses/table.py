@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.public.clock import timed
+from benchmarks.public.markdown import markdown_table
 from benchmarks.public.responses import rivals
 from benchmarks.public.responses.runs import RUNS, Run, Split, extracted, probe_scaling
 from benchmarks.public.workspace import Workspace
@@ -32,10 +33,8 @@ _HEADER = [
 
 def markdown(workspace: Workspace) -> str:
     """Return the table of every run. Caches and samples that the work folder holds are used again."""
-    rows = [_HEADER, ["---"] * len(_HEADER)]
-    for run in RUNS:
-        rows.extend(_rows(workspace, run))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [row for run in RUNS for row in _rows(workspace, run)]
+    return markdown_table(_HEADER, rows)
 
 
 def _rows(workspace: Workspace, run: Run) -> Iterator[list[str]]:
@@ -47,7 +46,7 @@ def _rows(workspace: Workspace, run: Run) -> Iterator[list[str]]:
     extracting = float(test.cache.with_suffix(".seconds").read_text()) / len(test.y)
 
     for n_rows in run.holdout_sizes:
-        results = {_OURS: probe_scaling(holdout, n_rows, test)}
+        results = {_OURS: probe_scaling(workspace, holdout, n_rows, test)}
         for name, fit in _rival_fits(model, holdout, n_rows, test).items():
             results[name] = timed(fit)
         ours, _ = results[_OURS]
