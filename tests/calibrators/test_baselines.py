@@ -1,5 +1,7 @@
 """Platt, isotonic, spline and matrix scaling, against other implementations and on hard input."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -36,7 +38,7 @@ def vector_scaling():
     return MatrixScalingCalibrator(structure="vector")
 
 
-pytestmark = strict_about_warnings(ABSENT_CLASSES, "The label has a probability of exactly 0")
+pytestmark = strict_about_warnings(ABSENT_CLASSES)
 every = pytest.mark.parametrize(
     "kind", [PlattCalibrator, IsotonicCalibrator, SplineCalibrator, MatrixScalingCalibrator, vector_scaling]
 )
@@ -142,7 +144,9 @@ def test_improves_public_probabilities(kind, name):
     X = Activations.from_probabilities(np.load(SHARED / "data" / f"{name}_probabilities.npy"))
     y = np.load(SHARED / "data" / f"{name}_labels.npy")
     holdout, test = ((X[start::2], y[start::2]) for start in (0, 1))
-    assert nll(kind().fit(*holdout), *test) < nll(Uncalibrated().fit(*holdout), *test)
+    expected = pytest.warns(UserWarning, match="probability of exactly 0") if name == "20news" else nullcontext()
+    with expected:
+        assert nll(kind().fit(*holdout), *test) < nll(Uncalibrated().fit(*holdout), *test)
 
 
 def test_log_odds_survive_a_saturated_softmax():
