@@ -62,8 +62,9 @@ class LabelMap:
         else:
             self.order = _class_order(evidence)
         names = [label_text(name) for name in self.class_names or ()]
-        self._index = ClassIndex(names, self.n_classes, self.order.aliases)
-        if own_order is not None:  # Masks are matched by their numbers, and the columns keep the model's names.
+        if own_order is None:
+            self._index = ClassIndex(names, self.n_classes, self.order.aliases)
+        else:  # Masks are matched by their numbers, and the columns keep the model's names.
             other_names = own_order.aliases or [()] * self.n_classes
             aliases = [[name, *others] for name, others in zip(names, other_names, strict=True)]
             self._index = ClassIndex(list(map(str, self._mask_numbers)), self.n_classes, aliases)

@@ -48,7 +48,10 @@ class EarlierExtraction:
         return recorded
 
     def default_options(self) -> dict[str, Any]:
-        """Return the options that chose and labelled the rows. They change no column, so new rows may have others."""
+        """Return the recorded options that are only defaults, and that a new extraction may override.
+
+        These options choose the rows and read their labels. They change no feature and no logit.
+        """
         provenance = self.schema.provenance
         defaults: dict[str, Any] = {"positions": provenance.positions, "ignore_label": provenance.ignored_tag}
         if provenance.masks is not None:

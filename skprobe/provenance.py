@@ -131,7 +131,8 @@ class Provenance:
     )
     responses: ResponsesRecord | None = field(default=None, compare=False)  # It is repeated, and never compared.
     masks: MasksRecord | None = field(default=None, compare=False)  # `like` repeats this. It is never compared.
-    # The options `positions`, and `ignore_label` of a tagger, if they were given. These too are only repeated.
+    # The next two fields hold the option `positions` and a tagger's `ignore_label`, if those were given. `like` repeats
+    # them, and they are never compared.
     positions: int | None = field(default=None, compare=False)
     ignored_tag: str | None = field(default=None, compare=False)
     transformed_by: str | None = None  # What replaced the network's features, as in "Blockwise(PCA)".

@@ -84,12 +84,15 @@ class ProbingCalibrator(BaseCalibrator):
         """What a plain array is taken to be in prediction."""
         return "block"
 
+    def _forget_fit(self) -> None:
+        super()._forget_fit()
+        self.__dict__.pop("fitted_on_both_sets_", None)
+
     def _record_probes(self, R: ProbeLogits) -> None:
         """Set the attributes that say which probes gave R(x), and whether they also learned from `train`."""
         self.probe_names_ = R.names
         self.probe_blocks_ = R.blocks
         self.probes_id_ = R.fit_id
-        self.__dict__.pop("fitted_on_both_sets_", None)
         if R.n_train:  # Other fits leave the attribute out, so that earlier releases can read their files.
             self.fitted_on_both_sets_ = True
 

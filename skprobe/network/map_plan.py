@@ -190,18 +190,23 @@ def _image_reading(call: Call, batch_axis: int, image_size: Shape, traced: Trace
             stride = _likeliest_stride(space[0] - prefix, image_size, grid)
             # No stride fits if the model resizes the image itself. Its grid is then the same for any image.
             return replace(reading, prefix=prefix or None, stride=stride, grid=None if stride else grid)
-    # Patches may have been merged or split since. A count that fits only some other grid includes many extra tokens.
-    cut = _grid_of_cut_patches(call, traced, image_size)
+    # The model may have merged or split its patches, which rescales their grid. If the number of tokens fits only an
+    # unrelated grid, then it includes extra tokens, such as registers, and that grid would be wrong.
+    original = _original_patch_grid(call, traced, image_size)
     for prefix in prefixes:
         stride = _likeliest_stride(space[0] - prefix, image_size)
         grid = None if stride is None else patch_grid(space[0] - prefix, image_size, stride)
-        if grid is not None and (cut is None or _is_rescaled(grid, cut)):
+        if grid is not None and (original is None or _is_rescaled(grid, original)):
             return replace(reading, prefix=prefix or None, stride=stride)
     return None
 
 
-def _grid_of_cut_patches(call: Call, traced: Trace, image_size: Shape) -> Shape | None:
-    """Return the grid of the last convolution before a call ended, or else of the first linear layer, if that shows."""
+def _original_patch_grid(call: Call, traced: Trace, image_size: Shape) -> Shape | None:
+    """Return the height and width of the grid of patches that a call's tokens came from, or None if it is unknown.
+
+    The last convolution before the call ended gives that grid. In a model with no such convolution, the first linear
+    layer embeds the patches, and their number gives the grid.
+    """
     earlier = [(other.module, other.shape) for other in traced.root.walk() if other.stop <= call.stop and other.shape]
     for module, shape in reversed(earlier):
         if isinstance(module, nn.Conv2d) and shape[-2:] != (1, 1):

@@ -37,9 +37,8 @@ from skprobe.tasks import POSITION_TASKS
 Train: TypeAlias = str | os.PathLike[str] | tuple[Activations | ArrayLike | None, ...]
 
 _NO_GROUP = -1
-# The training labels are compared with the network's predictions on at most this many rows, and on no fewer than that.
-_MAX_COMPARED_ROWS = 4096
-_MIN_COMPARED_ROWS = 100
+_MAX_COMPARED_ROWS = 4096  # The training labels are compared with the network's predictions on at most this many rows.
+_MIN_COMPARED_ROWS = 100  # A training set with fewer rows is not compared at all.
 
 
 class TrainingRows(NamedTuple):
@@ -166,7 +165,7 @@ def check_overlap(X: Activations, weights: np.ndarray, X_train: Activations) -> 
 
 
 def warn_of_mismatched_labels(X: Activations, targets: np.ndarray, weights: np.ndarray, labels: np.ndarray) -> None:
-    """Warn if the network's predictions show that the labels of training rows are misnumbered, or of other rows.
+    """Warn if the network's predictions show that the labels of training rows are misnumbered or shuffled.
 
     `targets` holds the logit column of each row's label, and `labels` holds the label of each column.
     """

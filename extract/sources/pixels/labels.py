@@ -38,23 +38,8 @@ class MaskLabels:
         is_reduced = isinstance(preprocessor, ImagePreprocessor) and preprocessor.reduces_labels and are_raw
         if class_numbers or (earlier is not None and earlier["are_raw"] and not earlier["is_reduced"]):
             is_reduced = False
-
-        if options.ignore_label is not None:
-            number = whole_number(str(options.ignore_label))
-            if number is None:
-                raise ValueError(
-                    f"{option('ignore_label')} must be the number that masks have at pixels with no label, such as "
-                    f"255; got {options.ignore_label!r}."
-                )
-            return cls(number, is_reduced, class_numbers=class_numbers)
-        if earlier is not None:
-            return cls(earlier["ignore_label"], is_reduced, option("like"), class_numbers)
-        config = getattr(model.module, "config", None)
-        of_model = getattr(config, "semantic_loss_ignore_index", getattr(config, "loss_ignore_index", None))
-        # Every config has a default here. For two classes, masks often have 255 at the object.
-        if of_model is not None and of_model not in class_numbers and getattr(config, "num_labels", 0) > 2:
-            return cls(of_model, is_reduced, "the model's config", class_numbers)
-        return cls(None, is_reduced, class_numbers=class_numbers)
+        ignore_label, origin = _ignore_label(model, options, earlier, class_numbers)
+        return cls(ignore_label, is_reduced, origin, class_numbers)
 
     def record(self, are_raw: bool) -> MasksRecord:
         """Return these settings as provenance stores them."""
@@ -111,6 +96,28 @@ class MaskLabels:
             f"has labels that match none of the model's {n_classes:,} classes: {listing(unmatched)}. "
             f"{classes.describe_classes()} {fix}"
         )
+
+
+def _ignore_label(
+    model: LoadedModel, options: Options, earlier: MasksRecord | None, class_numbers: tuple[int, ...]
+) -> tuple[int | None, str]:
+    """Return the number that marks pixels with no label, and what gave that number if the user did not."""
+    if options.ignore_label is not None:
+        number = whole_number(str(options.ignore_label))
+        if number is None:
+            raise ValueError(
+                f"{option('ignore_label')} must be the number that masks have at pixels with no label, such as "
+                f"255; got {options.ignore_label!r}."
+            )
+        return number, ""
+    if earlier is not None:
+        return earlier["ignore_label"], option("like")
+    config = getattr(model.module, "config", None)
+    of_model = getattr(config, "semantic_loss_ignore_index", getattr(config, "loss_ignore_index", None))
+    # Every config has a default here. For two classes, masks often have 255 at the object.
+    if of_model is not None and of_model not in class_numbers and getattr(config, "num_labels", 0) > 2:
+        return of_model, "the model's config"
+    return None, ""
 
 
 def listed_numbers(options: Options) -> list[int]:

@@ -34,8 +34,9 @@ _HESSIAN_UPDATE_RATE = 0.2  # The weight of the newest batch in the moving avera
 def default_solver(loader: FeatureLoader) -> tuple[Solver, int]:
     """Return the solver that suits the training set, and its number of epochs.
 
-    Many classes overfit in few epochs. But each has a small share of the gradient, so they need enough steps, which
-    takes more epochs of a small set. Very many rows get fewer epochs because each may read them from the disk again.
+    With many classes a probe overfits early, so a large set gets few epochs. But each class then has a small share of
+    the gradient and needs enough steps, so a small set gets more epochs. Very many rows get the fewest, because every
+    epoch may have to read the rows from the disk again.
     """
     if loader.data.n_classes > _MANY_CLASSES:
         epochs_for_enough_steps = math.ceil(_STEPS_FOR_MANY_CLASSES * _BATCH_FOR_MANY_CLASSES / loader.n_rows)

@@ -248,8 +248,8 @@ def _reserved_scratch_file(path: Path, n_bytes: int) -> Iterator[Path]:
             raise atomic.WriteError(
                 error.errno,
                 f"The cache {path} needs {size_text(n_bytes)}, and there is no room for that ({error.strerror}; "
-                f"{size_text(free_bytes)} free). Free some space, write elsewhere, or keep fewer {blocks}. If the "
-                f"blocks are pooled, you can also lower {max_features}.",
+                f"{size_text(free_bytes)} free). Free some space, write elsewhere, or choose fewer blocks with "
+                f"{blocks}. If the blocks are pooled, you can also lower {max_features}.",
             ) from error
 
 
